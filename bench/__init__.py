@@ -1,0 +1,1 @@
+"""Stretto's benchmarks. Run `python -m bench`; docs/performance.md gives the method and the figures."""

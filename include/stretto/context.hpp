@@ -1,0 +1,40 @@
+// Where a call runs, and where its scratch memory comes from.
+//
+// Every function of the library reports bad arguments as std::invalid_argument, a bad label as
+// std::out_of_range, and failures of the driver or a library as std::runtime_error.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+namespace stretto {
+
+namespace detail {
+struct Diagnostics;
+}
+
+enum class Device { Cpu, Cuda };
+
+struct Context {
+  Device device = Device::Cpu;
+  /// The CUDA device. The calling thread's current device is left as it was.
+  int device_index = 0;
+  /// A cudaStream_t of that device.
+  void* stream = nullptr;
+
+  /// Returns scratch memory aligned to 16 bytes. The library drops it as soon as the work that uses it is
+  /// queued, so on a GPU it must be recycled in stream order. By default: malloc or cuMemAllocAsync.
+  std::function<std::shared_ptr<void>(size_t bytes)> allocate = nullptr;
+
+  /// Runs every GEMM in a library, and its epilogue as a separate kernel.
+  bool force_general_path = false;
+
+  /// For Stretto's own tools.
+  detail::Diagnostics* diagnostics = nullptr;
+};
+
+/// Waits for the context's device, then throws and clears any fault that a kernel detected.
+void check(const Context& context);
+
+}  // namespace stretto

@@ -1,0 +1,144 @@
+// What the host tells a kernel: configurations at compile time, bindings and shapes at run time.
+// Both compilers read this file, so the two sides cannot disagree on a layout.
+#pragma once
+
+#include "stretto/kinds.hpp"
+
+namespace stretto::abi {
+
+constexpr int kWarpLanes = 32;
+
+constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
+constexpr int ceil_div(int count, int step) { return count / step + (count % step != 0 ? 1 : 0); }
+
+/// Where one operand, result or set of partial reductions lives. Strides count elements.
+struct Binding {
+  void* data;
+  const long long* indices;
+  long long row_stride;
+  long long column_stride;
+  int rows;
+  int columns;
+  float number;
+};
+
+/// A kernel's bindings: its operands, then its results, then one for each reduction.
+template <int kCount>
+struct Bindings {
+  Binding at[at_least_one(kCount)];
+};
+
+/// The part of an operand or result that is fixed when its kernel is compiled.
+struct Access {
+  Extent extent;
+  DType dtype;
+  bool immediate;  // The value is Binding::number.
+  bool repeats_rows;
+  bool repeats_columns;
+  bool indexed;  // Binding::indices names an operand's rows, or a per-row result's columns.
+  Store store;
+  int pass;  // The pass of a map kernel that writes this result.
+};
+
+struct Reduction {
+  Combine combine;
+  Over over;
+  int pass;
+};
+
+// ---- Map kernels: a program without a GEMM.
+
+constexpr int kMapThreads = 256;
+constexpr int kBandRows = 16;
+
+struct MapConfig {
+  int lanes;           // Threads that share a row.
+  int vector;          // Adjacent columns that a thread loads at once.
+  bool rows_adjacent;  // Neighbouring threads take neighbouring rows, for column-major operands.
+  int row_passes;      // A row is swept once more for each level of reductions that it depends on.
+  bool column_pass;    // One further pass, numbered `row_passes`, walks down columns.
+
+  [[nodiscard]] constexpr int rows_at_once() const { return kMapThreads / lanes; }
+  [[nodiscard]] constexpr int block_rows() const {
+    return column_pass && rows_at_once() < kBandRows ? kBandRows : rows_at_once();
+  }
+};
+
+struct MapShape {
+  int rows;
+  int columns;
+  int block_positions;  // How much of a row one block takes. See MapKernel for positions.
+  const int* row_count;
+  const int* column_count;
+};
+
+/// The columns that one block of kernels/add_rows.cuh takes.
+constexpr int kAddRowsColumns = 8 * kMapThreads;
+
+// ---- GEMM kernels.
+
+constexpr int kTileRows = 128;
+constexpr int kTileDepth = 64;
+constexpr int kSwizzleBytes = 128;
+constexpr int kPieceRows = 16;  // The rows of one warp in one wgmma.
+constexpr int kConsumerGroups = 2;
+constexpr int kConsumerWarps = 4 * kConsumerGroups;
+constexpr int kGemmThreads = (4 + kConsumerWarps) * kWarpLanes;
+constexpr int kMaxTerms = 8;
+constexpr int kMaxSegments = 8;
+
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+/// For each term A and then B by accumulator and segment; then tile operands; then tile results.
+template <int kCount>
+struct TensorMaps {
+  TensorMap at[kCount];
+};
+
+struct GemmConfig {
+  DType dtype;
+  bool a_k_major;
+  bool b_k_major;
+  int terms;
+  int segments;
+  int tile_width;   // Columns of the B tile, all accumulators together.
+  int box_width;    // Columns of B that one TMA instruction loads. A box lies within one segment.
+  bool ping_pong;   // The consumer groups take turns at whole tiles instead of halving each.
+  int cluster;      // Blocks along M that share a B tile.
+  int stages;
+  int piece_width;  // The epilogue moves 16 rows by this many columns at a time.
+  int input_slots;
+  int input_slot_bytes;
+  int output_slots;
+  int output_slot_bytes;
+  int column_values;   // Per-column operands times the tile's columns.
+  int prefetch_ahead;  // Tile operands go to L2 this many K blocks before the epilogue; 0 for never.
+
+  // Shared memory holds the stages, each warp's two rings, the per-column values and the barriers.
+  [[nodiscard]] constexpr int stage_bytes() const { return (kTileRows + tile_width) * kSwizzleBytes; }
+  [[nodiscard]] constexpr int warp_bytes() const {
+    return input_slots * input_slot_bytes + output_slots * output_slot_bytes;
+  }
+  [[nodiscard]] constexpr int rings_offset() const { return stages * stage_bytes(); }
+  [[nodiscard]] constexpr int columns_offset() const { return rings_offset() + kConsumerWarps * warp_bytes(); }
+  [[nodiscard]] constexpr int barriers_offset() const {
+    return columns_offset() + kConsumerGroups * column_values * size_of(DType::Float32);
+  }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return barriers_offset() + (2 * stages + kConsumerWarps * input_slots) * size_of(DType::Int64);
+  }
+};
+
+struct GemmShape {
+  int rows;
+  int columns;
+  int depth[kMaxTerms];
+  int segment_start[kMaxSegments];
+  int group_rows;  // Cluster rows that sweep N together, so that their part of A stays in L2.
+  const int* row_count;
+  const int* depth_count;
+};
+
+}  // namespace stretto::abi

@@ -1,0 +1,92 @@
+// The barriers that connect a GEMM's warps.
+#pragma once
+
+#include <cutlass/cutlass.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90.hpp>
+
+#include "kernels/abi.hpp"
+#include "kernels/math.cuh"
+
+namespace stretto::device {
+
+constexpr int kGroupThreads = 4 * abi::kWarpLanes;
+
+/// A barrier in shared memory that counts arrivals and the bytes that TMA delivers.
+class Barrier {
+ public:
+  STRETTO_DEVICE void init(int arrivals) { cute::initialize_barrier(state_, arrivals); }
+  STRETTO_DEVICE void arrive_expecting(int bytes) { cute::set_barrier_transaction_bytes(state_, bytes); }
+  STRETTO_DEVICE uint64_t* for_tma() { return &state_; }
+
+  STRETTO_DEVICE void arrive_in_block(unsigned cluster_rank) {
+    const uint32_t remote = cute::set_block_rank(cute::cast_smem_ptr_to_uint(&state_), cluster_rank);
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
+  }
+
+  STRETTO_DEVICE void wait(int parity) {
+#ifdef STRETTO_BARRIER_DEADLINE_CYCLES
+    const long long start = clock64();
+    while (!has_passed(parity)) {
+      if (clock64() - start > STRETTO_BARRIER_DEADLINE_CYCLES) __trap();
+    }
+#else
+    asm volatile(
+        "{\n.reg .pred passed;\nagain:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 passed, [%0], %1;\n@!passed bra again;\n}" ::"r"(
+            cute::cast_smem_ptr_to_uint(&state_)),
+        "r"(parity)
+        : "memory");
+#endif
+  }
+
+ private:
+  STRETTO_DEVICE bool has_passed(int parity) {
+    uint32_t passed;
+    asm volatile(
+        "{\n.reg .pred passed;\nmbarrier.try_wait.parity.shared::cta.b64 passed, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, passed;\n}"
+        : "=r"(passed)
+        : "r"(cute::cast_smem_ptr_to_uint(&state_)), "r"(parity)
+        : "memory");
+    return passed != 0;
+  }
+
+  uint64_t state_;
+};
+
+/// Makes initialised barriers visible to TMA and to the other blocks of the cluster.
+STRETTO_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+/// Hardware barrier ids, one for each consumer group. Id 0 belongs to __syncthreads.
+enum class GroupBarrier { Turn = 1, Columns = Turn + abi::kConsumerGroups };
+
+STRETTO_DEVICE void arrive_and_wait(GroupBarrier barrier, int group, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(static_cast<int>(barrier) + group), "r"(threads) : "memory");
+}
+
+STRETTO_DEVICE void arrive(GroupBarrier barrier, int group, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(static_cast<int>(barrier) + group), "r"(threads) : "memory");
+}
+
+/// A place in the ring of mainloop stages. The parity flips with every lap.
+template <int kStages>
+struct RingPosition {
+  int stage = 0;
+  int parity = 0;
+
+  STRETTO_DEVICE void step() {
+    if (++stage == kStages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+  STRETTO_DEVICE void skip(int steps) {
+    const unsigned target = stage + steps;
+    stage = static_cast<int>(target % kStages);
+    parity ^= static_cast<int>(target / kStages % 2);
+  }
+};
+
+}  // namespace stretto::device

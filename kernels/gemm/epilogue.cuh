@@ -1,0 +1,205 @@
+// Runs a program over one warp's share of a tile's accumulators, a 16 x 16 square at a time.
+#pragma once
+
+#include "kernels/gemm/tile_rings.cuh"
+#include "kernels/gemm/vector_operands.cuh"
+
+namespace stretto::device {
+
+template <class P>
+class Epilogue {
+  using L = Layout<P>;
+  using Rings = TileRings<P>;
+
+ public:
+  using Accumulators = typename L::Accumulators;
+
+  STRETTO_DEVICE Epilogue(const typename L::Maps& maps, const Bindings<P>& bindings, int warp, int rows, int columns)
+      : bindings_(bindings), rings_(maps, bindings, warp), vectors_(bindings, warp / 4), rows_(rows), columns_(columns) {}
+
+  /// Starts the loads for a tile, given the warp's first row and the tile's first column.
+  STRETTO_DEVICE void begin_tile(Tile corner) {
+    corner_ = corner;
+    rings_.begin_tile(corner);
+    vectors_.fetch(corner, rows_, columns_);
+  }
+
+  STRETTO_DEVICE void prefetch() const { rings_.prefetch(corner_); }
+
+  STRETTO_DEVICE void finish_tile(const Accumulators& accumulators) {
+    vectors_.share_columns();
+    Totals totals_by_block[L::kRowBlocks] = {};
+#pragma unroll
+    for (int step = 0; step < Rings::kSteps; ++step) {
+      Totals& totals = totals_by_block[Rings::block_of(step)];
+      if (step < L::kRowBlocks) start_rows(totals);
+      if (step / L::kRowBlocks % kStepsPerHead == 0) reduce_head(accumulators, step, totals);
+      rings_.begin_step(step);
+#pragma unroll
+      for (int square = 0; square < kSquares; ++square) {
+        Points points;
+        evaluate<true>(accumulators, step, square, totals, points);
+        write_results(step, square, points);
+        add_to_rows(step, square, points, totals);
+        write_column_partials(step, square, points);
+      }
+      rings_.end_step(corner_, step);
+      if (step >= Rings::kSteps - L::kRowBlocks) write_row_partials(step, totals);
+    }
+  }
+
+  STRETTO_DEVICE void drain() const { rings_.drain(); }
+
+ private:
+  static constexpr int kSquares = Rings::kWidth / Fragment::kWidth;
+  static constexpr int kStepsPerHead = abi::at_least_one(P::kHeadSize / (Rings::kWidth * P::kSides));
+  using Points = Point<P>[Fragment::kValues];
+  /// Each row or head reduction so far, for the thread's two rows.
+  using Totals = float[abi::at_least_one(P::kReductions)][2];
+
+  static constexpr int column_of(int step, int square, int side) {
+    return Rings::column_of(step, side) + square * Fragment::kWidth;
+  }
+  [[nodiscard]] STRETTO_DEVICE int row(int step, int half) const {
+    return corner_.row + Fragment::lane_row() + Rings::row_of(step) + 8 * half;
+  }
+
+  template <bool kReadTiles>
+  STRETTO_DEVICE void evaluate(const Accumulators& accumulators, int step, int square, const Totals& totals,
+                               Points& points) const {
+    const int block = Rings::block_of(step);
+#pragma unroll
+    for (int side = 0; side < P::kSides; ++side) {
+      const int column = column_of(step, square, side);
+      for_each<P::kOperands>([&]<int kIndex>() {
+        Fragment fragment = {};
+        if constexpr (P::kOperand[kIndex].extent != Extent::Tile) {
+          fragment = vectors_.template read<kIndex>(block, column);
+        } else if constexpr (kReadTiles) {
+          fragment = rings_.template read<kIndex>(step, side, square);
+        }
+#pragma unroll
+        for (int i = 0; i < Fragment::kValues; ++i) points[i].operand[kIndex][side] = fragment.at[i];
+      });
+#pragma unroll
+      for (int i = 0; i < Fragment::kValues; ++i) {
+        points[i].column[side] = static_cast<float>(corner_.column + Fragment::lane_column()) +
+                                 static_cast<float>(column + Fragment::column_step(i));
+#pragma unroll
+        for (int part = 0; part < P::kAccumulators; ++part) {
+          points[i].accumulator[part][side] = accumulators[block][(part * L::kColumns + column) / 2 + i];
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Fragment::kValues; ++i) {
+      points[i].row = static_cast<float>(row(step, Fragment::half(i)));
+      for_each<P::kReductions>([&]<int kIndex>() { points[i].reduced[kIndex] = totals[kIndex][Fragment::half(i)]; });
+      P::evaluate(points[i]);
+    }
+  }
+
+  STRETTO_DEVICE void write_results(int step, int square, const Points& points) const {
+    for_each<P::kResults>([&]<int kIndex>() {
+#pragma unroll
+      for (int side = 0; side < P::kSides; ++side) {
+        Fragment fragment;
+#pragma unroll
+        for (int i = 0; i < Fragment::kValues; ++i) fragment.at[i] = points[i].result[kIndex][side];
+        rings_.template write<kIndex>(step, side, square, fragment);
+      }
+    });
+  }
+
+  static STRETTO_DEVICE void start_rows(Totals& totals) {
+    for_each_reduction<P, Over::Row>(
+        [&]<int kIndex, Combine kCombine>() { totals[kIndex][0] = totals[kIndex][1] = identity<kCombine>(); });
+  }
+
+  /// A head lies within four lanes' registers. The planner admits only summands without tile operands.
+  STRETTO_DEVICE void reduce_head(const Accumulators& accumulators, int first_step, Totals& totals) const {
+    for_each_reduction<P, Over::Head>([&]<int kIndex, Combine kCombine>() {
+      float head[2] = {identity<kCombine>(), identity<kCombine>()};
+#pragma unroll
+      for (int square = 0; square < kStepsPerHead * kSquares; ++square) {
+        Points points;
+        evaluate<false>(accumulators, first_step + square / kSquares * L::kRowBlocks, square % kSquares, totals, points);
+#pragma unroll
+        for (int i = 0; i < Fragment::kValues * P::kSides; ++i) {
+          float& total = head[Fragment::half(i)];
+          total = combine<kCombine>(total, points[i % Fragment::kValues].summand[kIndex][i / Fragment::kValues]);
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) totals[kIndex][half] = combine_lanes<kCombine, 1, 4>(head[half]);
+    });
+  }
+
+  STRETTO_DEVICE void add_to_rows(int step, int square, const Points& points, Totals& totals) const {
+    const int columns_left = columns_ - corner_.column - Fragment::lane_column();
+    for_each_reduction<P, Over::Row>([&]<int kIndex, Combine kCombine>() {
+#pragma unroll
+      for (int side = 0; side < P::kSides; ++side) {
+#pragma unroll
+        for (int i = 0; i < Fragment::kValues; ++i) {
+          float& total = totals[kIndex][Fragment::half(i)];
+          if (column_of(step, square, side) + Fragment::column_step(i) < columns_left) {
+            total = combine<kCombine>(total, points[i].summand[kIndex][side]);
+          }
+        }
+      }
+    });
+  }
+
+  STRETTO_DEVICE void write_row_partials(int step, const Totals& totals) const {
+    for_each_reduction<P, Over::Row>([&]<int kIndex, Combine kCombine>() {
+      const float upper = combine_lanes<kCombine, 1, 4>(totals[kIndex][0]);
+      const float lower = combine_lanes<kCombine, 1, 4>(totals[kIndex][1]);
+      const int half = Fragment::lane() % 4;
+      if (half < 2 && row(step, half) < rows_) {
+        bindings_.partial(kIndex, row(step, half), corner_.column / L::kColumns) = half == 0 ? upper : lower;
+      }
+    });
+  }
+
+  STRETTO_DEVICE void write_column_partials(int step, int square, const Points& points) const {
+    for_each_reduction<P, Over::Column>([&]<int kIndex, Combine kCombine>() {
+#pragma unroll
+      for (int side = 0; side < P::kSides; ++side) {
+        const auto both_rows = [&](int i) {
+          return combine<kCombine>(row(step, 0) < rows_ ? points[i].summand[kIndex][side] : identity<kCombine>(),
+                                   row(step, 1) < rows_ ? points[i + 2].summand[kIndex][side] : identity<kCombine>());
+        };
+        // Eight lanes hold the same four columns. Trading halves leaves each lane one column, in four
+        // shuffles rather than twelve.
+        const float even = trade<kCombine, 16>(both_rows(0), both_rows(4));
+        const float odd = trade<kCombine, 16>(both_rows(1), both_rows(5));
+        const float total = combine_lanes<kCombine, 4, 8>(trade<kCombine, 8>(even, odd));
+
+        const int lane = Fragment::lane();
+        const int column =
+            corner_.column + column_of(step, square, side) + Fragment::lane_column() + lane / 16 * 8 + lane / 8 % 2;
+        const int first_row = corner_.row + Rings::row_of(step);
+        if ((lane & 4) == 0 && column < columns_ && first_row < rows_) {
+          bindings_.partial(kIndex, column, first_row / abi::kPieceRows) = total;
+        }
+      }
+    });
+  }
+
+  /// Of two lanes that differ in `kBit`, the lower ends up with both `low` values and the upper with both `high`.
+  template <Combine kCombine, int kBit>
+  static STRETTO_DEVICE float trade(float low, float high) {
+    const bool upper = (Fragment::lane() & kBit) != 0;
+    return combine<kCombine>(upper ? high : low, __shfl_xor_sync(kAllLanes, upper ? low : high, kBit));
+  }
+
+  const Bindings<P>& bindings_;
+  Rings rings_;
+  VectorOperands<P> vectors_;
+  int rows_;
+  int columns_;
+  Tile corner_ = {};
+};
+
+}  // namespace stretto::device

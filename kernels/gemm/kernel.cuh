@@ -1,0 +1,131 @@
+// The one GEMM mainloop: persistent and warp-specialised.
+//
+// One thread of the first warp group keeps a ring of stages full. Two consumer groups multiply from it.
+// In ping-pong they take turns at whole tiles, so one's epilogue runs under the other's products. In
+// cooperative mode each takes half the rows of every tile, which allows a wider tile.
+#pragma once
+
+#include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/loader.cuh"
+#include "kernels/gemm/multiply.cuh"
+
+#include <cutlass/arch/reg_reconfig.h>
+
+namespace stretto::device {
+
+template <class P, class Schedule = DenseSchedule<P>, class Loader = TmaLoader<P>, class Multiply = HalfMultiply<P>>
+class GemmKernel {
+  using L = Layout<P>;
+
+ public:
+  static STRETTO_DEVICE void run(const typename L::Maps& maps, const Bindings<P>& bindings,
+                                 const abi::GemmShape& shape) {
+    // The shuffle tells the compiler that the value is the same across the warp.
+    const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / abi::kWarpLanes), 0);
+    if (threadIdx.x == 0) init_barriers();
+    __syncwarp();
+    cute::cluster_sync();
+
+    if (warp < kProducerWarps) {
+      cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+      if (warp == 0 && cute::elect_one_sync()) produce(maps, shape);
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+      consume(maps, bindings, shape, warp - kProducerWarps);
+    }
+
+    // No block may exit while its neighbour can still arrive at its barriers.
+    __syncwarp();
+    cute::cluster_sync();
+  }
+
+ private:
+  static constexpr abi::GemmConfig kConfig = P::kGemm;
+  static constexpr int kProducerWarps = 4;
+  static constexpr int kProducerRegisters = 24;
+  static constexpr int kConsumerRegisters = 240;
+  static constexpr int kBothGroups = abi::kConsumerGroups * kGroupThreads;
+  using Position = RingPosition<kConfig.stages>;
+
+  static STRETTO_DEVICE void init_barriers() {
+    for (int stage = 0; stage < kConfig.stages; ++stage) {
+      L::stage_full(stage).init(1);
+      L::stage_empty(stage).init(kConfig.cluster * (kConfig.ping_pong ? 1 : abi::kConsumerGroups));
+    }
+    for (int warp = 0; warp < abi::kConsumerWarps; ++warp) {
+      for (int slot = 0; slot < kConfig.input_slots; ++slot) L::input_full(warp, slot).init(1);
+    }
+    publish_barriers();
+  }
+
+  static STRETTO_DEVICE void produce(const typename L::Maps& maps, const abi::GemmShape& shape) {
+    // A fresh barrier counts as having passed parity 1, so the first lap does not wait.
+    Position position{.parity = 1};
+    for (Schedule schedule(shape); schedule.has_tile(); schedule.advance()) {
+      const Loader loader(maps, shape, schedule.tile());
+#pragma unroll 1
+      for (int term = 0; term < kConfig.terms; ++term) {
+        int depth = schedule.depth_begin(term);
+#pragma unroll 1
+        for (int left = schedule.depth_blocks(term); left > 0; --left, depth += abi::kTileDepth) {
+          L::stage_empty(position.stage).wait(position.parity);
+          loader.load(term, depth, position.stage);
+          position.step();
+        }
+      }
+    }
+  }
+
+  static STRETTO_DEVICE void consume(const typename L::Maps& maps, const Bindings<P>& bindings,
+                                     const abi::GemmShape& shape, int warp) {
+    const int group = warp / 4;
+    const int group_row = kConfig.ping_pong ? 0 : group * L::kWgmmaRows;
+    Schedule schedule(shape);
+    Epilogue<P> epilogue(maps, bindings, warp, schedule.rows(), shape.columns);
+    Position position;
+    const auto leave_tile_to_other_group = [&] {
+      if (schedule.has_tile()) position.skip(schedule.depth_blocks());
+      schedule.advance();
+    };
+    if (kConfig.ping_pong && group == 1) {
+      if (schedule.has_tile()) arrive(GroupBarrier::Turn, 0, kBothGroups);
+      leave_tile_to_other_group();
+    }
+
+    while (schedule.has_tile()) {
+      const Tile tile = schedule.tile();
+      const int blocks = schedule.depth_blocks();
+      schedule.advance();
+      epilogue.begin_tile({tile.row + group_row + warp % 4 * abi::kPieceRows, tile.column});
+
+      typename L::Accumulators accumulators;
+      if constexpr (kConfig.ping_pong) arrive_and_wait(GroupBarrier::Turn, group, kBothGroups);
+      int last_stage = 0;
+#pragma unroll 1
+      for (int block = 0; block < blocks; ++block) {
+        L::stage_full(position.stage).wait(position.parity);
+        Multiply::start(accumulators, position.stage, group_row, block == 0);
+        if (kConfig.prefetch_ahead > 0 && block == max(blocks - kConfig.prefetch_ahead, 0)) epilogue.prefetch();
+        Multiply::wait_for_previous();
+        if (block > 0) release(last_stage);
+        last_stage = position.stage;
+        position.step();
+      }
+      if (kConfig.ping_pong && schedule.has_tile()) arrive(GroupBarrier::Turn, 1 - group, kBothGroups);
+      Multiply::wait_for_all(accumulators);
+      release(last_stage);
+
+      epilogue.finish_tile(accumulators);
+      if constexpr (kConfig.ping_pong) leave_tile_to_other_group();
+    }
+    epilogue.drain();
+  }
+
+  /// Tells every producer of the cluster, as each of them writes part of this stage's B tile.
+  static STRETTO_DEVICE void release(int stage) {
+    const unsigned rank = threadIdx.x % kGroupThreads;
+    if (rank < kConfig.cluster) L::stage_empty(stage).arrive_in_block(rank);
+  }
+};
+
+}  // namespace stretto::device

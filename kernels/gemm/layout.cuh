@@ -1,0 +1,73 @@
+// Sizes that follow from a program and its configuration, and where things lie in shared memory.
+#pragma once
+
+#include "kernels/gemm/barriers.cuh"
+#include "kernels/point.cuh"
+
+namespace stretto::device {
+
+template <class P>
+struct Layout {
+  static constexpr abi::GemmConfig kConfig = P::kGemm;
+
+  /// Output columns of a tile. Paired weights share the B tile, so partners meet in one thread.
+  static constexpr int kColumns = kConfig.tile_width / P::kAccumulators;
+  static constexpr int kWgmmaRows = 64;
+  /// The blocks of 64 rows that one consumer group holds.
+  static constexpr int kRowBlocks = kConfig.ping_pong ? 2 : 1;
+  using Accumulators = float[kRowBlocks][kConfig.tile_width / 2];
+
+  static constexpr int kMapsPerTerm = 1 + P::kAccumulators * kConfig.segments;
+
+  /// Sums `weight(access)` over the first `end` entries of a table that have the given extent.
+  template <class Weight>
+  static constexpr int sum_over(const abi::Access* table, int end, Extent extent, Weight weight) {
+    int total = 0;
+    for (int i = 0; i < end; ++i) total += table[i].extent == extent ? weight(table[i]) : 0;
+    return total;
+  }
+  static constexpr int count(const abi::Access* table, int end, Extent extent) {
+    return sum_over(table, end, extent, [](abi::Access) { return 1; });
+  }
+
+  static constexpr int operand_map(int index) {
+    return kConfig.terms * kMapsPerTerm + count(P::kOperand, index, Extent::Tile);
+  }
+  static constexpr int result_map(int index) {
+    return operand_map(P::kOperands) + count(P::kResult, index, Extent::Tile);
+  }
+  using Maps = abi::TensorMaps<result_map(P::kResults)>;
+
+  static STRETTO_DEVICE char* shared() {
+    extern __shared__ __align__(1024) char memory[];
+    return memory;
+  }
+  static STRETTO_DEVICE char* a_tile(int stage) { return shared() + stage * kStageBytes; }
+  static STRETTO_DEVICE char* b_tile(int stage) { return a_tile(stage) + abi::kTileRows * abi::kSwizzleBytes; }
+  static STRETTO_DEVICE char* input_slot(int warp, int slot) {
+    return shared() + kRingsOffset + warp * kWarpBytes + slot * kConfig.input_slot_bytes;
+  }
+  static STRETTO_DEVICE char* output_slot(int warp, int slot) {
+    return input_slot(warp, kConfig.input_slots) + slot * kConfig.output_slot_bytes;
+  }
+  static STRETTO_DEVICE float* column_values(int group) {
+    return reinterpret_cast<float*>(shared() + kColumnsOffset) + group * kConfig.column_values;
+  }
+  static STRETTO_DEVICE Barrier& stage_full(int stage) { return barriers()[stage]; }
+  static STRETTO_DEVICE Barrier& stage_empty(int stage) { return barriers()[kConfig.stages + stage]; }
+  static STRETTO_DEVICE Barrier& input_full(int warp, int slot) {
+    return barriers()[2 * kConfig.stages + warp * kConfig.input_slots + slot];
+  }
+
+  static constexpr int kStageBytes = kConfig.stage_bytes();
+
+ private:
+  static constexpr int kWarpBytes = kConfig.warp_bytes();
+  static constexpr int kRingsOffset = kConfig.rings_offset();
+  static constexpr int kColumnsOffset = kConfig.columns_offset();
+  static constexpr int kBarriersOffset = kConfig.barriers_offset();
+
+  static STRETTO_DEVICE Barrier* barriers() { return reinterpret_cast<Barrier*>(shared() + kBarriersOffset); }
+};
+
+}  // namespace stretto::device

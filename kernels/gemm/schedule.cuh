@@ -1,0 +1,70 @@
+// Which tiles a block computes, and in which order.
+#pragma once
+
+#include "kernels/gemm/layout.cuh"
+
+namespace stretto::device {
+
+struct Tile {
+  int row;
+  int column;
+};
+
+/// Every tile of one matrix. Clusters take them in turn, down a group of rows and then along N, and
+/// every other group runs backwards so that it starts on the part of B that is still in L2.
+template <class P>
+class DenseSchedule {
+ public:
+  STRETTO_DEVICE explicit DenseSchedule(const abi::GemmShape& shape)
+      : shape_(shape), rows_(live_count(shape.rows, shape.row_count)) {}
+
+  [[nodiscard]] STRETTO_DEVICE bool has_tile() const { return index_ < cluster_rows() * tile_columns(); }
+  STRETTO_DEVICE void advance() { index_ += gridDim.x / kCluster; }
+  [[nodiscard]] STRETTO_DEVICE int rows() const { return rows_; }
+
+  [[nodiscard]] STRETTO_DEVICE Tile tile() const {
+    const unsigned group_rows = shape_.group_rows;
+    const unsigned group = index_ / (group_rows * tile_columns());
+    const unsigned within = index_ - group * group_rows * tile_columns();
+    const unsigned height = min(group_rows, cluster_rows() - group * group_rows);
+    const unsigned step = within / height;
+    const unsigned cluster_row = group * group_rows + (within - step * height);
+    const unsigned column = group % 2 == 0 ? step : tile_columns() - 1 - step;
+    return {static_cast<int>((cluster_row * kCluster + blockIdx.x % kCluster) * abi::kTileRows),
+            static_cast<int>(column * Layout<P>::kColumns)};
+  }
+
+  /// A term's K range ends where its data ends. With a count on the device the first block therefore
+  /// starts below zero, where TMA reads zeros, and whatever lies past the count is never touched.
+  [[nodiscard]] STRETTO_DEVICE int depth_begin(int term) const {
+    return shape_.depth_count == nullptr ? 0 : depth(term) - depth_blocks(term) * abi::kTileDepth;
+  }
+  [[nodiscard]] STRETTO_DEVICE int depth_blocks(int term) const {
+    return abi::at_least_one(abi::ceil_div(depth(term), abi::kTileDepth));
+  }
+  [[nodiscard]] STRETTO_DEVICE int depth_blocks() const {
+    int blocks = 0;
+#pragma unroll
+    for (int term = 0; term < P::kGemm.terms; ++term) blocks += depth_blocks(term);
+    return blocks;
+  }
+
+ private:
+  static constexpr unsigned kCluster = P::kGemm.cluster;
+
+  [[nodiscard]] STRETTO_DEVICE int depth(int term) const {
+    return live_count(shape_.depth[term], shape_.depth_count);
+  }
+  [[nodiscard]] STRETTO_DEVICE unsigned cluster_rows() const {
+    return (rows_ + kCluster * abi::kTileRows - 1) / (kCluster * abi::kTileRows);
+  }
+  [[nodiscard]] STRETTO_DEVICE unsigned tile_columns() const {
+    return (shape_.columns + Layout<P>::kColumns - 1U) / Layout<P>::kColumns;
+  }
+
+  const abi::GemmShape& shape_;
+  int rows_;
+  unsigned index_ = blockIdx.x / kCluster;
+};
+
+}  // namespace stretto::device

@@ -1,0 +1,98 @@
+#include "binding/arguments.hpp"
+
+#include <array>
+#include <utility>
+
+#include "support/text.hpp"
+
+namespace nb = nanobind;
+
+namespace stretto::binding {
+namespace {
+
+/// Interned, and never released, so that they need no interpreter at exit.
+nb::handle name(const char* attribute) { return PyUnicode_InternFromString(attribute); }
+
+Matrix matrix_of(nb::handle tensor) {
+  static const nb::handle data_ptr = name("data_ptr");
+  static const nb::handle dtype = name("dtype");
+  static const nb::handle shape = name("shape");
+  static const nb::handle stride = name("stride");
+
+  const auto sizes = nb::borrow<nb::tuple>(tensor.attr(shape));
+  const size_t rank = sizes.size();
+  require(rank <= 2, "a tensor of ", rank, " dimensions reached the native library, which takes matrices.");
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives addresses as integers.
+  Matrix matrix{reinterpret_cast<void*>(nb::cast<uintptr_t>(tensor.attr(data_ptr)())), dtype_of(tensor.attr(dtype)), 1, 1, 0, 1};
+  if (rank == 0) return matrix;
+  const auto strides = nb::borrow<nb::tuple>(tensor.attr(stride)());
+  matrix.columns = nb::cast<int64_t>(sizes[rank - 1]);
+  matrix.column_stride = nb::cast<int64_t>(strides[rank - 1]);
+  if (rank == 2) {
+    matrix.rows = nb::cast<int64_t>(sizes[0]);
+    matrix.row_stride = nb::cast<int64_t>(strides[0]);
+  }
+  return matrix;
+}
+
+/// A view of a storage that has been freed has its offset for an address.
+bool has_memory(nb::handle tensor, const Matrix& matrix) {
+  static const nb::handle storage_offset = name("storage_offset");
+  constexpr uintptr_t kAboveAnyOffset = uintptr_t{1} << 40;
+  const auto address = reinterpret_cast<uintptr_t>(matrix.data);
+  if (address == 0 || address >= kAboveAnyOffset) return address != 0;
+  return address != nb::cast<uintptr_t>(tensor.attr(storage_offset)()) * size_of(matrix.dtype);
+}
+
+}  // namespace
+
+DType dtype_of(nb::handle torch_dtype) {
+  static const auto known = [] {
+    const nb::module_ torch = nb::module_::import_("torch");
+    std::vector<std::pair<nb::handle, DType>> pairs;
+    for (const DType dtype : {DType::BFloat16, DType::Float32, DType::Float16, DType::Int64, DType::Int32, DType::Bool}) {
+      pairs.emplace_back(nb::getattr(torch, text(dtype).c_str()).release(), dtype);
+    }
+    return pairs;
+  }();
+  for (const auto& [handle, dtype] : known) {
+    if (handle.is(torch_dtype)) return dtype;
+  }
+  refuse("a tensor is ", nb::str(torch_dtype).c_str(), ", but Stretto takes float32, bfloat16, float16, int32, int64 and bool.");
+}
+
+Tensors::Tensors(const nb::list& tensors, bool is_dry_run) {
+  matrices_.reserve(tensors.size());
+  for (const nb::handle tensor : tensors) {
+    const auto& matrix = matrices_.emplace_back(tensor.is_none() ? std::nullopt : std::optional(matrix_of(tensor)));
+    if (matrix && !is_dry_run && matrix->rows * matrix->columns > 0 && !has_memory(tensor, *matrix)) {
+      refuse("a ", *matrix, " ", nb::type_name(tensor.type()).c_str(), " has no memory of its own. It may be ",
+             "sharded, quantized or freed; pass a plain tensor.");
+    }
+  }
+}
+
+std::optional<Matrix> Tensors::optional() {
+  require(taken_ < matrices_.size(), "an operation was given only ", matrices_.size(), " tensors, but needs more.");
+  return matrices_[taken_++];
+}
+
+Matrix Tensors::next() {
+  const std::optional<Matrix> matrix = optional();
+  if (!matrix) refuse("tensor ", taken_ - 1, " of an operation is None, but is required.");
+  return *matrix;
+}
+
+std::vector<std::optional<Matrix>> Tensors::optional(size_t count) {
+  std::vector<std::optional<Matrix>> taken(count);
+  for (std::optional<Matrix>& matrix : taken) matrix = optional();
+  return taken;
+}
+
+std::vector<Matrix> Tensors::next(size_t count) {
+  std::vector<Matrix> taken(count);
+  for (Matrix& matrix : taken) matrix = next();
+  return taken;
+}
+
+}  // namespace stretto::binding

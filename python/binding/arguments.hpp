@@ -1,0 +1,41 @@
+// A call's tensors as matrices. They are read through Python attributes, so nothing links to libtorch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "stretto/matrix.hpp"
+
+namespace stretto::binding {
+
+DType dtype_of(nanobind::handle torch_dtype);
+
+/// Hands out entries from left to right, as a braced initialiser asks for them.
+class Tensors {
+ public:
+  /// Each entry is None or a tensor of up to two dimensions. A vector becomes one row.
+  Tensors(const nanobind::list& tensors, bool is_dry_run);
+
+  std::optional<Matrix> optional();
+  Matrix next();
+  std::vector<std::optional<Matrix>> optional(size_t count);
+  std::vector<Matrix> next(size_t count);
+
+ private:
+  std::vector<std::optional<Matrix>> matrices_;
+  size_t taken_ = 0;
+};
+
+/// What python/stretto/_runtime.py passes for every operation.
+struct Arguments {
+  std::string program;
+  std::string flags;
+  Tensors inputs;
+  Tensors outputs;
+  std::vector<double> numbers;
+};
+
+}  // namespace stretto::binding

@@ -1,0 +1,127 @@
+// The extension module stretto._native. python/stretto/_native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "backend/diagnostics.hpp"
+#include "binding/operations.hpp"
+#include "cuda/jit/compile.hpp"
+#include "ops/fault.hpp"
+#include "program/derive.hpp"
+#include "program/parse.hpp"
+#include "support/library.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+
+namespace stretto::binding {
+namespace {
+
+using detail::Diagnostics;
+using detail::KernelReport;
+using detail::Tuning;
+
+struct Settings {
+  bool force_general_path = false;
+  Tuning tuning;
+  int dry_run_architecture = 90;
+};
+
+// Where the tensors are, for those that are not on a CUDA device.
+constexpr int kCpu = -1;
+constexpr int kMeta = -2;
+
+/// Scratch memory is a tensor from PyTorch's allocator, which recycles it in stream order.
+std::shared_ptr<void> allocate_with(nb::handle allocate, int device, size_t bytes) {
+  const nb::gil_scoped_acquire interpreter;
+  nb::object tensor = allocate(bytes, device);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives addresses as integers.
+  void* memory = reinterpret_cast<void*>(nb::cast<uintptr_t>(tensor.attr("data_ptr")()));
+  return {memory, [owner = tensor.release()](void* /*memory*/) {
+            const nb::gil_scoped_acquire lock;
+            owner.dec_ref();
+          }};
+}
+
+std::optional<std::vector<KernelReport>> call(std::string_view operation, std::string program, std::string flags,
+                                              const nb::list& inputs, const nb::list& outputs, std::vector<double> numbers,
+                                              int device, uintptr_t stream, nb::handle allocate, const Settings& settings) {
+  Arguments arguments{std::move(program), std::move(flags), Tensors(inputs, device == kMeta), Tensors(outputs, device == kMeta), std::move(numbers)};
+  Diagnostics diagnostics{.tuning = settings.tuning, .dry_run = std::nullopt, .architecture = settings.dry_run_architecture};
+  if (device == kMeta) diagnostics.dry_run.emplace();
+  Context context{.device = device == kCpu ? Device::Cpu : Device::Cuda,
+                  .device_index = device,
+                  .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
+                  .force_general_path = settings.force_general_path,
+                  .diagnostics = &diagnostics};
+  if (device >= 0) context.allocate = [allocate, device](size_t bytes) { return allocate_with(allocate, device, bytes); };
+
+  const nb::gil_scoped_release other_threads_may_run;
+  run_operation(operation, context, arguments);
+  return std::move(diagnostics.dry_run);
+}
+
+void bind_diagnostics(nb::module_& module) {
+  nb::class_<Tuning>(module, "Tuning")
+      .def(nb::init<>())
+      .def_rw("tile_width", &Tuning::tile_width)
+      .def_rw("ping_pong", &Tuning::ping_pong)
+      .def_rw("cluster", &Tuning::cluster)
+      .def_rw("stages", &Tuning::stages)
+      .def_rw("piece_width", &Tuning::piece_width)
+      .def_rw("prefetch_ahead", &Tuning::prefetch_ahead)
+      .def_rw("group_rows", &Tuning::group_rows);
+  nb::class_<Settings>(module, "Settings")
+      .def(nb::init<>())
+      .def_rw("force_general_path", &Settings::force_general_path)
+      .def_rw("tuning", &Settings::tuning)
+      .def_rw("dry_run_architecture", &Settings::dry_run_architecture);
+  nb::class_<KernelReport>(module, "KernelReport")
+      .def_prop_ro("kind",
+                   [](const KernelReport& report) {
+                     if (report.kind == KernelReport::Kind::Library) return "library";
+                     return report.kind == KernelReport::Kind::Gemm ? "gemm" : "map";
+                   })
+      .def_ro("name", &KernelReport::name)
+      .def_ro("configuration", &KernelReport::configuration)
+      .def_ro("source", &KernelReport::source)
+      .def_ro("obstacle", &KernelReport::obstacle);
+
+  module.def(
+      "compile", [](const std::string& source, int architecture) { return cuda::compile(source, architecture).log; },
+      nb::call_guard<nb::gil_scoped_release>());
+  module.def("compile_counts", [] {
+    const auto [compiled, read_from_disk] = cuda::compile_counts();
+    return std::tuple(compiled, read_from_disk);
+  });
+}
+
+}  // namespace
+}  // namespace stretto::binding
+
+NB_MODULE(_native, module) {
+  using namespace stretto;           // NOLINT(google-build-using-namespace)
+  using namespace stretto::binding;  // NOLINT(google-build-using-namespace)
+
+  // PyTorch's registry keeps the function that holds our Settings alive past the interpreter's end.
+  nb::set_leak_warnings(false);
+  bind_diagnostics(module);
+  module.attr("CPU") = kCpu;
+  module.attr("META") = kMeta;
+  module.attr("LOSS_STATISTICS") = detail::kLossStatistics;
+  module.def("call", call);
+  module.def("add_library_folder", add_library_folder);
+  module.def("raise_device_fault", detail::throw_device_fault);
+  module.def("finds_gradients_early", [](nb::handle dtype, const std::string& reduction, bool smooths, bool has_z_loss) {
+    return detail::finds_gradients_early(dtype_of(dtype), loss_options(reduction, {0, smooths ? 1.0 : 0.0, has_z_loss ? 1.0 : 0.0, 0, 0}));
+  });
+  module.def("saved_for_backward", [](const std::string& program, bool through_gemm, detail::Flags operands,
+                                      detail::Flags reusable_results, bool feeds_gemm, bool rebuilds_result) {
+    const detail::Derivation& derivation = detail::derive(
+        detail::parse(program), {through_gemm, std::move(operands), std::move(reusable_results), feeds_gemm, rebuilds_result});
+    return std::tuple(derivation.saved_operands, derivation.saved_accumulators, derivation.saved_results);
+  });
+}

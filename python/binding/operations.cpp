@@ -1,0 +1,182 @@
+// Each list here is in the order of its twin in python/stretto/.
+#include "binding/operations.hpp"
+
+#include <map>
+
+#include "ops/after_attention.hpp"
+#include "ops/before_attention.hpp"
+#include "ops/linear.hpp"
+#include "ops/norm.hpp"
+#include "program/parse.hpp"
+#include "support/text.hpp"
+
+namespace stretto::binding {
+
+using namespace detail;  // NOLINT(google-build-using-namespace): this file is nothing but calls into it.
+
+namespace {
+
+/// The flags have a letter for each operand: `n` for a number, `t` for a tensor, `r` for one that repeats.
+std::vector<Operand> read_operands(Arguments& arguments, const Program& program) {
+  std::vector<Operand> operands;
+  operands.reserve(program.operands().size());
+  size_t numbers_taken = 0;
+  for (size_t i = 0; i < program.operands().size(); ++i) {
+    Operand& operand = operands.emplace_back(arguments.inputs.optional());
+    if (arguments.flags.at(i) == 'n') operand = arguments.numbers.at(numbers_taken++);
+    operand.repeats = arguments.flags[i] == 'r';
+  }
+  return operands;
+}
+
+Linear read_linear(Arguments& arguments) {
+  const Program& epilogue = parse(arguments.program);
+  Tensors& in = arguments.inputs;
+  Linear linear{.epilogue = epilogue, .x = in.next(), .weights = in.next(epilogue.accumulators()), .operands = {}, .w_out = in.optional()};
+  linear.operands = read_operands(arguments, epilogue);
+  return linear;
+}
+
+/// stretto::run as C++ has it, for tests and benchmarks. The last two numbers are how many terms there
+/// are and how many weights each has. After the operands' flags, `a` marks a result that is added.
+void gemm(const Context& context, Arguments& arguments) {
+  const Program& program = parse(arguments.program);
+  const size_t numbers = arguments.numbers.size();
+  Tensors& in = arguments.inputs;
+  Product product{std::vector<Term>(static_cast<size_t>(arguments.numbers.at(numbers - 2)))};
+  for (Term& term : product.terms) term = {in.next(), in.next(static_cast<size_t>(arguments.numbers.back()))};
+  product.row_count = in.optional();
+  product.depth_count = in.optional();
+  const std::vector<Operand> operands = read_operands(arguments, program);
+  std::vector<Result> results;
+  for (const char store : arguments.flags.substr(operands.size())) {
+    results.emplace_back(arguments.outputs.optional(), store == 'a' ? Store::Add : Store::Overwrite);
+  }
+  run(context, program, product, operands, results);
+}
+
+void linear(const Context& context, Arguments& arguments) {
+  const Linear call = read_linear(arguments);
+  const std::vector<Matrix> results = arguments.outputs.next(call.epilogue.results().size());
+  linear_forward(context, call, results, arguments.outputs.optional(call.weights.size()));
+}
+
+void linear_gradients(const Context& context, Arguments& arguments) {
+  const Linear call = read_linear(arguments);
+  Tensors& in = arguments.inputs;
+  Tensors& out = arguments.outputs;
+  const size_t results = call.epilogue.results().size();
+  const LinearUpstream upstream{in.optional(call.weights.size()), in.optional(results), in.optional(results)};
+  LinearGradients gradients{.x = out.optional(), .weights = out.optional(call.weights.size()), .operands = {}, .w_out = out.optional()};
+  gradients.operands = out.optional(call.operands.size());
+  linear_backward(context, call, upstream, gradients);
+}
+
+float eps_of(const Arguments& arguments) { return static_cast<float>(arguments.numbers.at(0)); }
+
+void norm(const Context& context, Arguments& arguments) {
+  const std::vector<Matrix> in = arguments.inputs.next(2);
+  rms_norm_forward(context, in[0], in[1], eps_of(arguments), arguments.outputs.next());
+}
+
+void norm_gradients(const Context& context, Arguments& arguments) {
+  const std::vector<Matrix> in = arguments.inputs.next(3);
+  const OptionalMatrices out = arguments.outputs.optional(2);
+  rms_norm_backward(context, in[0], in[1], eps_of(arguments), in[2], out[0], out[1]);
+}
+
+/// `state` is the outputs of a forward call and further inputs of a backward call.
+BeforeAttention read_before_attention(Arguments& arguments, Tensors& state) {
+  Tensors& in = arguments.inputs;
+  return {.x = in.next(), .gain = in.next(), .weights = {in.next(), in.next(), in.next()}, .bias = in.optional(),
+          .cos = in.next(), .sin = in.next(), .eps = eps_of(arguments), .qkv = state.next(), .scale = state.next()};
+}
+
+void before_attention(const Context& context, Arguments& arguments) {
+  before_attention_forward(context, read_before_attention(arguments, arguments.outputs));
+}
+
+void before_attention_gradients(const Context& context, Arguments& arguments) {
+  Tensors& in = arguments.inputs;
+  Tensors& out = arguments.outputs;
+  const BeforeAttention half = read_before_attention(arguments, in);
+  before_attention_backward(context, half,
+                            {.qkv = {in.optional(), in.optional(), in.optional()}, .residual = in.optional(),
+                             .x = out.optional(), .gain = out.optional(), .weights = out.optional(), .bias = out.optional()});
+}
+
+AfterAttention read_after_attention(Arguments& arguments, Tensors& state) {
+  Tensors& in = arguments.inputs;
+  return {.attention = in.next(), .w_out = in.next(), .b_out = in.optional(), .gain = in.next(), .w_gate = in.next(),
+          .b_gate = in.optional(), .w_up = in.next(), .b_up = in.optional(), .w_down = in.next(), .b_down = in.optional(),
+          .eps = eps_of(arguments), .h = state.next(), .scale = state.next(), .gate_up = state.optional()};
+}
+
+void after_attention(const Context& context, Arguments& arguments) {
+  const AfterAttention half = read_after_attention(arguments, arguments.outputs);
+  after_attention_forward(context, half, arguments.inputs.next(), arguments.outputs.next());
+}
+
+void after_attention_gradients(const Context& context, Arguments& arguments) {
+  Tensors& out = arguments.outputs;
+  const AfterAttention half = read_after_attention(arguments, arguments.inputs);
+  after_attention_backward(context, half,
+                           {.y = arguments.inputs.next(), .residual = out.next(), .attention = out.optional(),
+                            .w_out = out.optional(), .b_out = out.optional(), .gain = out.optional(),
+                            .w_gate_up = out.optional(), .b_gate = out.optional(), .b_up = out.optional(),
+                            .w_down = out.optional(), .b_down = out.optional()});
+}
+
+CrossEntropy read_cross_entropy(Arguments& arguments, Tensors& state) {
+  Tensors& in = arguments.inputs;
+  return {.x = in.next(), .weight = in.next(), .bias = in.optional(), .target = in.next(),
+          .options = loss_options(arguments.flags, arguments.numbers), .statistics = state.next(), .count = state.next()};
+}
+
+LossGradients read_loss_gradients(Tensors& tensors) { return {tensors.optional(), tensors.optional(), tensors.optional()}; }
+
+void cross_entropy(const Context& context, Arguments& arguments) {
+  const CrossEntropy problem = read_cross_entropy(arguments, arguments.outputs);
+  const LossGradients early = read_loss_gradients(arguments.outputs);
+  cross_entropy_forward(context, problem, arguments.outputs.next(), early);
+}
+
+void cross_entropy_gradients(const Context& context, Arguments& arguments) {
+  const CrossEntropy problem = read_cross_entropy(arguments, arguments.inputs);
+  const LossGradients early = read_loss_gradients(arguments.inputs);
+  cross_entropy_backward(context, problem, arguments.inputs.next(), early, read_loss_gradients(arguments.outputs));
+}
+
+}  // namespace
+
+void run_operation(std::string_view name, const Context& context, Arguments& arguments) {
+  static const std::map<std::string_view, void (*)(const Context&, Arguments&)> operations = {
+      {"gemm", gemm},
+      {"linear", linear},
+      {"linear_backward", linear_gradients},
+      {"rms_norm", norm},
+      {"rms_norm_backward", norm_gradients},
+      {"before_attention", before_attention},
+      {"before_attention_backward", before_attention_gradients},
+      {"after_attention", after_attention},
+      {"after_attention_backward", after_attention_gradients},
+      {"cross_entropy", cross_entropy},
+      {"cross_entropy_backward", cross_entropy_gradients},
+  };
+  const auto found = operations.find(name);
+  require(found != operations.end(), "Stretto has no operation named ", name, ".");
+  found->second(context, arguments);
+}
+
+LossOptions loss_options(const std::string& reduction, const std::vector<double>& numbers) {
+  static const std::map<std::string, LossReduction> reductions = {
+      {"none", LossReduction::None}, {"sum", LossReduction::Sum}, {"mean", LossReduction::Mean}};
+  return {.reduction = reductions.at(reduction),
+          .ignore_index = numbers.at(0),
+          .label_smoothing = numbers.at(1),
+          .z_loss = numbers.at(2),
+          .softcap = numbers.at(3) != 0 ? std::optional(numbers[3]) : std::nullopt,
+          .chunk_tokens = static_cast<int64_t>(numbers.at(4))};
+}
+
+}  // namespace stretto::binding

@@ -1,0 +1,26 @@
+"""Stretto runs transformers as one tuned Hopper GEMM plus fused epilogues."""
+
+from stretto import fn
+from stretto._inspect import kernels
+from stretto._layer import after_attention, before_attention
+from stretto._linear import linear, mlp
+from stretto._loss import linear_cross_entropy
+from stretto._patch import explain, patch, unpatch
+from stretto._runtime import check, general_path
+from stretto._tracing.errors import EpilogueError
+
+__all__ = [
+    "EpilogueError",
+    "after_attention",
+    "before_attention",
+    "check",
+    "explain",
+    "fn",
+    "general_path",
+    "kernels",
+    "linear",
+    "linear_cross_entropy",
+    "mlp",
+    "patch",
+    "unpatch",
+]

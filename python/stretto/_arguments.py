@@ -1,0 +1,108 @@
+"""Checking a public function's tensors, and bringing them into the form that the native library takes."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOATING = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def device_kind(x: Tensor) -> str:
+    """Meta tensors stand in for CUDA ones when a call is only being described."""
+    return "cpu" if x.is_cpu else "cuda"
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = device_kind(x)
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def check_tensor(name: str, value: object, like: Tensor | None = None) -> None:
+    """`like` is the call's first tensor, whose device the others must share."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"`{name}` must be a tensor, but is {type(value).__name__}.")
+    if like is None:
+        if not (value.is_cuda or value.is_cpu or value.is_meta):
+            raise ValueError(f"`{name}` is on {value.device}, but Stretto runs on CUDA and the CPU. Move it there.")
+    elif value.device != like.device:
+        raise ValueError(f"`{name}` is on {value.device} and the input on {like.device}. Move them to one device.")
+
+
+def check_floating(name: str, value: Tensor, like: Tensor | None = None) -> None:
+    check_tensor(name, value, like)
+    if value.dtype not in FLOATING:
+        raise TypeError(f"`{name}` is {value.dtype}, but must be bfloat16, float16 or float32. Cast it.")
+
+
+def check_input(name: str, value: Tensor, like: Tensor | None = None) -> None:
+    check_floating(name, value, like)
+    if value.dim() == 0:
+        raise ValueError(f"`{name}` has no dimensions, but must be [..., width].")
+
+
+def check_shape(name: str, value: Tensor, shape: Sequence[int | None], meaning: str) -> None:
+    """None in `shape` admits any size."""
+    if value.dim() != len(shape) or any(want is not None and want != got for want, got in zip(shape, value.shape, strict=True)):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"`{name}` has shape {list(value.shape)}, but must be [{wanted}]: {meaning}.")
+
+
+def check_vector(name: str, value: Tensor | None, size: int, like: Tensor, meaning: str) -> None:
+    if value is not None:
+        check_floating(name, value, like)
+        check_shape(name, value, (size,), meaning)
+
+
+def gemm_weight(name: str, weight: Tensor, like: Tensor, dtype: torch.dtype, depth: int, rows: int | None = None) -> Tensor:
+    """Checks an [N, K] weight and returns it in `dtype`, to which only autocast may convert it."""
+    check_floating(name, weight, like)
+    if weight.dim() != 2 or weight.shape[1] != depth or (rows is not None and weight.shape[0] != rows):
+        check_shape(name, weight, (rows, depth), "output width by input width, as in nn.Linear")
+    if weight.dtype == dtype:
+        return weight
+    if autocast_dtype(like) is None:
+        raise TypeError(f"`{name}` is {weight.dtype}, but what it multiplies is {dtype}. Cast one, or use autocast.")
+    return weight.to(dtype)
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """[..., N] as [M, N]. The size is spelled out because -1 is ambiguous for an empty tensor."""
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def broadcast_rows(tensor: Tensor, lead: tuple[int, ...]) -> tuple[Tensor, bool] | None:
+    """A [..., W] tensor as a matrix whose rows repeat down those of [*lead, N], and whether they have to.
+
+    None if the leading dimensions do not broadcast.
+    """
+    own = tuple(tensor.shape[:-1])
+    if own == lead:
+        return as_matrix(tensor), False
+    if len(own) > len(lead):
+        return None
+    own = (1,) * (len(lead) - len(own)) + own
+    if any(size not in (1, full) for size, full in zip(own, lead, strict=True)):
+        return None
+    start = 0
+    while start < len(own) and own[start] == 1:
+        start += 1
+    if own[start:] == lead[start:]:
+        return as_matrix(tensor), own != lead
+    return as_matrix(tensor.expand(*lead, tensor.shape[-1])), False
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def shape_only(tensor: Tensor) -> Tensor:
+    """Stands in for a tensor of which a backward pass needs only the shape and dtype."""
+    return tensor.new_empty(()).expand(tensor.shape)
+
+
+def on_meta(tensor: Tensor) -> Tensor:
+    """A new leaf without memory, of the same shape, strides and alignment."""
+    storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.element_size(), dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).requires_grad_(tensor.requires_grad)

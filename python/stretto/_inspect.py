@@ -1,0 +1,104 @@
+"""Shows what a call runs on a Hopper GPU, without needing one."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from stretto import _native, _runtime
+from stretto._arguments import on_meta
+
+HOPPER = 90
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One launch. Reading `registers`, `spill_bytes` or `compiler_log` compiles it, into the usual cache."""
+
+    kind: str  # "gemm" for the fused Hopper GEMM, "map" for a program without one, "library" for cuBLAS.
+    name: str
+    configuration: str
+    source: str = dataclasses.field(repr=False)
+    obstacle: str  # Why a GEMM with an epilogue went to cuBLAS, if it did.
+    architecture: int
+
+    @property
+    def compiler_log(self) -> str:
+        return _native.compile(self.source, self.architecture) if self.source else ""
+
+    def _reported(self, pattern: str) -> int:
+        return max((int(found) for found in re.findall(pattern, self.compiler_log)), default=0)
+
+    @property
+    def registers(self) -> int:
+        """For each thread at launch. A GEMM's consumer threads then raise theirs to 240."""
+        return self._reported(r"Used (\d+) registers")
+
+    @property
+    def spill_bytes(self) -> int:
+        return self._reported(r"(\d+) bytes spill stores")
+
+    def __str__(self) -> str:
+        if self.kind == "library":
+            return f"{self.name}: {self.configuration}" + (f" (general path: {self.obstacle})" if self.obstacle else "")
+        return f"{self.name}: {self.configuration}; {self.registers} registers, {self.spill_bytes} bytes spilled"
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """A call's launches in order. Printing it compiles them."""
+
+    forward: list[Kernel]
+    backward: list[Kernel]
+
+    def __str__(self) -> str:
+        compile_all(self.forward + self.backward)
+        passes = {"forward": self.forward, "backward": self.backward}
+        return "\n".join(f"{title}\n" + "\n".join(f"  {each}" for each in found) for title, found in passes.items() if found)
+
+
+def compile_all(found: Sequence[Kernel]) -> None:
+    distinct = {kernel.source: kernel for kernel in found}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lambda kernel: kernel.compiler_log, distinct.values()))
+
+
+@contextlib.contextmanager
+def recording(architecture: int = HOPPER) -> Iterator[list[Kernel]]:
+    """Once it ends, the list holds the kernels of all calls on meta tensors that were made inside."""
+    found: list[Kernel] = []
+    before = _runtime.settings.dry_run_architecture
+    _runtime.settings.dry_run_architecture = architecture
+    _runtime.dry_runs.append([])
+    try:
+        yield found
+    finally:
+        _runtime.settings.dry_run_architecture = before
+        found += [
+            Kernel(each.kind, each.name, each.configuration, each.source, each.obstacle, architecture)
+            for each in _runtime.dry_runs.pop()
+        ]
+
+
+def kernels(function: Callable[..., Any], *args: Any, architecture: int = HOPPER, **kwargs: Any) -> Kernels:
+    """The kernels that `function(*args, **kwargs)` and its backward pass launch on a GPU. Nothing is computed.
+
+    `function` is one of Stretto's, or any function that calls them. Tensors may be on any device, `meta`
+    included. `architecture` is the GPU's compute capability times ten.
+    """
+    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+    with recording(architecture) as forward:
+        returned = function(*args, **kwargs)
+    results = [each for each in tree_leaves(returned) if isinstance(each, Tensor) and each.requires_grad]
+    if not all(result.is_meta for result in results):
+        raise ValueError("`function` computed on real tensors. Pass its tensors to `kernels` as arguments.")
+    with recording(architecture) as backward:
+        torch.autograd.backward(results, [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in results])
+    return Kernels(forward, backward)

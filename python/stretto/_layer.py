@@ -1,0 +1,207 @@
+"""The two fused halves of a pre-norm decoder layer. The caller's own attention goes between them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stretto import _runtime
+from stretto._arguments import (
+    as_matrix,
+    autocast_dtype,
+    broadcast_rows,
+    check_floating,
+    check_input,
+    check_shape,
+    check_vector,
+    gemm_weight,
+    needs_gradient,
+    shape_only,
+)
+from stretto._runtime import Tensors, empty_if
+
+Biases = Sequence[Tensor | None]
+
+
+class AttentionInputs(NamedTuple):
+    """q, k and v are [..., heads, head size]. `residual` is x: using it saves a pass in the backward."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    residual: Tensor
+
+
+def before_attention(
+    x: Tensor,
+    gain: Tensor,
+    w_q: Tensor,
+    w_k: Tensor,
+    w_v: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    eps: float = 1e-6,
+    biases: Biases = (None, None, None),
+) -> AttentionInputs:
+    """RMS norm of x, its q, k and v projections, and rotate-half RoPE on q and k.
+
+    Args:
+        x: [..., H], the residual stream. It may be fp32 while the weights have 16 bits.
+        gain: [H], the norm's weight.
+        w_q, w_k, w_v: [heads x head size, H].
+        cos, sin: [..., head size], broadcast to the tokens, as transformers passes them. They get no gradient.
+        eps: added to the mean square.
+        biases: those of q, k and v.
+    """
+    check_input("x", x)
+    check_floating("w_q", w_q, x)
+    lead, width, dtype = tuple(x.shape[:-1]), x.shape[-1], autocast_dtype(x) or w_q.dtype
+    check_floating("gain", gain, x)
+    check_shape("gain", gain, (width,), "the width of x")
+    weights = [gemm_weight(name, w, x, dtype, width) for name, w in (("w_q", w_q), ("w_k", w_k), ("w_v", w_v))]
+    widths = [weight.shape[0] for weight in weights]
+    cos, sin = _rope_table("cos", cos, x), _rope_table("sin", sin, x)
+    head_size = cos.shape[-1]
+    if head_size == 0 or head_size % 2 or sin.shape[-1] != head_size or any(each % head_size for each in widths):
+        raise ValueError(
+            f"`cos` and `sin` are {head_size} and {sin.shape[-1]} wide, but must both be the head size: "
+            f"an even number that divides the widths of q, k and v, {widths}."
+        )
+    _check_biases(biases, widths, x)
+    bias = None
+    if any(each is not None for each in biases):
+        bias = torch.cat([gain.new_zeros(n) if each is None else each for each, n in zip(biases, widths, strict=True)])
+
+    q, k, v, residual = _BeforeAttention.apply(eps, as_matrix(x), gain, *weights, bias, cos, sin)
+    q, k, v = (part.view(*lead, part.shape[-1] // head_size, head_size) for part in (q, k, v))
+    return AttentionInputs(q, k, v, residual.view(x.shape))
+
+
+def after_attention(
+    attention: Tensor,
+    residual: Tensor,
+    w_out: Tensor,
+    gain: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    *,
+    eps: float = 1e-6,
+    biases: Biases = (None, None, None, None),
+) -> Tensor:
+    """`h + down(silu(gate(n)) * up(n))`, where `h = residual + out(attention)` and n is its RMS norm.
+
+    Args:
+        attention: [..., heads x head size].
+        residual: [..., H]. It may be fp32 while the weights have 16 bits, and the result then is too.
+        w_out, w_gate, w_up, w_down: as in `nn.Linear`.
+        gain: [H], the norm's weight.
+        eps: added to the mean square.
+        biases: those of out, gate, up and down.
+    """
+    check_input("attention", attention)
+    check_input("residual", residual, attention)
+    check_shape("attention", attention, (*residual.shape[:-1], None), "the tokens of `residual`, heads flattened")
+    width, dtype = residual.shape[-1], autocast_dtype(attention) or attention.dtype
+    check_floating("gain", gain, attention)
+    check_shape("gain", gain, (width,), "the width of `residual`")
+    w_out = gemm_weight("w_out", w_out, attention, dtype, attention.shape[-1], width)
+    w_gate = gemm_weight("w_gate", w_gate, attention, dtype, width)
+    inner = w_gate.shape[0]
+    w_up = gemm_weight("w_up", w_up, attention, dtype, width, inner)
+    w_down = gemm_weight("w_down", w_down, attention, dtype, inner, width)
+    _check_biases(biases, (width, inner, inner, width), attention)
+    b_out, b_gate, b_up, b_down = biases
+
+    inputs = (as_matrix(attention).to(dtype), w_out, b_out, gain, w_gate, b_gate, w_up, b_up, w_down, b_down)
+    y: Tensor = _AfterAttention.apply(eps, needs_gradient(residual, *inputs), as_matrix(residual), *inputs)
+    return y.view(residual.shape)
+
+
+def _check_biases(biases: Biases, widths: Sequence[int], like: Tensor) -> None:
+    if not isinstance(biases, tuple | list) or len(biases) != len(widths):
+        raise ValueError(f"`biases` must be a tuple of {len(widths)}, with None for a projection that has no bias.")
+    for position, width in enumerate(widths):
+        check_vector(f"biases[{position}]", biases[position], width, like, "its projection's output width")
+
+
+def _rope_table(name: str, table: Tensor, x: Tensor) -> Tensor:
+    check_input(name, table, x)
+    if needs_gradient(table):
+        raise ValueError(f"`{name}` requires a gradient, which this function does not compute. Use stretto.fn.rope.")
+    found = broadcast_rows(table, tuple(x.shape[:-1]))
+    if found is None:
+        raise ValueError(f"`{name}` has shape {list(table.shape)}, but must broadcast to the tokens of x, {list(x.shape[:-1])}.")
+    return found[0]
+
+
+def _split_rows(packed: Tensor | None, weights: Sequence[Tensor], wanted: Sequence[bool]) -> Tensors:
+    """One GEMM finds the gradients of weights that share an input, as the rows of one matrix."""
+    if packed is None:
+        return [None] * len(weights)
+    parts = packed.split([weight.shape[0] for weight in weights])
+    return [part if want else None for part, want in zip(parts, wanted, strict=True)]
+
+
+def _packed_gradient(weights: Sequence[Tensor], wanted: Sequence[bool]) -> Tensor | None:
+    first = weights[0]
+    shape = (sum(weight.shape[0] for weight in weights), first.shape[1])
+    return _runtime.empty(shape, first.dtype, first.device) if any(wanted) else None
+
+
+class _BeforeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, eps: float, *inputs: Any) -> tuple[Tensor, ...]:
+        x, weights = inputs[0], inputs[2:5]
+        widths = [weight.shape[0] for weight in weights]
+        qkv = _runtime.empty((x.shape[0], sum(widths)), weights[0].dtype, x.device)
+        scale = _runtime.empty((x.shape[0], 1), torch.float32, x.device)
+        _runtime.run("before_attention", list(inputs), [qkv, scale], [eps])
+        ctx.save_for_backward(*inputs, qkv, scale)
+        ctx.eps = eps
+        return (*qkv.split(widths, dim=1), x.view_as(x))
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        _runtime.refuse_double_backward("before_attention")
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        weights = saved[2:5]
+        dx, d_gain, d_bias = (empty_if(wanted[i], saved[i]) for i in (0, 1, 5))
+        d_weights = _packed_gradient(weights, wanted[2:5])
+        _runtime.run("before_attention_backward", [*saved, *upstream], [dx, d_gain, d_weights, d_bias], [ctx.eps])
+        return (None, dx, d_gain, *_split_rows(d_weights, weights, wanted[2:5]), d_bias, None, None)
+
+
+class _AfterAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, eps: float, trains: bool, residual: Tensor, *inputs: Any) -> Tensor:
+        attention, w_gate = inputs[0], inputs[4]
+        tokens, device = residual.shape[0], residual.device
+        stream_dtype = torch.promote_types(residual.dtype, attention.dtype)
+        h = _runtime.empty(residual.shape, stream_dtype, device)
+        y = _runtime.empty(residual.shape, stream_dtype, device)
+        scale = _runtime.empty((tokens, 1), torch.float32, device)
+        gate_up = _runtime.empty((tokens, 2 * w_gate.shape[0]), attention.dtype, device) if trains else None
+        _runtime.run("after_attention", [*inputs, residual], [h, scale, gate_up, y], [eps])
+        if trains:
+            kept_attention = attention if ctx.needs_input_grad[4] else shape_only(attention)
+            ctx.save_for_backward(kept_attention, *inputs[1:], h, scale, gate_up)
+            ctx.eps = eps
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        _runtime.refuse_double_backward("after_attention")
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        gate_up, gate_up_wanted = (saved[4], saved[6]), (wanted[4], wanted[6])
+        d_residual = empty_if(True, saved[10])
+        early = [empty_if(wanted[i], saved[i]) for i in range(4)]  # attention, w_out, b_out, gain
+        db_gate, db_up, dw_down, db_down = (empty_if(wanted[i], saved[i]) for i in (5, 7, 8, 9))
+        dw_gate_up = _packed_gradient(gate_up, gate_up_wanted)
+        outputs = [d_residual, *early, dw_gate_up, db_gate, db_up, dw_down, db_down]
+        _runtime.run("after_attention_backward", [*saved, dy], outputs, [ctx.eps])
+        dw_gate, dw_up = _split_rows(dw_gate_up, gate_up, gate_up_wanted)
+        d_residual = d_residual if ctx.needs_input_grad[2] else None
+        return (None, None, d_residual, *early, dw_gate, db_gate, dw_up, db_up, dw_down, db_down)

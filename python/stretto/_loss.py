@@ -1,0 +1,111 @@
+"""The language-model head and its loss, without a tokens x vocabulary buffer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto import _native, _runtime
+from stretto._arguments import (
+    as_matrix,
+    autocast_dtype,
+    check_input,
+    check_shape,
+    check_tensor,
+    check_vector,
+    gemm_weight,
+    needs_gradient,
+)
+from stretto._runtime import Tensors, empty_if
+
+_STATISTICS = _native.LOSS_STATISTICS
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    chunk_tokens: int | None = None,
+) -> Tensor:
+    """`F.cross_entropy(x @ weight.T + bias, target)` in fp32, with the classes along the last dimension.
+
+    On a GPU a label outside [0, V) makes the loss NaN, and the next Stretto call or `stretto.check()` raises.
+
+    Args:
+        x: [..., H].
+        weight: [V, H].
+        target: [...], integer labels.
+        bias: [V].
+        reduction: "mean" over the tokens that are not ignored, "sum" or "none".
+        ignore_index: tokens with this label add nothing to the loss or the gradients.
+        label_smoothing: as in PyTorch.
+        z_loss: adds this times logsumexp squared to each token's loss.
+        softcap: replaces each logit z by `softcap * tanh(z / softcap)`.
+        chunk_tokens: how many tokens' logits exist at once. By default up to 4096, within 1.25 GiB.
+    """
+    check_input("x", x)
+    dtype = autocast_dtype(x) or x.dtype
+    weight = gemm_weight("weight", weight, x, dtype, x.shape[-1])
+    check_vector("bias", bias, weight.shape[0], x, "one value for each row of `weight`")
+    check_tensor("target", target, x)
+    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+        raise TypeError(f"`target` is {target.dtype}, but must hold integer labels. Probabilities are not supported.")
+    check_shape("target", target, x.shape[:-1], "one label for each row of x")
+    _check_options(reduction, label_smoothing, z_loss, softcap, chunk_tokens)
+
+    early = needs_gradient(x, weight, bias) and _finds_gradients_early(dtype, reduction, label_smoothing != 0, z_loss != 0)
+    numbers = [float(ignore_index), float(label_smoothing), float(z_loss), float(softcap or 0), float(chunk_tokens or 0)]
+    labels = target.long().contiguous().view(target.numel(), 1)
+    loss: Tensor = _CrossEntropy.apply(reduction, numbers, early, as_matrix(x).to(dtype), weight, bias, labels)
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def _check_options(reduction: str, smoothing: float, z_loss: float, softcap: float | None, chunk: int | None) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'`reduction` is {reduction!r}, but must be "mean", "sum" or "none".')
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"`label_smoothing` is {smoothing}, but must be from 0 to 1.")
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"`z_loss` is {z_loss}, but must be finite and not negative.")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"`softcap` is {softcap}, but must be positive and finite. Pass None for no cap.")
+    if chunk is not None and not 1 <= chunk < 2**31:
+        raise ValueError(f"`chunk_tokens` is {chunk}, but must be from 1 to 2**31. Pass None for the default.")
+
+
+@torch.compiler.assume_constant_result
+def _finds_gradients_early(dtype: torch.dtype, reduction: str, smooths: bool, has_z_loss: bool) -> bool:
+    return _native.finds_gradients_early(dtype, reduction, smooths, has_z_loss)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, reduction: str, numbers: list[float], finds_early: bool, *inputs: Any) -> Tensor:
+        tokens, device = inputs[0].shape[0], inputs[0].device
+        statistics = _runtime.empty((_STATISTICS, tokens), torch.float32, device)
+        count = _runtime.empty((), torch.float32, device)
+        loss = _runtime.empty((tokens, 1) if reduction == "none" else (), torch.float32, device)
+        early: Tensors = [
+            _runtime.empty(inputs[i].shape, torch.float32, device) if finds_early and ctx.needs_input_grad[3 + i] else None
+            for i in range(3)
+        ]
+        _runtime.run("cross_entropy", list(inputs), [statistics, count, *early, loss], numbers, flags=reduction)
+        ctx.save_for_backward(*inputs, statistics, count, *early)
+        ctx.options = (numbers, reduction)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        _runtime.refuse_double_backward("linear_cross_entropy")
+        saved, (numbers, reduction) = ctx.saved_tensors, ctx.options
+        gradients = [empty_if(ctx.needs_input_grad[3 + i], saved[i]) for i in range(3)]
+        _runtime.run("cross_entropy_backward", [*saved, d_loss], gradients, numbers, flags=reduction)
+        return (None, None, None, *gradients, None)

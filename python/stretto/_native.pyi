@@ -1,0 +1,56 @@
+from collections.abc import Callable, Sequence
+
+import torch
+
+CPU: int
+META: int
+LOSS_STATISTICS: int
+
+class Tuning:
+    tile_width: int
+    ping_pong: int
+    cluster: int
+    stages: int
+    piece_width: int
+    prefetch_ahead: int
+    group_rows: int
+
+class Settings:
+    force_general_path: bool
+    tuning: Tuning
+    dry_run_architecture: int
+
+class KernelReport:
+    kind: str
+    name: str
+    configuration: str
+    source: str
+    obstacle: str
+
+def call(
+    operation: str,
+    program: str,
+    flags: str,
+    inputs: list[torch.Tensor | None],
+    outputs: list[torch.Tensor | None],
+    numbers: Sequence[float],
+    device: int,
+    stream: int,
+    allocate: Callable[[int, int], torch.Tensor],
+    settings: Settings,
+    /,
+) -> list[KernelReport] | None: ...
+def add_library_folder(folder: str, /) -> None: ...
+def raise_device_fault() -> None: ...
+def compile(source: str, architecture: int, /) -> str: ...
+def compile_counts() -> tuple[int, int]: ...
+def finds_gradients_early(dtype: torch.dtype, reduction: str, smooths: bool, has_z_loss: bool, /) -> bool: ...
+def saved_for_backward(
+    program: str,
+    through_gemm: bool,
+    operands: Sequence[bool],
+    reusable_results: Sequence[bool],
+    feeds_gemm: bool,
+    rebuilds_result: bool,
+    /,
+) -> tuple[list[bool], list[bool], list[bool]]: ...

@@ -1,0 +1,55 @@
+"""`patch`, `unpatch` and `explain`. They import transformers only when they are called."""
+
+from typing import TYPE_CHECKING, TypeVar
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from stretto.hf._report import Report
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a torch.nn.Module, such as LlamaForCausalLM, but is {type(model).__name__}.")
+
+
+def patch(model: Model, *, precision: str | None = None, logits: str = "lazy") -> Model:
+    """Makes a transformers model run its decoder layers and its loss on Stretto. In place; returns `model`.
+
+    Parameters, their names and the state dict stay as they are. Whatever cannot be fused runs stock, and
+    `explain` says why.
+
+    Args:
+        model: a `LlamaForCausalLM`, or a module that contains one.
+        precision: None, to compute in the model's own dtype or that of autocast.
+        logits: with labels, "lazy" computes `output.logits` only if it is read. "eager" always computes
+            them, and the loss from them, as the stock model does.
+    """
+    _check_model(model)
+    if precision is not None:
+        raise ValueError(f"`precision` is {precision!r}, but only None, the model's own precision, is available.")
+    if logits not in ("lazy", "eager"):
+        raise ValueError(f'`logits` is {logits!r}, but must be "lazy" or "eager".')
+    from stretto.hf._patching import patch_model
+
+    patch_model(model, lazy_logits=logits == "lazy")
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undoes `patch`. In place; returns `model`."""
+    _check_model(model)
+    from stretto.hf._patching import unpatch_model
+
+    unpatch_model(model)
+    return model
+
+
+def explain(model: nn.Module) -> "Report":
+    """A printable report of what is fused, what is not, and why. Call it under the autocast that you train with."""
+    _check_model(model)
+    from stretto.hf._report import report_on
+
+    return report_on(model)

@@ -1,0 +1,24 @@
+"""Errors that point at the user's line."""
+
+import traceback
+from pathlib import Path
+
+import torch
+
+_LIBRARY_FOLDERS = (Path(__file__).parents[1], Path(torch.__file__).parent)
+
+
+class EpilogueError(TypeError):
+    """An epilogue did something that cannot run inside a kernel."""
+
+
+def _users_line() -> str:
+    for frame in reversed(traceback.extract_stack()):
+        if not any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
+            return f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
+    return ""
+
+
+def unsupported(problem: str, way_out: str) -> EpilogueError:
+    # torch.compile shows the user's line by itself.
+    return EpilogueError(f"{problem} {way_out}{'' if torch.compiler.is_compiling() else _users_line()}")

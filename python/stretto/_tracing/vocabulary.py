@@ -1,0 +1,244 @@
+"""PyTorch's functions by name, each with PyTorch's arguments. One entry serves `torch.*`, `F.*` and the method."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from stretto._tracing import reductions
+from stretto._tracing.elementwise import (
+    AUTOCAST_FP32,
+    BOOL,
+    FLOAT,
+    SAME,
+    cast,
+    common_dtype,
+    overwrite,
+    record,
+    trace_of,
+)
+from stretto._tracing.errors import unsupported
+from stretto._tracing.reductions import Dims
+
+Function = Callable[..., Any]
+
+# Exponents for which src/program/value.cpp has something cheaper than pow.
+_CHEAP_POWERS = (1, 2, 3, 4, 0.5, -0.5, -1, -2)
+
+
+def _unary(name: str, rule: int) -> Function:
+    return lambda input: record(name, (input,), rule)
+
+
+def _binary(name: str, rule: int) -> Function:
+    return lambda input, other: record(name, (input, other), rule)
+
+
+def _activation(name: str) -> Function:
+    def apply(input: Any, inplace: bool = False) -> Any:
+        result = record(name, (input,), FLOAT)
+        return overwrite(input, result) if inplace else result
+
+    return apply
+
+
+def _reduction(name: str, rule: int) -> Function:
+    def apply(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+        return reductions.reduce(name, rule, input if dtype is None else cast(input, dtype), dim, keepdim)
+
+    return apply
+
+
+def _softmax(name: str) -> Function:
+    def apply(input: Any, dim: int | None = None, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Any:
+        if dim is None:
+            raise unsupported(f"`{name}` has no dim.", "Pass dim=-1.")
+        return reductions.along(name, AUTOCAST_FP32, input if dtype is None else cast(input, dtype), dim)
+
+    return apply
+
+
+def _extreme(elementwise: str, reduction: str) -> Function:
+    def apply(input: Any, other: Any = None, **options: Any) -> Any:
+        if options or isinstance(other, int):
+            raise unsupported("An epilogue cannot return the position of an extreme.", f"Use `{reduction}`.")
+        return reductions.reduce(reduction, SAME, input, None, False) if other is None else record(elementwise, (input, other))
+
+    return apply
+
+
+def _cast(dtype: torch.dtype) -> Function:
+    return lambda input: cast(input, dtype)
+
+
+def _logical(name: str) -> Function:
+    def apply(*arguments: Any) -> Any:
+        if common_dtype(arguments) != torch.bool:
+            raise unsupported("`&`, `|`, `^` and `~` work on booleans only in an epilogue.", "Compare first.")
+        return record(name, arguments, BOOL)
+
+    return apply
+
+
+def add(input: Any, other: Any, *, alpha: Any = None) -> Any:
+    result = record("add", (input, other if alpha is None else other * alpha))
+    return record("ne", (result, 0), BOOL) if result.dtype == torch.bool else result
+
+
+def sub(input: Any, other: Any, *, alpha: Any = None) -> Any:
+    return record("sub", (input, other if alpha is None else other * alpha))
+
+
+def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is not None:
+        raise unsupported("An epilogue cannot divide with a rounding_mode.", "Use stretto.fn.custom.")
+    return record("div", (input, other), FLOAT)
+
+
+def power(input: Any, exponent: Any) -> Any:
+    trace = trace_of((input, exponent))
+    # An exponent that came as an operand stays a run-time value, so that changing it compiles nothing.
+    if isinstance(exponent, int | float) and exponent in _CHEAP_POWERS and exponent not in trace.number_operands:
+        exponent = trace.add(f"constant {exponent + 0}", 0, 0, input.dtype)
+    return record("pow", (input, exponent), AUTOCAST_FP32)
+
+
+def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+    if min is None and max is None:
+        raise unsupported("`clamp` has no bound.", "Pass min, max or both.")
+    raised = input if min is None else record("clamp_min", (input, min))
+    return raised if max is None else record("clamp_max", (raised, max))
+
+
+def where(condition: Any, input: Any, other: Any) -> Any:
+    return record("where", (condition, input, other), dtype=common_dtype((input, other)))
+
+
+def gelu(input: Any, approximate: str = "none") -> Any:
+    if approximate not in ("none", "tanh"):
+        raise unsupported(f"`gelu` has no approximation {approximate!r}.", 'Pass "none" or "tanh".')
+    return record("gelu" if approximate == "none" else "gelu_tanh", (input,), FLOAT)
+
+
+def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Any:
+    result = record("leaky_relu", (input, negative_slope), FLOAT)
+    return overwrite(input, result) if inplace else result
+
+
+def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    return record("softplus", (input, beta, threshold), AUTOCAST_FP32)
+
+
+def _normalise(name: str, input: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    if tuple(shape) != tuple(input.shape[-1:]):
+        raise unsupported(
+            f"`{name}` over {list(shape)} of shape {list(input.shape)} cannot run in an epilogue.",
+            "Normalise over the last dimension alone.",
+        )
+    result = reductions.along(name, AUTOCAST_FP32, input, -1, eps)
+    if weight is not None:
+        result = record("mul", (result, weight), dtype=result.dtype)
+    return result if bias is None else record("add", (result, bias), dtype=result.dtype)
+
+
+def rms_norm(input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Any:
+    # PyTorch's default is the epsilon of the dtype that it computes in.
+    return _normalise("rms_norm", input, normalized_shape, weight, None, 2.0**-23 if eps is None else eps)
+
+
+def layer_norm(input: Any, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    return _normalise("layer_norm", input, normalized_shape, weight, bias, eps)
+
+
+def to(input: Any, dtype: Any) -> Any:
+    wanted = dtype if isinstance(dtype, torch.dtype) else getattr(dtype, "dtype", None)
+    if wanted is None:
+        raise unsupported("An epilogue cannot move a value to another device.", "Pass only a dtype to `to`.")
+    return cast(input, wanted) if not isinstance(input, torch.Tensor) else input.to(wanted)
+
+
+def detach(input: Any) -> Any:
+    result = record("detach", (input,))
+    input.is_aliased = result.is_aliased = True
+    return result
+
+
+def _constant_like(value: int) -> Function:
+    return lambda input: record("where", (record("lt", (input, input), BOOL), input, value), dtype=input.dtype)
+
+
+FUNCTIONS: dict[str, Function] = {
+    **{name: _unary(name, SAME) for name in ("neg", "abs")},
+    **{name: _unary(name, FLOAT) for name in ("sqrt", "tanh", "erf", "sin", "cos", "sigmoid")},
+    **{name: _unary(name, AUTOCAST_FP32) for name in ("exp", "expm1", "log", "log1p", "rsqrt")},
+    **{name: _binary(name, SAME) for name in ("mul", "maximum", "minimum")},
+    **{name: _binary(name, BOOL) for name in ("lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or")},
+    **{name: _activation(name) for name in ("relu", "silu")},
+    **{name: _softmax(name) for name in ("softmax", "log_softmax")},
+    "add": add,
+    "sub": sub,
+    "div": div,
+    "pow": power,
+    "square": lambda input: record("mul", (input, input), AUTOCAST_FP32),
+    "reciprocal": lambda input: record("div", (1, input), AUTOCAST_FP32),
+    "logical_not": _unary("logical_not", BOOL),
+    "bitwise_and": _logical("logical_and"),
+    "bitwise_or": _logical("logical_or"),
+    "bitwise_xor": _logical("ne"),
+    "bitwise_not": _logical("logical_not"),
+    "where": where,
+    "masked_fill": lambda input, mask, value: record("where", (mask, value, input), dtype=input.dtype),
+    "zeros_like": _constant_like(0),
+    "ones_like": _constant_like(1),
+    "clamp": clamp,
+    "clamp_min": lambda input, min: clamp(input, min=min),
+    "clamp_max": lambda input, max: clamp(input, max=max),
+    "gelu": gelu,
+    "leaky_relu": leaky_relu,
+    "softplus": softplus,
+    "sum": _reduction("sum", AUTOCAST_FP32),
+    "mean": _reduction("mean", FLOAT),
+    "amax": _reduction("amax", SAME),
+    "amin": _reduction("amin", SAME),
+    "logsumexp": _reduction("logsumexp", AUTOCAST_FP32),
+    "max": _extreme("maximum", "amax"),
+    "min": _extreme("minimum", "amin"),
+    "rms_norm": rms_norm,
+    "layer_norm": layer_norm,
+    "gather": reductions.gather,
+    "take_along_dim": lambda input, indices, dim: reductions.gather(input, dim, indices),
+    "unsqueeze": reductions.unsqueeze,
+    "squeeze": reductions.squeeze,
+    "to": to,
+    "type_as": to,
+    "float": _cast(torch.float32),
+    "bfloat16": _cast(torch.bfloat16),
+    "half": _cast(torch.float16),
+    "bool": _cast(torch.bool),
+    "detach": detach,
+    "contiguous": lambda input: input,
+}
+
+_OTHER_NAMES = {
+    "neg": ("negative", "__neg__"),
+    "abs": ("absolute", "__abs__"),
+    "add": ("__add__",),
+    "sub": ("subtract", "__sub__"),
+    "mul": ("multiply", "__mul__"),
+    "div": ("divide", "true_divide", "__truediv__"),
+    "pow": ("__pow__",),
+    "lt": ("less", "__lt__"),
+    "le": ("less_equal", "__le__"),
+    "gt": ("greater", "__gt__"),
+    "ge": ("greater_equal", "__ge__"),
+    "eq": ("__eq__",),
+    "ne": ("not_equal", "__ne__"),
+    "bitwise_and": ("__and__",),
+    "bitwise_or": ("__or__",),
+    "bitwise_xor": ("__xor__",),
+    "bitwise_not": ("__invert__",),
+    "clamp": ("clip",),
+    "erf": ("special_erf",),
+    "sigmoid": ("special_expit",),
+}
+FUNCTIONS.update({other: FUNCTIONS[name] for name, others in _OTHER_NAMES.items() for other in others})

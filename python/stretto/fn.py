@@ -1,0 +1,131 @@
+"""What an epilogue can use beyond PyTorch's own functions.
+
+Each also works on ordinary tensors, so an epilogue that uses them is still its own reference.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto._tracing import trace as _trace
+from stretto._tracing.elementwise import FLOAT as _FLOAT
+from stretto._tracing.elementwise import record as _record
+from stretto._tracing.errors import unsupported as _unsupported
+
+__all__ = [
+    "column_index",
+    "custom",
+    "head_amax",
+    "head_amin",
+    "head_mean",
+    "head_sum",
+    "repeat_heads",
+    "rope",
+    "rotate_half",
+    "row_index",
+]
+
+
+def _full(name: str, x: Any) -> _trace.Trace:
+    if x.traits & _trace.TILE != _trace.TILE:
+        raise _unsupported(f"stretto.fn.{name} needs a value of the full shape [..., N].", "Pass the matrix product.")
+    trace: _trace.Trace = x.trace
+    return trace
+
+
+def row_index(x: Tensor) -> Tensor:
+    """Each row's number, counted over all the leading dimensions of `x`: int64 of shape [..., 1]."""
+    if isinstance(x, _trace.Traced):
+        traits = _trace.ROWS | _trace.ALL_ROWS | _trace.UNSQUEEZED
+        return _full("row_index", x).add("row_index", traits, x.ndim, torch.int64)
+    return torch.arange(math.prod(x.shape[:-1]), device=x.device).view(*x.shape[:-1], 1)
+
+
+def column_index(x: Tensor) -> Tensor:
+    """Each column's number: int64 of shape [N]."""
+    if isinstance(x, _trace.Traced):
+        traits = _trace.COLUMNS | _trace.UNSQUEEZED | _trace.FULL_WIDTH
+        return _full("column_index", x).add("column_index", traits, 1, torch.int64)
+    return torch.arange(x.shape[-1], device=x.device)
+
+
+def _per_head(name: str, x: Any, head_size: int) -> Tensor:
+    if isinstance(x, _trace.Traced):
+        _full(name, x).use_head_size(head_size)
+        return _record(name, (x,), _FLOAT, f" {int(head_size)}")
+    heads = x.unflatten(-1, (x.shape[-1] // head_size, head_size))
+    if name == "rotate_half":
+        first, second = heads.chunk(2, -1)
+        return torch.cat((-second, first), -1).flatten(-2)
+    return getattr(heads, name)(-1, keepdim=True).expand_as(heads).flatten(-2)
+
+
+def head_sum(x: Tensor, head_size: int) -> Tensor:
+    """The sum of each run of `head_size` columns, repeated across the run, so the shape is that of `x`."""
+    return _per_head("sum", x, head_size)
+
+
+def head_mean(x: Tensor, head_size: int) -> Tensor:
+    """As `head_sum`, for the mean."""
+    return _per_head("mean", x, head_size)
+
+
+def head_amax(x: Tensor, head_size: int) -> Tensor:
+    """As `head_sum`, for the maximum."""
+    return _per_head("amax", x, head_size)
+
+
+def head_amin(x: Tensor, head_size: int) -> Tensor:
+    """As `head_sum`, for the minimum."""
+    return _per_head("amin", x, head_size)
+
+
+def rotate_half(x: Tensor, head_size: int) -> Tensor:
+    """(a, b) -> (-b, a) for the two halves of each head."""
+    return _per_head("rotate_half", x, head_size)
+
+
+def repeat_heads(values: Tensor, x: Tensor) -> Tensor:
+    """Repeats `values`, which is one head wide, to the width of `x`."""
+    if not isinstance(x, _trace.Traced):
+        return values.tile(x.shape[-1] // values.shape[-1])
+    value: Any = values if isinstance(values, _trace.Traced) else x.trace.value_of(values)
+    if not value.traits & _trace.HEAD_WIDE:
+        return value
+    return value.alias(value.traits & ~_trace.HEAD_WIDE | _trace.FULL_WIDTH, value.ndim, value.dtype)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate-half RoPE on every head of `x`. `cos` and `sin` are [..., head size] and broadcast to its rows."""
+    if isinstance(cos, _trace.Traced):
+        head_size = cos.trace.head_size if cos.traits & _trace.HEAD_WIDE else cos.trace.columns
+    else:
+        head_size = cos.shape[-1]
+    return x * repeat_heads(cos, x) + rotate_half(x, head_size) * repeat_heads(sin, x)
+
+
+def custom(
+    expression: str, derivatives: str | Sequence[str] = (), *, cpu: Callable[..., Tensor] | None = None
+) -> Callable[..., Tensor]:
+    """An elementwise function from a CUDA expression in up to four floats named x, y, z and w.
+
+    Args:
+        expression: for example `"atan2f(x, y)"`.
+        derivatives: one expression for each argument. Needed only if a gradient flows through the function.
+        cpu: the same function in PyTorch. It is used on the CPU and on ordinary tensors.
+    """
+    parts = [expression, *([derivatives] if isinstance(derivatives, str) else derivatives)]
+    suffix = "".join(["\t" + (" ".join(part.split()) or " ") for part in parts])
+
+    def apply(*arguments: Any) -> Tensor:
+        traced = [argument for argument in arguments if isinstance(argument, _trace.Traced)]
+        if traced and (cpu is None or not traced[0].trace.x.is_cpu):
+            return _record("custom", arguments, _FLOAT, suffix)
+        if cpu is None:
+            raise _unsupported(f"The custom operation {expression!r} runs only in an epilogue.", "Give it a `cpu` function.")
+        return cpu(*arguments)
+
+    return apply

@@ -1,0 +1,1 @@
+"""Runs transformers models on Stretto. Use `stretto.patch`; nothing in this package is public."""

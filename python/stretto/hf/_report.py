@@ -1,0 +1,79 @@
+"""What `explain` returns."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stretto._arguments import on_meta
+from stretto._inspect import HOPPER, kernels
+from stretto.hf._patching import Target, targets_in
+from stretto.hf._state import patch_of
+
+_TOKENS = 256  # Which path a GEMM takes does not depend on it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    name: str
+    work: str
+    fused: bool
+    detail: str  # Where it runs, or why it is not fused.
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    model: str
+    parts: list[Part]
+
+    def __str__(self) -> str:
+        if not self.parts:
+            return f"{self.model}: nothing is fused, because it has no Llama layer or head."
+        lines = [f"{self.model}: {sum(part.fused for part in self.parts)} of {len(self.parts)} parts are fused."]
+        for (work, fused, detail), alike in itertools.groupby(self.parts, lambda part: (part.work, part.fused, part.detail)):
+            names = [part.name for part in alike]
+            span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
+            lines.append(f"  {span} ({work}): {'fused' if fused else 'stock'}, {detail}")
+        lines.append("  Embeddings and attention are the model's own.")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _where_it_runs(module: nn.Module, target: Target) -> str:
+    first = next(module.parameters())
+    if first.is_cpu:
+        return "on the CPU back end"
+    architecture = HOPPER
+    if first.is_cuda:
+        major, minor = torch.cuda.get_device_capability(first.device)
+        architecture = 10 * major + minor
+
+    def stand_in(owner: nn.Module, name: str) -> Tensor | None:
+        parameter = getattr(owner, name)
+        return None if parameter is None else on_meta(parameter)
+
+    with torch.enable_grad():
+        found = kernels(lambda: target.rehearse(module, _TOKENS, stand_in), architecture=architecture)
+    obstacles = sorted({kernel.obstacle for kernel in found.forward + found.backward} - {""})
+    if obstacles:
+        return "but on the general path (cuBLAS, then a separate kernel), because " + " and ".join(obstacles)
+    return "on the GPU"
+
+
+def _part(name: str, module: Any, target: Target) -> Part:
+    patch = patch_of(module)
+    if patch is None:
+        return Part(name, target.work, False, "because stretto.patch has not been called")
+    obstacle = patch.obstacle or target.obstacle(module)
+    if obstacle is not None:
+        return Part(name, target.work, False, f"because {obstacle}")
+    last_call = f"; its last call ran stock, because {patch.last_fallback}" if patch.last_fallback else ""
+    return Part(name, target.work, True, _where_it_runs(module, target) + last_call)
+
+
+def report_on(model: nn.Module) -> Report:
+    parts = [_part(name, module, target) for name, module, target in targets_in(model)]
+    return Report(type(model).__name__, parts)

@@ -1,0 +1,43 @@
+#include "backend/backend.hpp"
+
+#include "backend/diagnostics.hpp"
+#include "support/arithmetic.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr int64_t kRowAlignment = 16;
+// A padded row starts on a cache line, or tile stores would straddle twice as many.
+constexpr int64_t kLineBytes = 128;
+
+}  // namespace
+
+Buffer Backend::allocate(DType dtype, int64_t rows, int64_t columns) {
+  const int64_t row_bytes = columns * size_of(dtype);
+  const bool is_padded = columns > 1 && row_bytes % kRowAlignment != 0;
+  const int64_t pitch = is_padded ? round_up(row_bytes, kLineBytes) : row_bytes;
+  Buffer buffer{{nullptr, dtype, rows, columns, pitch / size_of(dtype), 1}};
+  if (rows * pitch > 0 && !is_dry_run(context_)) {
+    const auto bytes = static_cast<size_t>(rows * pitch);
+    buffer.owner = context_.allocate ? context_.allocate(bytes) : default_allocation(bytes);
+    buffer.data = buffer.owner.get();
+    if (buffer.data == nullptr) throw std::bad_alloc();
+  }
+  return buffer;
+}
+
+std::optional<int64_t> row_pitch(const Matrix& matrix) {
+  // The stride of an axis of length one means nothing, and PyTorch leaves anything there.
+  if (matrix.columns > 1 && matrix.column_stride != 1) return std::nullopt;
+  if (matrix.rows <= 1) return round_up(std::max<int64_t>(matrix.columns, 1), kRowAlignment);
+  return matrix.row_stride >= matrix.columns ? std::optional(matrix.row_stride) : std::nullopt;
+}
+
+int64_t columns_of(const Product& product, int accumulators) {
+  const std::vector<Matrix>& b = product.terms.front().b;
+  int64_t columns = 0;
+  for (int segment = 0; segment < count_of(b) / accumulators; ++segment) columns += b[segment].rows;
+  return columns;
+}
+
+}  // namespace stretto::detail

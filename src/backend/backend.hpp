@@ -1,0 +1,97 @@
+// What the CPU and CUDA back ends provide: scratch memory, running one stage, and what no stage can do.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "program/stages.hpp"
+#include "stretto/run.hpp"
+
+namespace stretto::detail {
+
+/// Scratch memory, which is given back when the last copy goes.
+struct Buffer : Matrix {
+  std::shared_ptr<void> owner = nullptr;
+
+  [[nodiscard]] Buffer transposed() const { return {Matrix::transposed(), owner}; }
+};
+
+/// An operand or result, as a stage sees it in its own domain.
+struct Bound {
+  Matrix matrix = {};
+  std::optional<float> number = std::nullopt;
+  std::optional<const int64_t*> indices = std::nullopt;
+  bool repeats_rows = false;
+  bool repeats_columns = false;
+  Store store = Store::Overwrite;
+};
+
+struct StageCall {
+  const Stage& stage;
+  int64_t rows;
+  int64_t columns;
+  /// Counts on the device that shorten the domain, or null.
+  const int32_t* row_count = nullptr;
+  const int32_t* column_count = nullptr;
+  /// Set for a stage with accumulators.
+  const Product* product = nullptr;
+  std::vector<Bound> operands = {};
+  std::vector<Bound> results = {};
+};
+
+class Backend {
+ public:
+  explicit Backend(const Context& context) : context_(context) {}
+  virtual ~Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+
+  /// Row-major, with each row of a matrix aligned to 16 bytes.
+  Buffer allocate(DType dtype, int64_t rows, int64_t columns);
+
+  /// Why a stage with accumulators cannot run as one kernel, if it cannot.
+  virtual std::optional<std::string> obstacle(const StageCall& call) = 0;
+
+  /// Returns the stage's partials. Each has a row for each value that its reduction keeps, and a column
+  /// for each block.
+  virtual std::vector<Buffer> run(const StageCall& call) = 0;
+
+  /// Overwrites `out` with `a` times the transpose of `b`, or adds that to it. All are `is_blas_layout`,
+  /// `out` is row-major and no size is zero. `a` and `b` share a dtype, and `out` has that or fp32.
+  virtual void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) = 0;
+
+  /// Adds row i of `rows` to row `indices[i]` of `out`, if there is one, in a fixed order. Both are
+  /// row-major and not empty, and `out` is fp32.
+  virtual void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) = 0;
+
+  /// Waits for a count on the device and returns it. Gives nothing where waiting is impossible.
+  virtual std::optional<int32_t> read_count(const Matrix& count) = 0;
+
+  /// A GEMM stage takes an operand that repeats its rows only if their number is a multiple of this.
+  [[nodiscard]] virtual int64_t repeat_granularity() const { return 1; }
+
+  [[nodiscard]] const Context& context() const { return context_; }
+
+ protected:
+  /// The partials of one reduction, laid out so that neighbouring positions are written together.
+  Buffer allocate_partials(int64_t positions, int64_t blocks) {
+    return allocate(DType::Float32, blocks, positions).transposed();
+  }
+
+ private:
+  virtual std::shared_ptr<void> default_allocation(size_t bytes) = 0;
+
+  const Context& context_;
+};
+
+/// The distance between rows, if elements of a row are adjacent and rows do not overlap.
+std::optional<int64_t> row_pitch(const Matrix& matrix);
+
+inline bool is_blas_layout(const Matrix& matrix) { return row_pitch(matrix) || row_pitch(matrix.transposed()); }
+
+/// A product's N: the widths of one accumulator's matrices together.
+int64_t columns_of(const Product& product, int accumulators);
+
+}  // namespace stretto::detail

@@ -1,0 +1,50 @@
+// Looking at what a call would run, and overriding the planner, for reports, tests and benchmarks.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "stretto/context.hpp"
+
+namespace stretto::detail {
+
+/// Overrides of the GEMM planner's choices. Zero leaves a choice to the planner, as does a value that
+/// the program cannot use.
+struct Tuning {
+  int tile_width = 0;
+  int ping_pong = 0;  // 1 for ping-pong, -1 for cooperative.
+  int cluster = 0;
+  int stages = 0;
+  int piece_width = 0;
+  int prefetch_ahead = 0;  // -1 for none.
+  int group_rows = 0;
+};
+
+struct KernelReport {
+  enum class Kind { Gemm, Map, Library };
+
+  Kind kind;
+  std::string name;
+  std::string configuration;
+  std::string source = {};
+  /// Why a GEMM with an epilogue went to the library.
+  std::string obstacle = {};
+};
+
+struct Diagnostics {
+  Tuning tuning;
+  /// If set, nothing is allocated, compiled or launched, and pointers matter only for their alignment.
+  /// A call adds here the kernels that it would run on a GPU of `architecture`.
+  std::optional<std::vector<KernelReport>> dry_run;
+  int architecture = 90;
+};
+
+/// Where a dry run collects its kernels. Null for a real call.
+inline std::vector<KernelReport>* reports_of(const Context& context) {
+  return context.diagnostics != nullptr && context.diagnostics->dry_run ? &*context.diagnostics->dry_run : nullptr;
+}
+
+inline bool is_dry_run(const Context& context) { return reports_of(context) != nullptr; }
+
+}  // namespace stretto::detail

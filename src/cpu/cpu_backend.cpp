@@ -1,0 +1,159 @@
+#include "cpu/cpu_backend.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "cpu/blas.hpp"
+#include "cpu/elements.hpp"
+#include "cpu/interpreter.hpp"
+#include "support/arithmetic.hpp"
+
+namespace stretto::cpu {
+
+using detail::Buffer;
+using detail::StageCall;
+
+namespace {
+
+constexpr int64_t kBlockRows = 256;
+constexpr int64_t kTileColumns = 512;
+constexpr int64_t kPartialRows = 16;
+
+int64_t live_count(int64_t capacity, const void* count) {
+  return count == nullptr ? capacity : std::clamp<int64_t>(*static_cast<const int32_t*>(count), 0, capacity);
+}
+
+/// A product's accumulators for one block of rows at a time.
+class BlockProduct {
+ public:
+  BlockProduct(const Product& product, int accumulators, int64_t columns)
+      : product_(product), accumulators_(accumulators), columns_(columns), values_(accumulators * kBlockRows * columns) {
+    for (const Term& term : product.terms) {
+      for (const Matrix& b : term.b) weights_.emplace_back(within_depth(b));
+    }
+  }
+
+  void multiply(int64_t first_row, int64_t rows) {
+    std::fill(values_.begin(), values_.end(), 0.0F);
+    auto weight = weights_.begin();
+    for (const Term& term : product_.terms) {
+      const Fp32Matrix a(within_depth(term.a).row_range(first_row, rows));
+      for (int accumulator = 0; accumulator < accumulators_; ++accumulator) {
+        int64_t column = 0;
+        for (int segment = 0; segment < count_of(term.b) / accumulators_; ++segment) {
+          const Matrix& b = (weight++)->view();
+          const Matrix out{at(accumulator, 0, column), DType::Float32, rows, b.rows, columns_, 1};
+          if (b.rows > 0 && b.columns > 0) sgemm(a.view(), b, out, Store::Add);
+          column += b.rows;
+        }
+      }
+    }
+  }
+
+  float* at(int accumulator, int64_t row_in_block, int64_t column) {
+    return values_.data() + (accumulator * kBlockRows + row_in_block) * columns_ + column;
+  }
+
+ private:
+  [[nodiscard]] Matrix within_depth(const Matrix& operand) const {
+    return operand.column_range(0, live_count(operand.columns, product_.depth_count ? product_.depth_count->data : nullptr));
+  }
+
+  const Product& product_;
+  int accumulators_;
+  int64_t columns_;
+  std::vector<float> values_;
+  std::vector<Fp32Matrix> weights_;
+};
+
+class CpuBackend final : public detail::Backend {
+ public:
+  using Backend::Backend;
+
+  std::optional<std::string> obstacle(const StageCall& /*call*/) override { return std::nullopt; }
+
+  std::vector<Buffer> run(const StageCall& call) override {
+    const detail::Graph& graph = call.stage.graph;
+    const int64_t rows = live_count(call.rows, call.row_count);
+    const int64_t columns = live_count(call.columns, call.column_count);
+    // A stage without a GEMM may reduce whole rows, so it has one tile across.
+    const int64_t width = call.product != nullptr ? round_up(kTileColumns, std::max(graph.head_size, 1)) : columns;
+    const int64_t tiles = call.product != nullptr ? ceil_div(columns, width) : 1;
+
+    std::vector<Buffer> partials = start_partials(call, tiles);
+    std::optional<BlockProduct> product;
+    if (call.product != nullptr) product.emplace(*call.product, graph.accumulators, columns);
+    Interpreter interpreter(call, width);
+    std::vector<const float*> accumulators(graph.accumulators);
+    for (int64_t row = 0; row < rows; ++row) {
+      if (product && row % kBlockRows == 0) product->multiply(row, std::min(kBlockRows, rows - row));
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        const int64_t first = tile * width;
+        const int64_t count = std::min(width, columns - first);
+        for (int i = 0; i < graph.accumulators; ++i) accumulators[i] = product->at(i, row % kBlockRows, first);
+        interpreter.run(row, first, count, accumulators);
+        for (int i = 0; i < count_of(partials); ++i) {
+          const int node = call.stage.partials[i].node;
+          const float* values = std::as_const(interpreter).values(node);
+          if (graph[node].over == Over::Row) {
+            *element(partials[i], row, tile) = values[0];
+          } else {
+            float* totals = element(partials[i], first, row / kPartialRows);
+            std::transform(values, values + count, totals, totals,
+                           [how = graph[node].combine](float x, float y) { return combine(how, x, y); });
+          }
+        }
+      }
+    }
+    return partials;
+  }
+
+  void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) override {
+    const Fp32Matrix right(b);
+    if (out.dtype == DType::Float32) {
+      sgemm(Fp32Matrix(a).view(), right.view(), out, store);
+      return;
+    }
+    std::vector<float> wide(out.rows * out.columns);
+    sgemm(Fp32Matrix(a).view(), right.view(), Matrix::row_major(wide.data(), DType::Float32, out.rows, out.columns),
+          Store::Overwrite);
+    for (int64_t row = 0; row < out.rows; ++row) store_row(out, row, 0, out.columns, &wide[row * out.columns], store);
+  }
+
+  void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) override {
+    std::vector<float> values(rows.columns);
+    for (int64_t row = 0; row < rows.rows; ++row) {
+      if (indices[row] < 0 || indices[row] >= out.rows) continue;
+      load_row(rows, row, 0, rows.columns, values.data());
+      store_row(out, indices[row], 0, rows.columns, values.data(), Store::Add);
+    }
+  }
+
+  std::optional<int32_t> read_count(const Matrix& count) override { return *static_cast<const int32_t*>(count.data); }
+
+ private:
+  static float* element(const Matrix& partials, int64_t position, int64_t block) {
+    return static_cast<float*>(partials.data) + position + block * partials.column_stride;
+  }
+
+  std::vector<Buffer> start_partials(const StageCall& call, int64_t tiles) {
+    std::vector<Buffer> partials;
+    for (const detail::Partial& partial : call.stage.partials) {
+      const detail::Node& node = call.stage.graph[partial.node];
+      const Buffer& buffer = partials.emplace_back(node.over == Over::Row
+                                                       ? allocate_partials(call.rows, tiles)
+                                                       : allocate_partials(call.columns, ceil_div(call.rows, kPartialRows)));
+      std::fill_n(static_cast<float*>(buffer.data), buffer.columns * buffer.column_stride, identity(node.combine));
+    }
+    return partials;
+  }
+
+  std::shared_ptr<void> default_allocation(size_t bytes) override { return {std::malloc(bytes), std::free}; }
+};
+
+}  // namespace
+
+std::unique_ptr<detail::Backend> make_backend(const Context& context) { return std::make_unique<CpuBackend>(context); }
+
+}  // namespace stretto::cpu

@@ -1,0 +1,93 @@
+#include "cpu/elements.hpp"
+
+#include <bit>
+#include <cmath>
+#include <limits>
+
+namespace stretto::cpu {
+namespace {
+
+struct BFloat16 {
+  explicit BFloat16(float value) {
+    const auto wide = std::bit_cast<uint32_t>(value);
+    bits = value != value ? 0x7fc0 : static_cast<uint16_t>((wide + 0x7fff + (wide >> 16 & 1)) >> 16);
+  }
+  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+  uint16_t bits;
+};
+
+struct Float16 {
+  static constexpr float kSmallestNormal = 0x1p-14F;
+  static constexpr float kStep = 0x1p-24F;  // Between subnormals.
+  static constexpr float kOverflow = 65520;
+  static constexpr uint32_t kRebias = (127 - 15) << 23;
+  static constexpr uint16_t kInfinity = 0x7c00;
+  static constexpr uint16_t kSign = 0x8000;
+
+  explicit Float16(float value) {
+    const float size = std::fabs(value);
+    if (size < kSmallestNormal) {
+      bits = static_cast<uint16_t>(std::nearbyint(size / kStep));
+    } else if (size < kOverflow) {
+      const uint32_t wide = std::bit_cast<uint32_t>(size) - kRebias;
+      bits = static_cast<uint16_t>((wide + 0xfff + (wide >> 13 & 1)) >> 13);
+    } else {
+      bits = value != value ? kInfinity | 0x200 : kInfinity;
+    }
+    if (std::signbit(value)) bits |= kSign;
+  }
+
+  explicit operator float() const {
+    const uint32_t magnitude = bits & (kSign - 1);
+    float size = std::bit_cast<float>((magnitude << 13) + kRebias);
+    if (magnitude < 0x400) size = static_cast<float>(magnitude) * kStep;
+    if (magnitude == kInfinity) size = std::numeric_limits<float>::infinity();
+    if (magnitude > kInfinity) size = std::numeric_limits<float>::quiet_NaN();
+    return (bits & kSign) != 0 ? -size : size;
+  }
+
+  uint16_t bits;
+};
+
+/// Calls `body` with a pointer of the matrix's own element type.
+template <class Body>
+void with_elements(const Matrix& matrix, int64_t row, int64_t column, const Body& body) {
+  void* first = matrix.row_range(row, 1).column_range(column, 1).data;
+  switch (matrix.dtype) {
+    case DType::Float32: return body(static_cast<float*>(first));
+    case DType::BFloat16: return body(static_cast<BFloat16*>(first));
+    case DType::Float16: return body(static_cast<Float16*>(first));
+    case DType::Int32: return body(static_cast<int32_t*>(first));
+    case DType::Int64: return body(static_cast<int64_t*>(first));
+    case DType::Bool: return body(static_cast<bool*>(first));
+  }
+}
+
+}  // namespace
+
+float round_to(DType dtype, float value) {
+  if (dtype == DType::BFloat16) return static_cast<float>(BFloat16(value));
+  return dtype == DType::Float16 ? static_cast<float>(Float16(value)) : value;
+}
+
+void load_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, float* values) {
+  with_elements(matrix, row, first_column, [count, values, stride = matrix.column_stride](const auto* elements) {
+    for (int64_t i = 0; i < count; ++i) values[i] = static_cast<float>(elements[i * stride]);
+  });
+}
+
+void store_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, const float* values, Store store) {
+  with_elements(matrix, row, first_column, [=, stride = matrix.column_stride]<class Element>(Element* elements) {
+    for (int64_t i = 0; i < count; ++i) {
+      Element& element = elements[i * stride];
+      if (store == Store::Add) {
+        element = static_cast<Element>(static_cast<float>(element) + values[i]);
+      } else if (store == Store::Overwrite || values[i] != 0) {
+        element = static_cast<Element>(values[i]);
+      }
+    }
+  });
+}
+
+}  // namespace stretto::cpu

@@ -1,0 +1,14 @@
+// Reading and writing elements of any dtype in host memory, as fp32.
+#pragma once
+
+#include "stretto/matrix.hpp"
+
+namespace stretto::cpu {
+
+/// The nearest value of a floating dtype, ties to even.
+float round_to(DType dtype, float value);
+
+void load_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, float* values);
+void store_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, const float* values, Store store);
+
+}  // namespace stretto::cpu

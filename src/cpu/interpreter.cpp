@@ -1,0 +1,175 @@
+#include "cpu/interpreter.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
+
+#include "cpu/elements.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace stretto::cpu {
+
+using detail::Bound;
+using detail::Node;
+using detail::Op;
+
+namespace {
+
+// Unlike std::max and std::min these keep a NaN, as PyTorch does.
+float larger(float x, float y) { return x > y || x != x ? x : y; }
+float smaller(float x, float y) { return x < y || x != x ? x : y; }
+
+float reduce_range(Combine how, const float* first, const float* last) {
+  if (how == Combine::Sum) return static_cast<float>(std::reduce(first, last, 0.0, std::plus<double>()));
+  return std::accumulate(first, last, identity(how), [how](float x, float y) { return combine(how, x, y); });
+}
+
+}  // namespace
+
+float identity(Combine combine) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  if (combine == Combine::Sum) return 0;
+  return combine == Combine::Max ? -kInfinity : kInfinity;
+}
+
+float combine(Combine combine, float x, float y) {
+  if (combine == Combine::Sum) return x + y;
+  return combine == Combine::Max ? larger(x, y) : smaller(x, y);
+}
+
+Interpreter::Interpreter(const detail::StageCall& call, int64_t max_columns)
+    : call_(call), graph_(call.stage.graph), width_(std::max<int64_t>(max_columns, 1)), values_(graph_.size() * width_) {
+  if (!graph_.customs.empty()) {
+    refuse("the custom operation \"", graph_.customs.front().expression, "\" is CUDA code, but the tensors are on the ",
+           "CPU. Move them to a GPU, or in Python give the operation a `cpu` function.");
+  }
+}
+
+void Interpreter::run(int64_t row, int64_t first_column, int64_t count, std::span<const float* const> accumulators) {
+  row_ = row;
+  first_column_ = first_column;
+  count_ = count;
+  accumulators_ = accumulators;
+  for (int number = 0; number < graph_.size(); ++number) {
+    const Node& node = graph_[number];
+    float* out = values(number);
+    evaluate(node, out, has_columns(node.extent) ? count : 1);
+    if (!has_columns(node.extent)) std::fill_n(out, count, out[0]);
+  }
+  for (int i = 0; i < count_of(graph_.outputs); ++i) store(call_.results[i], graph_.outputs[i]);
+}
+
+void Interpreter::evaluate(const Node& node, float* out, int64_t count) {
+  switch (node.op) {
+    case Op::Accumulator: std::copy_n(accumulators_[node.index], count, out); break;
+    case Op::Operand: load(call_.operands[node.index], node.extent, out, count); break;
+    case Op::Constant:
+    case Op::Zero: out[0] = node.constant; break;
+    case Op::RowIndex: out[0] = static_cast<float>(row_); break;
+    case Op::ColumnIndex: std::iota(out, out + count, static_cast<float>(first_column_)); break;
+    case Op::Reduce: reduce(node, out); break;
+    case Op::RotateHalf: {
+      const float* x = values(node.argument[0]);
+      const int64_t half = graph_.head_size / 2;
+      for (int64_t head = 0; head < count; head += 2 * half) {
+        std::transform(x + head + half, x + head + 2 * half, out + head, std::negate<>());
+        std::copy_n(x + head, half, out + head + half);
+      }
+      break;
+    }
+    default: elementwise(node, out, count);
+  }
+}
+
+void Interpreter::elementwise(const Node& node, float* out, int64_t count) const {
+  const float* first = values(node.argument[0]);
+  const float* second = values(node.argument[1]);
+  const auto unary = [&](auto function) { std::transform(first, first + count, out, function); };
+  const auto binary = [&](auto function) { std::transform(first, first + count, second, out, function); };
+  switch (node.op) {
+    case Op::Neg: return unary(std::negate<>());
+    case Op::Abs: return unary([](float x) { return std::fabs(x); });
+    case Op::Exp: return unary([](float x) { return std::exp(x); });
+    case Op::Expm1: return unary([](float x) { return std::expm1(x); });
+    case Op::Log: return unary([](float x) { return std::log(x); });
+    case Op::Log1p: return unary([](float x) { return std::log1p(x); });
+    case Op::Sqrt: return unary([](float x) { return std::sqrt(x); });
+    case Op::Rsqrt: return unary([](float x) { return 1 / std::sqrt(x); });
+    case Op::Tanh: return unary([](float x) { return std::tanh(double{x}); });
+    case Op::Erf: return unary([](float x) { return std::erf(x); });
+    case Op::Sin: return unary([](float x) { return std::sin(x); });
+    case Op::Cos: return unary([](float x) { return std::cos(x); });
+    case Op::Sigmoid: return unary([](float x) { return 1 / (1 + std::exp(-x)); });
+    case Op::Relu: return unary([](float x) { return larger(x, 0); });
+    case Op::RoundBFloat16: return unary([](float x) { return round_to(DType::BFloat16, x); });
+    case Op::RoundFloat16: return unary([](float x) { return round_to(DType::Float16, x); });
+    case Op::Detach: return unary(std::identity());
+    case Op::Add: return binary(std::plus<>());
+    case Op::Sub: return binary(std::minus<>());
+    case Op::Mul: return binary(std::multiplies<>());
+    case Op::Div: return binary(std::divides<>());
+    case Op::Pow: return binary([](float x, float y) { return std::pow(x, y); });
+    case Op::Maximum: return binary([](float x, float y) { return larger(x, y); });
+    case Op::Minimum: return binary([](float x, float y) { return smaller(x, y); });
+    case Op::Less: return binary(std::less<>());
+    case Op::LessEqual: return binary(std::less_equal<>());
+    case Op::Equal: return binary(std::equal_to<>());
+    case Op::NotEqual: return binary(std::not_equal_to<>());
+    case Op::Where: {
+      const float* third = values(node.argument[2]);
+      for (int64_t i = 0; i < count; ++i) out[i] = first[i] != 0 ? second[i] : third[i];
+      return;
+    }
+    default: throw std::logic_error(text("the CPU back end has no operation number ", static_cast<int>(node.op)));
+  }
+}
+
+void Interpreter::load(const Bound& operand, Extent extent, float* out, int64_t count) const {
+  if (operand.number) {
+    out[0] = *operand.number;
+    return;
+  }
+  const Matrix& matrix = operand.matrix;
+  int64_t row = has_rows(extent) ? row_ : 0;
+  if (operand.repeats_rows) row %= matrix.rows;
+  if (operand.indices) row = (*operand.indices)[row_];
+  if (row < 0 || row >= matrix.rows) {
+    std::fill_n(out, count, 0.0F);
+    return;
+  }
+  for (int64_t done = 0; done < count;) {
+    const int64_t column = has_columns(extent) ? (first_column_ + done) % matrix.columns : 0;
+    const int64_t stretch = std::min(count - done, matrix.columns - column);
+    load_row(matrix, row, column, stretch, out + done);
+    done += stretch;
+  }
+}
+
+void Interpreter::reduce(const Node& node, float* out) const {
+  const float* x = values(node.argument[0]);
+  switch (node.over) {
+    case Over::Row: out[0] = reduce_range(node.combine, x, x + count_); break;
+    case Over::Column: std::copy_n(x, count_, out); break;
+    case Over::Head:
+      for (int64_t head = 0; head < count_; head += graph_.head_size) {
+        std::fill_n(out + head, graph_.head_size, reduce_range(node.combine, x + head, x + head + graph_.head_size));
+      }
+      break;
+  }
+}
+
+void Interpreter::store(const Bound& result, const detail::Output& output) const {
+  if (has_columns(output.extent)) {
+    store_row(result.matrix, row_, first_column_, count_, values(output.node), result.store);
+    return;
+  }
+  const int64_t column = result.indices ? (*result.indices)[row_] : 0;
+  if (column >= 0 && column < result.matrix.columns) {
+    store_row(result.matrix, row_, column, 1, values(output.node), result.store);
+  }
+}
+
+}  // namespace stretto::cpu

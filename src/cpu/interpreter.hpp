@@ -1,0 +1,45 @@
+// Evaluates a stage on the CPU, one stretch of a row at a time.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/backend.hpp"
+
+namespace stretto::cpu {
+
+float identity(Combine combine);
+float combine(Combine combine, float x, float y);
+
+class Interpreter {
+ public:
+  Interpreter(const detail::StageCall& call, int64_t max_columns);
+
+  /// Computes every node for `count` columns of a row and stores the results. A row reduction covers those
+  /// columns only, and a column reduction this row only. `accumulators` point at the first column.
+  void run(int64_t row, int64_t first_column, int64_t count, std::span<const float* const> accumulators);
+
+  /// A node's value at each column of the last stretch.
+  [[nodiscard]] const float* values(int node) const { return &values_[node * width_]; }
+
+ private:
+  float* values(int node) { return &values_[node * width_]; }
+
+  void evaluate(const detail::Node& node, float* out, int64_t count);
+  void elementwise(const detail::Node& node, float* out, int64_t count) const;
+  void load(const detail::Bound& operand, Extent extent, float* out, int64_t count) const;
+  void reduce(const detail::Node& node, float* out) const;
+  void store(const detail::Bound& result, const detail::Output& output) const;
+
+  const detail::StageCall& call_;
+  const detail::Graph& graph_;
+  int64_t width_;
+  std::vector<float> values_;  // Values that do not vary along the row are repeated, so no loop broadcasts.
+
+  int64_t row_ = 0;
+  int64_t first_column_ = 0;
+  int64_t count_ = 0;
+  std::span<const float* const> accumulators_;
+};
+
+}  // namespace stretto::cpu

@@ -1,0 +1,69 @@
+#include "cuda/bindings.hpp"
+
+#include <algorithm>
+
+#include "support/arithmetic.hpp"
+#include "support/memo.hpp"
+
+namespace stretto::cuda {
+
+using detail::Bound;
+
+abi::Binding binding_of(const Bound& bound) {
+  const Matrix& matrix = bound.matrix;
+  return {.data = matrix.data,
+          .indices = reinterpret_cast<const long long*>(bound.indices.value_or(nullptr)),
+          .row_stride = matrix.row_stride,
+          .column_stride = matrix.column_stride,
+          .rows = static_cast<int>(matrix.rows),
+          .columns = static_cast<int>(matrix.columns),
+          .number = bound.number.value_or(0)};
+}
+
+abi::Access access_of(const Bound& bound, Extent extent) {
+  return {.extent = extent,
+          .dtype = bound.matrix.dtype,
+          .immediate = bound.number.has_value(),
+          .repeats_rows = bound.repeats_rows,
+          .repeats_columns = bound.repeats_columns,
+          .indexed = bound.indices.has_value(),
+          .store = bound.store,
+          .pass = 0};
+}
+
+std::string key_of(const detail::StageCall& call) {
+  std::string key;
+  key.reserve(256);
+  add_to_key(key, &call.stage);  // Stages last as long as the process.
+  for (const std::vector<Bound>* list : {&call.operands, &call.results}) {
+    for (const Bound& bound : *list) {
+      add_to_key(key, bound.matrix.dtype, bound.number.has_value(), bound.repeats_rows, bound.repeats_columns,
+                 bound.indices.has_value(), bound.store);
+    }
+  }
+  return key;
+}
+
+std::vector<abi::Binding> bindings_of(const detail::StageCall& call, const std::vector<detail::Buffer>& partials) {
+  const std::vector<int> reductions = call.stage.reductions();
+  std::vector<abi::Binding> bindings;
+  bindings.reserve(call.operands.size() + call.results.size() + reductions.size());
+  for (const Bound& operand : call.operands) bindings.push_back(binding_of(operand));
+  for (const Bound& result : call.results) bindings.push_back(binding_of(result));
+  for (const int node : reductions) {
+    abi::Binding& binding = bindings.emplace_back();
+    for (int i = 0; i < count_of(partials); ++i) {
+      if (call.stage.partials[i].node == node) binding = binding_of({partials[i]});
+    }
+  }
+  return bindings;
+}
+
+std::optional<int64_t> aligned_pitch(const Matrix& matrix) {
+  const std::optional<int64_t> pitch = detail::row_pitch(matrix);
+  if (!pitch || reinterpret_cast<uintptr_t>(matrix.data) % kAlignmentBytes != 0) return std::nullopt;
+  const int64_t bytes = *pitch * size_of(matrix.dtype);
+  return bytes % kAlignmentBytes == 0 ? std::optional(bytes) : std::nullopt;
+}
+
+}  // namespace stretto::cuda

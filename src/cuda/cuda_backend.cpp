@@ -1,0 +1,218 @@
+// Plan, compile, launch. The first two happen once for each stage, layout and device.
+#include "cuda/cuda_backend.hpp"
+
+#include <array>
+#include <bit>
+#include <limits>
+
+#include "backend/diagnostics.hpp"
+#include "cuda/bindings.hpp"
+#include "cuda/codegen.hpp"
+#include "cuda/cublas.hpp"
+#include "cuda/gemm_operands.hpp"
+#include "cuda/gemm_plan.hpp"
+#include "cuda/map_plan.hpp"
+#include "support/arithmetic.hpp"
+#include "support/memo.hpp"
+#include "support/text.hpp"
+
+namespace stretto::cuda {
+
+using detail::Buffer;
+using detail::KernelReport;
+using detail::StageCall;
+
+namespace {
+
+constexpr int kHopper = 90;
+constexpr int64_t kMaxGridY = 65535;
+// Without a row reduction, longer rows are shared among blocks.
+constexpr int64_t kBlockColumns = 16384;
+
+uint32_t identity_bits(Combine combine) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  return combine == Combine::Sum ? 0 : std::bit_cast<uint32_t>(combine == Combine::Max ? -kInfinity : kInfinity);
+}
+
+KernelSource add_rows_source(DType dtype) {
+  return {"stretto_add_rows",
+          text("#include <kernels/add_rows.cuh>\n\nusing namespace stretto;\n\n",
+               "extern \"C\" __global__ void stretto_add_rows(const abi::Binding rows, const abi::Binding out) {\n",
+               "  device::add_rows<", name_in_source(dtype), ">(rows, out);\n}\n"),
+          abi::kMapThreads};
+}
+
+class CudaBackend final : public detail::Backend {
+ public:
+  explicit CudaBackend(const Context& context) : Backend(context), reports_(detail::reports_of(context)) {
+    if (context.diagnostics != nullptr) tuning_ = context.diagnostics->tuning;
+    architecture_ = reports_ != nullptr ? context.diagnostics->architecture : device_info(context.device_index).architecture;
+    if (reports_ == nullptr) scope_.emplace(context.device_index);
+  }
+
+  std::optional<std::string> obstacle(const StageCall& call) override {
+    if (architecture_ != kHopper) return text("the GPU is sm_", architecture_, ", not Hopper");
+    const DType dtype = call.product->terms[0].a.dtype;
+    if (!is_half(dtype)) return text("the operands are ", dtype);
+    if (auto found = layout_obstacle(call)) return found;
+    return gemm_plan(call).obstacle;
+  }
+
+  std::vector<Buffer> run(const StageCall& call) override { return call.product != nullptr ? run_gemm(call) : run_map(call); }
+
+  void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) override {
+    if (reports_ != nullptr) {
+      reports_->push_back({KernelReport::Kind::Library, "cublas", text(out.rows, " x ", out.columns, " x ", a.columns)});
+      return;
+    }
+    cublas_matmul(context(), a, b, out, store, allocate(DType::Bool, 1, kCublasWorkspaceBytes).data);
+  }
+
+  void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) override {
+    static Memo<KernelSource> sources;
+    const KernelSource& source = sources.get(name_in_source(rows.dtype), [&] { return add_rows_source(rows.dtype); });
+    const Kernel* kernel = load(source, KernelReport::Kind::Map, "a warp for each stretch of a row");
+    if (kernel == nullptr) return;
+    abi::Binding from = binding_of({.matrix = rows, .indices = indices});
+    abi::Binding to = binding_of({out});
+    std::array<void*, 2> arguments = {&from, &to};
+    kernel->launch(stream(), rows.rows, ceil_div(rows.columns, abi::kAddRowsColumns), arguments);
+  }
+
+  std::optional<int32_t> read_count(const Matrix& count) override {
+    if (reports_ != nullptr) return std::nullopt;
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    expect(driver().cuStreamIsCapturing(stream(), &capture), "query the stream");
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
+    int32_t value = 0;
+    expect(driver().cuMemcpyDtoHAsync(&value, address_of(count.data), sizeof(value), stream()), "read a count");
+    expect(driver().cuStreamSynchronize(stream()), "wait for a count");
+    return value;
+  }
+
+  [[nodiscard]] int64_t repeat_granularity() const override { return abi::kPieceRows; }
+
+ private:
+  static CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+  [[nodiscard]] CUstream stream() const { return static_cast<CUstream>(context().stream); }
+
+  const GemmPlan& gemm_plan(const StageCall& call) {
+    static Memo<GemmPlan> plans;
+    const GemmProblem problem = GemmProblem::of(call, tuning_);
+    std::string key = key_of(call);
+    problem.add_to(key);
+    return plans.get(key, [&] { return plan_gemm(call, problem); });
+  }
+
+  static const MapPlan& map_plan(const StageCall& call) {
+    static Memo<MapPlan> plans;
+    const MapLayout layout = choose_map_layout(call);
+    std::string key = key_of(call);
+    add_to_key(key, layout.lanes, layout.vector, layout.rows_adjacent);
+    return plans.get(key, [&] { return plan_map(call, layout); });
+  }
+
+  /// The loaded kernel, or null in a dry run, which only reports it.
+  const Kernel* load(const KernelSource& source, KernelReport::Kind kind, const std::string& description) {
+    if (reports_ != nullptr) {
+      reports_->push_back({kind, source.name, description, source.text});
+      return nullptr;
+    }
+    static Memo<Kernel> kernels;
+    std::string key;
+    add_to_key(key, &source, context().device_index);  // Plans last as long as the process.
+    return &kernels.get(key, [&] { return Kernel(source, architecture_); });
+  }
+
+  std::vector<Buffer> allocate_all_partials(const StageCall& call, int64_t row_blocks, int64_t column_blocks) {
+    std::vector<Buffer> partials;
+    for (const detail::Partial& partial : call.stage.partials) {
+      partials.push_back(call.stage.graph[partial.node].over == Over::Row ? allocate_partials(call.rows, column_blocks)
+                                                                          : allocate_partials(call.columns, row_blocks));
+    }
+    return partials;
+  }
+
+  std::vector<Buffer> run_gemm(const StageCall& call) {
+    const GemmPlan& plan = gemm_plan(call);
+    const abi::GemmConfig& config = plan.config;
+    const int64_t tile_columns = ceil_div(call.columns, config.tile_width / call.stage.graph.accumulators);
+    std::vector<Buffer> partials = allocate_all_partials(call, ceil_div(call.rows, abi::kPieceRows), tile_columns);
+    const Kernel* kernel = load(plan.source, KernelReport::Kind::Gemm, plan.description);
+    if (kernel == nullptr) return partials;
+    if (call.row_count != nullptr) clear_column_partials(call, partials);
+
+    std::vector<abi::TensorMap> maps = tensor_maps_of(call, config);
+    std::vector<abi::Binding> bindings = bindings_of(call, partials);
+    abi::GemmShape shape = shape_of(call, config);
+    std::array<void*, 3> arguments = {maps.data(), bindings.data(), &shape};
+    const int64_t tiles = ceil_div(call.rows, int64_t{config.cluster} * abi::kTileRows) * tile_columns;
+    kernel->launch(stream(), std::min<int64_t>(tiles, kernel->resident_clusters()) * config.cluster, 1, arguments);
+    return partials;
+  }
+
+  [[nodiscard]] abi::GemmShape shape_of(const StageCall& call, const abi::GemmConfig& config) const {
+    const Product& product = *call.product;
+    abi::GemmShape shape{};
+    shape.rows = static_cast<int>(call.rows);
+    shape.columns = static_cast<int>(call.columns);
+    for (int term = 0; term < config.terms; ++term) shape.depth[term] = static_cast<int>(product.terms[term].a.columns);
+    for (int segment = 1; segment < config.segments; ++segment) {
+      shape.segment_start[segment] = shape.segment_start[segment - 1] + static_cast<int>(product.terms[0].b[segment - 1].rows);
+    }
+    shape.group_rows = choose_group_rows(call, config, tuning_);
+    shape.row_count = call.row_count;
+    shape.depth_count = product.depth_count ? static_cast<const int*>(product.depth_count->data) : nullptr;
+    return shape;
+  }
+
+  /// Rows past a count on the device get no tile, so nothing else would write their partials.
+  void clear_column_partials(const StageCall& call, const std::vector<Buffer>& partials) const {
+    for (int i = 0; i < count_of(partials); ++i) {
+      const detail::Node& node = call.stage.graph[call.stage.partials[i].node];
+      if (node.over != Over::Column) continue;
+      expect(driver().cuMemsetD32Async(address_of(partials[i].data), identity_bits(node.combine),
+                                       partials[i].columns * partials[i].column_stride, stream()),
+             "clear partial sums");
+    }
+  }
+
+  std::vector<Buffer> run_map(const StageCall& call) {
+    const MapPlan& plan = map_plan(call);
+    const int64_t bands = ceil_div(call.rows, plan.config.block_rows());
+    std::vector<Buffer> partials = allocate_all_partials(call, bands, 1);
+    if (bands == 0) return partials;
+    const Kernel* kernel = load(plan.source, KernelReport::Kind::Map, plan.description);
+    if (kernel == nullptr) return partials;
+
+    const int64_t position_columns = int64_t{plan.config.vector} * plan.sides;
+    const int64_t positions = std::max<int64_t>(call.columns / position_columns, 1);
+    // Whole multiples of the threads keep each head within one group of lanes.
+    const int64_t share = round_up(std::max(kBlockColumns / position_columns, ceil_div(positions, kMaxGridY)), abi::kMapThreads);
+    const int64_t block_positions = plan.reduces_rows ? positions : share;
+    std::vector<abi::Binding> bindings = bindings_of(call, partials);
+    abi::MapShape shape{static_cast<int>(call.rows), static_cast<int>(call.columns), static_cast<int>(block_positions),
+                        call.row_count, call.column_count};
+    std::array<void*, 2> arguments = {bindings.data(), &shape};
+    kernel->launch(stream(), bands, ceil_div(positions, block_positions), arguments);
+    return partials;
+  }
+
+  std::shared_ptr<void> default_allocation(size_t bytes) override {
+    CUdeviceptr address = 0;
+    expect(driver().cuMemAllocAsync(&address, bytes, stream()), "allocate scratch memory");
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
+    return {reinterpret_cast<void*>(address), [stream = stream()](void* memory) { driver().cuMemFreeAsync(address_of(memory), stream); }};
+  }
+
+  std::vector<KernelReport>* reports_;
+  detail::Tuning tuning_;
+  int architecture_ = 0;
+  std::optional<DeviceScope> scope_;
+};
+
+}  // namespace
+
+std::unique_ptr<detail::Backend> make_backend(const Context& context) { return std::make_unique<CudaBackend>(context); }
+
+}  // namespace stretto::cuda

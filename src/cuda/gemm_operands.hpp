@@ -1,0 +1,21 @@
+// What TMA can address, and the tensor maps through which a GEMM kernel sees its matrices.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/backend.hpp"
+#include "kernels/abi.hpp"
+
+namespace stretto::cuda {
+
+/// Why TMA cannot move this call's matrices, if it cannot.
+std::optional<std::string> layout_obstacle(const detail::StageCall& call);
+
+/// True for K-major. Otherwise, for a call without an obstacle, M/N-major.
+bool is_k_major(const Product& product, bool of_b);
+
+std::vector<abi::TensorMap> tensor_maps_of(const detail::StageCall& call, const abi::GemmConfig& config);
+
+}  // namespace stretto::cuda

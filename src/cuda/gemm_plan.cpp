@@ -1,0 +1,249 @@
+#include "cuda/gemm_plan.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "cuda/codegen.hpp"
+#include "cuda/gemm_operands.hpp"
+#include "support/arithmetic.hpp"
+#include "support/memo.hpp"
+#include "support/text.hpp"
+
+namespace stretto::cuda {
+
+using detail::Graph;
+using detail::Op;
+using detail::StageCall;
+
+namespace {
+
+constexpr int kSharedBytes = 227 * 1024;
+constexpr int kMaxStages = 8;
+// With fewer stages the mainloop stalls on memory; with more, the epilogue has better use for the space.
+constexpr int kEnoughStages = 4;
+constexpr int kMaxSlots = 4;
+// A 128-byte swizzle repeats every 8 rows of a K-major tile, and spans 64 columns of an N-major one.
+constexpr int kKMajorBoxStep = 8;
+constexpr int kNMajorBoxWidth = 64;
+
+struct TileChoice {
+  int width;
+  bool ping_pong;
+};
+constexpr TileChoice kTiles[] = {{192, true}, {256, false}, {128, true}, {192, false}, {128, false}};
+
+int64_t depth_of(const Product& product) {
+  int64_t depth = 0;
+  for (const Term& term : product.terms) depth += term.a.columns;
+  return depth;
+}
+
+/// What one element of the output moves through the rings.
+struct Traffic {
+  int input_bytes = 0;
+  int output_bytes = 0;
+  int widest_element = 2;
+  int column_operands = 0;
+
+  explicit Traffic(const StageCall& call) {
+    const auto add = [this](int& total, const detail::Bound& bound) {
+      total += size_of(bound.matrix.dtype);
+      widest_element = std::max(widest_element, size_of(bound.matrix.dtype));
+    };
+    for (int i = 0; i < count_of(call.operands); ++i) {
+      const Extent extent = call.stage.graph.operands[i];
+      if (extent == Extent::Tile) add(input_bytes, call.operands[i]);
+      if (extent == Extent::PerColumn) ++column_operands;
+    }
+    for (const detail::Bound& result : call.results) add(output_bytes, result);
+  }
+};
+
+class Planner {
+ public:
+  Planner(const StageCall& call, const GemmProblem& problem)
+      : graph_(call.stage.graph), problem_(problem), tuning_(problem.tuning), traffic_(call), sides_(sides_of(graph_)) {}
+
+  [[nodiscard]] std::optional<abi::GemmConfig> best() const {
+    std::optional<abi::GemmConfig> chosen;
+    for (const TileChoice tile : kTiles) {
+      const std::optional<abi::GemmConfig> config = configure(tile);
+      if (config && (!chosen || cost(*config) < cost(*chosen))) chosen = config;
+    }
+    return chosen;
+  }
+
+ private:
+  /// Time for one row of tiles, in arbitrary units.
+  [[nodiscard]] double cost(const abi::GemmConfig& config) const {
+    // Narrow tiles load more for each product.
+    double factor = config.tile_width == 256 ? 1.0 : (config.tile_width == 192 ? 1.02 : 1.08);
+    if (config.stages < kEnoughStages) factor *= 1.1;
+    if (!config.ping_pong) {
+      // Nothing hides a cooperative epilogue. It costs about as much as this much more K.
+      const double epilogue_depth = (40.0 * traffic_.input_bytes + 30.0 * traffic_.output_bytes + 4.0 * graph_.size()) /
+                                    graph_.accumulators;
+      factor *= (1 + epilogue_depth / problem_.depth_class) * (config.tile_width == 256 ? 1.0 : 1.05);
+    }
+    const bool unwanted = (tuning_.tile_width != 0 && tuning_.tile_width != config.tile_width) ||
+                          (tuning_.ping_pong != 0 && (tuning_.ping_pong > 0) != config.ping_pong);
+    const int64_t tiles = ceil_div(problem_.columns, config.tile_width / graph_.accumulators);
+    return static_cast<double>(tiles * config.tile_width) * factor * (unwanted ? 1000 : 1);
+  }
+
+  [[nodiscard]] std::optional<abi::GemmConfig> configure(TileChoice tile) const {
+    if (tile.width % graph_.accumulators != 0) return std::nullopt;
+    const int columns = tile.width / graph_.accumulators;
+    if (graph_.head_size > 0 && columns % graph_.head_size != 0) return std::nullopt;
+
+    abi::GemmConfig config{};
+    config.dtype = problem_.dtype;
+    config.a_k_major = problem_.a_k_major;
+    config.b_k_major = problem_.b_k_major;
+    config.terms = problem_.terms;
+    config.segments = problem_.segments;
+    config.tile_width = tile.width;
+    config.ping_pong = tile.ping_pong;
+    config.cluster = tuning_.cluster == 1 ? 1 : 2;
+    config.column_values = traffic_.column_operands * columns;
+
+    const int whole = problem_.segments > 1 ? std::gcd(columns, problem_.segment_alignment) : columns;
+    config.box_width = problem_.b_k_major ? std::gcd(whole, tile.width / config.cluster) : kNMajorBoxWidth;
+    if (whole % config.box_width != 0 || config.box_width % kKMajorBoxStep != 0) return std::nullopt;
+
+    std::optional<abi::GemmConfig> shallow;
+    for (const int piece_width : {tuning_.piece_width, 32, 16}) {
+      const int span = graph_.head_size > 0 ? graph_.head_size / sides_ : columns;
+      const bool usable = (piece_width == 16 || piece_width == 32 || piece_width == 64) && span % piece_width == 0 &&
+                          piece_width * traffic_.widest_element <= abi::kSwizzleBytes;
+      config.piece_width = piece_width;
+      if (!usable || !divide_memory(config)) continue;
+      if (config.stages >= kEnoughStages || piece_width == tuning_.piece_width) return config;
+      if (!shallow || config.stages > shallow->stages) shallow = config;
+    }
+    return shallow;
+  }
+
+  /// As many stages as leave the epilogue room to overlap its own loads and stores; the rest goes to its rings.
+  bool divide_memory(abi::GemmConfig& config) const {
+    const int elements = abi::kPieceRows * config.piece_width * sides_;
+    config.input_slot_bytes = elements * traffic_.input_bytes;
+    config.output_slot_bytes = elements * traffic_.output_bytes;
+    const int steps = (config.ping_pong ? 2 : 1) * config.tile_width / graph_.accumulators / (config.piece_width * sides_);
+    const int most_inputs = traffic_.input_bytes > 0 ? std::min(steps, kMaxSlots) : 0;
+    const int most_outputs = traffic_.output_bytes > 0 ? std::min(steps, kMaxSlots) : 0;
+    const auto fits = [&config] { return config.shared_bytes() <= kSharedBytes; };
+    const auto grow = [&](int& slots, int most) {
+      while (slots < most) {
+        ++slots;
+        if (!fits()) {
+          --slots;
+          return;
+        }
+      }
+    };
+
+    for (config.stages = tuning_.stages > 0 ? tuning_.stages : kMaxStages; config.stages >= 2; --config.stages) {
+      const bool can_spare_stage = config.stages > kEnoughStages && tuning_.stages == 0;
+      config.input_slots = std::min(most_inputs, can_spare_stage ? 2 : 1);
+      config.output_slots = std::min(most_outputs, 1);
+      if (!fits()) continue;
+      for (int slots = 2; slots <= kMaxSlots; ++slots) {
+        grow(config.input_slots, std::min(slots, most_inputs));
+        grow(config.output_slots, std::min(slots, most_outputs));
+      }
+      const int ahead = tuning_.prefetch_ahead != 0 ? tuning_.prefetch_ahead : (config.ping_pong ? 0 : 8);
+      config.prefetch_ahead = most_inputs > 0 && config.input_slots < steps ? std::max(ahead, 0) : 0;
+      return true;
+    }
+    return false;
+  }
+
+  const Graph& graph_;
+  const GemmProblem& problem_;
+  const detail::Tuning& tuning_;
+  Traffic traffic_;
+  int sides_;
+};
+
+/// A head is summed before its steps begin, when the tile operands have not arrived yet.
+bool head_reduction_reads_tiles(const Graph& graph) {
+  const std::vector<bool> reads_tiles =
+      graph.dependent_on([&](int node) { return graph[node].op == Op::Operand && graph[node].extent == Extent::Tile; });
+  for (int node = 0; node < graph.size(); ++node) {
+    if (graph[node].reduces(Over::Head) && reads_tiles[node]) return true;
+  }
+  return false;
+}
+
+KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
+  const std::string name = "stretto_gemm_" + call.stage.graph.name;
+  const KernelText kernel{
+      .header = "kernels/gemm/kernel.cuh",
+      .math = call.stage.bit_exact ? "PreciseMath" : "FastMath",
+      .configuration =
+          text("abi::GemmConfig kGemm = {\n      .dtype = ", name_in_source(config.dtype), ", .a_k_major = ", config.a_k_major,
+               ", .b_k_major = ", config.b_k_major, ", .terms = ", config.terms, ", .segments = ", config.segments,
+               ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
+               ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster, ", .stages = ", config.stages,
+               ",\n      .piece_width = ", config.piece_width, ", .input_slots = ", config.input_slots,
+               ", .input_slot_bytes = ", config.input_slot_bytes, ", .output_slots = ", config.output_slots,
+               ",\n      .output_slot_bytes = ", config.output_slot_bytes, ", .column_values = ", config.column_values,
+               ", .prefetch_ahead = ", config.prefetch_ahead, "}"),
+      .entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kGemmThreads, 1) ", name, "(\n",
+                          "    const __grid_constant__ Layout<Program>::Maps maps,\n",
+                          "    const __grid_constant__ Bindings<Program> bindings,\n",
+                          "    const __grid_constant__ abi::GemmShape shape) {\n",
+                          "  GemmKernel<Program>::run(maps, bindings, shape);\n}\n")};
+  return {name, generate_source(call, kernel), abi::kGemmThreads, config.shared_bytes(), config.cluster};
+}
+
+}  // namespace
+
+GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning) {
+  const Product& product = *call.product;
+  const std::vector<Matrix>& b = product.terms[0].b;
+  const int segments = count_of(b) / call.stage.graph.accumulators;
+  int64_t alignment = 256;
+  for (int segment = 0; segment + 1 < segments; ++segment) alignment = std::gcd(alignment, b[segment].rows);
+  const auto depth = static_cast<unsigned>(std::clamp<int64_t>(depth_of(product), 1024, 16384));
+  return {b[0].dtype, is_k_major(product, false),  is_k_major(product, true), count_of(product.terms),
+          segments,   static_cast<int>(alignment), call.columns,              static_cast<int>(std::bit_ceil(depth)),
+          tuning};
+}
+
+void GemmProblem::add_to(std::string& key) const {
+  add_to_key(key, dtype, a_k_major, b_k_major, terms, segments, segment_alignment, columns, depth_class, tuning.tile_width,
+             tuning.ping_pong, tuning.cluster, tuning.stages, tuning.piece_width, tuning.prefetch_ahead);
+}
+
+GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
+  const Graph& graph = call.stage.graph;
+  if (problem.terms > abi::kMaxTerms || problem.segments > abi::kMaxSegments) {
+    return {text("a product may have ", abi::kMaxTerms, " terms of ", abi::kMaxSegments, " segments")};
+  }
+  if (head_reduction_reads_tiles(graph)) return {"a per-head reduction reads a tile operand"};
+  const std::optional<abi::GemmConfig> config = Planner(call, problem).best();
+  if (!config) {
+    return {text("no tile fits ", graph.accumulators, " accumulator(s)",
+                 graph.head_size > 0 ? text(" with heads of ", graph.head_size) : "",
+                 problem.segments > 1 ? text(" in segments aligned to ", problem.segment_alignment) : "",
+                 " and the epilogue's tiles")};
+  }
+  return {std::nullopt, *config, source_of(call, *config),
+          text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative", ", cluster ",
+               config->cluster, ", ", config->stages, " stages, rings of ", config->input_slots, '+', config->output_slots,
+               " x ", config->piece_width, " columns")};
+}
+
+int choose_group_rows(const StageCall& call, const abi::GemmConfig& config, const detail::Tuning& tuning) {
+  if (tuning.group_rows > 0) return tuning.group_rows;
+  // A group's rows of A should stay in L2 while B streams past. A wave that is about square loads least.
+  constexpr int64_t kResidentBytes = 8 << 20;
+  constexpr int64_t kSquareRows = 2048;
+  const int64_t rows = std::max(kSquareRows, kResidentBytes / (depth_of(*call.product) * size_of(config.dtype)));
+  return static_cast<int>(std::min<int64_t>(rows, 4096) / (config.cluster * abi::kTileRows));
+}
+
+}  // namespace stretto::cuda

@@ -1,0 +1,46 @@
+// Plans a stage with accumulators as an instance of kernels/gemm/kernel.cuh: the tile, and how shared
+// memory is divided between the mainloop and the epilogue.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "backend/backend.hpp"
+#include "backend/diagnostics.hpp"
+#include "cuda/kernel.hpp"
+#include "kernels/abi.hpp"
+
+namespace stretto::cuda {
+
+/// What the plan depends on besides the stage and its bindings. M is not among it, and K only coarsely,
+/// so token counts compile nothing.
+struct GemmProblem {
+  DType dtype;
+  bool a_k_major;
+  bool b_k_major;
+  int terms;
+  int segments;
+  int segment_alignment;  // The largest power of two, up to 256, at whose multiples all segments start.
+  int64_t columns;
+  int depth_class;  // All terms' K together, rounded up to a power of two within the range that matters.
+  detail::Tuning tuning;
+
+  /// The call must have no layout obstacle.
+  static GemmProblem of(const detail::StageCall& call, const detail::Tuning& tuning);
+  void add_to(std::string& key) const;
+};
+
+struct GemmPlan {
+  /// Why no tile fits the program. If set, the rest is empty.
+  std::optional<std::string> obstacle;
+  abi::GemmConfig config = {};
+  KernelSource source = {};
+  std::string description = {};
+};
+
+GemmPlan plan_gemm(const detail::StageCall& call, const GemmProblem& problem);
+
+/// How many cluster rows sweep N together.
+int choose_group_rows(const detail::StageCall& call, const abi::GemmConfig& config, const detail::Tuning& tuning);
+
+}  // namespace stretto::cuda

@@ -1,0 +1,54 @@
+#include "cuda/jit/compile.hpp"
+
+#include <atomic>
+#include <cstdlib>
+
+#include "cuda/jit/disk_cache.hpp"
+#include "cuda/jit/headers.hpp"
+#include "support/memo.hpp"
+#include "support/text.hpp"
+
+namespace stretto::cuda {
+namespace {
+
+std::atomic<int> compiled = 0;
+std::atomic<int> read_from_disk = 0;
+
+std::vector<std::string> options_for(const std::string& source, int architecture) {
+  // wgmma exists only in the "a" variant of Hopper's instruction set.
+  std::vector<std::string> options = {text("-arch=sm_", architecture, architecture == 90 ? "a" : ""), "-std=c++20",
+                                      "-default-device", "-DNDEBUG", "--ptxas-options=-v"};
+  if (source.starts_with(kBitExactMarker)) options.emplace_back("--fmad=false");
+  const char* debug = std::getenv("STRETTO_DEBUG");
+  if (debug != nullptr && std::string_view(debug) == "1") {
+    options.emplace_back("-DSTRETTO_BARRIER_DEADLINE_CYCLES=10000000000");
+    options.emplace_back("-lineinfo");
+  }
+  return options;
+}
+
+}  // namespace
+
+const Binary& compile(const std::string& source, int architecture) {
+  static Memo<Binary> binaries;
+  const std::vector<std::string> options = options_for(source, architecture);
+  std::string key = text("nvrtc ", nvrtc_version(), "\nheaders ", embedded_headers().digest, '\n');
+  for (const std::string& option : options) key += option + '\n';
+  key += source;
+
+  return binaries.get(key, [&] {
+    const DiskCache cache(DiskCache::default_folder());
+    if (std::optional<Binary> stored = cache.find(key)) {
+      ++read_from_disk;
+      return std::move(*stored);
+    }
+    Binary binary = nvrtc_compile(source, options);
+    ++compiled;
+    cache.store(key, binary);
+    return binary;
+  });
+}
+
+CompileCounts compile_counts() { return {compiled, read_from_disk}; }
+
+}  // namespace stretto::cuda

@@ -1,0 +1,25 @@
+// Source in, binary out: from memory, from disk or from NVRTC. Knows nothing of what the kernel does.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "cuda/jit/nvrtc.hpp"
+
+namespace stretto::cuda {
+
+/// A source that starts with this line is compiled without fusing multiplications and additions.
+constexpr std::string_view kBitExactMarker = "// stretto: bit-exact\n";
+
+/// With STRETTO_DEBUG=1 in the environment, a barrier that waits for seconds traps instead of hanging.
+const Binary& compile(const std::string& source, int architecture);
+
+struct CompileCounts {
+  int compiled;
+  int read_from_disk;
+};
+
+/// What this process has done so far.
+CompileCounts compile_counts();
+
+}  // namespace stretto::cuda

@@ -1,0 +1,105 @@
+#include "cuda/map_plan.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/bindings.hpp"
+#include "cuda/codegen.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace stretto::cuda {
+
+using detail::Bound;
+using detail::Domain;
+using detail::Graph;
+using detail::Node;
+using detail::StageCall;
+
+namespace {
+
+constexpr int kVector = 8;
+// Enough loads in flight to hide latency, and few enough that the second pass finds its row in cache.
+constexpr int kColumnsPerLane = 32;
+
+bool can_vectorise(const StageCall& call) {
+  const Graph& graph = call.stage.graph;
+  const auto is_aligned = [](const Bound& bound, Extent extent) {
+    if (!has_columns(extent)) return true;
+    const Matrix& matrix = bound.matrix;
+    return matrix.columns % kVector == 0 && aligned_pitch(matrix.row_stride == 0 ? matrix.row_range(0, 1) : matrix);
+  };
+  bool aligned = call.columns % kVector == 0 && graph.head_size / sides_of(graph) % kVector == 0;
+  for (int i = 0; i < count_of(call.operands); ++i) aligned = aligned && is_aligned(call.operands[i], graph.operands[i]);
+  for (int i = 0; i < count_of(call.results); ++i) aligned = aligned && is_aligned(call.results[i], graph.outputs[i].extent);
+  return aligned;
+}
+
+/// For each node, how many passes over the row must have ended before it is known.
+std::vector<int> passes_before(const Graph& graph) {
+  std::vector<int> passes;
+  for (const Node& node : graph.nodes) {
+    int before = 0;
+    for (const int argument : node.arguments()) before = std::max(before, passes[argument]);
+    passes.push_back(before + (node.reduces(Over::Row) ? 1 : 0));
+  }
+  return passes;
+}
+
+}  // namespace
+
+MapLayout choose_map_layout(const StageCall& call) {
+  switch (call.stage.domain) {
+    // A GEMM leaves few partials for a row, one for each tile, but many for a column, one for 16 rows.
+    case Domain::RowPartials: return {.lanes = call.columns > 32 ? 8 : 1, .vector = 1, .rows_adjacent = true};
+    case Domain::ColumnPartials: return {.lanes = 32, .vector = 1, .rows_adjacent = true};
+    case Domain::AllRows:
+    case Domain::AllColumns: return {.lanes = abi::kMapThreads, .vector = 1, .rows_adjacent = false};
+    case Domain::Whole: break;
+  }
+  const auto wanted = std::bit_ceil(static_cast<uint64_t>(ceil_div(call.columns, kColumnsPerLane)));
+  // Fewer than 16 lanes would split a cache line between warps, except in rows that are shorter still.
+  const int fewest = call.columns > kVector ? 16 : 1;
+  return {.lanes = static_cast<int>(std::clamp<uint64_t>(wanted, fewest, abi::kMapThreads)),
+          .vector = can_vectorise(call) ? kVector : 1,
+          .rows_adjacent = false};
+}
+
+MapPlan plan_map(const StageCall& call, const MapLayout& layout) {
+  const Graph& graph = call.stage.graph;
+  const std::vector<int> before = passes_before(graph);
+  abi::MapConfig config{.lanes = layout.lanes,
+                        .vector = layout.vector,
+                        .rows_adjacent = layout.rows_adjacent,
+                        .row_passes = before.empty() ? 0 : *std::max_element(before.begin(), before.end()),
+                        .column_pass = !call.stage.partials.empty()};
+  const bool reduces_rows = config.row_passes > 0;
+
+  // Everything happens as early as it can. What comes after the last row reduction goes into the column
+  // pass if there is one, and otherwise into one more pass along the row.
+  KernelText kernel{.header = "kernels/map/kernel.cuh", .math = "PreciseMath", .configuration = {}, .entry_point = {}};
+  for (const int node : call.stage.reductions()) {
+    kernel.reduction_passes.push_back(graph[node].over == Over::Column ? config.row_passes : before[graph[node].argument[0]]);
+  }
+  for (const detail::Output& output : graph.outputs) {
+    kernel.result_passes.push_back(before[output.node]);
+    if (output.extent == Extent::Tile && !config.column_pass) {
+      config.row_passes = std::max(config.row_passes, before[output.node] + 1);
+    }
+  }
+
+  const bool finishes = call.stage.domain != Domain::Whole;
+  const std::string name = text("stretto_", finishes ? "finish_" : "map_", graph.name);
+  kernel.configuration = text("abi::MapConfig kMap = {.lanes = ", config.lanes, ", .vector = ", config.vector,
+                              ", .rows_adjacent = ", config.rows_adjacent, ", .row_passes = ", config.row_passes,
+                              ", .column_pass = ", config.column_pass, "}");
+  kernel.entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kMapThreads) ", name, "(\n",
+                            "    const __grid_constant__ Bindings<Program> bindings,\n",
+                            "    const __grid_constant__ abi::MapShape shape) {\n",
+                            "  MapKernel<Program>::run(bindings, shape);\n}\n");
+  const int passes = config.row_passes + (config.column_pass ? 1 : 0);
+  return {config, sides_of(graph), reduces_rows, {name, generate_source(call, kernel), abi::kMapThreads},
+          text(config.lanes, " threads a row, ", config.vector, " columns a load, ", passes, passes == 1 ? " pass" : " passes")};
+}
+
+}  // namespace stretto::cuda

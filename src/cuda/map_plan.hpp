@@ -1,0 +1,28 @@
+// Plans a stage without a GEMM as an instance of kernels/map/kernel.cuh.
+#pragma once
+
+#include "backend/backend.hpp"
+#include "cuda/kernel.hpp"
+#include "kernels/abi.hpp"
+
+namespace stretto::cuda {
+
+/// The choices that depend on a call's sizes and strides. None depends on M, so token counts compile nothing.
+struct MapLayout {
+  int lanes;
+  int vector;
+  bool rows_adjacent;
+};
+
+struct MapPlan {
+  abi::MapConfig config;
+  int sides;
+  bool reduces_rows;
+  KernelSource source;
+  std::string description;
+};
+
+MapLayout choose_map_layout(const detail::StageCall& call);
+MapPlan plan_map(const detail::StageCall& call, const MapLayout& layout);
+
+}  // namespace stretto::cuda

@@ -1,0 +1,43 @@
+// The half of a decoder layer before attention: RMS norm, the q, k and v projections, and RoPE.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "stretto/context.hpp"
+#include "stretto/matrix.hpp"
+
+namespace stretto::detail {
+
+/// T tokens of width H. N is the widths of q, k and v together. GEMMs run in the weights' dtype.
+struct BeforeAttention {
+  Matrix x;                       // T x H
+  Matrix gain;                    // 1 x H
+  std::array<Matrix, 3> weights;  // q, k, v
+  std::optional<Matrix> bias;     // 1 x N
+  Matrix cos;                     // Positions x head size. The positions repeat down the tokens.
+  Matrix sin;
+  float eps;
+
+  /// Written by forward and read by backward.
+  Matrix qkv;    // T x N
+  Matrix scale;  // T x 1 fp32
+};
+
+void before_attention_forward(const Context& context, const BeforeAttention& half);
+
+struct BeforeAttentionGradients {
+  /// Given. An absent one is zero.
+  std::array<std::optional<Matrix>, 3> qkv;
+  std::optional<Matrix> residual;
+
+  /// Computed, unless absent.
+  std::optional<Matrix> x;
+  std::optional<Matrix> gain;
+  std::optional<Matrix> weights;  // N x H
+  std::optional<Matrix> bias;
+};
+
+void before_attention_backward(const Context& context, const BeforeAttention& half, const BeforeAttentionGradients& d);
+
+}  // namespace stretto::detail

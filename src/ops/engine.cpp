@@ -1,0 +1,175 @@
+#include "ops/engine.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backend/diagnostics.hpp"
+#include "cpu/cpu_backend.hpp"
+#include "cuda/cuda_backend.hpp"
+#include "ops/execution.hpp"
+#include "ops/fault.hpp"
+#include "ops/validate.hpp"
+#include "program/program_state.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace stretto {
+
+void run(const Context& context, const Program& program, const Product& product, const std::vector<Operand>& operands,
+         const std::vector<Result>& results) {
+  detail::Engine(context).run(program, product, operands, results);
+}
+
+void run(const Context& context, const Program& program, Shape shape, const std::vector<Operand>& operands,
+         const std::vector<Result>& results) {
+  detail::Engine(context).run(program, shape, operands, results);
+}
+
+namespace detail {
+namespace {
+
+const Pipeline& pipeline_for(const Program& program, const std::vector<Operand>& operands,
+                             const std::vector<Result>& results, Accumulators accumulators) {
+  Usage usage;
+  usage.operands.reserve(operands.size());
+  usage.results.reserve(results.size());
+  for (const Operand& operand : operands) {
+    usage.operands.push_back(operand.matrix ? Presence::Present : (operand.number ? Presence::Number : Presence::Absent));
+  }
+  for (const Result& result : results) usage.results.push_back(result.matrix ? Presence::Present : Presence::Absent);
+  return ProgramState::of(program).pipeline(usage, accumulators);
+}
+
+}  // namespace
+
+Engine::Engine(const Context& context)
+    : backend_(context.device == Device::Cuda ? cuda::make_backend(context) : cpu::make_backend(context)) {
+  if (!is_dry_run(context)) throw_device_fault();
+}
+
+void Engine::run(const Program& program, Shape shape, const std::vector<Operand>& operands,
+                 const std::vector<Result>& results) {
+  require(program.accumulators() == 0, "the program has accumulators, so it takes a Product instead of a Shape.");
+  validate_call(program, shape, operands, results);
+  Execution(*backend_, pipeline_for(program, operands, results, Accumulators::InMemory), {shape, operands, results}).run();
+}
+
+void Engine::run(const Program& program, const Product& product, const std::vector<Operand>& operands,
+                 const std::vector<Result>& results) {
+  const Shape shape = validate_product(product, program.accumulators());
+  validate_call(program, shape, operands, results);
+
+  std::optional<std::string> obstacle;
+  if (context().force_general_path) {
+    obstacle = "the general path is forced";
+  } else if (shape.rows == 0 || shape.columns == 0) {
+    obstacle = "the result is empty";
+  } else {
+    std::vector<Buffer> copies;
+    const std::vector<Operand> fusable = with_whole_periods(program, shape, operands, copies);
+    const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InRegisters);
+    obstacle = Execution(*backend_, pipeline, {shape, fusable, results, &product}).run();
+    if (!obstacle) return;
+  }
+
+  // The general path: the library multiplies into memory, and the program runs without a GEMM.
+  const std::vector<Buffer> accumulators = multiply_into_memory(product, program.accumulators(), shape);
+  if (std::vector<KernelReport>* reports = reports_of(context()); reports != nullptr && !reports->empty()) {
+    reports->back().obstacle = *obstacle;
+  }
+  const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InMemory);
+  Execution(*backend_, pipeline, {shape, operands, results, &product, accumulators}).run();
+}
+
+/// Writes out enough of each repeating tile that the back end can take it, as for RoPE at a ragged length.
+std::vector<Operand> Engine::with_whole_periods(const Program& program, Shape shape, std::vector<Operand> operands,
+                                                std::vector<Buffer>& copies) {
+  const int64_t granularity = backend_->repeat_granularity();
+  for (int i = 0; i < count_of(operands); ++i) {
+    const std::optional<Matrix>& tile = operands[i].matrix;
+    if (!tile || !operands[i].repeats || program.operands()[i] != Extent::Tile || tile->rows % granularity == 0) continue;
+    const int64_t rows = std::min(std::lcm(tile->rows, granularity), round_up(shape.rows, granularity));
+    copies.push_back(allocate(tile->dtype, rows, tile->columns));
+    copy(operands[i], copies.back());
+    operands[i] = Operand::repeating(copies.back());
+  }
+  return operands;
+}
+
+std::vector<Buffer> Engine::multiply_into_memory(const Product& product, int accumulators, Shape shape) {
+  // Rows past the count are ignored later, so without the count it is only slower to multiply them all.
+  const int64_t row_count = product.row_count ? backend_->read_count(*product.row_count).value_or(shape.rows) : shape.rows;
+  const int64_t rows = std::clamp<int64_t>(row_count, 0, shape.rows);
+  const std::optional<int32_t> depth_count = product.depth_count ? backend_->read_count(*product.depth_count) : std::nullopt;
+  require(!product.depth_count || depth_count || is_dry_run(context()),
+          "a GEMM with its K on the device cannot take the general path while a graph is being captured.");
+
+  std::vector<Buffer> outputs;
+  for (int i = 0; i < accumulators; ++i) outputs.push_back(allocate(DType::Float32, shape.rows, shape.columns));
+  Store store = Store::Overwrite;
+  for (const Term& term : product.terms) {
+    const int64_t depth = depth_count ? std::clamp<int64_t>(*depth_count, 0, term.a.columns) : term.a.columns;
+    const Buffer a = in_blas_layout(term.a.row_range(0, rows).column_range(0, depth));
+    const int segments = count_of(term.b) / accumulators;
+    int64_t column = 0;
+    for (int i = 0; i < count_of(term.b); ++i) {
+      if (i % segments == 0) column = 0;
+      const Matrix& b = term.b[i];
+      matmul(a, b.column_range(0, depth), outputs[i / segments].row_range(0, rows).column_range(column, b.rows), store);
+      column += b.rows;
+    }
+    store = Store::Add;
+  }
+  return outputs;
+}
+
+void Engine::matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) {
+  const Shape shape = validate_product(product(a, {b}), 1);
+  require_shape("the result of a matrix product", out, shape.rows, shape.columns);
+  if (shape.rows == 0 || shape.columns == 0) return;
+  if (a.columns == 0) return copy(0.0, {out, store});
+  if (row_pitch(out) && (out.dtype == a.dtype || out.dtype == DType::Float32)) {
+    return backend_->matmul(in_blas_layout(a), in_blas_layout(b), out, store);
+  }
+  const Buffer wide = allocate(DType::Float32, shape.rows, shape.columns);
+  matmul(a, b, wide);
+  copy(wide, {out, store});
+}
+
+void Engine::matmul(const Product& product, const Matrix& out) {
+  static const Program plain = Program::trace("sum_of_products", [](Accumulator product) { return product; });
+  const Term& first = product.terms.front();
+  if (product.terms.size() == 1 && first.b.size() == 1) return matmul(first.a, first.b[0], out);
+  run(plain, product, {}, {out});
+}
+
+void Engine::add_rows(const Buffer& rows, const Matrix& indices, const Matrix& out) {
+  // The GPU's work grows with the square of the rows in a launch.
+  constexpr int64_t kRowsAtOnce = 4096;
+  for (int64_t first = 0; first < rows.rows && rows.columns > 0; first += kRowsAtOnce) {
+    backend_->add_rows(rows.row_range(first, std::min(kRowsAtOnce, rows.rows - first)),
+                       static_cast<const int64_t*>(indices.data) + first, out);
+  }
+}
+
+void Engine::copy(const Operand& from, const Result& to) {
+  static const Program program = Program::trace("copy", [](Tile values) { return values; });
+  run(program, Shape{to.matrix.value().rows, to.matrix.value().columns}, {from}, {to});
+}
+
+Buffer Engine::packed(DType dtype, const Matrix& matrix) {
+  return matrix.dtype == dtype && row_pitch(matrix) ? Buffer{matrix} : copy_of(matrix, dtype);
+}
+
+Buffer Engine::in_blas_layout(const Matrix& matrix) {
+  return is_blas_layout(matrix) ? Buffer{matrix} : copy_of(matrix, matrix.dtype);
+}
+
+Buffer Engine::copy_of(const Matrix& matrix, DType dtype) {
+  Buffer copied = allocate(dtype, matrix.rows, matrix.columns);
+  copy(matrix, copied);
+  return copied;
+}
+
+}  // namespace detail
+}  // namespace stretto

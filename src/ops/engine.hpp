@@ -1,0 +1,52 @@
+// What operations are written with: programs, plain GEMMs and scratch memory on one device.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backend/backend.hpp"
+
+namespace stretto::detail {
+
+class Engine {
+ public:
+  /// First throws any fault that an earlier kernel reported.
+  explicit Engine(const Context& context);
+
+  [[nodiscard]] const Context& context() const { return backend_->context(); }
+  Buffer allocate(DType dtype, int64_t rows, int64_t columns) { return backend_->allocate(dtype, rows, columns); }
+
+  /// As in stretto/run.hpp.
+  void run(const Program& program, const Product& product, const std::vector<Operand>& operands,
+           const std::vector<Result>& results);
+  void run(const Program& program, Shape shape, const std::vector<Operand>& operands, const std::vector<Result>& results);
+
+  /// `a` times the transpose of `b` with no epilogue, by the device's library, for any sizes and strides.
+  void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store = Store::Overwrite);
+  /// The same for a sum of terms, which one fused kernel computes if there are several.
+  void matmul(const Product& product, const Matrix& out);
+
+  /// `matrix` itself if it is row-major and has that dtype, and otherwise such a copy. An incoming gradient
+  /// is often a broadcast, which would otherwise send its GEMMs down the general path.
+  Buffer packed(DType dtype, const Matrix& matrix);
+
+  /// Adds row i of `rows` to row `indices[i]` of `out`, if there is one. `out` is fp32 and row-major.
+  void add_rows(const Buffer& rows, const Matrix& indices, const Matrix& out);
+
+  /// Converts, repeats or fills.
+  void copy(const Operand& from, const Result& to);
+
+ private:
+  std::vector<Buffer> multiply_into_memory(const Product& product, int accumulators, Shape shape);
+  std::vector<Operand> with_whole_periods(const Program& program, Shape shape, std::vector<Operand> operands,
+                                          std::vector<Buffer>& copies);
+  Buffer in_blas_layout(const Matrix& matrix);
+  Buffer copy_of(const Matrix& matrix, DType dtype);
+
+  std::unique_ptr<Backend> backend_;
+};
+
+/// The product of one matrix with the transposes of one or more.
+inline Product product(const Matrix& a, std::vector<Matrix> b) { return {{{a, std::move(b)}}}; }
+
+}  // namespace stretto::detail

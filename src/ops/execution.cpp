@@ -1,0 +1,100 @@
+#include "ops/execution.hpp"
+
+#include "support/arithmetic.hpp"
+
+namespace stretto::detail {
+namespace {
+
+/// These domains have the problem's columns as rows, or its rows as columns.
+bool is_turned(Domain domain) { return domain == Domain::ColumnPartials || domain == Domain::AllRows; }
+
+Bound turned(Bound bound) {
+  bound.matrix = bound.matrix.transposed();
+  std::swap(bound.repeats_rows, bound.repeats_columns);
+  return bound;
+}
+
+std::optional<const int64_t*> indices_of(const std::optional<Matrix>& indices) {
+  return indices ? std::optional(static_cast<const int64_t*>(indices->data)) : std::nullopt;
+}
+
+/// A stage over partials has one column until it is known how many blocks wrote them.
+StageCall call_over(const Stage& stage, Shape shape, const int32_t* row_count) {
+  switch (stage.domain) {
+    case Domain::RowPartials: return {stage, shape.rows, 1, row_count};
+    case Domain::ColumnPartials: return {stage, shape.columns, 1};
+    case Domain::AllRows: return {stage, 1, shape.rows, nullptr, row_count};
+    case Domain::AllColumns: return {stage, 1, shape.columns};
+    default: return {stage, shape.rows, shape.columns, row_count};
+  }
+}
+
+}  // namespace
+
+std::optional<std::string> Execution::run() {
+  for (const Stage& stage : pipeline_.stages) {
+    const StageCall call = bind(stage);
+    if (call.product != nullptr) {
+      if (std::optional<std::string> obstacle = backend_.obstacle(call)) return obstacle;
+    }
+    std::vector<Buffer> partials = backend_.run(call);
+    for (int i = 0; i < count_of(partials); ++i) temporaries_[stage.partials[i].temporary] = std::move(partials[i]);
+  }
+  return std::nullopt;
+}
+
+StageCall Execution::bind(const Stage& stage) {
+  const Product* product = arguments_.product;
+  const auto* row_count = product != nullptr && product->row_count ? static_cast<const int32_t*>(product->row_count->data) : nullptr;
+  StageCall call = call_over(stage, arguments_.shape, row_count);
+  if (stage.graph.accumulators > 0) call.product = product;
+
+  call.operands.reserve(stage.operands.size());
+  for (const Slot slot : stage.operands) {
+    const Bound bound = bind_operand(slot);
+    if (slot.kind == Slot::Kind::Partials) call.columns = bound.matrix.columns;
+    call.operands.push_back(is_turned(stage.domain) && slot.kind != Slot::Kind::Partials ? turned(bound) : bound);
+  }
+  call.results.reserve(stage.results.size());
+  for (int i = 0; i < count_of(stage.results); ++i) {
+    const Bound bound = bind_result(stage.results[i], stage.domain, stage.graph.outputs[i].extent);
+    call.results.push_back(is_turned(stage.domain) ? turned(bound) : bound);
+  }
+  return call;
+}
+
+Bound Execution::bind_operand(Slot slot) const {
+  const auto [rows, columns] = arguments_.shape;
+  switch (slot.kind) {
+    case Slot::Kind::Operand: break;
+    case Slot::Kind::Accumulator: return {arguments_.accumulators[slot.index]};
+    case Slot::Kind::Columns: return {.number = static_cast<float>(columns)};
+    case Slot::Kind::RowCount:
+      if (arguments_.product != nullptr && arguments_.product->row_count) return {*arguments_.product->row_count};
+      [[fallthrough]];
+    case Slot::Kind::Rows: return {.number = static_cast<float>(rows)};
+    default: return {temporaries_[slot.index]};
+  }
+  const Operand& operand = arguments_.operands[slot.index];
+  if (!operand.matrix) return {.number = operand.number};
+  // Rows are marked as repeating even if they happen not to, so that batch sizes compile nothing.
+  const bool repeats_columns = operand.repeats && operand.matrix->columns > 0 && operand.matrix->columns != columns;
+  return {.matrix = *operand.matrix,
+          .indices = indices_of(operand.indices),
+          .repeats_rows = operand.repeats,
+          .repeats_columns = repeats_columns};
+}
+
+Bound Execution::bind_result(Slot slot, Domain domain, Extent extent) {
+  if (slot.kind == Slot::Kind::Result) {
+    const Result& result = arguments_.results[slot.index];
+    return {.matrix = *result.matrix, .indices = indices_of(result.indices), .store = result.store};
+  }
+  const bool per_row = domain == Domain::Whole || domain == Domain::RowPartials;
+  const bool per_column = extent == Extent::Tile || domain == Domain::ColumnPartials;
+  temporaries_[slot.index] =
+      backend_.allocate(DType::Float32, per_row ? arguments_.shape.rows : 1, per_column ? arguments_.shape.columns : 1);
+  return {temporaries_[slot.index]};
+}
+
+}  // namespace stretto::detail

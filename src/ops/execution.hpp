@@ -1,0 +1,39 @@
+// One call's way through the stages of its program.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/backend.hpp"
+
+namespace stretto::detail {
+
+class Execution {
+ public:
+  struct Arguments {
+    Shape shape;
+    const std::vector<Operand>& operands;
+    const std::vector<Result>& results;
+    const Product* product = nullptr;
+    /// For stages that read their accumulators from memory.
+    std::span<const Buffer> accumulators = {};
+  };
+
+  Execution(Backend& backend, const Pipeline& pipeline, const Arguments& arguments)
+      : backend_(backend), pipeline_(pipeline), arguments_(arguments), temporaries_(pipeline.temporaries) {}
+
+  /// Runs every stage, or none if the back end names an obstacle to fusing the GEMM, which is returned.
+  std::optional<std::string> run();
+
+ private:
+  StageCall bind(const Stage& stage);
+  [[nodiscard]] Bound bind_operand(Slot slot) const;
+  Bound bind_result(Slot slot, Domain domain, Extent extent);
+
+  Backend& backend_;
+  const Pipeline& pipeline_;
+  const Arguments& arguments_;
+  std::vector<Buffer> temporaries_;
+};
+
+}  // namespace stretto::detail

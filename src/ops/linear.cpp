@@ -1,0 +1,136 @@
+#include "ops/linear.hpp"
+
+#include <algorithm>
+
+#include "ops/engine.hpp"
+#include "program/program_state.hpp"
+#include "support/arithmetic.hpp"
+
+namespace stretto::detail {
+namespace {
+
+Flags presence_of(const OptionalMatrices& matrices) {
+  Flags present;
+  for (const std::optional<Matrix>& matrix : matrices) present.push_back(matrix.has_value());
+  return present;
+}
+
+bool any_present(const OptionalMatrices& matrices) {
+  return std::any_of(matrices.begin(), matrices.end(), [](const auto& matrix) { return matrix.has_value(); });
+}
+
+template <class Entry, class... Lists>
+std::vector<Entry> joined(const Lists&... lists) {
+  std::vector<Entry> all;
+  all.reserve((lists.size() + ...));
+  (all.insert(all.end(), lists.begin(), lists.end()), ...);
+  return all;
+}
+
+/// The operand that a result merely copies, as an accumulator's gradient does after a bias or a residual.
+std::optional<Matrix> copied_operand(const Program& program, int result, const std::vector<Operand>& operands) {
+  const Graph& graph = ProgramState::of(program).graph();
+  const Node& node = graph[graph.outputs[result].node];
+  if (node.op != Op::Operand || node.extent != Extent::Tile || operands[node.index].repeats) return std::nullopt;
+  return operands[node.index].matrix;
+}
+
+/// The gradient of an operand that repeats: first one for each repeat, then their sum.
+class RepeatedGradient {
+ public:
+  RepeatedGradient(Engine& engine, const Matrix& gradient, Extent extent, Shape shape)
+      : gradient_(gradient),
+        full_{has_rows(extent) ? shape.rows : 1, has_columns(extent) ? shape.columns : 1},
+        repeats_(engine.allocate(DType::Float32, full_.rows * full_.columns, 1)) {}
+
+  [[nodiscard]] Matrix each_repeat() const { return Matrix::row_major(repeats_.data, DType::Float32, full_.rows, full_.columns); }
+
+  void add_up(Engine& engine) const {
+    static const Program program = Program::trace("sum_of_repeats", [](Tile repeats) { return sum(repeats, Axis::column()); });
+    const int64_t size = gradient_.rows * gradient_.columns;
+    const Shape shape{size > 0 ? repeats_.rows / size : 0, size};
+    engine.run(program, shape, {Matrix::row_major(repeats_.data, DType::Float32, shape.rows, size)},
+               {Matrix::row_major(gradient_.data, gradient_.dtype, 1, size)});
+  }
+
+ private:
+  Matrix gradient_;  // Contiguous.
+  Shape full_;
+  Buffer repeats_;
+};
+
+void multiply_back(Engine& engine, const Linear& linear, const std::vector<Buffer>& accumulator_gradients,
+                   const LinearGradients& gradients) {
+  Product into_x;
+  for (int i = 0; i < count_of(accumulator_gradients); ++i) {
+    into_x.terms.push_back({accumulator_gradients[i], {linear.weights[i].transposed()}});
+    if (const auto& weight = gradients.weights[i]) {
+      engine.matmul(accumulator_gradients[i].transposed(), linear.x.transposed(), *weight);
+    }
+  }
+  if (gradients.x) engine.matmul(into_x, *gradients.x);
+}
+
+}  // namespace
+
+void linear_forward(const Context& context, const Linear& linear, const std::vector<Matrix>& results,
+                    const OptionalMatrices& saved_accumulators) {
+  Engine engine(context);
+  const Graph& graph = ProgramState::of(linear.epilogue).graph();
+  const Product inner = product(linear.x, linear.weights);
+  Buffer hidden;
+  if (linear.w_out) hidden = engine.allocate(linear.x.dtype, linear.x.rows, linear.weights.at(0).rows);
+  const std::vector<Matrix> targets = linear.w_out ? std::vector<Matrix>{hidden} : results;
+
+  if (any_present(saved_accumulators)) {
+    engine.run(with_accumulators_as_results(linear.epilogue), inner, linear.operands, joined<Result>(targets, saved_accumulators));
+  } else if (graph.size() == 1 && targets.size() == 1) {
+    engine.matmul(inner, targets[0]);
+  } else {
+    engine.run(linear.epilogue, inner, linear.operands, joined<Result>(targets));
+  }
+  if (linear.w_out) engine.matmul(hidden, *linear.w_out, results.at(0));
+}
+
+void linear_backward(const Context& context, const Linear& linear, const LinearUpstream& upstream,
+                     const LinearGradients& gradients) {
+  Engine engine(context);
+  const DType dtype = linear.x.dtype;
+  const Shape shape{linear.x.rows, linear.weights.at(0).rows};
+  const bool through_gemm = gradients.x || any_present(gradients.weights);
+  const Program& backward = derive(linear.epilogue, {through_gemm, presence_of(gradients.operands), presence_of(upstream.saved_results),
+                                                     linear.w_out.has_value(), gradients.w_out.has_value()})
+                                .backward;
+  const std::vector<Operand> operands = joined<Operand>(linear.operands, upstream.saved_accumulators, upstream.saved_results,
+                                                        linear.w_out ? OptionalMatrices(1) : upstream.result_gradients);
+
+  std::vector<Result> results(backward.results().size(), std::nullopt);
+  std::vector<Buffer> accumulator_gradients;
+  for (int i = 0; through_gemm && i < count_of(linear.weights); ++i) {
+    const std::optional<Matrix> at_hand = copied_operand(backward, i, operands);
+    accumulator_gradients.push_back(at_hand ? engine.packed(dtype, *at_hand) : engine.allocate(dtype, shape.rows, shape.columns));
+    if (!at_hand) results[i] = accumulator_gradients.back();
+  }
+  std::vector<RepeatedGradient> repeated;
+  for (int i = 0; i < count_of(linear.operands); ++i) {
+    std::optional<Matrix> target = gradients.operands[i];
+    if (target && linear.operands[i].repeats) {
+      target = repeated.emplace_back(engine, *target, linear.epilogue.operands()[i], shape).each_repeat();
+    }
+    results[linear.weights.size() + i] = target;
+  }
+
+  if (linear.w_out) {
+    const Buffer dy = engine.packed(dtype, upstream.result_gradients.at(0).value());
+    const Buffer hidden = engine.allocate(dtype, gradients.w_out ? shape.rows : 0, shape.columns);
+    if (gradients.w_out) results.back() = hidden;
+    engine.run(backward, product(dy, {linear.w_out->transposed()}), operands, results);
+    if (gradients.w_out) engine.matmul(dy.transposed(), hidden.transposed(), *gradients.w_out);
+  } else {
+    engine.run(backward, shape, operands, results);
+  }
+  for (const RepeatedGradient& gradient : repeated) gradient.add_up(engine);
+  multiply_back(engine, linear, accumulator_gradients, gradients);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,71 @@
+// The primitive operations of a program. Everything else is written in terms of them.
+#pragma once
+
+#include <string_view>
+
+namespace stretto::detail {
+
+// Each elementwise operation, with its name and number of arguments. A new one also needs a function of
+// that name in kernels/math.cuh, a case in src/cpu/interpreter.cpp and a rule in src/program/gradients.cpp.
+#define STRETTO_ELEMENTWISE_OPS(X)    \
+  X(Neg, neg, 1)                      \
+  X(Abs, abs, 1)                      \
+  X(Exp, exp, 1)                      \
+  X(Expm1, expm1, 1)                  \
+  X(Log, log, 1)                      \
+  X(Log1p, log1p, 1)                  \
+  X(Sqrt, sqrt, 1)                    \
+  X(Rsqrt, rsqrt, 1)                  \
+  X(Tanh, tanh, 1)                    \
+  X(Erf, erf, 1)                      \
+  X(Sin, sin, 1)                      \
+  X(Cos, cos, 1)                      \
+  X(Sigmoid, sigmoid, 1)              \
+  X(Relu, relu, 1)                    \
+  X(RoundBFloat16, round_bfloat16, 1) \
+  X(RoundFloat16, round_float16, 1)   \
+  X(Detach, detach, 1)                \
+  X(Add, add, 2)                      \
+  X(Sub, sub, 2)                      \
+  X(Mul, mul, 2)                      \
+  X(Div, div, 2)                      \
+  X(Pow, pow, 2)                      \
+  X(Maximum, maximum, 2)              \
+  X(Minimum, minimum, 2)              \
+  X(Less, lt, 2)                      \
+  X(LessEqual, le, 2)                 \
+  X(Equal, eq, 2)                     \
+  X(NotEqual, ne, 2)                  \
+  X(Where, where, 3)
+
+enum class Op : unsigned char {
+#define STRETTO_ENUMERATOR(op, name, arity) op,
+  STRETTO_ELEMENTWISE_OPS(STRETTO_ENUMERATOR)
+#undef STRETTO_ENUMERATOR
+  Accumulator,
+  Operand,
+  Constant,
+  Zero,  // Something absent. Unlike the constant 0 it cancels a product even with infinity.
+  RowIndex,
+  ColumnIndex,
+  RowCount,
+  ColumnCount,
+  Reduce,
+  RotateHalf,
+  Custom,
+};
+
+struct ElementwiseOp {
+  Op op;
+  std::string_view name;
+  int arity;
+};
+
+/// Indexed by Op.
+inline constexpr ElementwiseOp kElementwiseOps[] = {
+#define STRETTO_ENTRY(op, name, arity) {Op::op, #name, arity},
+    STRETTO_ELEMENTWISE_OPS(STRETTO_ENTRY)
+#undef STRETTO_ENTRY
+};
+
+}  // namespace stretto::detail

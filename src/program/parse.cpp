@@ -1,0 +1,159 @@
+#include "program/parse.hpp"
+
+#include <charconv>
+#include <map>
+
+#include "program/trace.hpp"
+#include "support/arithmetic.hpp"
+#include "support/memo.hpp"
+#include "support/text.hpp"
+
+namespace stretto::detail {
+namespace {
+
+std::vector<std::string> split_at(const std::string& whole, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream(whole);
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
+}
+
+/// One line, which hands out its words from left to right.
+class Line {
+ public:
+  Line(const std::string& line, const Values& values)
+      : line_(line), fields_(split_at(line, '\t')), words_(split_at(fields_.empty() ? "" : fields_[0], ' ')), values_(values) {}
+
+  const std::string& word() {
+    require(!at_end(), "the program line \"", line_, "\" is too short.");
+    return words_[next_++];
+  }
+  [[nodiscard]] bool at_end() const { return next_ == words_.size(); }
+  [[nodiscard]] const std::vector<std::string>& fields() const { return fields_; }
+
+  template <class Number>
+  Number number() {
+    const std::string& digits = word();
+    Number parsed{};
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), parsed);
+    require(error == std::errc() && end == digits.data() + digits.size(), "the program line \"", line_, "\" has \"", digits,
+            "\" where a number belongs.");
+    return parsed;
+  }
+
+  Values remaining_values() {
+    Values found;
+    while (!at_end()) found.push_back(next<Value>());
+    return found;
+  }
+
+  template <class Parameter>
+  Parameter next() {
+    if constexpr (std::is_same_v<Parameter, Value>) {
+      const int index = number<int>();
+      require(index >= 0 && index < count_of(values_), "the program line \"", line_, "\" uses an undefined value.");
+      return values_[index];
+    } else if constexpr (std::is_same_v<Parameter, Axis>) {
+      const std::string& name = word();
+      if (name == "row" || name == "column") return name == "row" ? Axis::row() : Axis::column();
+      --next_;
+      return Axis::head(number<int>());
+    } else {
+      return number<Parameter>();
+    }
+  }
+
+ private:
+  const std::string& line_;
+  std::vector<std::string> fields_;
+  std::vector<std::string> words_;
+  const Values& values_;
+  size_t next_ = 0;
+};
+
+using Reader = std::function<Value(Line&)>;
+
+template <class... Parameters>
+Reader reader(Value (*function)(Parameters...)) {
+  // Braces read the arguments from left to right.
+  return [function](Line& line) { return std::apply(function, std::tuple<Parameters...>{line.next<Parameters>()...}); };
+}
+
+Value read_custom(Line& line) {
+  const std::vector<std::string>& fields = line.fields();
+  require(fields.size() >= 2, "a custom operation has no expression.");
+  return custom(CustomOp{fields[1], {fields.begin() + 2, fields.end()}}, line.remaining_values());
+}
+
+std::map<std::string, Reader, std::less<>> make_readers() {
+  std::map<std::string, Reader, std::less<>> readers = {
+      {"accumulator", [](Line&) { return Accumulator(); }},
+      {"number", [](Line&) { return Number(); }},
+      {"per_row", [](Line&) { return PerRow(); }},
+      {"per_column", [](Line&) { return PerColumn(); }},
+      {"tile", [](Line&) { return Tile(); }},
+      {"constant", [](Line& line) { return Value(line.number<double>()); }},
+      {"custom", read_custom},
+      {"gt", reader<Value, Value>(operator>)},
+      {"ge", reader<Value, Value>(operator>=)},
+      {"logical_not", reader<Value>(operator!)},
+      {"logical_and", reader<Value, Value>(operator&&)},
+      {"logical_or", reader<Value, Value>(operator||)},
+#define STRETTO_READER(function) {#function, reader(function)}
+      STRETTO_READER(pow),
+      STRETTO_READER(clamp_min),
+      STRETTO_READER(clamp_max),
+      STRETTO_READER(leaky_relu),
+      STRETTO_READER(silu),
+      STRETTO_READER(gelu),
+      STRETTO_READER(gelu_tanh),
+      STRETTO_READER(softplus),
+      STRETTO_READER(row_index),
+      STRETTO_READER(column_index),
+      STRETTO_READER(sum),
+      STRETTO_READER(mean),
+      STRETTO_READER(amax),
+      STRETTO_READER(amin),
+      STRETTO_READER(logsumexp),
+      STRETTO_READER(softmax),
+      STRETTO_READER(log_softmax),
+      STRETTO_READER(rms_norm),
+      STRETTO_READER(layer_norm),
+      STRETTO_READER(pick),
+      STRETTO_READER(rotate_half),
+      STRETTO_READER(rope),
+#undef STRETTO_READER
+  };
+  for (const ElementwiseOp& op : kElementwiseOps) {
+    readers.emplace(op.name, [op](Line& line) {
+      Values arguments;
+      for (int i = 0; i < op.arity; ++i) arguments.push_back(line.next<Value>());
+      return Trace::add(op.op, arguments);
+    });
+  }
+  return readers;
+}
+
+Values read_program(const std::string& source) {
+  static const auto readers = make_readers();
+  Values values;
+  for (const std::string& source_line : split_at(source, '\n')) {
+    Line line(source_line, values);
+    const std::string& name = line.word();
+    if (name == "return") return line.remaining_values();
+    const auto found = readers.find(name);
+    require(found != readers.end(), "the program line \"", source_line, "\" names no known operation.");
+    values.push_back(found->second(line));
+    require(line.at_end(), "the program line \"", source_line, "\" is too long.");
+  }
+  refuse("the program has no return line.");
+}
+
+}  // namespace
+
+const Program& parse(const std::string& source) {
+  static Memo<Program> parsed;
+  return parsed.get(source, [&] { return Program::build("epilogue", [&] { return read_program(source); }); });
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,23 @@
+// Programs as text, which is how a front end hands over what it traced.
+#pragma once
+
+#include <string>
+
+#include "stretto/program.hpp"
+
+namespace stretto::detail {
+
+/// Each line defines the next value, numbered from 0, and the last lists the results:
+///
+///     accumulator
+///     per_column
+///     add 0 1
+///     mean 2 row
+///     return 2 3
+///
+/// Parameters are `accumulator`, `number`, `per_row`, `per_column` and `tile`. Functions have the names
+/// of stretto/value.hpp and src/program/ops.hpp, and take an axis (`row`, `column` or a head size) last.
+/// `constant` takes a decimal number. `custom` is followed by its expression and derivatives, after tabs.
+const Program& parse(const std::string& source);
+
+}  // namespace stretto::detail

@@ -1,0 +1,59 @@
+#include "program/program_state.hpp"
+
+#include "program/trace.hpp"
+#include "support/arithmetic.hpp"
+
+namespace stretto {
+
+using detail::ProgramState;
+using detail::Trace;
+
+Program Program::build(const std::string& name, const std::function<Values()>& function) {
+  const Trace trace(name);
+  for (const Value result : function()) Trace::graph().outputs.push_back({Trace::node(result), Trace::extent(result)});
+  return ProgramState::intern(std::move(Trace::graph()));
+}
+
+int Program::accumulators() const { return state_->graph().accumulators; }
+const std::vector<Extent>& Program::operands() const { return state_->graph().operands; }
+const std::vector<Extent>& Program::results() const { return state_->result_extents(); }
+
+namespace detail {
+
+ProgramState::ProgramState(Graph graph) : graph_(std::move(graph)) {
+  for (const Output& output : graph_.outputs) result_extents_.push_back(output.extent);
+}
+
+Program ProgramState::intern(Graph graph) {
+  static Memo<ProgramState> states;
+  return Program(&states.get(graph.key(), [&] { return ProgramState(std::move(graph)); }));
+}
+
+const Pipeline& ProgramState::pipeline(const Usage& usage, Accumulators accumulators) {
+  std::string key(1, static_cast<char>(accumulators));
+  for (const Presence presence : usage.operands) key += static_cast<char>(presence);
+  for (const Presence presence : usage.results) key += static_cast<char>(presence);
+
+  return pipelines_.get(key, [&] {
+    Graph used;
+    used.name = graph_.name;
+    const std::vector<int> moved = used.append(graph_, [&](int number) -> std::optional<int> {
+      const Node& node = graph_[number];
+      if (node.op == Op::Accumulator) return used.add_accumulator();
+      if (node.op != Op::Operand) return std::nullopt;
+      const Presence presence = usage.operands[node.index];
+      const int operand = used.add_operand(presence == Presence::Number ? Extent::Number : node.extent);
+      return presence == Presence::Absent ? used.add(Node::of(Op::Zero)) : operand;
+    });
+    std::vector<int> result_numbers;
+    for (int i = 0; i < count_of(graph_.outputs); ++i) {
+      if (usage.results[i] == Presence::Absent) continue;
+      used.outputs.push_back({moved[graph_.outputs[i].node], graph_.outputs[i].extent});
+      result_numbers.push_back(i);
+    }
+    return split(used, result_numbers, accumulators);
+  });
+}
+
+}  // namespace detail
+}  // namespace stretto

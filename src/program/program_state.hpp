@@ -1,0 +1,37 @@
+// What stands behind a Program: its graph, and the stages of each way in which it has been called.
+#pragma once
+
+#include "program/stages.hpp"
+#include "stretto/program.hpp"
+#include "support/memo.hpp"
+
+namespace stretto::detail {
+
+enum class Presence : char { Absent, Number, Present };
+
+/// Which operands and results a call has.
+struct Usage {
+  std::vector<Presence> operands;
+  std::vector<Presence> results;
+};
+
+class ProgramState {
+ public:
+  explicit ProgramState(Graph graph);
+
+  /// The one Program that stands for all graphs equal to this one.
+  static Program intern(Graph graph);
+  static ProgramState& of(const Program& program) { return *program.state_; }
+
+  [[nodiscard]] const Graph& graph() const { return graph_; }
+  [[nodiscard]] const std::vector<Extent>& result_extents() const { return result_extents_; }
+
+  const Pipeline& pipeline(const Usage& usage, Accumulators accumulators);
+
+ private:
+  Graph graph_;
+  std::vector<Extent> result_extents_;
+  Memo<Pipeline> pipelines_;
+};
+
+}  // namespace stretto::detail

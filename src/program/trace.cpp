@@ -1,0 +1,58 @@
+#include "program/trace.hpp"
+
+#include <algorithm>
+#include <atomic>
+
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace stretto::detail {
+namespace {
+
+thread_local Trace* innermost = nullptr;
+std::atomic<uint64_t> traces_started = 0;
+
+bool is_identifier(const std::string& name) {
+  return !name.empty() && std::all_of(name.begin(), name.end(), [](char letter) {
+    return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') || (letter >= '0' && letter <= '9') ||
+           letter == '_';
+  });
+}
+
+}  // namespace
+
+Trace::Trace(const std::string& name) : id_(++traces_started), outer_(innermost) {
+  require(is_identifier(name), "a program's name is \"", name, "\", but may hold only ASCII letters, digits and _.");
+  graph_.name = name;
+  innermost = this;
+}
+
+Trace::~Trace() { innermost = outer_; }
+
+Trace& Trace::current() {
+  require(innermost != nullptr, "a stretto::Value was used while no program is being traced. Use it in the function ",
+          "that is given to Program::trace.");
+  return *innermost;
+}
+
+Graph& Trace::graph() { return current().graph_; }
+
+Value Trace::value(int node) { return {node, current().id_}; }
+
+int Trace::node(Value value) {
+  require(value.trace_ == current().id_, "a stretto::Value of another program was used in ", graph().name,
+          ". Pass it as an operand instead.");
+  return value.node_;
+}
+
+Value Trace::add(Op op, const Values& arguments) {
+  Node added{.op = op, .arity = count_of(arguments)};
+  std::transform(arguments.begin(), arguments.end(), added.argument.begin(), node);
+  return add(added);
+}
+
+Value declare_accumulator() { return Trace::value(Trace::graph().add_accumulator()); }
+
+Value declare_operand(Extent extent) { return Trace::value(Trace::graph().add_operand(extent)); }
+
+}  // namespace stretto::detail

@@ -1,0 +1,32 @@
+// Connects Values to the graph that the calling thread is building.
+#pragma once
+
+#include "program/graph.hpp"
+#include "stretto/program.hpp"
+
+namespace stretto::detail {
+
+/// While one exists, operations on Values add nodes to its graph. Traces may nest.
+class Trace {
+ public:
+  explicit Trace(const std::string& name);
+  ~Trace();
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+
+  static Graph& graph();
+  static Value value(int node);
+  static int node(Value value);
+  static Extent extent(Value value) { return graph()[node(value)].extent; }
+  static Value add(const Node& node) { return value(graph().add(node)); }
+  static Value add(Op op, const Values& arguments = {});
+
+ private:
+  static Trace& current();
+
+  Graph graph_;
+  uint64_t id_;
+  Trace* outer_;
+};
+
+}  // namespace stretto::detail

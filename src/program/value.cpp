@@ -1,0 +1,183 @@
+// The vocabulary of stretto/value.hpp in terms of primitive operations. Where a function has a corner,
+// its form here is the one whose derived gradient matches PyTorch's.
+#include "stretto/value.hpp"
+
+#include <limits>
+#include <numbers>
+
+#include "program/trace.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace stretto {
+
+using detail::Node;
+using detail::Op;
+using detail::Trace;
+
+namespace {
+
+Value reduce(Combine combine, Value x, Axis axis) {
+  if (axis.over == Over::Head) Trace::graph().set_head_size(axis.head_size);
+  return Trace::add(Node::reduction(combine, axis.over, Trace::node(x)));
+}
+
+Value length_of(Axis axis) {
+  if (axis.over == Over::Head) return axis.head_size;
+  return axis.over == Over::Row ? column_count() : row_count();
+}
+
+/// What to subtract before exp. The result does not depend on it, so neither does the gradient.
+Value stabilising_shift(Value x, Axis axis) {
+  const Value largest = amax(detach(x), axis);
+  return where(abs(largest) == std::numeric_limits<double>::infinity(), 0, largest);
+}
+
+/// Only a single expression may reach generated code: no statement, string, comment or directive.
+void require_expression(const std::string& expression) {
+  constexpr std::string_view kAllowed =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_ .,+-*/%()<>=!&|^~?:";
+  bool valid = expression.find_first_not_of(' ') != std::string::npos && expression.find_first_not_of(kAllowed) == std::string::npos;
+  for (const char* token : {"//", "/*", "<%", "%>", "%:", "<:", ":>"}) {
+    valid = valid && expression.find(token) == std::string::npos;
+  }
+  int depth = 0;
+  for (const char letter : expression) {
+    depth += static_cast<int>(letter == '(') - static_cast<int>(letter == ')');
+    valid = valid && depth >= 0;
+  }
+  require(valid && depth == 0, "the custom operation \"", expression, "\" is not a single CUDA expression. Use only ",
+          "names, numbers, operators and balanced parentheses.");
+}
+
+}  // namespace
+
+Value::Value(double constant) : Value(Trace::add(Node::constant_of(static_cast<float>(constant)))) {}
+
+Value operator-(Value x) { return Trace::add(Op::Neg, {x}); }
+Value operator+(Value x, Value y) { return Trace::add(Op::Add, {x, y}); }
+Value operator-(Value x, Value y) { return Trace::add(Op::Sub, {x, y}); }
+Value operator*(Value x, Value y) { return Trace::add(Op::Mul, {x, y}); }
+Value operator/(Value x, Value y) { return Trace::add(Op::Div, {x, y}); }
+Value operator<(Value x, Value y) { return Trace::add(Op::Less, {x, y}); }
+Value operator<=(Value x, Value y) { return Trace::add(Op::LessEqual, {x, y}); }
+Value operator>(Value x, Value y) { return y < x; }
+Value operator>=(Value x, Value y) { return y <= x; }
+Value operator==(Value x, Value y) { return Trace::add(Op::Equal, {x, y}); }
+Value operator!=(Value x, Value y) { return Trace::add(Op::NotEqual, {x, y}); }
+Value operator!(Value x) { return x == 0; }
+Value operator&&(Value x, Value y) { return where(x, y != 0, 0); }
+Value operator||(Value x, Value y) { return where(x, 1, y != 0); }
+
+Value abs(Value x) { return Trace::add(Op::Abs, {x}); }
+Value exp(Value x) { return Trace::add(Op::Exp, {x}); }
+Value expm1(Value x) { return Trace::add(Op::Expm1, {x}); }
+Value log(Value x) { return Trace::add(Op::Log, {x}); }
+Value log1p(Value x) { return Trace::add(Op::Log1p, {x}); }
+Value sqrt(Value x) { return Trace::add(Op::Sqrt, {x}); }
+Value rsqrt(Value x) { return Trace::add(Op::Rsqrt, {x}); }
+Value tanh(Value x) { return Trace::add(Op::Tanh, {x}); }
+Value erf(Value x) { return Trace::add(Op::Erf, {x}); }
+Value sin(Value x) { return Trace::add(Op::Sin, {x}); }
+Value cos(Value x) { return Trace::add(Op::Cos, {x}); }
+Value maximum(Value x, Value y) { return Trace::add(Op::Maximum, {x, y}); }
+Value minimum(Value x, Value y) { return Trace::add(Op::Minimum, {x, y}); }
+Value where(Value condition, Value x, Value y) { return Trace::add(Op::Where, {condition, x, y}); }
+Value clamp_min(Value x, Value low) { return where(x < low || low != low, low, x); }
+Value clamp_max(Value x, Value high) { return where(x > high || high != high, high, x); }
+Value detach(Value x) { return Trace::add(Op::Detach, {x}); }
+
+Value pow(Value base, Value exponent) {
+  const Node power = Trace::graph()[Trace::node(exponent)];
+  if (power.op == Op::Constant) {
+    if (power.constant == 1) return base;
+    if (power.constant == 2) return base * base;
+    if (power.constant == 3) return base * base * base;
+    if (power.constant == 4) return pow(base * base, 2);
+    if (power.constant == 0.5F) return sqrt(base);
+    if (power.constant == -0.5F) return rsqrt(base);
+    if (power.constant == -1 || power.constant == -2) return 1 / pow(base, -power.constant);
+  }
+  return Trace::add(Op::Pow, {base, exponent});
+}
+
+Value round_to(Value x, DType dtype) {
+  require(is_floating(dtype), "round_to was given ", dtype, ", but needs float32, bfloat16 or float16.");
+  if (dtype == DType::Float32) return x;
+  return Trace::add(dtype == DType::BFloat16 ? Op::RoundBFloat16 : Op::RoundFloat16, {x});
+}
+
+Value sigmoid(Value x) { return Trace::add(Op::Sigmoid, {x}); }
+Value relu(Value x) { return Trace::add(Op::Relu, {x}); }
+Value leaky_relu(Value x, Value slope) { return where(x > 0, x, x * slope); }
+Value silu(Value x) { return x * sigmoid(x); }
+Value gelu(Value x) { return x * (0.5 + 0.5 * erf(x * (1 / std::numbers::sqrt2))); }
+
+Value gelu_tanh(Value x) {
+  // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
+  constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  constexpr double kCubic = 0.044715;
+  return x * sigmoid(x * (kScale + kScale * kCubic * (x * x)));
+}
+
+Value softplus(Value x, Value beta, Value threshold) {
+  const Value linear = x * beta > threshold;
+  // The branch not taken must stay finite, or its gradient would be zero times infinity.
+  return where(linear, x, log1p(exp(where(linear, 0, x * beta))) / beta);
+}
+
+Value row_index() { return Trace::add(Op::RowIndex); }
+Value column_index() { return Trace::add(Op::ColumnIndex); }
+Value row_count() { return Trace::add(Op::RowCount); }
+Value column_count() { return Trace::add(Op::ColumnCount); }
+
+Value sum(Value x, Axis axis) { return reduce(Combine::Sum, x, axis); }
+Value mean(Value x, Axis axis) { return sum(x, axis) / length_of(axis); }
+Value amax(Value x, Axis axis) { return reduce(Combine::Max, x, axis); }
+Value amin(Value x, Axis axis) { return reduce(Combine::Min, x, axis); }
+
+Value logsumexp(Value x, Axis axis) {
+  const Value shift = stabilising_shift(x, axis);
+  return log(sum(exp(x - shift), axis)) + shift;
+}
+
+Value softmax(Value x, Axis axis) {
+  const Value weight = exp(x - stabilising_shift(x, axis));
+  return weight / sum(weight, axis);
+}
+
+Value log_softmax(Value x, Axis axis) {
+  const Value shifted = x - stabilising_shift(x, axis);
+  return shifted - log(sum(exp(shifted), axis));
+}
+
+Value rms_norm(Value x, Value eps, Axis axis) { return x * rsqrt(mean(x * x, axis) + eps); }
+Value layer_norm(Value x, Value eps, Axis axis) { return rms_norm(x - mean(x, axis), eps, axis); }
+
+Value pick(Value x, Value index) {
+  return where(index >= 0 && index < column_count(), sum(where(column_index() == index, x, 0)),
+               std::numeric_limits<double>::quiet_NaN());
+}
+
+Value rotate_half(Value x, int head_size) {
+  require(head_size % 2 == 0, "rotate_half needs an even head size, but got ", head_size, ".");
+  Trace::graph().set_head_size(head_size);
+  return Trace::add(Op::RotateHalf, {x});
+}
+
+Value rope(Value x, Value cos, Value sin, int head_size) { return x * cos + rotate_half(x, head_size) * sin; }
+
+Value custom(const CustomOp& op, const std::vector<Value>& arguments) {
+  require(!arguments.empty() && arguments.size() <= detail::kMaxArguments, "the custom operation \"", op.expression,
+          "\" was given ", arguments.size(), " arguments, but takes 1 to ", detail::kMaxArguments, ".");
+  require(op.derivatives.empty() || op.derivatives.size() == arguments.size(), "the custom operation \"", op.expression,
+          "\" has ", op.derivatives.size(), " derivatives but ", arguments.size(), " arguments. Give one for each.");
+  require_expression(op.expression);
+  for (const std::string& derivative : op.derivatives) require_expression(derivative);
+
+  Node node{.op = Op::Custom, .arity = count_of(arguments), .index = Trace::graph().add_custom(op)};
+  for (int i = 0; i < node.arity; ++i) node.argument.at(i) = Trace::node(arguments[i]);
+  return Trace::add(node);
+}
+
+}  // namespace stretto

@@ -1,0 +1,252 @@
+"""`patch`, `unpatch` and `explain` on a small Llama."""
+
+import contextlib
+import copy
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import assert_as_accurate
+from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import stretto
+from stretto import _runtime
+
+BF16 = torch.bfloat16
+
+
+def llama(device="cpu", dtype=torch.float32, **changes):
+    sizes = {"hidden_size": 256, "intermediate_size": 520, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(**{"vocab_size": 1001, "num_hidden_layers": 2, "initializer_range": 0.05, **sizes, **changes})
+    model = LlamaForCausalLM(config)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        parameter.data = parameter.data.to(dtype)
+    return model.to(device)
+
+
+def tokens(device="cpu", shape=(3, 67)):
+    return torch.randint(1001, shape).to(device)
+
+
+def loss_and_gradients(model, ids, around=contextlib.nullcontext, **options):
+    model.zero_grad()
+    with around():
+        loss = model(ids, **{"labels": ids, **options}).loss
+    loss.backward()
+    return {"loss": loss, **{name: each.grad for name, each in model.named_parameters() if each.requires_grad}}
+
+
+def assert_same_training(patched, stock, ids, **options):
+    found, wanted = loss_and_gradients(patched, ids, **options), loss_and_gradients(stock, ids, **options)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-5)
+
+
+@pytest.fixture
+def operations(monkeypatch):
+    """The native operations that have run."""
+    names, run = [], _runtime._run
+    monkeypatch.setattr(_runtime, "_run", lambda name, *rest: (names.append(name), run(name, *rest))[1])
+    return names
+
+
+@pytest.fixture
+def pair():
+    stock = llama()
+    return stretto.patch(copy.deepcopy(stock)), stock
+
+
+@pytest.mark.parametrize(
+    ("precision", "changes"),
+    [
+        ("bf16", {"tie_word_embeddings": False}),
+        ("bf16", {"tie_word_embeddings": True}),
+        ("bf16", {"attention_bias": True, "mlp_bias": True, "head_dim": 128, "num_key_value_heads": 4}),
+        ("fp16", {}),
+        ("autocast", {"tie_word_embeddings": True}),
+    ],
+    ids=str,
+)
+def test_every_gradient_is_as_close_to_fp64_as_stock(device, operations, precision, changes):
+    dtype = torch.float16 if precision == "fp16" else BF16
+    stock = llama(device, torch.float32 if precision == "autocast" else dtype, **changes)
+    around = (lambda: torch.autocast(device, BF16)) if precision == "autocast" else contextlib.nullcontext
+    ids = tokens(device)
+    exact = loss_and_gradients(copy.deepcopy(stock).double(), ids)
+    found = loss_and_gradients(stretto.patch(copy.deepcopy(stock)), ids, around)
+    for name, eager in loss_and_gradients(stock, ids, around).items():
+        assert found[name].dtype == eager.dtype
+        assert_as_accurate(found[name], eager, exact[name], dtype, name)
+    assert operations.count("before_attention_backward") == operations.count("after_attention_backward") == 2
+    assert {"cross_entropy_backward", "rms_norm_backward"} <= set(operations)
+
+
+def test_padding_positions_and_ignored_labels(pair):
+    ids = tokens()
+    mask = torch.arange(67) >= torch.tensor([[0], [5], [40]])
+    positions = (mask.cumsum(1) - 1).clamp(min=0) + torch.tensor([[0], [8191], [40000]])
+    labels = ids.masked_fill(~mask.roll(1, 1) | ~mask, -100)
+    assert_same_training(*pair, ids, attention_mask=mask, position_ids=positions, labels=labels)
+
+
+@pytest.mark.parametrize("items", [26, torch.tensor(26)], ids=["int", "tensor"])
+def test_loss_arguments(pair, items):
+    ids = tokens()
+    assert_same_training(*pair, ids, num_items_in_batch=items)
+    assert_same_training(*pair, ids, shift_labels=tokens(), ignore_index=int(ids[0, 0]))
+    assert_same_training(*pair, ids, labels=ids[:, -9:], logits_to_keep=9)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(pair, reentrant):
+    pair[0].gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_training(*pair, tokens(), use_cache=False)
+
+
+def test_generate_with_a_cache(device):
+    stock = llama(device).eval()
+    patched, prompt = stretto.patch(copy.deepcopy(stock)), tokens(device, (2, 5))
+    options = {"max_new_tokens": 6, "do_sample": False, "attention_mask": torch.ones_like(prompt), "pad_token_id": 0}
+    assert torch.equal(patched.generate(prompt, **options), stock.generate(prompt, **options))
+
+
+def test_hidden_states_attentions_and_tuples(operations):
+    stock = llama(attn_implementation="eager")
+    patched, ids = stretto.patch(copy.deepcopy(stock)), tokens()
+    for options in ({"output_hidden_states": True}, {"output_attentions": True}, {}):
+        operations.clear()
+        found, wanted = (model(ids, labels=ids, return_dict=False, use_cache=False, **options) for model in (patched, stock))
+        torch.testing.assert_close((found[0], found[1].clone(), *found[2:]), wanted, rtol=1e-4, atol=1e-4)
+        fell_back = "output_attentions" in options
+        assert ("before_attention" in operations) != fell_back
+        assert ("attention weights were asked for" in str(stretto.explain(patched))) == fell_back
+
+
+def test_logits_are_real_differentiable_and_lazy(pair, monkeypatch):
+    ids, calls, linear = tokens(), [], F.linear
+    monkeypatch.setattr(F, "linear", lambda *args: (calls.append(1), linear(*args))[1])
+    outputs = [pair[0](ids, labels=ids)]
+    assert outputs[0].logits.float().shape == (3, 67, 1001) and not calls
+    outputs.append(pair[1](ids, labels=ids))
+    for output in outputs:
+        (output.loss + output.logits.float()[:, -1].square().mean()).backward()
+    assert outputs[0].logits.argmax(-1).tolist() == outputs[1].logits.argmax(-1).tolist()
+    found, wanted = ([each.grad for each in model.parameters()] for model in pair)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_logits_read_after_a_step_raise(pair, fused):
+    model, ids = pair[0], tokens()
+    read, unread = model(ids, labels=ids), model(ids, labels=ids)
+    before = read.logits.clone()
+    read.loss.backward()
+    torch.optim.AdamW(model.parameters(), fused=fused).step()
+    assert torch.equal(read.logits, before)
+    with pytest.raises(RuntimeError, match='logits="eager"'):
+        unread.logits.sum()
+    assert type(stretto.patch(model, logits="eager")(ids, labels=ids).logits) is torch.Tensor
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation(pair, mode):
+    ids = tokens()
+    with mode():
+        found, wanted = (model(ids, labels=ids) for model in pair)
+        torch.testing.assert_close((found.loss, found.logits + 0), (wanted.loss, wanted.logits), rtol=1e-4, atol=1e-4)
+
+
+class Adapter(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def with_adapter(model):
+    model.model.layers[1].mlp.up_proj.__class__ = Adapter
+
+
+OBSTACLES = {
+    "mlp.up_proj is a test_patch.Adapter": with_adapter,
+    "mlp has a hook": lambda model: model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out * 3),
+    "lm_head has a hook": lambda model: model.lm_head.register_forward_pre_hook(lambda module, args: args[0] * 2),
+    "mlp.act_fn is a": lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.GELU()),
+    "its own loss_function": lambda model: setattr(model, "loss_function", lambda logits, **_: logits.square().mean()),
+}
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_what_cannot_be_fused_runs_stock_and_says_so(pair, reason):
+    for model in pair:
+        OBSTACLES[reason](model)
+    assert_same_training(*pair, tokens())
+    report = stretto.explain(pair[0])
+    assert [reason in part.detail for part in report.parts if not part.fused] == [True]
+    assert reason in str(report)
+
+
+def test_explain_names_the_general_path():
+    with torch.device("meta"):
+        wide, half = stretto.patch(llama("meta")), stretto.patch(llama("meta", BF16))
+        odd = stretto.patch(llama("meta", BF16, intermediate_size=101))
+    assert "general path (cuBLAS, then a separate kernel), because the operands are float32" in str(stretto.explain(wide))
+    assert "16-byte aligned" in str(stretto.explain(odd))
+    assert "4 of 4 parts are fused" in str(stretto.explain(half))
+    assert "general path" not in str(stretto.explain(half))
+
+
+def test_unpatch_restores_everything(operations):
+    model, other = llama(), llama()
+    before = [set(vars(module)) for module in model.modules()], list(model.state_dict()), list(model.parameters())
+    assert stretto.patch(stretto.patch(model)) is model
+    assert list(model.state_dict()) == before[1]
+    assert all(a is b for a, b in zip(model.parameters(), before[2], strict=True))
+    assert stretto.unpatch(model) is model
+    assert [set(vars(module)) for module in model.modules()] == before[0]
+    for each in (model, other):
+        each(tokens(), labels=tokens())
+    assert not operations
+    assert "has not been called" in str(stretto.explain(model))
+
+
+def test_a_wrapper_around_our_forward_survives_unpatch(pair, operations):
+    model, inner = pair[0], pair[0].forward
+    model.forward = lambda *args, **kwargs: inner(*args, **kwargs)
+    stretto.unpatch(model)
+    assert_same_training(*pair, tokens())
+    assert not operations
+
+
+def test_copies(pair, operations):
+    patched, stock = pair
+    copied = copy.deepcopy(patched)
+    stored = io.BytesIO()
+    torch.save(patched, stored)
+    nn.init.zeros_(patched.model.layers[0].mlp.up_proj.weight)
+    assert b"stretto." not in stored.getvalue()
+    loaded = torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
+    assert_same_training(loaded, stock, tokens())
+    assert not operations
+    for model in (copied, stretto.patch(loaded)):
+        operations.clear()
+        assert_same_training(model, stock, tokens())
+        assert operations.count("after_attention") == 2
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
+        stretto.patch("llama")
+    model = llama()
+    with pytest.raises(ValueError, match="`precision` is 'fp4'"):
+        stretto.patch(model, precision="fp4")
+    assert not any(part.fused for part in stretto.explain(model).parts)
+    with pytest.warns(UserWarning, match="found no Llama layer in Linear"):
+        stretto.patch(nn.Linear(2, 2))
+
+
+def test_import_needs_no_transformers():
+    subprocess.run([sys.executable, "-c", "import sys, stretto; assert 'transformers' not in sys.modules"], check=True)

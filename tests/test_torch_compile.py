@@ -1,0 +1,81 @@
+"""Everything under torch.compile(fullgraph=True) gives what it gives in eager mode."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import randn, weight
+from epilogue_cases import CASES, arguments_for
+from test_patch import llama, loss_and_gradients, tokens
+from torch.utils._pytree import tree_leaves
+
+import stretto
+
+BF16 = torch.bfloat16
+SCALE = 2.0
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def results_and_gradients(function, arguments):
+    results = tree_leaves(function(*arguments))
+    leaves = [each for each in tree_leaves(arguments) if each.requires_grad]
+    return results, torch.autograd.grad(results, leaves, [each.detach().sin() for each in results])
+
+
+def assert_same(function, compiled, arguments):
+    found, wanted = results_and_gradients(compiled, arguments), results_and_gradients(function, arguments)
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_whole_vocabulary_traces(name):
+    def function(x, weights, *operands):
+        return stretto.linear(x, weights, CASES[name], *operands)
+
+    arguments = arguments_for(CASES[name], (2, 16), 128, 8, torch.float32, "cpu")
+    assert_same(function, torch.compile(function, fullgraph=True, backend="aot_eager"), arguments)
+
+
+def test_inductor_with_changing_token_counts(device):
+    bias = randn(72, dtype=BF16, device=device)
+
+    def function(x, w, w_out, residual, gain, target):
+        y = stretto.mlp(x * 2, (w, w), lambda gate, up: F.silu(bias + gate) * up, w_out)
+        h, scaled, mean_square = stretto.linear(y, w, CASES["residual_norm"], residual, gain)
+        return h, mean_square, stretto.linear_cross_entropy(scaled, w_out, target)
+
+    compiled = torch.compile(function, fullgraph=True)
+    for length in (128, 200, 77):
+        place = {"dtype": BF16, "device": device}
+        weights = [weight(72, 40, **place), weight(40, 72, **place)]
+        target = torch.randint(40, (2, length), device=device)
+        arguments = [randn(2, length, 40, **place), *weights, randn(2, length, 72, **place), randn(72, **place), target]
+        with torch._dynamo.config.patch(error_on_recompile=length == 77):
+            assert_same(function, compiled, arguments)
+
+
+def test_a_changed_global_or_closure_is_seen(monkeypatch):
+    activation = torch.relu
+
+    def epilogue(z, shift):
+        return activation(z * SCALE + shift)
+
+    compiled = torch.compile(lambda x, w, shift: stretto.linear(x, w, epilogue, shift), fullgraph=True, backend="aot_eager")
+    x, w = torch.randn(5, 8), torch.randn(6, 8)
+    for scale, activation, shift in [(2.0, torch.relu, 0.5), (-3.0, torch.relu, 0.5), (-3.0, torch.tanh, 0.5), (-3.0, torch.tanh, 4.0)]:
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        torch.testing.assert_close(compiled(x, w, shift), activation(x @ w.T * scale + shift))
+
+
+def test_patched_layers(device):
+    model = stretto.patch(llama(device, BF16))
+    batches = [tokens(device, (2, length)) for length in (128, 200)]
+    wanted = [loss_and_gradients(model, ids, use_cache=False) for ids in batches]
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True)
+    for ids, eager in zip(batches, wanted, strict=True):
+        for name, found in loss_and_gradients(model, ids, use_cache=False).items():
+            assert (found - eager[name]).norm() <= 0.01 * eager[name].norm(), name
