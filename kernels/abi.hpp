@@ -114,7 +114,6 @@ struct GemmConfig {
   int output_slots;
   int output_slot_bytes;
   int column_values;   // Per-column operands times the tile's columns.
-  int prefetch_ahead;  // Tile operands go to L2 this many K blocks before the epilogue; 0 for never.
 
   // Shared memory holds the stages, each warp's two rings, the per-column values and the barriers.
   [[nodiscard]] constexpr int stage_bytes() const { return (kTileRows + tile_width) * kSwizzleBytes; }

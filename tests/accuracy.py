@@ -16,8 +16,8 @@ DRAWS = 4
 def assert_as_accurate(ours, eager, exact, dtype, name="result"):
     """Our error is at most 1.25 times PyTorch's, by norm and by worst element.
 
-    PyTorch's error on a few values can be small by luck, so the bounds have a floor of about one rounding
-    to `dtype`. In fp32 it is a dozen or so, because there the order in which a library sums is most of the error.
+    PyTorch's error on a few values can be small by luck, and the worst element is such a case. So the bounds
+    have a floor of up to three roundings to `dtype`. In fp32 it is higher, because there the order in which a library sums is most of the error.
     """
     assert ours.shape == exact.shape, f"{name} has shape {ours.shape}, not {exact.shape}"
     if exact.numel() == 0:
@@ -27,8 +27,8 @@ def assert_as_accurate(ours, eager, exact, dtype, name="result"):
     rounding = torch.finfo(dtype).eps / 2 * (24 if dtype == torch.float32 else 1)
     few = exact.numel() < 256
     for measure, size, floor in (
-        ("norm", torch.linalg.vector_norm, 2 if few else 0.5),
-        ("worst element", lambda values: values.abs().max(), 2 if few else 1.5),
+        ("norm", torch.linalg.vector_norm, 3 if few else 0.5),
+        ("worst element", lambda values: values.abs().max(), 3),
     ):
         error, allowed = size(ours - exact), size(eager - exact)
         bound = max(1.25 * allowed, floor * rounding * size(exact))

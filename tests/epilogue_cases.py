@@ -59,7 +59,7 @@ CASES = {
     "waves": lambda z, row: torch.sin(3 * z) * row + z.cos() + torch.erf(z) + z.tanh() + (z * z + 2).reciprocal(),
     "softplus": lambda z: F.softplus(z) + F.softplus(20 * z, beta=2, threshold=15) / 20,
     "corners": lambda z: F.relu(z) * z + F.leaky_relu(z, 0.2) * z,
-    "masks": lambda z, mask, tile: torch.where((tile > 0) & ~mask | (tile < -1), z, 0.5 * z).masked_fill(tile >= 2, 0),
+    "masks": lambda z, mask, tile: torch.where((tile > 0) & mask.logical_not() | (tile < -1), z, 0.5 * z).masked_fill(tile >= 2, 0),
     "clamped_operands": lambda z, tile, column: z * (tile.clamp(-0.5, 0.75) + torch.maximum(tile, column) + tile.minimum(-column)),
     "casts": lambda z, column: (z.float() * column).to(z.dtype) + z.detach() * z.type_as(column),
     "periodic": lambda z, periodic, periodic_row: z * periodic + periodic_row,

@@ -15,8 +15,8 @@ REDUCTIONS = "accumulator\nsum 0 row\namax 0 column\nmean 0 column\nsum 1 column
 def gemm(program, terms, results, *, row_count=None, depth_count=None, stores=None):
     inputs = [matrix for a, weights in terms for matrix in (a, *weights)]
     numbers = [len(terms), len(terms[0][1])]
-    flags = stores or "o" * len(results)
-    _runtime.run("gemm", [*inputs, row_count, depth_count], results, numbers, program, flags)
+    flags = stores or "p" * len(results)
+    _runtime.fill("gemm", [*inputs, row_count, depth_count], results, numbers, program, flags)
 
 
 def matrix(rows, columns, device, dtype=BF16, k_major=True):
@@ -67,12 +67,14 @@ def test_every_tile_over_many_waves(tile, k_major):
     check_product(out, a, b)
 
 
-def test_nothing_outside_the_result_is_written(device):
-    a, b = matrix(37, 64, device), matrix(43, 64, device)
+@pytest.mark.parametrize(("rows", "columns"), [(37, 40), (37, 43), (1, 43)])
+def test_nothing_outside_the_result_is_written(device, rows, columns):
+    a, b = matrix(rows, 64, device), matrix(columns, 64, device)
     around = torch.full((80, 128), 7.0, dtype=BF16, device=device)
-    gemm(PLAIN, [(a, [b])], [around[16:53, 8:51]])
-    check_product(around[16:53, 8:51], a, b)
-    around[16:53, 8:51] = 7
+    out = around[16 : 16 + rows, 8 : 8 + columns]
+    gemm(PLAIN, [(a, [b])], [out], stores="o")
+    check_product(out, a, b)
+    out.fill_(7)
     assert (around == 7).all()
 
 

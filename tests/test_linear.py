@@ -79,7 +79,7 @@ def test_every_tile(tile):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "sizes", [(0, 8, 8), (8, 0, 8), (8, 8, 0), (1, 1, 1), (1, 264, 40), (131, 257, 67), (64, 64, 64), (263, 1032, 8)], ids=str
+    "sizes", [(0, 8, 8), (8, 0, 8), (8, 8, 0), (1, 1, 1), (3, 264, 40), (131, 257, 67), (64, 64, 64), (263, 1032, 8)], ids=str
 )
 def test_sizes(device, dtype, sizes):
     m, n, k = sizes

@@ -50,8 +50,8 @@ def assert_same_training(patched, stock, ids, **options):
 @pytest.fixture
 def operations(monkeypatch):
     """The native operations that have run."""
-    names, run = [], _runtime._run
-    monkeypatch.setattr(_runtime, "_run", lambda name, *rest: (names.append(name), run(name, *rest))[1])
+    names, run = [], _runtime.fill
+    monkeypatch.setattr(_runtime, "fill", lambda name, *rest: (names.append(name), run(name, *rest))[1])
     return names
 
 

@@ -39,6 +39,24 @@ def test_the_whole_vocabulary_traces(name):
     assert_same(function, torch.compile(function, fullgraph=True, backend="aot_eager"), arguments)
 
 
+def test_a_captured_tensor_on_the_left_of_an_operator():
+    t = torch.rand(16) + 1
+
+    def function(x, w):
+        return stretto.linear(x, w, lambda z: (t - z) * (t / (z * z + 1)) + t * z + t**z + t.where(z > t, z) * (t > z))
+
+    arguments = [randn(5, 8, dtype=torch.float32, device="cpu"), weight(16, 8, torch.float32, "cpu")]
+    assert_same(function, torch.compile(function, fullgraph=True, backend="aot_eager"), arguments)
+
+
+def test_a_tensor_that_is_passed_twice_gets_both_gradients():
+    def function(x, w):
+        return stretto.mlp(x, (w, w), lambda gate, up, residual: gate.tanh() * up + residual, w, x)
+
+    arguments = [randn(5, 8, dtype=torch.float32, device="cpu"), weight(8, 8, torch.float32, "cpu")]
+    assert_same(function, torch.compile(function, fullgraph=True, backend="aot_eager"), arguments)
+
+
 def test_inductor_with_changing_token_counts(device):
     bias = randn(72, dtype=BF16, device=device)
 

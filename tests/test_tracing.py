@@ -66,7 +66,7 @@ def test_a_tensor_on_the_left_of_an_operator(xw):
     t = torch.rand(16) + 1
 
     def epilogue(z):
-        return t - z, t / (z * z + 1), t**z, t > z, t.where(z > 0, z), t.mul(z), 2 - z
+        return t - z, t / (z * z + 1), t**z, t > z, t.where(z > 0, z), t.mul(z), 2 - z, (t > 1.5) & ~(z > 0)
 
     torch.testing.assert_close(stretto.linear(x, w, epilogue), epilogue(x @ w.T))
 

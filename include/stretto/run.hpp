@@ -46,6 +46,14 @@ struct Result {
   Result(const Matrix& target, Store how = Store::Overwrite) : matrix(target), store(how) {}
   Result(const std::optional<Matrix>& target, Store how = Store::Overwrite) : matrix(target), store(how) {}
 
+  /// The memory between the rows of `target` may be overwritten too. A fused GEMM writes whole units of
+  /// 16 bytes, so only with this does a width in between stay off the general path.
+  static Result padded(const std::optional<Matrix>& target) {
+    Result result(target);
+    result.owns_padding = true;
+    return result;
+  }
+
   /// Row i's value goes to column `columns[i]` of row i of `target`, if there is one.
   static Result scattered(const Matrix& target, const Matrix& columns) {
     Result result(target);
@@ -56,6 +64,7 @@ struct Result {
   std::optional<Matrix> matrix;
   Store store = Store::Overwrite;
   std::optional<Matrix> indices;
+  bool owns_padding = false;
 };
 
 // NOLINTEND(google-explicit-constructor)

@@ -24,8 +24,6 @@ class Epilogue {
     vectors_.fetch(corner, rows_, columns_);
   }
 
-  STRETTO_DEVICE void prefetch() const { rings_.prefetch(corner_); }
-
   STRETTO_DEVICE void finish_tile(const Accumulators& accumulators) {
     vectors_.share_columns();
     Totals totals_by_block[L::kRowBlocks] = {};

@@ -105,7 +105,6 @@ class GemmKernel {
       for (int block = 0; block < blocks; ++block) {
         L::stage_full(position.stage).wait(position.parity);
         Multiply::start(accumulators, position.stage, group_row, block == 0);
-        if (kConfig.prefetch_ahead > 0 && block == max(blocks - kConfig.prefetch_ahead, 0)) epilogue.prefetch();
         Multiply::wait_for_previous();
         if (block > 0) release(last_stage);
         last_stage = position.stage;

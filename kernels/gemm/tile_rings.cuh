@@ -35,7 +35,8 @@ class TileRings {
   STRETTO_DEVICE TileRings(const typename L::Maps& maps, const Bindings<P>& bindings, int warp)
       : maps_(maps), bindings_(bindings), warp_(warp) {}
 
-  /// Requests the first steps' operands, which then arrive during the mainloop.
+  /// Requests the first steps' operands, which then arrive during the mainloop. Prefetching the
+  /// rest to L2 as well is slower, because that burst holds up the mainloop's own loads.
   STRETTO_DEVICE void begin_tile(Tile corner) {
     if constexpr (kInputSlots > 0) {
       if (cute::elect_one_sync()) {
@@ -44,19 +45,6 @@ class TileRings {
       }
       __syncwarp();
     }
-  }
-
-  /// Brings the other steps' operands as far as L2.
-  STRETTO_DEVICE void prefetch(Tile corner) const {
-    if (cute::elect_one_sync()) {
-#pragma unroll 1
-      for (int step = kInputSlots; step < kSteps; ++step) {
-        for_each_input(corner, step, [&]<int kIndex>(const abi::TensorMap* map, int, int column, int row) {
-          if constexpr (!is_reused(kIndex)) cute::SM90_TMA_LOAD_2D::PREFETCH::copy(map, column, row);
-        });
-      }
-    }
-    __syncwarp();
   }
 
   STRETTO_DEVICE void begin_step(int step) {
@@ -107,9 +95,6 @@ class TileRings {
   static constexpr int slot_offset(const abi::Access* table, int index) {
     return P::kSides * L::sum_over(table, index, Extent::Tile, piece_bytes);
   }
-  static constexpr bool is_reused(int index) {
-    return P::kOperand[index].repeats_rows || P::kOperand[index].repeats_columns;
-  }
 
   template <int kIndex>
   [[nodiscard]] STRETTO_DEVICE char* input_piece(int step, int side) const {
@@ -124,12 +109,14 @@ class TileRings {
     return L::output_slot(warp_, step % abi::at_least_one(kOutputSlots)) + kOffset + side * kBytes;
   }
 
-  /// Calls `body.operator()<operand>(map, side, column, row)` for each piece that a step reads.
-  template <class Body>
-  STRETTO_DEVICE void for_each_input(Tile corner, int step, const Body& body) const {
+  STRETTO_DEVICE void request(Tile corner, int step) const {
+    Barrier& full = L::input_full(warp_, step % abi::at_least_one(kInputSlots));
+    full.arrive_expecting(kConfig.input_slot_bytes);
     for_each<P::kOperands>([&]<int kIndex>() {
       constexpr abi::Access kAccess = P::kOperand[kIndex];
       if constexpr (kAccess.extent == Extent::Tile) {
+        using Hint = cute::TMA::CacheHintSm90;
+        constexpr Hint kHint = kAccess.repeats_rows ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST;
         constexpr int kMap = L::operand_map(kIndex);
         unsigned row = corner.row + row_of(step);
         if constexpr (kAccess.repeats_rows) row %= bindings_.operand(kIndex).rows;
@@ -138,20 +125,10 @@ class TileRings {
           // A tile holds whole heads, and an operand that repeats along a row is one head wide.
           const int column = kAccess.repeats_columns ? column_of(step, side) % abi::at_least_one(P::kHeadSize)
                                                      : corner.column + column_of(step, side);
-          body.template operator()<kIndex>(&maps_.at[kMap], side, column, static_cast<int>(row));
+          cute::SM90_TMA_LOAD_2D::copy(&maps_.at[kMap], full.for_tma(), static_cast<uint64_t>(kHint),
+                                       input_piece<kIndex>(step, side), column, static_cast<int>(row));
         }
       }
-    });
-  }
-
-  STRETTO_DEVICE void request(Tile corner, int step) const {
-    Barrier& full = L::input_full(warp_, step % abi::at_least_one(kInputSlots));
-    full.arrive_expecting(kConfig.input_slot_bytes);
-    for_each_input(corner, step, [&]<int kIndex>(const abi::TensorMap* map, int side, int column, int row) {
-      using Hint = cute::TMA::CacheHintSm90;
-      constexpr Hint kHint = is_reused(kIndex) ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST;
-      cute::SM90_TMA_LOAD_2D::copy(map, full.for_tma(), static_cast<uint64_t>(kHint), input_piece<kIndex>(step, side),
-                                   column, row);
     });
   }
 

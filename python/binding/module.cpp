@@ -72,7 +72,6 @@ void bind_diagnostics(nb::module_& module) {
       .def_rw("cluster", &Tuning::cluster)
       .def_rw("stages", &Tuning::stages)
       .def_rw("piece_width", &Tuning::piece_width)
-      .def_rw("prefetch_ahead", &Tuning::prefetch_ahead)
       .def_rw("group_rows", &Tuning::group_rows);
   nb::class_<Settings>(module, "Settings")
       .def(nb::init<>())

@@ -38,7 +38,8 @@ Linear read_linear(Arguments& arguments) {
 }
 
 /// stretto::run as C++ has it, for tests and benchmarks. The last two numbers are how many terms there
-/// are and how many weights each has. After the operands' flags, `a` marks a result that is added.
+/// are and how many weights each has. After the operands' flags, each result has one:
+/// `o` to overwrite it, `p` to overwrite its padding too, `a` to add to it.
 void gemm(const Context& context, Arguments& arguments) {
   const Program& program = parse(arguments.program);
   const size_t numbers = arguments.numbers.size();
@@ -51,6 +52,7 @@ void gemm(const Context& context, Arguments& arguments) {
   std::vector<Result> results;
   for (const char store : arguments.flags.substr(operands.size())) {
     results.emplace_back(arguments.outputs.optional(), store == 'a' ? Store::Add : Store::Overwrite);
+    results.back().owns_padding = store == 'p';
   }
   run(context, program, product, operands, results);
 }
@@ -102,13 +104,13 @@ void before_attention_gradients(const Context& context, Arguments& arguments) {
   const BeforeAttention half = read_before_attention(arguments, in);
   before_attention_backward(context, half,
                             {.qkv = {in.optional(), in.optional(), in.optional()}, .residual = in.optional(),
-                             .x = out.optional(), .gain = out.optional(), .weights = out.optional(), .bias = out.optional()});
+                             .x = out.optional(), .gain = out.optional(), .bias = out.optional(), .weights = out.optional()});
 }
 
 AfterAttention read_after_attention(Arguments& arguments, Tensors& state) {
   Tensors& in = arguments.inputs;
-  return {.attention = in.next(), .w_out = in.next(), .b_out = in.optional(), .gain = in.next(), .w_gate = in.next(),
-          .b_gate = in.optional(), .w_up = in.next(), .b_up = in.optional(), .w_down = in.next(), .b_down = in.optional(),
+  return {.w_gate = in.next(), .w_up = in.next(), .attention = in.next(), .w_out = in.next(), .gain = in.next(), .w_down = in.next(),
+          .b_out = in.optional(), .b_gate = in.optional(), .b_up = in.optional(), .b_down = in.optional(),
           .eps = eps_of(arguments), .h = state.next(), .scale = state.next(), .gate_up = state.optional()};
 }
 
@@ -121,10 +123,9 @@ void after_attention_gradients(const Context& context, Arguments& arguments) {
   Tensors& out = arguments.outputs;
   const AfterAttention half = read_after_attention(arguments, arguments.inputs);
   after_attention_backward(context, half,
-                           {.y = arguments.inputs.next(), .residual = out.next(), .attention = out.optional(),
-                            .w_out = out.optional(), .b_out = out.optional(), .gain = out.optional(),
-                            .w_gate_up = out.optional(), .b_gate = out.optional(), .b_up = out.optional(),
-                            .w_down = out.optional(), .b_down = out.optional()});
+                           {.y = arguments.inputs.next(), .residual = out.next(), .w_gate_up = out.optional(), .attention = out.optional(),
+                            .w_out = out.optional(), .gain = out.optional(), .w_down = out.optional(),
+                            .b_out = out.optional(), .b_gate = out.optional(), .b_up = out.optional(), .b_down = out.optional()});
 }
 
 CrossEntropy read_cross_entropy(Arguments& arguments, Tensors& state) {

@@ -19,7 +19,7 @@ from stretto._arguments import (
     needs_gradient,
     shape_only,
 )
-from stretto._runtime import Tensors, empty_if
+from stretto._runtime import Spec, Tensors, like
 
 Biases = Sequence[Tensor | None]
 
@@ -74,7 +74,7 @@ def before_attention(
     if any(each is not None for each in biases):
         bias = torch.cat([gain.new_zeros(n) if each is None else each for each, n in zip(biases, widths, strict=True)])
 
-    q, k, v, residual = _BeforeAttention.apply(eps, as_matrix(x), gain, *weights, bias, cos, sin)
+    q, k, v, residual = _runtime.apply(_BeforeAttention, eps, as_matrix(x), gain, *weights, bias, cos, sin)
     q, k, v = (part.view(*lead, part.shape[-1] // head_size, head_size) for part in (q, k, v))
     return AttentionInputs(q, k, v, residual.view(x.shape))
 
@@ -113,18 +113,17 @@ def after_attention(
     w_up = gemm_weight("w_up", w_up, attention, dtype, width, inner)
     w_down = gemm_weight("w_down", w_down, attention, dtype, inner, width)
     _check_biases(biases, (width, inner, inner, width), attention)
-    b_out, b_gate, b_up, b_down = biases
 
-    inputs = (as_matrix(attention).to(dtype), w_out, b_out, gain, w_gate, b_gate, w_up, b_up, w_down, b_down)
-    y: Tensor = _AfterAttention.apply(eps, needs_gradient(residual, *inputs), as_matrix(residual), *inputs)
+    inputs = (w_gate, w_up, as_matrix(attention).to(dtype), w_out, gain, w_down, *biases)
+    y: Tensor = _runtime.apply(_AfterAttention, eps, needs_gradient(residual, *inputs), as_matrix(residual), *inputs)
     return y.view(residual.shape)
 
 
-def _check_biases(biases: Biases, widths: Sequence[int], like: Tensor) -> None:
+def _check_biases(biases: Biases, widths: Sequence[int], first: Tensor) -> None:
     if not isinstance(biases, tuple | list) or len(biases) != len(widths):
         raise ValueError(f"`biases` must be a tuple of {len(widths)}, with None for a projection that has no bias.")
     for position, width in enumerate(widths):
-        check_vector(f"biases[{position}]", biases[position], width, like, "its projection's output width")
+        check_vector(f"biases[{position}]", biases[position], width, first, "its projection's output width")
 
 
 def _rope_table(name: str, table: Tensor, x: Tensor) -> Tensor:
@@ -145,10 +144,9 @@ def _split_rows(packed: Tensor | None, weights: Sequence[Tensor], wanted: Sequen
     return [part if want else None for part, want in zip(parts, wanted, strict=True)]
 
 
-def _packed_gradient(weights: Sequence[Tensor], wanted: Sequence[bool]) -> Tensor | None:
-    first = weights[0]
-    shape = (sum(weight.shape[0] for weight in weights), first.shape[1])
-    return _runtime.empty(shape, first.dtype, first.device) if any(wanted) else None
+def _packed_gradient(weights: Sequence[Tensor], wanted: Sequence[bool]) -> Spec | None:
+    shape = (sum(weight.shape[0] for weight in weights), weights[0].shape[1])
+    return (shape, weights[0].dtype) if any(wanted) else None
 
 
 class _BeforeAttention(torch.autograd.Function):
@@ -156,9 +154,8 @@ class _BeforeAttention(torch.autograd.Function):
     def forward(ctx: Any, eps: float, *inputs: Any) -> tuple[Tensor, ...]:
         x, weights = inputs[0], inputs[2:5]
         widths = [weight.shape[0] for weight in weights]
-        qkv = _runtime.empty((x.shape[0], sum(widths)), weights[0].dtype, x.device)
-        scale = _runtime.empty((x.shape[0], 1), torch.float32, x.device)
-        _runtime.run("before_attention", list(inputs), [qkv, scale], [eps])
+        specs = [((x.shape[0], sum(widths)), weights[0].dtype), ((x.shape[0], 1), torch.float32)]
+        qkv, scale = _runtime.run("before_attention", list(inputs), specs, [eps])
         ctx.save_for_backward(*inputs, qkv, scale)
         ctx.eps = eps
         return (*qkv.split(widths, dim=1), x.view_as(x))
@@ -168,26 +165,23 @@ class _BeforeAttention(torch.autograd.Function):
         _runtime.refuse_double_backward("before_attention")
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         weights = saved[2:5]
-        dx, d_gain, d_bias = (empty_if(wanted[i], saved[i]) for i in (0, 1, 5))
-        d_weights = _packed_gradient(weights, wanted[2:5])
-        _runtime.run("before_attention_backward", [*saved, *upstream], [dx, d_gain, d_weights, d_bias], [ctx.eps])
+        specs = [*[like(saved[i], wanted[i]) for i in (0, 1, 5)], _packed_gradient(weights, wanted[2:5])]
+        dx, d_gain, d_bias, d_weights = _runtime.run("before_attention_backward", [*saved, *upstream], specs, [ctx.eps])
         return (None, dx, d_gain, *_split_rows(d_weights, weights, wanted[2:5]), d_bias, None, None)
 
 
 class _AfterAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, eps: float, trains: bool, residual: Tensor, *inputs: Any) -> Tensor:
-        attention, w_gate = inputs[0], inputs[4]
-        tokens, device = residual.shape[0], residual.device
-        stream_dtype = torch.promote_types(residual.dtype, attention.dtype)
-        h = _runtime.empty(residual.shape, stream_dtype, device)
-        y = _runtime.empty(residual.shape, stream_dtype, device)
-        scale = _runtime.empty((tokens, 1), torch.float32, device)
-        gate_up = _runtime.empty((tokens, 2 * w_gate.shape[0]), attention.dtype, device) if trains else None
-        _runtime.run("after_attention", [*inputs, residual], [h, scale, gate_up, y], [eps])
+        w_gate, w_up, attention, *rest = inputs
+        tokens = residual.shape[0]
+        stream = (residual.shape, torch.promote_types(residual.dtype, attention.dtype))
+        gate_up = ((tokens, 2 * w_gate.shape[0]), attention.dtype) if trains else None
+        specs = [stream, ((tokens, 1), torch.float32), gate_up, stream]
+        *state, y = _runtime.run("after_attention", [*inputs, residual], specs, [eps])
         if trains:
-            kept_attention = attention if ctx.needs_input_grad[4] else shape_only(attention)
-            ctx.save_for_backward(kept_attention, *inputs[1:], h, scale, gate_up)
+            trains_w_out = ctx.needs_input_grad[6]
+            ctx.save_for_backward(w_gate, w_up, attention if trains_w_out else shape_only(attention), *rest, *state)
             ctx.eps = eps
         return y
 
@@ -195,13 +189,10 @@ class _AfterAttention(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         _runtime.refuse_double_backward("after_attention")
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        gate_up, gate_up_wanted = (saved[4], saved[6]), (wanted[4], wanted[6])
-        d_residual = empty_if(True, saved[10])
-        early = [empty_if(wanted[i], saved[i]) for i in range(4)]  # attention, w_out, b_out, gain
-        db_gate, db_up, dw_down, db_down = (empty_if(wanted[i], saved[i]) for i in (5, 7, 8, 9))
-        dw_gate_up = _packed_gradient(gate_up, gate_up_wanted)
-        outputs = [d_residual, *early, dw_gate_up, db_gate, db_up, dw_down, db_down]
-        _runtime.run("after_attention_backward", [*saved, dy], outputs, [ctx.eps])
-        dw_gate, dw_up = _split_rows(dw_gate_up, gate_up, gate_up_wanted)
+        gate_up, gate_up_wanted = saved[:2], wanted[:2]
+        h = saved[10]
+        specs = [like(h), _packed_gradient(gate_up, gate_up_wanted)]
+        specs += [like(saved[i], wanted[i]) for i in range(2, 10)]
+        d_residual, dw_gate_up, *others = _runtime.run("after_attention_backward", [*saved, dy], specs, [ctx.eps])
         d_residual = d_residual if ctx.needs_input_grad[2] else None
-        return (None, None, d_residual, *early, dw_gate, db_gate, dw_up, db_up, dw_down, db_down)
+        return (None, None, d_residual, *_split_rows(dw_gate_up, gate_up, gate_up_wanted), *others)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stretto import _native, _runtime
 from stretto._arguments import FLOATING, as_matrix, autocast_dtype, check_input, gemm_weight, needs_gradient, shape_only
-from stretto._runtime import Tensors
+from stretto._runtime import Spec, Tensors
 from stretto._tracing.epilogue import Result, TracedEpilogue, trace_epilogue
 from stretto._tracing.errors import unsupported
 
@@ -102,12 +102,9 @@ def _with_dtypes(results: list[Result], out_dtype: OutDType) -> list[Result]:
     ]
 
 
-def _forward(
-    traced: TracedEpilogue, results: list[Result], inputs: Tensors, device: torch.device, products: Tensors
-) -> list[Tensor]:
-    outputs = [_runtime.empty(result.matrix_shape, result.dtype, device) for result in results]
-    _runtime.run("linear", inputs, [*outputs, *products], traced.numbers, traced.program, traced.flags)
-    return outputs
+def _forward(traced: TracedEpilogue, results: list[Result], inputs: Tensors, products: Sequence[Spec | None]) -> list[Any]:
+    specs = [*[(result.matrix_shape, result.dtype) for result in results], *products]
+    return _runtime.run("linear", inputs, specs, traced.numbers, traced.program, traced.flags)
 
 
 def _run(
@@ -115,8 +112,8 @@ def _run(
 ) -> Sequence[Tensor]:
     inputs = [x, *weights, w_out, *traced.operands]
     if needs_gradient(*inputs):
-        return _Linear.apply(traced, results, len(weights), *inputs)
-    return _forward(traced, results, inputs, x.device, [None] * len(weights))
+        return _runtime.apply(_Linear, traced, results, len(weights), *inputs)
+    return _forward(traced, results, inputs, [None] * len(weights))[: len(results)]
 
 
 @torch.compiler.assume_constant_result
@@ -140,9 +137,9 @@ class _Linear(torch.autograd.Function):
             traced.program, any(wanted[: count + 1]), wanted[count + 2 :], reusable, is_mlp, wanted[count + 1]
         )
 
-        shape, device = (x.shape[0], inputs[1].shape[0]), x.device
-        products = [_runtime.empty(shape, x.dtype, device) if keep else None for keep in keep_products]
-        outputs = _forward(traced, results, list(inputs), device, products)
+        product = ((x.shape[0], inputs[1].shape[0]), x.dtype)
+        written = _forward(traced, results, list(inputs), [product if keep else None for keep in keep_products])
+        outputs, products = written[: len(results)], written[len(results) :]
         ctx.save_for_backward(
             x if any(wanted[1 : count + 1]) else shape_only(x),
             *inputs[1 : count + 2],
@@ -151,7 +148,7 @@ class _Linear(torch.autograd.Function):
             *[output if keep else None for output, keep in zip(outputs, keep_results, strict=True)],
         )
         ctx.call = (traced.numbers, traced.program, traced.flags)
-        ctx.gradients = [(tensor.shape, tensor.dtype) if want else None for tensor, want in zip(inputs, wanted, strict=True)]
+        ctx.gradients = [_runtime.like(tensor, want) for tensor, want in zip(inputs, wanted, strict=True)]
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -159,9 +156,6 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         _runtime.refuse_double_backward("linear")
-        saved = ctx.saved_tensors
-        gradients: Tensors = [None] * len(ctx.gradients)
-        if any(gradient is not None for gradient in upstream):
-            gradients = [None if like is None else _runtime.empty(*like, saved[0].device) for like in ctx.gradients]
-            _runtime.run("linear_backward", [*saved, *upstream], gradients, *ctx.call)
-        return (None, None, None, *gradients)
+        if all(gradient is None for gradient in upstream):
+            return (None,) * (3 + len(ctx.gradients))
+        return (None, None, None, *_runtime.run("linear_backward", [*ctx.saved_tensors, *upstream], ctx.gradients, *ctx.call))

@@ -17,7 +17,6 @@ from stretto._arguments import (
     gemm_weight,
     needs_gradient,
 )
-from stretto._runtime import Tensors, empty_if
 
 _STATISTICS = _native.LOSS_STATISTICS
 
@@ -64,7 +63,7 @@ def linear_cross_entropy(
     early = needs_gradient(x, weight, bias) and _finds_gradients_early(dtype, reduction, label_smoothing != 0, z_loss != 0)
     numbers = [float(ignore_index), float(label_smoothing), float(z_loss), float(softcap or 0), float(chunk_tokens or 0)]
     labels = target.long().contiguous().view(target.numel(), 1)
-    loss: Tensor = _CrossEntropy.apply(reduction, numbers, early, as_matrix(x).to(dtype), weight, bias, labels)
+    loss: Tensor = _runtime.apply(_CrossEntropy, reduction, numbers, early, as_matrix(x).to(dtype), weight, bias, labels)
     return loss.view(target.shape) if reduction == "none" else loss
 
 
@@ -89,16 +88,12 @@ def _finds_gradients_early(dtype: torch.dtype, reduction: str, smooths: bool, ha
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, reduction: str, numbers: list[float], finds_early: bool, *inputs: Any) -> Tensor:
-        tokens, device = inputs[0].shape[0], inputs[0].device
-        statistics = _runtime.empty((_STATISTICS, tokens), torch.float32, device)
-        count = _runtime.empty((), torch.float32, device)
-        loss = _runtime.empty((tokens, 1) if reduction == "none" else (), torch.float32, device)
-        early: Tensors = [
-            _runtime.empty(inputs[i].shape, torch.float32, device) if finds_early and ctx.needs_input_grad[3 + i] else None
-            for i in range(3)
-        ]
-        _runtime.run("cross_entropy", list(inputs), [statistics, count, *early, loss], numbers, flags=reduction)
-        ctx.save_for_backward(*inputs, statistics, count, *early)
+        tokens, wanted = inputs[0].shape[0], ctx.needs_input_grad[3:]
+        early = [inputs[i].shape if finds_early and wanted[i] else None for i in range(3)]
+        shapes = [(_STATISTICS, tokens), (), *early, (tokens, 1) if reduction == "none" else ()]
+        specs = [None if shape is None else (shape, torch.float32) for shape in shapes]
+        *state, loss = _runtime.run("cross_entropy", list(inputs), specs, numbers, flags=reduction)
+        ctx.save_for_backward(*inputs, *state)
         ctx.options = (numbers, reduction)
         return loss
 
@@ -106,6 +101,6 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         _runtime.refuse_double_backward("linear_cross_entropy")
         saved, (numbers, reduction) = ctx.saved_tensors, ctx.options
-        gradients = [empty_if(ctx.needs_input_grad[3 + i], saved[i]) for i in range(3)]
-        _runtime.run("cross_entropy_backward", [*saved, d_loss], gradients, numbers, flags=reduction)
+        specs = [_runtime.like(saved[i], ctx.needs_input_grad[3 + i]) for i in range(3)]
+        gradients = _runtime.run("cross_entropy_backward", [*saved, d_loss], specs, numbers, flags=reduction)
         return (None, None, None, *gradients, None)

@@ -12,7 +12,6 @@ class Tuning:
     cluster: int
     stages: int
     piece_width: int
-    prefetch_ahead: int
     group_rows: int
 
 class Settings:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from torch import Tensor
 from stretto import _native
 
 Tensors = list[Tensor | None]
+Spec = tuple[Sequence[int], torch.dtype]  # The shape and dtype of an output.
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)
 
 # These are for the whole process, because autograd runs backward passes on threads of its own.
 settings = _native.Settings()
@@ -37,18 +40,22 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | int) 
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def empty_if(wanted: bool, like: Tensor | None) -> Tensor | None:
-    """Room for the gradient of `like`, if there is to be one."""
-    return empty(like.shape, like.dtype, like.device) if wanted and like is not None else None
+def like(tensor: Tensor | None, wanted: bool = True) -> Spec | None:
+    """The spec of a tensor's gradient, if there is to be one."""
+    return (tensor.shape, tensor.dtype) if wanted and tensor is not None else None
 
 
 def _scratch(size: int, device: int) -> Tensor:
     return empty((size,), torch.uint8, device)
 
 
-def _run(operation: str, program: str, flags: str, inputs: Tensors, outputs: Tensors, numbers: list[float]) -> None:
+def _allocate(inputs: Sequence[Any], specs: Sequence[Spec | None]) -> list[Any]:
+    device = inputs[0].device
+    return [None if spec is None else empty(spec[0], spec[1], device) for spec in specs]
+
+
+def fill(operation: str, inputs: list[Any], outputs: list[Any], numbers: list[float], program: str, flags: str) -> None:
     first = inputs[0]
-    assert first is not None
     if first.is_cuda:
         device = first.get_device()
         stream = torch._C._cuda_getCurrentRawStream(device)
@@ -60,35 +67,60 @@ def _run(operation: str, program: str, flags: str, inputs: Tensors, outputs: Ten
         dry_runs[-1].extend(reports)
 
 
-@torch.library.custom_op("stretto::run", mutates_args=("outputs",))
-def _run_as_operator(
+def _unpack_specs(ranks: list[int], sizes: list[int], dtypes: list[int]) -> list[Spec | None]:
+    remaining = iter(sizes)
+    return [
+        None if rank < 0 else ([next(remaining) for _ in range(rank)], _DTYPES[dtype])
+        for rank, dtype in zip(ranks, dtypes, strict=True)
+    ]
+
+
+# How torch.compile sees every operation. It allocates its own outputs, so nothing is mutated.
+@torch.library.custom_op("stretto::run", mutates_args=())
+def _operator(
     operation: str,
+    inputs: list[Tensor | None],
+    ranks: list[int],
+    sizes: list[int],
+    dtypes: list[int],
+    numbers: list[float],
     program: str,
     flags: str,
-    inputs: list[Tensor | None],
-    outputs: list[Tensor],
-    present: list[bool],
-    numbers: list[float],
-) -> None:
-    remaining = iter(outputs)
-    _run(operation, program, flags, inputs, [next(remaining) if there else None for there in present], numbers)
+) -> list[Tensor]:
+    outputs = _allocate(inputs, _unpack_specs(ranks, sizes, dtypes))
+    fill(operation, inputs, outputs, numbers, program, flags)
+    return [output for output in outputs if output is not None]
+
+
+@_operator.register_fake
+def _(operation: str, inputs: Tensors, ranks: list[int], sizes: list[int], dtypes: list[int], *_: Any) -> list[Tensor]:
+    return [output for output in _allocate(inputs, _unpack_specs(ranks, sizes, dtypes)) if output is not None]
 
 
 def run(
-    operation: str,
-    inputs: Tensors,
-    outputs: Tensors,
-    numbers: list[float],
-    program: str = "",
-    flags: str = "",
-) -> None:
-    """Runs an operation of python/binding/operations.cpp. Eager calls skip the dispatcher, which is slow."""
+    operation: str, inputs: list[Any], specs: Sequence[Spec | None], numbers: list[float], program: str = "", flags: str = ""
+) -> list[Any]:
+    """Runs an operation of python/binding/operations.cpp, and returns a tensor or None for each spec."""
+    if not torch.compiler.is_compiling():
+        # The dispatcher would cost more than all the rest of the call.
+        outputs = _allocate(inputs, specs)
+        fill(operation, inputs, outputs, numbers, program, flags)
+        return outputs
+    ranks = [-1 if spec is None else len(spec[0]) for spec in specs]
+    sizes = [size for spec in specs if spec is not None for size in spec[0]]
+    dtypes = [0 if spec is None else _DTYPES.index(spec[1]) for spec in specs]
+    given = iter(torch.ops.stretto.run(operation, inputs, ranks, sizes, dtypes, numbers, program, flags))
+    return [None if spec is None else next(given) for spec in specs]
+
+
+def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply`, made safe for a tensor that is passed twice, as x is when it is also the residual.
+
+    Under torch.compile, PyTorch 2.11 silently drops one of that tensor's gradients and later releases refuse it.
+    """
     if torch.compiler.is_compiling():
-        given = [output for output in outputs if output is not None]
-        present = [output is not None for output in outputs]
-        torch.ops.stretto.run(operation, program, flags, inputs, given, present, numbers)
-    else:
-        _run(operation, program, flags, inputs, outputs, numbers)
+        arguments = tuple([each.view_as(each) if isinstance(each, Tensor) else each for each in arguments])
+    return function.apply(*arguments)
 
 
 def refuse_double_backward(name: str) -> None:

@@ -26,6 +26,7 @@ struct Bound {
   bool repeats_rows = false;
   bool repeats_columns = false;
   Store store = Store::Overwrite;
+  bool owns_padding = false;
 };
 
 struct StageCall {

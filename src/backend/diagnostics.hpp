@@ -17,7 +17,6 @@ struct Tuning {
   int cluster = 0;
   int stages = 0;
   int piece_width = 0;
-  int prefetch_ahead = 0;  // -1 for none.
   int group_rows = 0;
 };
 

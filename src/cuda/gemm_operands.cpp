@@ -79,6 +79,12 @@ std::optional<std::string> layout_obstacle(const StageCall& call) {
   }
   for (const Bound& result : call.results) {
     if (auto obstacle = tile_obstacle(result, graph.head_size)) return obstacle;
+    // TMA clips a load at the last element, but a store only at the end of that element's 16 bytes.
+    const Matrix& matrix = result.matrix;
+    const int64_t written = round_up(matrix.columns, kAlignmentBytes / size_of(matrix.dtype));
+    if (written > (result.owns_padding ? std::max(matrix.row_stride, matrix.columns) : matrix.columns)) {
+      return text("the rows of a ", matrix, " result are not a multiple of 16 bytes");
+    }
   }
   return std::nullopt;
 }

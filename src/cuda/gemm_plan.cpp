@@ -20,7 +20,7 @@ namespace {
 
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kMaxStages = 8;
-// With fewer stages the mainloop stalls on memory; with more, the epilogue has better use for the space.
+// With fewer stages the mainloop stalls on memory. One more still pays; past that, deeper rings pay more.
 constexpr int kEnoughStages = 4;
 constexpr int kMaxSlots = 4;
 // A 128-byte swizzle repeats every 8 rows of a K-major tile, and spans 64 columns of an N-major one.
@@ -145,7 +145,7 @@ class Planner {
     };
 
     for (config.stages = tuning_.stages > 0 ? tuning_.stages : kMaxStages; config.stages >= 2; --config.stages) {
-      const bool can_spare_stage = config.stages > kEnoughStages && tuning_.stages == 0;
+      const bool can_spare_stage = config.stages > kEnoughStages + 1 && tuning_.stages == 0;
       config.input_slots = std::min(most_inputs, can_spare_stage ? 2 : 1);
       config.output_slots = std::min(most_outputs, 1);
       if (!fits()) continue;
@@ -153,8 +153,6 @@ class Planner {
         grow(config.input_slots, std::min(slots, most_inputs));
         grow(config.output_slots, std::min(slots, most_outputs));
       }
-      const int ahead = tuning_.prefetch_ahead != 0 ? tuning_.prefetch_ahead : (config.ping_pong ? 0 : 8);
-      config.prefetch_ahead = most_inputs > 0 && config.input_slots < steps ? std::max(ahead, 0) : 0;
       return true;
     }
     return false;
@@ -189,8 +187,7 @@ KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
                ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster, ", .stages = ", config.stages,
                ",\n      .piece_width = ", config.piece_width, ", .input_slots = ", config.input_slots,
                ", .input_slot_bytes = ", config.input_slot_bytes, ", .output_slots = ", config.output_slots,
-               ",\n      .output_slot_bytes = ", config.output_slot_bytes, ", .column_values = ", config.column_values,
-               ", .prefetch_ahead = ", config.prefetch_ahead, "}"),
+               ",\n      .output_slot_bytes = ", config.output_slot_bytes, ", .column_values = ", config.column_values, "}"),
       .entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kGemmThreads, 1) ", name, "(\n",
                           "    const __grid_constant__ Layout<Program>::Maps maps,\n",
                           "    const __grid_constant__ Bindings<Program> bindings,\n",
@@ -215,7 +212,7 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
 
 void GemmProblem::add_to(std::string& key) const {
   add_to_key(key, dtype, a_k_major, b_k_major, terms, segments, segment_alignment, columns, depth_class, tuning.tile_width,
-             tuning.ping_pong, tuning.cluster, tuning.stages, tuning.piece_width, tuning.prefetch_ahead);
+             tuning.ping_pong, tuning.cluster, tuning.stages, tuning.piece_width);
 }
 
 GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {

@@ -10,15 +10,15 @@ namespace stretto::detail {
 
 /// T tokens of width H, and an MLP of width I. GEMMs run in the weights' dtype.
 struct AfterAttention {
+  Matrix w_gate;
+  Matrix w_up;
   Matrix attention;  // T x the heads' width
   Matrix w_out;
-  std::optional<Matrix> b_out;
   Matrix gain;
-  Matrix w_gate;
-  std::optional<Matrix> b_gate;
-  Matrix w_up;
-  std::optional<Matrix> b_up;
   Matrix w_down;
+  std::optional<Matrix> b_out;
+  std::optional<Matrix> b_gate;
+  std::optional<Matrix> b_up;
   std::optional<Matrix> b_down;
   float eps;
 
@@ -36,14 +36,14 @@ struct AfterAttentionGradients {
 
   /// Computed, unless absent.
   Matrix residual;
+  std::optional<Matrix> w_gate_up;  // 2I x H
   std::optional<Matrix> attention;
   std::optional<Matrix> w_out;
-  std::optional<Matrix> b_out;
   std::optional<Matrix> gain;
-  std::optional<Matrix> w_gate_up;  // 2I x H
+  std::optional<Matrix> w_down;
+  std::optional<Matrix> b_out;
   std::optional<Matrix> b_gate;
   std::optional<Matrix> b_up;
-  std::optional<Matrix> w_down;
   std::optional<Matrix> b_down;
 };
 

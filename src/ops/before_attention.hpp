@@ -34,8 +34,8 @@ struct BeforeAttentionGradients {
   /// Computed, unless absent.
   std::optional<Matrix> x;
   std::optional<Matrix> gain;
-  std::optional<Matrix> weights;  // N x H
   std::optional<Matrix> bias;
+  std::optional<Matrix> weights;  // N x H
 };
 
 void before_attention_backward(const Context& context, const BeforeAttention& half, const BeforeAttentionGradients& d);

@@ -111,7 +111,7 @@ class Loss {
       engine_.run(programs_.logit_gradients, product(chunk.x, {problem_.weight}),
                   {problem_.bias, chunk.target, chunk.shift, chunk.of(factor),
                    options_.label_smoothing != 0 ? Operand(chunk.of(uniform)) : std::nullopt, chunk.of(at_target), cap_},
-                  {dz, {std::optional<Matrix>(d_bias), chunk.store()}});
+                  {Result::padded(dz), {std::optional<Matrix>(d_bias), chunk.store()}});
       if (gradients.x) engine_.matmul(dz, problem_.weight.transposed(), chunk.of(*gradients.x));
       if (d_weight) engine_.matmul(dz.transposed(), chunk.x.transposed(), *d_weight, chunk.store());
     });
@@ -153,11 +153,11 @@ class Loss {
     const Buffer rows_to_redo = engine_.allocate(DType::Int32, 1, 1);
     Product logits = product(chunk.x, {problem_.weight});
     engine_.run(programs_.exponentials, logits, {problem_.bias, chunk.target, first_shift, cap_},
-                {exponentials, chunk.others, mean_logit, chunk.shift, rows_to_redo});
+                {Result::padded(exponentials), chunk.others, mean_logit, chunk.shift, rows_to_redo});
     logits.row_count = rows_to_redo;
     // Nothing reads the shift that this writes, but asking for it means the same GEMM kernel serves twice.
     engine_.run(programs_.exponentials, logits, {problem_.bias, chunk.target, chunk.shift, cap_},
-                {exponentials, chunk.others, mean_logit, first_shift, std::nullopt});
+                {Result::padded(exponentials), chunk.others, mean_logit, first_shift, std::nullopt});
   }
 
   void find_early_gradients(const Tokens& chunk, const Matrix& exponentials, const LossGradients& early) {

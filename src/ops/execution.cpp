@@ -88,13 +88,13 @@ Bound Execution::bind_operand(Slot slot) const {
 Bound Execution::bind_result(Slot slot, Domain domain, Extent extent) {
   if (slot.kind == Slot::Kind::Result) {
     const Result& result = arguments_.results[slot.index];
-    return {.matrix = *result.matrix, .indices = indices_of(result.indices), .store = result.store};
+    return {.matrix = *result.matrix, .indices = indices_of(result.indices), .store = result.store, .owns_padding = result.owns_padding};
   }
   const bool per_row = domain == Domain::Whole || domain == Domain::RowPartials;
   const bool per_column = extent == Extent::Tile || domain == Domain::ColumnPartials;
   temporaries_[slot.index] =
       backend_.allocate(DType::Float32, per_row ? arguments_.shape.rows : 1, per_column ? arguments_.shape.columns : 1);
-  return {temporaries_[slot.index]};
+  return {.matrix = temporaries_[slot.index], .owns_padding = true};
 }
 
 }  // namespace stretto::detail

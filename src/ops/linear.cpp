@@ -4,6 +4,7 @@
 
 #include "ops/engine.hpp"
 #include "program/program_state.hpp"
+#include "stretto/linear.hpp"
 #include "support/arithmetic.hpp"
 
 namespace stretto::detail {
@@ -72,6 +73,19 @@ void multiply_back(Engine& engine, const Linear& linear, const std::vector<Buffe
 }
 
 }  // namespace
+
+Values declare_parameters(int accumulators, const std::vector<Operand>& operands) {
+  Values parameters;
+  for (int i = 0; i < accumulators; ++i) parameters.push_back(declare_accumulator());
+  for (const Operand& operand : operands) {
+    // Any size but 1 claims the axis, so that a wrong one is refused rather than broadcast.
+    const Matrix matrix = operand.matrix.value_or(Matrix{.rows = 1, .columns = 1});
+    const bool rows = matrix.rows != 1 || operand.indices;
+    const bool columns = matrix.columns != 1;
+    parameters.push_back(declare_operand((rows ? Extent::PerRow : Extent::Number) | (columns ? Extent::PerColumn : Extent::Number)));
+  }
+  return parameters;
+}
 
 void linear_forward(const Context& context, const Linear& linear, const std::vector<Matrix>& results,
                     const OptionalMatrices& saved_accumulators) {

@@ -25,6 +25,9 @@ Function = Callable[..., Any]
 # Exponents for which src/program/value.cpp has something cheaper than pow.
 _CHEAP_POWERS = (1, 2, 3, 4, 0.5, -0.5, -1, -2)
 
+# PyTorch's releases differ on this.
+_RMS_NORM_RULE = AUTOCAST_FP32 if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA") else FLOAT
+
 
 def _unary(name: str, rule: int) -> Function:
     return lambda input: record(name, (input,), rule)
@@ -129,13 +132,13 @@ def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     return record("softplus", (input, beta, threshold), AUTOCAST_FP32)
 
 
-def _normalise(name: str, input: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+def _normalise(name: str, rule: int, input: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
     if tuple(shape) != tuple(input.shape[-1:]):
         raise unsupported(
             f"`{name}` over {list(shape)} of shape {list(input.shape)} cannot run in an epilogue.",
             "Normalise over the last dimension alone.",
         )
-    result = reductions.along(name, AUTOCAST_FP32, input, -1, eps)
+    result = reductions.along(name, rule, input, -1, eps)
     if weight is not None:
         result = record("mul", (result, weight), dtype=result.dtype)
     return result if bias is None else record("add", (result, bias), dtype=result.dtype)
@@ -143,11 +146,11 @@ def _normalise(name: str, input: Any, shape: Sequence[int], weight: Any, bias: A
 
 def rms_norm(input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Any:
     # PyTorch's default is the epsilon of the dtype that it computes in.
-    return _normalise("rms_norm", input, normalized_shape, weight, None, 2.0**-23 if eps is None else eps)
+    return _normalise("rms_norm", _RMS_NORM_RULE, input, normalized_shape, weight, None, 2.0**-23 if eps is None else eps)
 
 
 def layer_norm(input: Any, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    return _normalise("layer_norm", input, normalized_shape, weight, bias, eps)
+    return _normalise("layer_norm", AUTOCAST_FP32, input, normalized_shape, weight, bias, eps)
 
 
 def to(input: Any, dtype: Any) -> Any:

@@ -1,0 +1,51 @@
+# Every target sets up what it needs in .venv. It takes Python 3.11 or later and a C++20 compiler.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE := CMakeLists.txt $(shell find cmake include kernels src python/binding -type f -not -name '*.pyc')
+CPP = $(shell find examples include kernels src python/binding -name '*.[ch]pp' -o -name '*.cuh')
+BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+
+.PHONY: install demo test bench lint format clean
+
+install: $(VENV)/.built
+
+demo: install
+	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+bench: install
+	$(BIN)/python -m bench $(ARGS)
+
+# Needs clang-format and clang-tidy from the system.
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	clang-format --dry-run --Werror $(CPP)
+	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 4 clang-tidy --quiet -p build/python
+
+format: install
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	clang-format -i $(CPP)
+
+clean:
+	rm -rf $(VENV) build
+
+# PyTorch comes first, because it pins the NVIDIA packages that the build takes its headers from.
+$(VENV)/.tools: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c '$(BUILD_REQUIRES)' > $(VENV)/build-requirements.txt
+	$(BIN)/pip install --quiet "torch>=2.11" cmake ninja -r $(VENV)/build-requirements.txt
+	touch $@
+
+# Without build isolation the build folder stays valid, so a change recompiles only what it touches.
+$(VENV)/.built: $(VENV)/.tools $(NATIVE)
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build/python \
+		--config-settings=cmake.define.STRETTO_WERROR=$(if $(CI),ON,OFF) --editable ".[test,lint]"
+	touch $@

@@ -1,0 +1,64 @@
+// Stands for the memory and the stream that a program has already: on the GPU if there is one.
+#pragma once
+
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+#include <stretto/stretto.hpp>
+
+#ifdef WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+class Memory {
+ public:
+  Memory() {
+#ifdef WITH_CUDA
+    cudaStream_t stream = nullptr;
+    if (cudaStreamCreate(&stream) == cudaSuccess) context_ = {.device = stretto::Device::Cuda, .stream = stream};
+#endif
+  }
+
+  [[nodiscard]] const stretto::Context& context() const { return context_; }
+  [[nodiscard]] bool on_gpu() const { return context_.device == stretto::Device::Cuda; }
+
+  template <class Element>
+  stretto::Matrix upload(const std::vector<Element>& values, stretto::DType dtype, int64_t rows) {
+    const size_t bytes = values.size() * sizeof(Element);
+    void* data = blocks_.emplace_back(allocate(bytes)).get();
+    copy(data, values.data(), bytes);
+    return stretto::Matrix::row_major(data, dtype, rows, static_cast<int64_t>(values.size()) / rows);
+  }
+
+  [[nodiscard]] std::vector<float> download(const stretto::Matrix& matrix) const {
+    std::vector<float> values(matrix.rows * matrix.columns);
+    copy(values.data(), matrix.data, values.size() * sizeof(float));
+    return values;
+  }
+
+ private:
+  [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes) const {
+#ifdef WITH_CUDA
+    if (void* data = nullptr; on_gpu()) {
+      if (cudaMalloc(&data, bytes) != cudaSuccess) throw std::bad_alloc();
+      return {data, cudaFree};
+    }
+#endif
+    return {std::malloc(bytes), std::free};
+  }
+
+  void copy(void* to, const void* from, size_t bytes) const {
+#ifdef WITH_CUDA
+    if (on_gpu()) {
+      if (cudaMemcpy(to, from, bytes, cudaMemcpyDefault) != cudaSuccess) throw std::runtime_error("a copy failed");
+      return;
+    }
+#endif
+    std::memcpy(to, from, bytes);
+  }
+
+  stretto::Context context_;
+  std::vector<std::shared_ptr<void>> blocks_;
+};

@@ -1,0 +1,88 @@
+"""The kernel cache, shared between threads and processes and in bad repair. No GPU is needed."""
+
+import os
+import stat
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stretto import _native
+
+SOURCE = 'extern "C" __global__ void fill(float* out) { out[0] = 1; }'
+# Loads the extension alone, because importing PyTorch in each process would be most of this file's time.
+SCRIPT = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
+native = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(native)
+for folder in sys.argv[4:]:
+    native.add_library_folder(folder)
+assert "Used" in native.compile(sys.argv[2], int(sys.argv[3]))
+print(*native.compile_counts())
+"""
+COMPILED, FROM_DISK = "1 0", "0 1"
+
+
+def compile_in_new_process(cache, source=SOURCE, architecture=90, **environment):
+    folders = [os.path.join(entry, "nvidia/cu13/lib") for entry in sys.path]
+    command = [sys.executable, "-c", SCRIPT, _native.__file__, source, str(architecture), *folders]
+    environment = {**os.environ, "STRETTO_DEBUG": "0", "STRETTO_CACHE_DIR": str(cache), **environment}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def test_the_key_covers_source_architecture_options_headers_and_compiler(tmp_path):
+    cache = tmp_path / "new" / "cache"
+    assert [compile_in_new_process(cache) for _ in range(2)] == [COMPILED, FROM_DISK]
+    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+    (entry,) = cache.iterdir()
+    assert b"nvrtc 1" in entry.read_bytes() and b"\nheaders " in entry.read_bytes()
+    assert compile_in_new_process(cache, SOURCE.replace("= 1", "= 2")) == COMPILED
+    assert compile_in_new_process(cache, architecture=80) == COMPILED
+    assert compile_in_new_process(cache, STRETTO_DEBUG="1") == COMPILED
+
+
+def test_eight_processes_start_on_an_empty_cache(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        assert COMPILED in list(pool.map(compile_in_new_process, [tmp_path] * 8))
+    assert len(list(tmp_path.iterdir())) == 1
+    assert compile_in_new_process(tmp_path) == FROM_DISK
+
+
+def test_threads_compile_a_kernel_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRETTO_CACHE_DIR", str(tmp_path))
+    source, (compiled, from_disk) = f"{SOURCE} // {uuid.uuid4()}", _native.compile_counts()
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(_native.compile, [source] * 8, [90] * 8))) == 1
+    assert _native.compile_counts() == (compiled + 1, from_disk)
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "truncated": lambda data: data[: len(data) // 2],
+    "one bit": lambda data: data[:-100] + bytes([data[-100] ^ 1]) + data[-99:],
+    "other headers": lambda data: data.replace(b"\nheaders ", b"\nheaders 0"),
+    "nonsense": lambda data: b"1 99999999999999999999\n" + data,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_bad_entry_is_rebuilt(tmp_path, damage):
+    compile_in_new_process(tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
+    assert [compile_in_new_process(tmp_path) for _ in range(2)] == [COMPILED, FROM_DISK]
+
+
+def test_an_unusable_folder_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    for folder in (tmp_path / "file", tmp_path / "file" / "below", "/proc/stretto"):
+        assert [compile_in_new_process(folder) for _ in range(2)] == [COMPILED, COMPILED]
+
+
+def test_a_compiler_error_is_an_exception_every_time():
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"(?s)could not compile.*nonsense"):
+            _native.compile("nonsense", 90)

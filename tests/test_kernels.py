@@ -1,0 +1,131 @@
+"""Every built-in kernel compiles for sm_90a, and calls split into the kernels they should. No GPU is needed."""
+
+import pytest
+import torch
+from accuracy import TILES, tuning
+from epilogue_cases import CASES, arguments_for
+
+import stretto
+from stretto._inspect import compile_all
+from stretto._norm import rms_norm
+
+BF16 = torch.bfloat16
+
+
+def meta(*shape, dtype=BF16, grad=True):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def llama_1b_layer(dtype, bias):
+    def tensor(*shape):
+        return meta(*shape, dtype=dtype)
+
+    def biases(*widths):
+        return [tensor(width) if bias else None for width in widths]
+
+    table, x, gain = meta(1, 2001, 64, dtype=dtype, grad=False), tensor(8, 2001, 2048), tensor(2048)
+    projections = [tensor(rows, 2048) for rows in (2048, 512, 512)]
+    q, _, _, residual = stretto.before_attention(x, gain, *projections, table, table, biases=biases(2048, 512, 512))
+    mlp = [tensor(8192, 2048), tensor(8192, 2048), tensor(2048, 8192)]
+    y = stretto.after_attention(q.flatten(2), residual, projections[0], gain, *mlp, biases=biases(2048, 8192, 8192, 2048))
+    return rms_norm(y, gain, 1e-5)
+
+
+def compiled(found):
+    kernels = found.forward + found.backward
+    compile_all(kernels)
+    for kernel in kernels:
+        assert not kernel.obstacle, kernel
+        assert kernel.kind == "library" or "for 'sm_90a'" in kernel.compiler_log
+        assert "serialized" not in kernel.compiler_log, f"{kernel.name} would wait for each wgmma"
+        assert "warning" not in kernel.compiler_log, kernel.compiler_log
+    return kernels
+
+
+def gemm_names(kernels):
+    return [kernel.name.removeprefix("stretto_gemm_") for kernel in kernels if kernel.kind == "gemm"]
+
+
+@pytest.mark.parametrize("variant", ["bf16", "fp16 with biases", "autocast"])
+def test_the_layer(variant, monkeypatch):
+    dtype = {"bf16": BF16, "fp16 with biases": torch.float16, "autocast": torch.float32}[variant]
+    if variant == "autocast":
+        # torch.autocast("cuda") turns itself off where there is no GPU.
+        monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind: True)
+        monkeypatch.setattr(torch, "get_autocast_dtype", lambda kind: BF16)
+    kernels = compiled(stretto.kernels(llama_1b_layer, dtype, "biases" in variant))
+    forward = ["qkv_rope", "out_residual_norm", "gate_up_swiglu", "down_residual"]
+    assert gemm_names(kernels) == [*forward, "swiglu_backward", "norm_backward", "norm_backward"]
+    if variant == "bf16":
+        assert max(kernel.spill_bytes for kernel in kernels) <= 64
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "last"),
+    [
+        (BF16, {}, "loss_dx"),
+        (BF16, {"softcap": 30.0, "bias": meta(50257)}, "loss_dx"),
+        (torch.float16, {"label_smoothing": 0.1, "z_loss": 1e-4, "reduction": "none"}, "loss_logit_gradients"),
+    ],
+)
+def test_the_loss(dtype, options, last):
+    inputs = meta(4000, 2048, dtype=dtype), meta(50257, 2048, dtype=dtype), meta(4000, dtype=torch.long, grad=False)
+    kernels = compiled(stretto.kernels(stretto.linear_cross_entropy, *inputs, **options))
+    assert gemm_names(kernels) == ["loss_exponentials", "loss_exponentials", last]
+
+
+def kernels_of(name, n=768, dtype=BF16, **options):
+    x, weights, *operands = arguments_for(CASES[name], (2, 64), n, 64, dtype, "meta")
+    return stretto.kernels(stretto.linear, x, weights, CASES[name], *operands, **options)
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_every_tile(tile):
+    with tuning(**TILES[tile]):
+        gemm = compiled(kernels_of("residual_norm"))[0]
+    assert f"128x{tile.removesuffix('-alone').replace('-', ' ', 1)}" in gemm.configuration
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("swiglu", ["gemm"]),
+        ("qk_norm_rope", ["gemm"]),
+        ("residual_norm", ["gemm", "map"]),
+        ("normalised", ["gemm", "map"]),
+        ("softmax", ["gemm", "map"]),
+        ("layer_norm", ["gemm", "map"]),
+        ("cross_entropy", ["gemm", "map"]),
+    ],
+)
+def test_fewest_kernels(name, kinds):
+    assert [kernel.kind for kernel in kernels_of(name).forward] == kinds
+
+
+@pytest.mark.parametrize("name", ["powers", "logs", "waves", "masks", "batch_norm", "head_extremes", "qk_norm_rope"])
+def test_the_vocabulary_compiles(name):
+    found = kernels_of(name)
+    assert all(kernel.registers > 0 for kernel in found.forward + found.backward if kernel.kind != "library")
+
+
+def test_mlp_backward_is_the_epilogue_of_a_gemm():
+    found = stretto.kernels(stretto.mlp, meta(64, 64), (meta(256, 64), meta(256, 64)), CASES["swiglu"], meta(64, 256))
+    assert found.backward[0].name == "stretto_gemm_epilogue_backward"
+    assert "map" not in [kernel.kind for kernel in found.forward + found.backward]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"architecture": 80}, "sm_80, not Hopper"), ({"architecture": 75}, "sm_75"), ({"dtype": torch.float32}, "float32"), ({"n": 101}, "16-byte")],
+)
+def test_the_general_path_compiles_and_says_why(options, reason):
+    found = kernels_of("residual_norm", **options)
+    assert [kernel.kind for kernel in found.forward] == ["library", "map"]
+    assert reason in str(found)
+    assert "registers, 0 bytes spilled" in str(found)
+
+
+def test_the_general_path_can_be_forced():
+    with stretto.general_path():
+        assert "forced" in kernels_of("swiglu").forward[1].obstacle
+    assert kernels_of("swiglu").forward[0].kind == "gemm"
