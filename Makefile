@@ -27,7 +27,7 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CPP)
-	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 4 clang-tidy --quiet -p build/python
+	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 4 clang-tidy --quiet -p build/python --extra-arg=-Wno-ignored-optimization-argument
 
 format: install
 	$(BIN)/ruff check --fix-only

@@ -14,13 +14,17 @@ SECTIONS = ("step", "mlp", "latency")
 
 def table(rows: list[dict[str, Any]]) -> str:
     lines = [list(rows[0]), ["---"] * len(rows[0])]
-    lines += [[f"{value:.4g}" if isinstance(value, float) else value for value in row.values()] for row in rows]
+    lines += [
+        [f"{value:.4g}" if isinstance(value, float) else value for value in row.values()] for row in rows
+    ]
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="SECTION[:WORKLOAD]", help=f"of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument(
+        "names", nargs="*", metavar="SECTION[:WORKLOAD]", help=f"of {', '.join(SECTIONS)}; all by default"
+    )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
 

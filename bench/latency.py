@@ -1,4 +1,4 @@
-"""What a call of `stretto.linear` costs the host: the first, the first with a warm disk cache, and a warm one."""
+"""What a call of `stretto.linear` costs the host: the first, with and without a disk cache, and later."""
 
 import concurrent.futures
 import multiprocessing

@@ -1,4 +1,4 @@
-"""One forward and backward pass of a whole model, against torch.compile on each layer and on head plus loss."""
+"""A whole model's forward and backward pass, against torch.compile on each layer and head plus loss."""
 
 import copy
 from collections.abc import Callable
@@ -19,7 +19,9 @@ Loss = Callable[[Tensor], Tensor]
 def build(name: str) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(LlamaConfig(**LLAMAS[name], use_cache=False), dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(
+            LlamaConfig(**LLAMAS[name], use_cache=False), dtype=torch.bfloat16
+        )
 
 
 def own_loss(model: Any) -> Loss:
@@ -62,7 +64,10 @@ def measure(name: str) -> dict[str, Any]:
     }
     # Two bf16 runs differ by a few percent in their gradients. The tests compare with fp64.
     pairs = zip(steps["stretto"](), steps["compiled"](), strict=True)
-    errors = [require_close(f"{name}: loss or gradient {i}", *pair, 0.1 if i else 1e-3) for i, pair in enumerate(pairs)]
+    errors = [
+        require_close(f"{name}: loss or gradient {i}", *pair, 0.1 if i else 1e-3)
+        for i, pair in enumerate(pairs)
+    ]
     del pairs
 
     times = race({**steps, "compiled again": steps["compiled"]}, rounds=5)

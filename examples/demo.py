@@ -50,23 +50,32 @@ class Run:
 
 
 def read_text(path: Path) -> str:
-    marks = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+    marks = {
+        codecs.BOM_UTF32_LE: "utf-32",
+        codecs.BOM_UTF32_BE: "utf-32",
+        codecs.BOM_UTF16_LE: "utf-16",
+        codecs.BOM_UTF16_BE: "utf-16",
+    }
     try:
         data = path.read_bytes()
         text = data.decode(next((name for mark, name in marks.items() if data.startswith(mark)), "utf-8-sig"))
     except OSError as error:
         sys.exit(f"--text {path} cannot be read: {error.strerror}.")
     except UnicodeDecodeError as error:
-        sys.exit(f"--text {path} is not in the {error.encoding} encoding: see byte {error.start}. Save it as UTF-8.")
+        sys.exit(f"--text {path} is not {error.encoding} text: see byte {error.start}. Save it as UTF-8.")
     if "\0" in text:
-        sys.exit(f"--text {path} holds NUL bytes, so it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+        sys.exit(
+            f"--text {path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8."
+        )
     return re.sub(r"\r\n?", "\n", text)
 
 
 def built_in_text(with_code: bool) -> str:
-    """Python's language reference, which comes with Python, and for a large model its library's source too."""
+    """The language reference that comes with Python, and for a large model its library's source too."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")) if with_code else []
-    return "\n".join([*topics.values(), *(file.read_text(encoding="utf-8", errors="replace") for file in files)])
+    return "\n".join(
+        [*topics.values(), *(file.read_text(encoding="utf-8", errors="replace") for file in files)]
+    )
 
 
 def make_batches(text: str, size: Size, steps: int) -> tuple[Tensor, Tensor]:
@@ -74,15 +83,23 @@ def make_batches(text: str, size: Size, steps: int) -> tuple[Tensor, Tensor]:
     tokenizer = ByteLevelBPETokenizer()
     lines = text.splitlines(keepends=True)
     tokenizer.train_from_iterator(lines, vocab_size=size.vocabulary, show_progress=False)
-    tokens = torch.tensor([token for line in tokenizer.encode_batch(lines) for token in line.ids], dtype=torch.long)
+    tokens = torch.tensor(
+        [token for line in tokenizer.encode_batch(lines) for token in line.ids], dtype=torch.long
+    )
     count = len(tokens) // size.length
     if count < 2:
-        sys.exit(f"The text has {len(tokens)} tokens, but the demo needs at least {2 * size.length}. Give it a longer file.")
+        sys.exit(
+            f"The text has {len(tokens)} tokens, but the demo needs {2 * size.length}. Give it a longer file."
+        )
     generator = torch.Generator().manual_seed(0)
-    passages = tokens[: count * size.length].view(count, size.length)[torch.randperm(count, generator=generator)]
+    passages = tokens[: count * size.length].view(count, size.length)[
+        torch.randperm(count, generator=generator)
+    ]
     split = min(HELD_OUT_BATCHES * size.batch, math.ceil(count / 10))
     chosen = torch.randint(split, count, (steps, size.batch), generator=generator)
-    return passages[chosen], passages[torch.arange(HELD_OUT_BATCHES * size.batch).view(-1, size.batch) % split]
+    return passages[chosen], passages[
+        torch.arange(HELD_OUT_BATCHES * size.batch).view(-1, size.batch) % split
+    ]
 
 
 def build_model(size: Size, device: str) -> LlamaForCausalLM:
@@ -131,7 +148,9 @@ def train(name: str, size: Size, batches: Tensor, held_out: Tensor) -> Run:
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=size.learning_rate, betas=(0.9, 0.95), fused=True)
     steps = len(batches)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(5 * (step + 1) / steps, 1.25 * (1 - step / steps), 1))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min(5 * (step + 1) / steps, 1.25 * (1 - step / steps), 1)
+    )
     losses, seconds = [], []
     for batch in (progress := tqdm(batches, desc=f"{name:7}", unit="step")):
         start = time.perf_counter()
@@ -155,11 +174,14 @@ def train(name: str, size: Size, batches: Tensor, held_out: Tensor) -> Run:
 def report(runs: dict[str, Run], plot: Path) -> None:
     print(f"\n{'':8}{'last loss':>12}{'held-out loss':>16}{'tokens/s':>12}{'peak GiB':>12}")
     for name, run in runs.items():
-        print(f"{name:8}{run.losses[-1]:12.4f}{run.held_out_loss:16.4f}{run.tokens_per_second:12,.0f}{run.peak_gib:12.2f}")
+        print(
+            f"{name:8}{run.losses[-1]:12.4f}{run.held_out_loss:16.4f}{run.tokens_per_second:12,.0f}{run.peak_gib:12.2f}"
+        )
     stock, ours = runs["stock"], runs["stretto"]
     print(
-        f"Stretto's last loss differs by {ours.losses[-1] / stock.losses[-1] - 1:+.2%} and its held-out loss by "
-        f"{ours.held_out_loss / stock.held_out_loss - 1:+.2%}, at {ours.tokens_per_second / stock.tokens_per_second:.2f} times the speed."
+        f"Stretto's last loss differs by {ours.losses[-1] / stock.losses[-1] - 1:+.2%} "
+        f"and its held-out loss by {ours.held_out_loss / stock.held_out_loss - 1:+.2%}, "
+        f"at {ours.tokens_per_second / stock.tokens_per_second:.2f} times the speed."
     )
 
     figure = Figure(figsize=(7, 4), layout="constrained")
@@ -174,21 +196,25 @@ def report(runs: dict[str, Run], plot: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, help="a text file to train on; by default Python's own documentation")
+    parser.add_argument(
+        "--text", type=Path, help="a text file to train on; by default Python's own documentation"
+    )
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--plot", type=Path, default=Path("demo.png"))
     arguments = parser.parse_args()
     if arguments.steps <= UNTIMED_STEPS:
         parser.error(f"--steps is {arguments.steps}, but must be more than {UNTIMED_STEPS}")
     if not arguments.plot.parent.is_dir() or arguments.plot.suffix not in (".png", ".svg", ".pdf"):
-        parser.error(f"--plot is {arguments.plot}, but must be a .png, .svg or .pdf file in a folder that exists")
+        parser.error(
+            f"--plot is {arguments.plot}, but must be a .png, .svg or .pdf file in a folder that exists"
+        )
 
     if torch.cuda.is_available():
         device, size = "cuda", LARGE_GPU if torch.cuda.mem_get_info()[0] > 36 * 2**30 else SMALL_GPU
         print(f"On {torch.cuda.get_device_name()}: {size}")
     else:
         device, size = "cpu", CPU
-        print(f"There is no GPU, so the model is tiny and the CPU back end checks the maths, not the speed: {size}")
+        print(f"No GPU, so a tiny model checks the maths on the CPU back end, not the speed: {size}")
     text = built_in_text(with_code=device == "cuda") if arguments.text is None else read_text(arguments.text)
     batches, held_out = (each.to(device) for each in make_batches(text, size, arguments.steps))
     report({name: train(name, size, batches, held_out) for name in ("stock", "stretto")}, arguments.plot)

@@ -115,13 +115,22 @@ def largest_error(epilogue: Callable[..., Any], device: str) -> float:
         return epilogue(*[x @ weight.T for weight in rest[:count]], *rest[count:])
 
     def results_and_gradients(function: Callable[..., Any], dtype: torch.dtype) -> list[Tensor]:
-        given = [each.to(dtype).detach().requires_grad_() if each.is_floating_point() else each for each in inputs]
+        given = [
+            each.to(dtype).detach().requires_grad_() if each.is_floating_point() else each for each in inputs
+        ]
         returned = function(*given)
         results = list(returned) if isinstance(returned, tuple) else [returned]
-        upstream = [torch.arange(each.numel(), device=device).cos().bfloat16().view(each.shape).to(each) for each in results]
-        return results + list(torch.autograd.grad(results, [each for each in given if each.requires_grad], upstream))
+        upstream = [
+            torch.arange(each.numel(), device=device).cos().bfloat16().view(each.shape).to(each)
+            for each in results
+        ]
+        return results + list(
+            torch.autograd.grad(results, [each for each in given if each.requires_grad], upstream)
+        )
 
-    pairs = zip(results_and_gradients(fused, torch.bfloat16), results_and_gradients(plain, torch.float64), strict=True)
+    pairs = zip(
+        results_and_gradients(fused, torch.bfloat16), results_and_gradients(plain, torch.float64), strict=True
+    )
     return max(((found - exact).norm() / exact.norm()).item() for found, exact in pairs)
 
 

@@ -103,17 +103,17 @@ struct GemmConfig {
   bool b_k_major;
   int terms;
   int segments;
-  int tile_width;   // Columns of the B tile, all accumulators together.
-  int box_width;    // Columns of B that one TMA instruction loads. A box lies within one segment.
-  bool ping_pong;   // The consumer groups take turns at whole tiles instead of halving each.
-  int cluster;      // Blocks along M that share a B tile.
+  int tile_width;  // Columns of the B tile, all accumulators together.
+  int box_width;   // Columns of B that one TMA instruction loads. A box lies within one segment.
+  bool ping_pong;  // The consumer groups take turns at whole tiles instead of halving each.
+  int cluster;     // Blocks along M that share a B tile.
   int stages;
   int piece_width;  // The epilogue moves 16 rows by this many columns at a time.
   int input_slots;
   int input_slot_bytes;
   int output_slots;
   int output_slot_bytes;
-  int column_values;   // Per-column operands times the tile's columns.
+  int column_values;  // Per-column operands times the tile's columns.
 
   // Shared memory holds the stages, each warp's two rings, the per-column values and the barriers.
   [[nodiscard]] constexpr int stage_bytes() const { return (kTileRows + tile_width) * kSwizzleBytes; }
@@ -121,7 +121,9 @@ struct GemmConfig {
     return input_slots * input_slot_bytes + output_slots * output_slot_bytes;
   }
   [[nodiscard]] constexpr int rings_offset() const { return stages * stage_bytes(); }
-  [[nodiscard]] constexpr int columns_offset() const { return rings_offset() + kConsumerWarps * warp_bytes(); }
+  [[nodiscard]] constexpr int columns_offset() const {
+    return rings_offset() + kConsumerWarps * warp_bytes();
+  }
   [[nodiscard]] constexpr int barriers_offset() const {
     return columns_offset() + kConsumerGroups * column_values * size_of(DType::Float32);
   }

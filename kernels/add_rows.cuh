@@ -14,14 +14,16 @@ STRETTO_DEVICE void add_rows(const abi::Binding& rows, const abi::Binding& out) 
   constexpr int kPerLane = abi::kAddRowsColumns / abi::kMapThreads;
   const int own = static_cast<int>(blockIdx.x);
   const int lane = static_cast<int>(threadIdx.x % abi::kWarpLanes);
-  const int first_column = static_cast<int>(blockIdx.y * abi::kAddRowsColumns + (threadIdx.x - lane) * kPerLane);
+  const int first_column =
+      static_cast<int>(blockIdx.y * abi::kAddRowsColumns + (threadIdx.x - lane) * kPerLane);
   const long long index = rows.indices[own];
   if (index < 0 || index >= out.rows || first_column >= rows.columns) return;
 
   float totals[kPerLane] = {};
 #pragma unroll 4
   for (int first = 0; first < rows.rows; first += abi::kWarpLanes) {
-    unsigned matches = __ballot_sync(kAllLanes, first + lane < rows.rows && rows.indices[first + lane] == index);
+    unsigned matches =
+        __ballot_sync(kAllLanes, first + lane < rows.rows && rows.indices[first + lane] == index);
     for (; matches != 0; matches &= matches - 1) {
       const int row = first + __ffs(static_cast<int>(matches)) - 1;
       if (row < own) return;

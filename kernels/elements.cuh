@@ -35,7 +35,7 @@ struct ElementOf<DType::Bool> {
 
 /// Adjacent elements that move in as few instructions as their size allows.
 template <DType kDType, int kCount>
-struct alignas(kCount * size_of(kDType) < 16 ? kCount * size_of(kDType) : 16) Elements {
+struct alignas(kCount* size_of(kDType) < 16 ? kCount * size_of(kDType) : 16) Elements {
   typename ElementOf<kDType>::Type at[kCount];
 };
 

@@ -32,20 +32,32 @@ def assert_as_accurate(ours, eager, exact, dtype, name="result"):
     ):
         error, allowed = size(ours - exact), size(eager - exact)
         bound = max(1.25 * allowed, floor * rounding * size(exact))
-        assert error <= bound, f"{name} by {measure}: {error:.3g} against PyTorch's {allowed:.3g}, of {size(exact):.3g}"
+        assert error <= bound, (
+            f"{name} by {measure}: {error:.3g} against PyTorch's {allowed:.3g}, of {size(exact):.3g}"
+        )
 
 
 def _evaluate(function, arguments, upstream):
     """The results, then the gradient of every tensor argument that asks for one."""
     arguments = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), arguments)
     results = tree_leaves(function(*arguments))
-    leaves = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor) and each.requires_grad]
+    leaves = [
+        each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor) and each.requires_grad
+    ]
     if not upstream:
         upstream += [torch.randn(DRAWS, *each.shape).to(each.device, torch.bfloat16) for each in results]
-    pairs = [(each, grads.to(each.dtype)) for each, grads in zip(results, upstream, strict=True) if each.requires_grad]
+    pairs = [
+        (each, grads.to(each.dtype))
+        for each, grads in zip(results, upstream, strict=True)
+        if each.requires_grad
+    ]
     draws = [
         torch.autograd.grad(
-            [result for result, _ in pairs], leaves, [grads[draw] for _, grads in pairs], retain_graph=True, materialize_grads=True
+            [result for result, _ in pairs],
+            leaves,
+            [grads[draw] for _, grads in pairs],
+            retain_graph=True,
+            materialize_grads=True,
         )
         for draw in range(DRAWS if pairs else 0)
     ]

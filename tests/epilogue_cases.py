@@ -53,21 +53,46 @@ CASES = {
     "normalised": normalised,
     "in_place": in_place,
     "batch_norm": batch_norm,
-    "arithmetic": lambda z, number, tile: (1 - z) / (2 + tile.abs()) * number - 3 / (z * z + 1) + (-z).add(tile, alpha=2),
-    "powers": lambda z, number: (z.abs() + 1) ** 1.7 + 2**z + z**3 + (z * z + 1) ** -0.5 + (z.abs() + 0.5) ** number,
-    "logs": lambda z: torch.log(z * z + 1) + z.abs().log1p() + torch.expm1(z / 4) + (z * z + 1).sqrt() + (z / 2).exp(),
-    "waves": lambda z, row: torch.sin(3 * z) * row + z.cos() + torch.erf(z) + z.tanh() + (z * z + 2).reciprocal(),
+    "arithmetic": lambda z, number, tile: (
+        (1 - z) / (2 + tile.abs()) * number - 3 / (z * z + 1) + (-z).add(tile, alpha=2)
+    ),
+    "powers": lambda z, number: (
+        (z.abs() + 1) ** 1.7 + 2**z + z**3 + (z * z + 1) ** -0.5 + (z.abs() + 0.5) ** number
+    ),
+    "logs": lambda z: (
+        torch.log(z * z + 1) + z.abs().log1p() + torch.expm1(z / 4) + (z * z + 1).sqrt() + (z / 2).exp()
+    ),
+    "waves": lambda z, row: (
+        torch.sin(3 * z) * row + z.cos() + torch.erf(z) + z.tanh() + (z * z + 2).reciprocal()
+    ),
     "softplus": lambda z: F.softplus(z) + F.softplus(20 * z, beta=2, threshold=15) / 20,
     "corners": lambda z: F.relu(z) * z + F.leaky_relu(z, 0.2) * z,
-    "masks": lambda z, mask, tile: torch.where((tile > 0) & mask.logical_not() | (tile < -1), z, 0.5 * z).masked_fill(tile >= 2, 0),
-    "clamped_operands": lambda z, tile, column: z * (tile.clamp(-0.5, 0.75) + torch.maximum(tile, column) + tile.minimum(-column)),
+    "masks": lambda z, mask, tile: torch.where(
+        (tile > 0) & mask.logical_not() | (tile < -1), z, 0.5 * z
+    ).masked_fill(tile >= 2, 0),
+    "clamped_operands": lambda z, tile, column: (
+        z * (tile.clamp(-0.5, 0.75) + torch.maximum(tile, column) + tile.minimum(-column))
+    ),
     "casts": lambda z, column: (z.float() * column).to(z.dtype) + z.detach() * z.type_as(column),
     "periodic": lambda z, periodic, periodic_row: z * periodic + periodic_row,
     "broadcast_over_sequence": lambda z, per_batch: z * per_batch,
-    "row_reductions": lambda z, tile: (z.sum(-1), (z * tile).mean(-1, keepdim=True), z.logsumexp(-1), (z * z).sum(-1).sqrt()),
-    "column_reductions": lambda z, row: (z.sum(leading(z)), (z * row).mean(leading(z), keepdim=True), z.logsumexp(leading(z))),
+    "row_reductions": lambda z, tile: (
+        z.sum(-1),
+        (z * tile).mean(-1, keepdim=True),
+        z.logsumexp(-1),
+        (z * z).sum(-1).sqrt(),
+    ),
+    "column_reductions": lambda z, row: (
+        z.sum(leading(z)),
+        (z * row).mean(leading(z), keepdim=True),
+        z.logsumexp(leading(z)),
+    ),
     "total": lambda z, tile: ((z - tile).square().mean(), z.tanh().sum(leading(z)).square().sum()),
-    "extremes": lambda z, tile: ((z * 0 + tile).amax(-1), (z * 0 + tile).amin(leading(z)), z * (z * 0 + tile).amax(-1, True)),
+    "extremes": lambda z, tile: (
+        (z * 0 + tile).amax(-1),
+        (z * 0 + tile).amin(leading(z)),
+        z * (z * 0 + tile).amax(-1, True),
+    ),
     "softmax": lambda z, column: torch.softmax(z + column, -1),
     "log_softmax": lambda z: F.log_softmax(2 * z, dim=-1),
     "rms_norm": lambda z, column: F.rms_norm(z, z.shape[-1:], column, 1e-5),
@@ -78,7 +103,9 @@ CASES = {
     "positions": lambda z: torch.where(fn.column_index(z) <= fn.row_index(z), z, 0),
     "rope": lambda z, head_table, head_table2: fn.rope(z, head_table, head_table2),
     "qk_norm_rope": qk_norm_rope,
-    "head_extremes": lambda z, tile: z * (fn.head_amax(z * 0 + tile, HEAD) - fn.head_amin(z * 0 + tile, HEAD)) + fn.head_sum(z, HEAD),
+    "head_extremes": lambda z, tile: (
+        z * (fn.head_amax(z * 0 + tile, HEAD) - fn.head_amin(z * 0 + tile, HEAD)) + fn.head_sum(z, HEAD)
+    ),
 }
 
 

@@ -22,7 +22,17 @@ def test_the_example_builds_and_runs(tmp_path):
         subprocess.run(command, check=True)
     packages = {"scipy_openblas32": "lib", "nvidia": "cu13/lib"}
     specs = {folder: importlib.util.find_spec(package) for package, folder in packages.items()}
-    libraries = [str(Path(root, folder)) for folder, spec in specs.items() if spec for root in spec.submodule_search_locations]
-    environment = {**os.environ, "LD_LIBRARY_PATH": ":".join([*libraries, os.environ.get("LD_LIBRARY_PATH", "")])}
-    output = subprocess.run([example / "residual_norm"], env=environment, capture_output=True, text=True, check=False)
+    libraries = [
+        str(Path(root, folder))
+        for folder, spec in specs.items()
+        if spec
+        for root in spec.submodule_search_locations
+    ]
+    environment = {
+        **os.environ,
+        "LD_LIBRARY_PATH": ":".join([*libraries, os.environ.get("LD_LIBRARY_PATH", "")]),
+    }
+    output = subprocess.run(
+        [example / "residual_norm"], env=environment, capture_output=True, text=True, check=False
+    )
     assert "the results are right" in output.stdout, output.stdout + output.stderr

@@ -78,10 +78,15 @@ def test_nothing_outside_the_result_is_written(device, rows, columns):
     assert (around == 7).all()
 
 
-@pytest.mark.parametrize(("widths", "k_major"), [((256, 64, 72), True), ((8, 24, 5), True), ((192, 64, 100), False)])
+@pytest.mark.parametrize(
+    ("widths", "k_major"), [((256, 64, 72), True), ((8, 24, 5), True), ((192, 64, 100), False)]
+)
 def test_segments_side_by_side_in_summed_terms(device, widths, k_major):
     def call(device):
-        terms = [(matrix(150, k, device), [matrix(n, k, device, k_major=k_major) for n in widths]) for k in (100, 16)]
+        terms = [
+            (matrix(150, k, device), [matrix(n, k, device, k_major=k_major) for n in widths])
+            for k in (100, 16)
+        ]
         out = poisoned(150, sum(widths), device)
         gemm(PLAIN, terms, [out])
         return out, torch.cat([a for a, _ in terms], 1), torch.cat([torch.cat(b) for _, b in terms], 1)
@@ -104,7 +109,9 @@ def test_row_count_on_the_device(device, general, count, monkeypatch):
     a, b = matrix(600, 64, device), matrix(200, 64, device)
     a[count:] = float("nan")
     out = torch.full((600, 200), 7.0, dtype=BF16, device=device)
-    sums, largest, mean, total = (torch.full(s, 7.0, device=device) for s in [(600, 1), (1, 200), (1, 200), ()])
+    sums, largest, mean, total = (
+        torch.full(s, 7.0, device=device) for s in [(600, 1), (1, 200), (1, 200), ()]
+    )
     row_count = torch.tensor(count, dtype=torch.int32, device=device)
     gemm(REDUCTIONS, [(a, [b])], [out, sums, largest, mean, total], row_count=row_count)
 

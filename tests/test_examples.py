@@ -22,8 +22,12 @@ def test_epilogue_examples(device, epilogue):
 
 def test_the_demo_learns_the_same_as_stock(tmp_path):
     command = [sys.executable, ROOT / "examples/demo.py", "--steps", "30", "--plot", tmp_path / "curves.png"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}).stdout
-    stock, ours = (float(re.search(rf"^{name} +\S+ +(\S+)", output, re.MULTILINE)[1]) for name in ("stock", "stretto"))
+    output = subprocess.run(
+        command, capture_output=True, text=True, check=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    ).stdout
+    stock, ours = (
+        float(re.search(rf"^{name} +\S+ +(\S+)", output, re.MULTILINE)[1]) for name in ("stock", "stretto")
+    )
     assert stock < 5.8  # An untrained model has 6.2.
     assert ours == pytest.approx(stock, rel=1e-3)
     assert "4 of 4 parts are fused" in output
@@ -37,7 +41,14 @@ def test_the_demo_reads_text_however_it_was_saved(tmp_path, encoding, newline):
     assert demo.read_text(tmp_path / "text") == TEXT
 
 
-@pytest.mark.parametrize(("data", "message"), [("Größe".encode("cp1252"), "Save it as UTF-8"), ("ab".encode("utf-16-le"), "NUL bytes"), (None, "cannot be read")])
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("Größe".encode("cp1252"), "Save it as UTF-8"),
+        ("ab".encode("utf-16-le"), "NUL bytes"),
+        (None, "cannot be read"),
+    ],
+)
 def test_the_demo_names_what_is_wrong_with_a_file(tmp_path, data, message):
     if data is not None:
         (tmp_path / "text").write_bytes(data)

@@ -18,7 +18,10 @@ pytestmark = pytest.mark.hopper
 
 
 def training_step(length=75):
-    before, after = before_arguments("cuda", BF16, length=length), after_arguments("cuda", BF16, tokens=length)
+    before, after = (
+        before_arguments("cuda", BF16, length=length),
+        after_arguments("cuda", BF16, tokens=length),
+    )
     x, w, target, _ = problem("cuda", BF16, tokens=(length,))
     leaves = [each for each in tree_leaves([before, after, x, w]) if each is not None and each.requires_grad]
 
@@ -70,8 +73,14 @@ def test_new_token_counts_compile_nothing():
 @pytest.mark.parametrize("name", ["residual_norm", "normalised"])
 def test_past_two_to_the_31_elements(name):
     rows, columns = 16800, 128256
-    x, w = randn(rows, 64, dtype=BF16, device="cuda", grad=False), weight(columns, 64, BF16, "cuda", grad=False)
-    tile, gain = torch.randn(rows, columns, dtype=BF16, device="cuda"), torch.randn(columns, dtype=BF16, device="cuda")
+    x, w = (
+        randn(rows, 64, dtype=BF16, device="cuda", grad=False),
+        weight(columns, 64, BF16, "cuda", grad=False),
+    )
+    tile, gain = (
+        torch.randn(rows, columns, dtype=BF16, device="cuda"),
+        torch.randn(columns, dtype=BF16, device="cuda"),
+    )
     whole = tree_leaves(stretto.linear(x, w, CASES[name], tile, gain))
     last = tree_leaves(stretto.linear(x[-50:], w, CASES[name], tile[-50:], gain))
     assert all(torch.equal(a[-50:], b) for a, b in zip(whole, last, strict=True))

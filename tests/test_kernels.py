@@ -25,9 +25,13 @@ def llama_1b_layer(dtype, bias):
 
     table, x, gain = meta(1, 2001, 64, dtype=dtype, grad=False), tensor(8, 2001, 2048), tensor(2048)
     projections = [tensor(rows, 2048) for rows in (2048, 512, 512)]
-    q, _, _, residual = stretto.before_attention(x, gain, *projections, table, table, biases=biases(2048, 512, 512))
+    q, _, _, residual = stretto.before_attention(
+        x, gain, *projections, table, table, biases=biases(2048, 512, 512)
+    )
     mlp = [tensor(8192, 2048), tensor(8192, 2048), tensor(2048, 8192)]
-    y = stretto.after_attention(q.flatten(2), residual, projections[0], gain, *mlp, biases=biases(2048, 8192, 8192, 2048))
+    y = stretto.after_attention(
+        q.flatten(2), residual, projections[0], gain, *mlp, biases=biases(2048, 8192, 8192, 2048)
+    )
     return rms_norm(y, gain, 1e-5)
 
 
@@ -65,11 +69,19 @@ def test_the_layer(variant, monkeypatch):
     [
         (BF16, {}, "loss_dx"),
         (BF16, {"softcap": 30.0, "bias": meta(50257)}, "loss_dx"),
-        (torch.float16, {"label_smoothing": 0.1, "z_loss": 1e-4, "reduction": "none"}, "loss_logit_gradients"),
+        (
+            torch.float16,
+            {"label_smoothing": 0.1, "z_loss": 1e-4, "reduction": "none"},
+            "loss_logit_gradients",
+        ),
     ],
 )
 def test_the_loss(dtype, options, last):
-    inputs = meta(4000, 2048, dtype=dtype), meta(50257, 2048, dtype=dtype), meta(4000, dtype=torch.long, grad=False)
+    inputs = (
+        meta(4000, 2048, dtype=dtype),
+        meta(50257, 2048, dtype=dtype),
+        meta(4000, dtype=torch.long, grad=False),
+    )
     kernels = compiled(stretto.kernels(stretto.linear_cross_entropy, *inputs, **options))
     assert gemm_names(kernels) == ["loss_exponentials", "loss_exponentials", last]
 
@@ -102,21 +114,30 @@ def test_fewest_kernels(name, kinds):
     assert [kernel.kind for kernel in kernels_of(name).forward] == kinds
 
 
-@pytest.mark.parametrize("name", ["powers", "logs", "waves", "masks", "batch_norm", "head_extremes", "qk_norm_rope"])
+@pytest.mark.parametrize(
+    "name", ["powers", "logs", "waves", "masks", "batch_norm", "head_extremes", "qk_norm_rope"]
+)
 def test_the_vocabulary_compiles(name):
     found = kernels_of(name)
     assert all(kernel.registers > 0 for kernel in found.forward + found.backward if kernel.kind != "library")
 
 
 def test_mlp_backward_is_the_epilogue_of_a_gemm():
-    found = stretto.kernels(stretto.mlp, meta(64, 64), (meta(256, 64), meta(256, 64)), CASES["swiglu"], meta(64, 256))
+    found = stretto.kernels(
+        stretto.mlp, meta(64, 64), (meta(256, 64), meta(256, 64)), CASES["swiglu"], meta(64, 256)
+    )
     assert found.backward[0].name == "stretto_gemm_epilogue_backward"
     assert "map" not in [kernel.kind for kernel in found.forward + found.backward]
 
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"architecture": 80}, "sm_80, not Hopper"), ({"architecture": 75}, "sm_75"), ({"dtype": torch.float32}, "float32"), ({"n": 101}, "16-byte")],
+    [
+        ({"architecture": 80}, "sm_80, not Hopper"),
+        ({"architecture": 75}, "sm_75"),
+        ({"dtype": torch.float32}, "float32"),
+        ({"n": 101}, "16-byte"),
+    ],
 )
 def test_the_general_path_compiles_and_says_why(options, reason):
     found = kernels_of("residual_norm", **options)

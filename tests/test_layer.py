@@ -37,17 +37,23 @@ def fused_before(x, gain, weights, biases, cos, sin):
 
 
 def eager_after(attention, residual, gain, weights, biases):
-    out, gate, up, down = (lambda x, w=w, b=b: F.linear(x, w, b) for w, b in zip(weights, biases, strict=True))
+    out, gate, up, down = (
+        lambda x, w=w, b=b: F.linear(x, w, b) for w, b in zip(weights, biases, strict=True)
+    )
     h = residual + out(attention)
     normalised = rms_norm(h, gain)
     return h + down(F.silu(gate(normalised)) * up(normalised))
 
 
 def fused_after(attention, residual, gain, weights, biases):
-    return stretto.after_attention(attention, residual, weights[0], gain, *weights[1:], eps=EPS, biases=biases)
+    return stretto.after_attention(
+        attention, residual, weights[0], gain, *weights[1:], eps=EPS, biases=biases
+    )
 
 
-def before_arguments(device, dtype, batch=2, length=75, width=136, head=64, heads=(4, 2, 2), bias=False, table_batch=1):
+def before_arguments(
+    device, dtype, batch=2, length=75, width=136, head=64, heads=(4, 2, 2), bias=False, table_batch=1
+):
     place = {"dtype": dtype, "device": device}
     angles = (torch.rand(table_batch, length, head // 2) * 100).repeat(1, 1, 2)
     return [
@@ -98,7 +104,14 @@ def test_sizes_before_attention(device, sizes):
 
 
 @pytest.mark.parametrize(
-    "sizes", [{"tokens": 0}, {"tokens": 1}, {"width": 37, "inner": 53}, {"tokens": 1301, "width": 1032, "inner": 4104}], ids=str
+    "sizes",
+    [
+        {"tokens": 0},
+        {"tokens": 1},
+        {"width": 37, "inner": 53},
+        {"tokens": 1301, "width": 1032, "inner": 4104},
+    ],
+    ids=str,
 )
 def test_sizes_after_attention(device, sizes):
     compare(fused_after, eager_after, after_arguments(device, BF16, **sizes), BF16)

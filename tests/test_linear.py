@@ -16,7 +16,11 @@ BF16 = torch.bfloat16
 
 def check_linear(epilogue, arguments, dtype, **options):
     found, eager = compare(
-        lambda x, w, *operands: stretto.linear(x, w, epilogue, *operands), eager_linear(epilogue), arguments, dtype, **options
+        lambda x, w, *operands: stretto.linear(x, w, epilogue, *operands),
+        eager_linear(epilogue),
+        arguments,
+        dtype,
+        **options,
     )
     return found, eager
 
@@ -42,7 +46,9 @@ def test_vocabulary(device, dtype, name):
         assert ours.dtype == theirs.dtype or (ours.dtype == torch.float32 and ours.shape[-3:] != (3, 50, 576))
 
 
-@pytest.mark.parametrize("name", ["swiglu", "residual_norm", "normalised", "column_reductions", "qk_norm_rope"])
+@pytest.mark.parametrize(
+    "name", ["swiglu", "residual_norm", "normalised", "column_reductions", "qk_norm_rope"]
+)
 @pytest.mark.parametrize("way", ["fp16", "general"])
 def test_fp16_and_the_general_path(device, name, way):
     dtype = torch.float16 if way == "fp16" else BF16
@@ -50,7 +56,16 @@ def test_fp16_and_the_general_path(device, name, way):
         check_linear(CASES[name], arguments_for(CASES[name], (3, 50), 192, 72, dtype, device), dtype)
 
 
-MLP_CASES = ["bias_gelu", "gelu_tanh", "swiglu", "three_products", "arithmetic", "periodic", "layer_norm", "qk_norm_rope"]
+MLP_CASES = [
+    "bias_gelu",
+    "gelu_tanh",
+    "swiglu",
+    "three_products",
+    "arithmetic",
+    "periodic",
+    "layer_norm",
+    "qk_norm_rope",
+]
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
@@ -79,7 +94,9 @@ def test_every_tile(tile):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "sizes", [(0, 8, 8), (8, 0, 8), (8, 8, 0), (1, 1, 1), (3, 264, 40), (131, 257, 67), (64, 64, 64), (263, 1032, 8)], ids=str
+    "sizes",
+    [(0, 8, 8), (8, 0, 8), (8, 8, 0), (1, 1, 1), (3, 264, 40), (131, 257, 67), (64, 64, 64), (263, 1032, 8)],
+    ids=str,
 )
 def test_sizes(device, dtype, sizes):
     m, n, k = sizes
@@ -120,7 +137,11 @@ def test_strides_and_alignment(device, layout, which):
     x, weights, *operands = arguments_for(everything, (136,), 72, 40, BF16, device)
 
     def laid_out(tensor):
-        return tensor if tensor.dim() < 2 - (layout != "transposed") else LAYOUTS[layout](tensor.detach()).requires_grad_()
+        return (
+            tensor
+            if tensor.dim() < 2 - (layout != "transposed")
+            else LAYOUTS[layout](tensor.detach()).requires_grad_()
+        )
 
     x = laid_out(x) if which == "x" else x
     weights = [laid_out(each) for each in weights] if which == "weight" else weights
@@ -130,7 +151,10 @@ def test_strides_and_alignment(device, layout, which):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_no_epilogue(device, count):
-    arguments = [randn(2, 70, 40, dtype=BF16, device=device), [weight(72, 40, BF16, device) for _ in range(count)]]
+    arguments = [
+        randn(2, 70, 40, dtype=BF16, device=device),
+        [weight(72, 40, BF16, device) for _ in range(count)],
+    ]
     compare(stretto.linear, lambda x, weights: [x @ each.T for each in weights], arguments, BF16)
 
 
@@ -186,12 +210,22 @@ def test_gradients_at_corners_and_ties(device, name):
 def test_infinities_and_nan_follow_pytorch(device):
     def epilogue(z, tile):
         h = z + tile
-        return h.softmax(-1), h.logsumexp(-1), h.amax(-1), h.relu(), h.clamp(-1, 1), torch.sigmoid(h), h.tanh()
+        return (
+            h.softmax(-1),
+            h.logsumexp(-1),
+            h.amax(-1),
+            h.relu(),
+            h.clamp(-1, 1),
+            torch.sigmoid(h),
+            h.tanh(),
+        )
 
     x, w, tile = arguments_for(epilogue, (4,), 16, 8, BF16, device)
     tile = tile.detach()
     tile[0, :9], tile[1], tile[2, 5], tile[3, 2] = -torch.inf, -torch.inf, torch.nan, 1e30
-    for ours, exact in zip(stretto.linear(x, w, epilogue, tile), epilogue(x.double() @ w[0].double().T, tile), strict=True):
+    for ours, exact in zip(
+        stretto.linear(x, w, epilogue, tile), epilogue(x.double() @ w[0].double().T, tile), strict=True
+    ):
         torch.testing.assert_close(ours.double(), exact, rtol=1e-2, atol=1e-3, equal_nan=True)
 
 
@@ -206,7 +240,9 @@ def test_custom_operation(device):
     )
 
 
-@pytest.mark.parametrize("name", ["bias_gelu", "residual_norm", "softmax", "rms_norm", "layer_norm", "logs", "powers"])
+@pytest.mark.parametrize(
+    "name", ["bias_gelu", "residual_norm", "softmax", "rms_norm", "layer_norm", "logs", "powers"]
+)
 def test_autocast(device, name):
     arguments = arguments_for(CASES[name], (70,), 72, 40, torch.float32, device)
     found, eager = check_linear(CASES[name], arguments, BF16, around=lambda: torch.autocast(device, BF16))

@@ -18,13 +18,20 @@ def eager_loss(x, w, target, bias=None, *, softcap=None, z_loss=0.0, chunk_token
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2)
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
-    reduction, counts = options.pop("reduction", "mean"), target.flatten() != options.get("ignore_index", -100)
+    reduction, counts = (
+        options.pop("reduction", "mean"),
+        target.flatten() != options.get("ignore_index", -100),
+    )
     losses = F.cross_entropy(logits, target.flatten(), reduction="none", **options)
     losses = losses + z_loss * logits.logsumexp(-1).square() * counts
-    return {"none": losses.view(target.shape), "sum": losses.sum(), "mean": losses.sum() / counts.sum()}[reduction]
+    return {"none": losses.view(target.shape), "sum": losses.sum(), "mean": losses.sum() / counts.sum()}[
+        reduction
+    ]
 
 
-def problem(device, dtype, tokens=(3, 101), width=72, vocabulary=1003, bias=False, scale=2.0, ignore_index=-100):
+def problem(
+    device, dtype, tokens=(3, 101), width=72, vocabulary=1003, bias=False, scale=2.0, ignore_index=-100
+):
     target = torch.randint(vocabulary, tokens).masked_fill(torch.rand(tokens) < 0.2, ignore_index)
     return [
         randn(*tokens, width, dtype=dtype, device=device, scale=scale),
@@ -64,7 +71,13 @@ def test_options(device, dtype, options):
 
 @pytest.mark.parametrize(
     "sizes",
-    [{"tokens": (1,)}, {"vocabulary": 1}, {"width": 37}, {"tokens": (700,), "width": 264, "vocabulary": 20011}, {"ignore_index": 7}],
+    [
+        {"tokens": (1,)},
+        {"vocabulary": 1},
+        {"width": 37},
+        {"tokens": (700,), "width": 264, "vocabulary": 20011},
+        {"ignore_index": 7},
+    ],
     ids=str,
 )
 def test_sizes(device, sizes):
@@ -119,7 +132,9 @@ def test_error_does_not_grow_with_the_number_of_chunks(device, reduction):
     x, w, target, _ = problem(device, BF16, tokens=(4096,), width=32, vocabulary=64)
     wide = w.detach().double().requires_grad_()
     (exact,) = torch.autograd.grad(eager_loss(x.detach().double(), wide, target, reduction="sum"), wide)
-    losses = [stretto.linear_cross_entropy(x, w, target, reduction=reduction, chunk_tokens=n) for n in (4096, 16)]
+    losses = [
+        stretto.linear_cross_entropy(x, w, target, reduction=reduction, chunk_tokens=n) for n in (4096, 16)
+    ]
     one, many = ((torch.autograd.grad(loss.sum(), w)[0] - exact).norm() for loss in losses)
     assert many < 1.05 * one
 

@@ -21,7 +21,9 @@ BF16 = torch.bfloat16
 
 def llama(device="cpu", dtype=torch.float32, **changes):
     sizes = {"hidden_size": 256, "intermediate_size": 520, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = LlamaConfig(**{"vocab_size": 1001, "num_hidden_layers": 2, "initializer_range": 0.05, **sizes, **changes})
+    config = LlamaConfig(
+        **{"vocab_size": 1001, "num_hidden_layers": 2, "initializer_range": 0.05, **sizes, **changes}
+    )
     model = LlamaForCausalLM(config)
     for parameter in model.parameters():
         if parameter.dim() == 1:
@@ -39,7 +41,10 @@ def loss_and_gradients(model, ids, around=contextlib.nullcontext, **options):
     with around():
         loss = model(ids, **{"labels": ids, **options}).loss
     loss.backward()
-    return {"loss": loss, **{name: each.grad for name, each in model.named_parameters() if each.requires_grad}}
+    return {
+        "loss": loss,
+        **{name: each.grad for name, each in model.named_parameters() if each.requires_grad},
+    }
 
 
 def assert_same_training(patched, stock, ids, **options):
@@ -111,7 +116,12 @@ def test_checkpointing(pair, reentrant):
 def test_generate_with_a_cache(device):
     stock = llama(device).eval()
     patched, prompt = stretto.patch(copy.deepcopy(stock)), tokens(device, (2, 5))
-    options = {"max_new_tokens": 6, "do_sample": False, "attention_mask": torch.ones_like(prompt), "pad_token_id": 0}
+    options = {
+        "max_new_tokens": 6,
+        "do_sample": False,
+        "attention_mask": torch.ones_like(prompt),
+        "pad_token_id": 0,
+    }
     assert torch.equal(patched.generate(prompt, **options), stock.generate(prompt, **options))
 
 
@@ -120,7 +130,10 @@ def test_hidden_states_attentions_and_tuples(operations):
     patched, ids = stretto.patch(copy.deepcopy(stock)), tokens()
     for options in ({"output_hidden_states": True}, {"output_attentions": True}, {}):
         operations.clear()
-        found, wanted = (model(ids, labels=ids, return_dict=False, use_cache=False, **options) for model in (patched, stock))
+        found, wanted = (
+            model(ids, labels=ids, return_dict=False, use_cache=False, **options)
+            for model in (patched, stock)
+        )
         torch.testing.assert_close((found[0], found[1].clone(), *found[2:]), wanted, rtol=1e-4, atol=1e-4)
         fell_back = "output_attentions" in options
         assert ("before_attention" in operations) != fell_back
@@ -158,7 +171,9 @@ def test_evaluation(pair, mode):
     ids = tokens()
     with mode():
         found, wanted = (model(ids, labels=ids) for model in pair)
-        torch.testing.assert_close((found.loss, found.logits + 0), (wanted.loss, wanted.logits), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            (found.loss, found.logits + 0), (wanted.loss, wanted.logits), rtol=1e-4, atol=1e-4
+        )
 
 
 class Adapter(nn.Linear):
@@ -172,10 +187,16 @@ def with_adapter(model):
 
 OBSTACLES = {
     "mlp.up_proj is a test_patch.Adapter": with_adapter,
-    "mlp has a hook": lambda model: model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out * 3),
-    "lm_head has a hook": lambda model: model.lm_head.register_forward_pre_hook(lambda module, args: args[0] * 2),
+    "mlp has a hook": lambda model: model.model.layers[0].mlp.register_forward_hook(
+        lambda module, args, out: out * 3
+    ),
+    "lm_head has a hook": lambda model: model.lm_head.register_forward_pre_hook(
+        lambda module, args: args[0] * 2
+    ),
     "mlp.act_fn is a": lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.GELU()),
-    "its own loss_function": lambda model: setattr(model, "loss_function", lambda logits, **_: logits.square().mean()),
+    "its own loss_function": lambda model: setattr(
+        model, "loss_function", lambda logits, **_: logits.square().mean()
+    ),
 }
 
 
@@ -193,7 +214,9 @@ def test_explain_names_the_general_path():
     with torch.device("meta"):
         wide, half = stretto.patch(llama("meta")), stretto.patch(llama("meta", BF16))
         odd = stretto.patch(llama("meta", BF16, intermediate_size=101))
-    assert "general path (cuBLAS, then a separate kernel), because the operands are float32" in str(stretto.explain(wide))
+    assert "general path (cuBLAS, then a separate kernel), because the operands are float32" in str(
+        stretto.explain(wide)
+    )
     assert "16-byte aligned" in str(stretto.explain(odd))
     assert "4 of 4 parts are fused" in str(stretto.explain(half))
     assert "general path" not in str(stretto.explain(half))
@@ -201,7 +224,11 @@ def test_explain_names_the_general_path():
 
 def test_unpatch_restores_everything(operations):
     model, other = llama(), llama()
-    before = [set(vars(module)) for module in model.modules()], list(model.state_dict()), list(model.parameters())
+    before = (
+        [set(vars(module)) for module in model.modules()],
+        list(model.state_dict()),
+        list(model.parameters()),
+    )
     assert stretto.patch(stretto.patch(model)) is model
     assert list(model.state_dict()) == before[1]
     assert all(a is b for a, b in zip(model.parameters(), before[2], strict=True))
@@ -249,4 +276,6 @@ def test_bad_arguments():
 
 
 def test_import_needs_no_transformers():
-    subprocess.run([sys.executable, "-c", "import sys, stretto; assert 'transformers' not in sys.modules"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", "import sys, stretto; assert 'transformers' not in sys.modules"], check=True
+    )

@@ -68,21 +68,34 @@ def test_random_program(device, seed):
     def make(maker, *shape):
         tensor = maker(*shape, dtype=dtype, device=device, grad=generator.random() < 0.8)
         is_transposed = tensor.dim() == 2 and generator.random() < 0.15
-        return tensor.detach().T.contiguous().T.requires_grad_(tensor.requires_grad) if is_transposed else tensor
+        return (
+            tensor.detach().T.contiguous().T.requires_grad_(tensor.requires_grad) if is_transposed else tensor
+        )
 
-    ours = [make(randn, m, k).requires_grad_(), *[make(weight, n, k) for _ in range(products)], *[make(randn, *s) for s in shapes]]
+    ours = [
+        make(randn, m, k).requires_grad_(),
+        *[make(weight, n, k) for _ in range(products)],
+        *[make(randn, *s) for s in shapes],
+    ]
     exact = [each.detach().double().requires_grad_(each.requires_grad) for each in ours]
     with stretto.general_path() if generator.random() < 0.2 else contextlib.nullcontext():
         results = stretto.linear(ours[0], ours[1 : 1 + products], epilogue, *ours[1 + products :])
         upstream = [torch.randn(each.shape).to(device, torch.float16) for each in results]
-        torch.autograd.backward(results, [grad.to(each.dtype) for grad, each in zip(upstream, results, strict=True)])
+        torch.autograd.backward(
+            results, [grad.to(each.dtype) for grad, each in zip(upstream, results, strict=True)]
+        )
     expected = eager_linear(epilogue)(exact[0], exact[1 : 1 + products], *exact[1 + products :])
-    sum(((each * grad).sum() for each, grad in zip(expected, upstream, strict=True)), 0 * exact[0].sum()).backward()
+    sum(
+        ((each * grad).sum() for each, grad in zip(expected, upstream, strict=True)), 0 * exact[0].sum()
+    ).backward()
 
     def gradient(tensor):
         return torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
 
-    pairs = [*zip(results, expected, strict=True), *[(gradient(a), gradient(b)) for a, b in zip(ours, exact, strict=True)]]
+    pairs = [
+        *zip(results, expected, strict=True),
+        *[(gradient(a), gradient(b)) for a, b in zip(ours, exact, strict=True)],
+    ]
     tolerance = 64 * torch.finfo(dtype).eps if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
     for found, wanted in pairs:
         assert found.shape == wanted.shape

@@ -43,7 +43,9 @@ def test_a_captured_tensor_on_the_left_of_an_operator():
     t = torch.rand(16) + 1
 
     def function(x, w):
-        return stretto.linear(x, w, lambda z: (t - z) * (t / (z * z + 1)) + t * z + t**z + t.where(z > t, z) * (t > z))
+        return stretto.linear(
+            x, w, lambda z: (t - z) * (t / (z * z + 1)) + t * z + t**z + t.where(z > t, z) * (t > z)
+        )
 
     arguments = [randn(5, 8, dtype=torch.float32, device="cpu"), weight(16, 8, torch.float32, "cpu")]
     assert_same(function, torch.compile(function, fullgraph=True, backend="aot_eager"), arguments)
@@ -70,7 +72,13 @@ def test_inductor_with_changing_token_counts(device):
         place = {"dtype": BF16, "device": device}
         weights = [weight(72, 40, **place), weight(40, 72, **place)]
         target = torch.randint(40, (2, length), device=device)
-        arguments = [randn(2, length, 40, **place), *weights, randn(2, length, 72, **place), randn(72, **place), target]
+        arguments = [
+            randn(2, length, 40, **place),
+            *weights,
+            randn(2, length, 72, **place),
+            randn(72, **place),
+            target,
+        ]
         with torch._dynamo.config.patch(error_on_recompile=length == 77):
             assert_same(function, compiled, arguments)
 
@@ -81,9 +89,16 @@ def test_a_changed_global_or_closure_is_seen(monkeypatch):
     def epilogue(z, shift):
         return activation(z * SCALE + shift)
 
-    compiled = torch.compile(lambda x, w, shift: stretto.linear(x, w, epilogue, shift), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda x, w, shift: stretto.linear(x, w, epilogue, shift), fullgraph=True, backend="aot_eager"
+    )
     x, w = torch.randn(5, 8), torch.randn(6, 8)
-    for scale, activation, shift in [(2.0, torch.relu, 0.5), (-3.0, torch.relu, 0.5), (-3.0, torch.tanh, 0.5), (-3.0, torch.tanh, 4.0)]:
+    for scale, activation, shift in [
+        (2.0, torch.relu, 0.5),
+        (-3.0, torch.relu, 0.5),
+        (-3.0, torch.tanh, 0.5),
+        (-3.0, torch.tanh, 4.0),
+    ]:
         monkeypatch.setitem(globals(), "SCALE", scale)
         torch.testing.assert_close(compiled(x, w, shift), activation(x @ w.T * scale + shift))
 

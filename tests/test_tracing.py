@@ -1,6 +1,7 @@
 """How an epilogue is traced: what it may capture, what it may not do, and what is kept for backward."""
 
 import math
+import types
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stretto
 from stretto import fn
+from stretto._tracing import epilogue as tracing
 
 BF16 = torch.bfloat16
 SCALE = 2.0
@@ -40,10 +42,73 @@ def test_a_changed_global_or_closure_is_seen(xw, monkeypatch):
     torch.testing.assert_close(stretto.linear(x, w, epilogue), torch.tanh(x @ w.T * -3))
 
 
+class Settings:
+    scale = 2.0
+
+
+def test_state_that_is_reached_in_any_way_is_seen(xw):
+    x, w = xw
+    held, table, module = [2.0], {"scale": 2.0}, types.ModuleType("settings")
+    module.scale = scale = 2.0
+    tensor = torch.tensor(2.0)
+
+    def with_default(z, scale=2.0):
+        return z * scale
+
+    def with_attribute(z):
+        alias = with_attribute
+        return z * alias.scale
+
+    with_attribute.scale = 2.0
+    epilogues = [
+        lambda z: z * scale,
+        lambda z: sum([z * scale for _ in range(1)]),
+        lambda z: (lambda: z * scale)(),
+        lambda z: z * held[0],
+        lambda z: z * table["scale"],
+        lambda z: z * module.scale,
+        lambda z: z * (module if z.ndim else None).scale,
+        lambda z: z * Settings.scale,
+        lambda z: z * tensor,
+        lambda z: z * tensor.item(),
+        lambda z: z * (2 if torch.is_grad_enabled() else 5),
+        lambda z: with_default(z),
+        with_attribute,
+    ]
+    for epilogue in 2 * epilogues:
+        torch.testing.assert_close(stretto.linear(x, w, epilogue), x @ w.T * 2)
+    held[0] = table["scale"] = module.scale = Settings.scale = with_attribute.scale = scale = 5.0
+    with_default.__defaults__ = (5.0,)
+    tensor.fill_(5)
+    with torch.no_grad():
+        for epilogue in epilogues:
+            torch.testing.assert_close(stretto.linear(x, w, epilogue), x @ w.T * 5)
+    Settings.scale = 2.0
+
+
+def test_an_unchanged_epilogue_is_not_traced_again(xw, monkeypatch):
+    x, w = xw
+    same, other = torch.randn(16), torch.randn(16)
+
+    def call(a, b, number):
+        found = stretto.linear(
+            x, w, lambda z, a, b, n: F.gelu(scaled(z) + a) * b * math.sqrt(n), a, b, number
+        )
+        torch.testing.assert_close(found, F.gelu(x @ w.T * 2 + a) * b * number**0.5, rtol=1e-4, atol=1e-5)
+
+    call(same, same, 3)
+    call(same, same[:, None], 3)
+    call(same, same, 4)
+    monkeypatch.setattr(tracing, "_trace", None)
+    call(same, other, 3)
+
+
 def test_numbers_and_token_counts_compile_nothing():
     def sources(tokens, number):
         x, w = torch.empty(tokens, 64, dtype=BF16, requires_grad=True), torch.empty(128, 64, dtype=BF16)
-        found = stretto.kernels(stretto.linear, x, w, lambda z, p: (z.abs() ** p * number).softmax(-1).sum(0), number)
+        found = stretto.kernels(
+            stretto.linear, x, w, lambda z, p: (z.abs() ** p * number).softmax(-1).sum(0), number
+        )
         return [kernel.source for kernel in found.forward + found.backward]
 
     assert sources(1000, 2) == sources(8999, 0.37) == sources(1, 1.0)
@@ -57,7 +122,9 @@ def test_captured_tensors_and_modules_get_gradients(xw):
         return nn.GELU()(norm(bias + z)) * bias.sigmoid()
 
     leaves = [x, w, bias, *norm.parameters()]
-    found, wanted = (torch.autograd.grad(y.sum(), leaves) for y in (stretto.linear(x, w, epilogue), epilogue(x @ w.T)))
+    found, wanted = (
+        torch.autograd.grad(y.sum(), leaves) for y in (stretto.linear(x, w, epilogue), epilogue(x @ w.T))
+    )
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
 
 
@@ -76,7 +143,17 @@ def test_result_dtypes():
     wide, number = torch.randn(8), torch.tensor(2.0, dtype=torch.float64)
 
     def epilogue(z):
-        return z * 2.5, z * number, z + wide, z.float(), (z + wide).half(), z > 0, (z > 0) * 2.0, (z > 0) * 2, z.sum(-1)
+        return (
+            z * 2.5,
+            z * number,
+            z + wide,
+            z.float(),
+            (z + wide).half(),
+            z > 0,
+            (z > 0) * 2.0,
+            (z > 0) * 2,
+            z.sum(-1),
+        )
 
     expected = [each.dtype for each in epilogue(x @ w.T)[:-1]] + [torch.float32]
     assert [each.dtype for each in stretto.linear(x, w, epilogue)] == expected
@@ -93,7 +170,9 @@ def test_a_cast_rounds():
 def saved_tiles(call, tile):
     """How many tensors of the full result's shape a call keeps, besides its own inputs and results."""
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor
+    ):
         results = call()
     own = {each.data_ptr() for each in (tile, *(results if isinstance(results, tuple) else [results]))}
     return sum(each.shape == tile.shape and each.data_ptr() not in own for each in saved)
@@ -111,7 +190,12 @@ def saved_tiles(call, tile):
 )
 def test_little_is_saved(epilogue, count):
     place = {"dtype": BF16, "device": "cpu"}
-    x, w, tile, column = randn(24, 8, **place), randn(40, 8, **place), randn(24, 40, **place), randn(40, **place)
+    x, w, tile, column = (
+        randn(24, 8, **place),
+        randn(40, 8, **place),
+        randn(24, 40, **place),
+        randn(40, **place),
+    )
     assert saved_tiles(lambda: stretto.linear(x, w, epilogue, tile, column), tile) == count
 
 
@@ -182,10 +266,14 @@ def test_a_reduction_over_some_leading_dimensions_is_refused():
     with pytest.raises(stretto.EpilogueError, match="over all the others"):
         stretto.linear(torch.ones(2, 3, 8), torch.ones(8, 8), lambda z: z.sum(1))
     with pytest.raises(stretto.EpilogueError, match="some leading dimensions"):
-        stretto.linear(torch.ones(2, 3, 8), torch.ones(8, 8), lambda z, t: z + t.sum((0, 1)), torch.ones(1, 3, 8))
+        stretto.linear(
+            torch.ones(2, 3, 8), torch.ones(8, 8), lambda z, t: z + t.sum((0, 1)), torch.ones(1, 3, 8)
+        )
 
 
-@pytest.mark.parametrize("expression", ["x; y", "x) + (y", "x // y", '"x"', "x /* y */", "[&] { x }", "x\\", "", "x %: y"])
+@pytest.mark.parametrize(
+    "expression", ["x; y", "x) + (y", "x // y", '"x"', "x /* y */", "[&] { x }", "x\\", "", "x %: y"]
+)
 def test_only_an_expression_reaches_generated_code(expression):
     with pytest.raises(ValueError, match="not a single CUDA expression"):
         stretto.kernels(stretto.linear, torch.ones(8, 8), torch.ones(8, 8), fn.custom(expression))
@@ -208,19 +296,31 @@ def freed(tensor):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x, w: stretto.linear(x, w[:, :7]), ValueError, r"`weight` has shape \[16, 7\], but must be \[any, 8\]"),
+        (
+            lambda x, w: stretto.linear(x, w[:, :7]),
+            ValueError,
+            r"`weight` has shape \[16, 7\], but must be \[any, 8\]",
+        ),
         (lambda x, w: stretto.linear(x, (w, w[:4])), ValueError, r"`weight\[1\]` has shape \[4, 8\]"),
         (lambda x, w: stretto.linear(x, w.half()), TypeError, "`weight` is torch.float16"),
         (lambda x, w: stretto.linear(x.double(), w), TypeError, "`x` is torch.float64"),
         (lambda x, w: stretto.linear(x, w.to("meta")), ValueError, "`weight` is on meta"),
-        (lambda x, w: stretto.linear(x, w, torch.add, w.to("meta")), ValueError, r"`operands\[0\]` is on meta"),
+        (
+            lambda x, w: stretto.linear(x, w, torch.add, w.to("meta")),
+            ValueError,
+            r"`operands\[0\]` is on meta",
+        ),
         (lambda x, w: stretto.linear(x, ()), ValueError, "`weight` is empty"),
         (lambda x, w: stretto.linear([1.0], w), TypeError, "`x` must be a tensor"),
         (lambda x, w: stretto.linear(x, w, None, 2), TypeError, "no epilogue"),
         (lambda x, w: stretto.linear(x, w, w), TypeError, "`epilogue` must be a function"),
         (lambda x, w: stretto.linear(x, w, F.relu, out_dtype=(BF16, BF16)), ValueError, "`out_dtype`"),
         (lambda x, w: stretto.linear(x, freed(torch.ones(20, 8)[4:])), ValueError, "no memory of its own"),
-        (lambda x, w: stretto.mlp(x, w, lambda z: z.sum(-1), w.T), stretto.EpilogueError, "must return one tensor"),
+        (
+            lambda x, w: stretto.mlp(x, w, lambda z: z.sum(-1), w.T),
+            stretto.EpilogueError,
+            "must return one tensor",
+        ),
         (lambda x, w: stretto.mlp(x, w, F.relu, w), ValueError, "`w_out` has shape"),
     ],
 )

@@ -17,7 +17,8 @@ class Memory {
   Memory() {
 #ifdef WITH_CUDA
     cudaStream_t stream = nullptr;
-    if (cudaStreamCreate(&stream) == cudaSuccess) context_ = {.device = stretto::Device::Cuda, .stream = stream};
+    if (cudaStreamCreate(&stream) == cudaSuccess)
+      context_ = {.device = stretto::Device::Cuda, .stream = stream};
 #endif
   }
 
@@ -52,7 +53,8 @@ class Memory {
   void copy(void* to, const void* from, size_t bytes) const {
 #ifdef WITH_CUDA
     if (on_gpu()) {
-      if (cudaMemcpy(to, from, bytes, cudaMemcpyDefault) != cudaSuccess) throw std::runtime_error("a copy failed");
+      if (cudaMemcpy(to, from, bytes, cudaMemcpyDefault) != cudaSuccess)
+        throw std::runtime_error("a copy failed");
       return;
     }
 #endif

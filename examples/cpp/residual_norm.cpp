@@ -20,7 +20,8 @@ constexpr int64_t kDepth = 72;
 std::vector<uint16_t> random_bf16(int64_t count) {
   static std::mt19937 generator(0);
   std::vector<uint16_t> values(count);
-  for (uint16_t& value : values) value = std::bit_cast<uint32_t>(std::normal_distribution<float>()(generator)) >> 16;
+  for (uint16_t& value : values)
+    value = std::bit_cast<uint32_t>(std::normal_distribution<float>()(generator)) >> 16;
   return values;
 }
 
@@ -37,16 +38,20 @@ bool run_example() {
 
   Memory memory;
   constexpr float kUnwritten = std::numeric_limits<float>::quiet_NaN();
-  const stretto::Matrix scaled = memory.upload(std::vector(kTokens * kWidth, kUnwritten), DType::Float32, kTokens);
-  const stretto::Matrix mean_square = memory.upload(std::vector(kTokens, kUnwritten), DType::Float32, kTokens);
+  const stretto::Matrix scaled =
+      memory.upload(std::vector(kTokens * kWidth, kUnwritten), DType::Float32, kTokens);
+  const stretto::Matrix mean_square =
+      memory.upload(std::vector(kTokens, kUnwritten), DType::Float32, kTokens);
 
   stretto::linear(
-      memory.context(), memory.upload(x, DType::BFloat16, kTokens), memory.upload(weight, DType::BFloat16, kWidth),
+      memory.context(), memory.upload(x, DType::BFloat16, kTokens),
+      memory.upload(weight, DType::BFloat16, kWidth),
       [](auto product, auto residual, auto gain) {
         const auto h = product + residual;
         return std::tuple{h * gain, mean(h * h)};
       },
-      {scaled, mean_square}, memory.upload(residual, DType::BFloat16, kTokens), memory.upload(gain, DType::BFloat16, 1));
+      {scaled, mean_square}, memory.upload(residual, DType::BFloat16, kTokens),
+      memory.upload(gain, DType::BFloat16, 1));
   stretto::check(memory.context());
 
   const std::vector<float> found_scaled = memory.download(scaled);
@@ -56,13 +61,15 @@ bool run_example() {
     double squares = 0;
     for (int64_t column = 0; column < kWidth; ++column) {
       double h = widen(residual[token * kWidth + column]);
-      for (int64_t k = 0; k < kDepth; ++k) h += widen(x[token * kDepth + k]) * widen(weight[column * kDepth + k]);
+      for (int64_t k = 0; k < kDepth; ++k)
+        h += widen(x[token * kDepth + k]) * widen(weight[column * kDepth + k]);
       squares += h * h;
       right = right && is_near(found_scaled[token * kWidth + column], h * widen(gain[column]));
     }
     right = right && is_near(found_mean_square[token], squares / kWidth);
   }
-  std::cout << "On the " << (memory.on_gpu() ? "GPU" : "CPU") << " the results are " << (right ? "right" : "WRONG") << ".\n";
+  std::cout << "On the " << (memory.on_gpu() ? "GPU" : "CPU") << " the results are "
+            << (right ? "right" : "WRONG") << ".\n";
   return right;
 }
 

@@ -19,14 +19,15 @@ Values declare_parameters(int accumulators, const std::vector<Operand>& operands
 /// The lambda is traced on every call, and compiled whenever it traces differently. So pass numbers that
 /// change as operands, rather than capturing them.
 template <size_t kWeights, class Epilogue, class... Operands>
-void linear(const Context& context, const Matrix& x, const std::array<Matrix, kWeights>& weights, const Epilogue& epilogue,
-            const std::vector<Result>& results, const Operands&... operands) {
+void linear(const Context& context, const Matrix& x, const std::array<Matrix, kWeights>& weights,
+            const Epilogue& epilogue, const std::vector<Result>& results, const Operands&... operands) {
   const std::vector<Operand> bound = {Operand(operands)...};
   const Program program = Program::build("epilogue", [&] {
     const Values parameters = detail::declare_parameters(kWeights, bound);
     return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       return detail::as_values(epilogue(parameters[kIndex]...));
-    }(std::make_index_sequence<kWeights + sizeof...(Operands)>());
+    }
+    (std::make_index_sequence<kWeights + sizeof...(Operands)>());
   });
   run(context, program, Product{{{x, {weights.begin(), weights.end()}}}}, bound, results);
 }

@@ -24,7 +24,11 @@ struct Matrix {
   [[nodiscard]] Matrix transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
 
   [[nodiscard]] Matrix row_range(int64_t first, int64_t count) const {
-    return {static_cast<char*>(data) + first * row_stride * size_of(dtype), dtype, count, columns, row_stride,
+    return {static_cast<char*>(data) + first * row_stride * size_of(dtype),
+            dtype,
+            count,
+            columns,
+            row_stride,
             column_stride};
   }
 

@@ -39,7 +39,8 @@ using PerRow = OperandOf<Extent::PerRow>;
 using PerColumn = OperandOf<Extent::PerColumn>;
 using Tile = OperandOf<Extent::Tile>;
 
-/// Knows no sizes, dtypes or device: those come with each call. Cheap to copy and safe to share between threads.
+/// Knows no sizes, dtypes or device: those come with each call. Cheap to copy and safe to share between
+/// threads.
 class Program {
  public:
   /// Traces a function of Accumulator, Number, PerRow, PerColumn and Tile parameters that returns a
@@ -61,7 +62,8 @@ class Program {
   explicit Program(detail::ProgramState* state) : state_(state) {}
 
   template <class Returned, class... Parameters>
-  static Program trace_parameters(const std::string& name, const std::function<Returned(Parameters...)>& function) {
+  static Program trace_parameters(const std::string& name,
+                                  const std::function<Returned(Parameters...)>& function) {
     // Braces construct the parameters from left to right.
     return build(name, [&] { return detail::as_values(std::apply(function, std::tuple{Parameters{}...})); });
   }

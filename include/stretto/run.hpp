@@ -93,8 +93,8 @@ struct Shape {
 
 /// Multiplies, then runs `program` on the accumulators. A warm call generates no code and does not wait
 /// for the device, unless a count on the device has to take the general path.
-void run(const Context& context, const Program& program, const Product& product, const std::vector<Operand>& operands,
-         const std::vector<Result>& results);
+void run(const Context& context, const Program& program, const Product& product,
+         const std::vector<Operand>& operands, const std::vector<Result>& results);
 
 /// Runs a program that has no accumulators.
 void run(const Context& context, const Program& program, Shape shape, const std::vector<Operand>& operands,

@@ -14,8 +14,13 @@ class Epilogue {
  public:
   using Accumulators = typename L::Accumulators;
 
-  STRETTO_DEVICE Epilogue(const typename L::Maps& maps, const Bindings<P>& bindings, int warp, int rows, int columns)
-      : bindings_(bindings), rings_(maps, bindings, warp), vectors_(bindings, warp / 4), rows_(rows), columns_(columns) {}
+  STRETTO_DEVICE Epilogue(const typename L::Maps& maps, const Bindings<P>& bindings, int warp, int rows,
+                          int columns)
+      : bindings_(bindings),
+        rings_(maps, bindings, warp),
+        vectors_(bindings, warp / 4),
+        rows_(rows),
+        columns_(columns) {}
 
   /// Starts the loads for a tile, given the warp's first row and the tile's first column.
   STRETTO_DEVICE void begin_tile(Tile corner) {
@@ -92,7 +97,8 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < Fragment::kValues; ++i) {
       points[i].row = static_cast<float>(row(step, Fragment::half(i)));
-      for_each<P::kReductions>([&]<int kIndex>() { points[i].reduced[kIndex] = totals[kIndex][Fragment::half(i)]; });
+      for_each<P::kReductions>(
+          [&]<int kIndex>() { points[i].reduced[kIndex] = totals[kIndex][Fragment::half(i)]; });
       P::evaluate(points[i]);
     }
   }
@@ -110,8 +116,9 @@ class Epilogue {
   }
 
   static STRETTO_DEVICE void start_rows(Totals& totals) {
-    for_each_reduction<P, Over::Row>(
-        [&]<int kIndex, Combine kCombine>() { totals[kIndex][0] = totals[kIndex][1] = identity<kCombine>(); });
+    for_each_reduction<P, Over::Row>([&]<int kIndex, Combine kCombine>() {
+      totals[kIndex][0] = totals[kIndex][1] = identity<kCombine>();
+    });
   }
 
   /// A head lies within four lanes' registers. The planner admits only summands without tile operands.
@@ -121,11 +128,13 @@ class Epilogue {
 #pragma unroll
       for (int square = 0; square < kStepsPerHead * kSquares; ++square) {
         Points points;
-        evaluate<false>(accumulators, first_step + square / kSquares * L::kRowBlocks, square % kSquares, totals, points);
+        evaluate<false>(accumulators, first_step + square / kSquares * L::kRowBlocks, square % kSquares,
+                        totals, points);
 #pragma unroll
         for (int i = 0; i < Fragment::kValues * P::kSides; ++i) {
           float& total = head[Fragment::half(i)];
-          total = combine<kCombine>(total, points[i % Fragment::kValues].summand[kIndex][i / Fragment::kValues]);
+          total =
+              combine<kCombine>(total, points[i % Fragment::kValues].summand[kIndex][i / Fragment::kValues]);
         }
       }
 #pragma unroll
@@ -165,8 +174,9 @@ class Epilogue {
 #pragma unroll
       for (int side = 0; side < P::kSides; ++side) {
         const auto both_rows = [&](int i) {
-          return combine<kCombine>(row(step, 0) < rows_ ? points[i].summand[kIndex][side] : identity<kCombine>(),
-                                   row(step, 1) < rows_ ? points[i + 2].summand[kIndex][side] : identity<kCombine>());
+          return combine<kCombine>(
+              row(step, 0) < rows_ ? points[i].summand[kIndex][side] : identity<kCombine>(),
+              row(step, 1) < rows_ ? points[i + 2].summand[kIndex][side] : identity<kCombine>());
         };
         // Eight lanes hold the same four columns. Trading halves leaves each lane one column, in four
         // shuffles rather than twelve.
@@ -175,8 +185,8 @@ class Epilogue {
         const float total = combine_lanes<kCombine, 4, 8>(trade<kCombine, 8>(even, odd));
 
         const int lane = Fragment::lane();
-        const int column =
-            corner_.column + column_of(step, square, side) + Fragment::lane_column() + lane / 16 * 8 + lane / 8 % 2;
+        const int column = corner_.column + column_of(step, square, side) + Fragment::lane_column() +
+                           lane / 16 * 8 + lane / 8 % 2;
         const int first_row = corner_.row + Rings::row_of(step);
         if ((lane & 4) == 0 && column < columns_ && first_row < rows_) {
           bindings_.partial(kIndex, column, first_row / abi::kPieceRows) = total;
@@ -185,7 +195,8 @@ class Epilogue {
     });
   }
 
-  /// Of two lanes that differ in `kBit`, the lower ends up with both `low` values and the upper with both `high`.
+  /// Of two lanes that differ in `kBit`, the lower ends up with both `low` values and the upper with both
+  /// `high`.
   template <Combine kCombine, int kBit>
   static STRETTO_DEVICE float trade(float low, float high) {
     const bool upper = (Fragment::lane() & kBit) != 0;

@@ -13,7 +13,8 @@
 
 namespace stretto::device {
 
-template <class P, class Schedule = DenseSchedule<P>, class Loader = TmaLoader<P>, class Multiply = HalfMultiply<P>>
+template <class P, class Schedule = DenseSchedule<P>, class Loader = TmaLoader<P>,
+          class Multiply = HalfMultiply<P>>
 class GemmKernel {
   using L = Layout<P>;
 

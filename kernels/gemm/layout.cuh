@@ -43,7 +43,9 @@ struct Layout {
     return memory;
   }
   static STRETTO_DEVICE char* a_tile(int stage) { return shared() + stage * kStageBytes; }
-  static STRETTO_DEVICE char* b_tile(int stage) { return a_tile(stage) + abi::kTileRows * abi::kSwizzleBytes; }
+  static STRETTO_DEVICE char* b_tile(int stage) {
+    return a_tile(stage) + abi::kTileRows * abi::kSwizzleBytes;
+  }
   static STRETTO_DEVICE char* input_slot(int warp, int slot) {
     return shared() + kRingsOffset + warp * kWarpBytes + slot * kConfig.input_slot_bytes;
   }

@@ -13,13 +13,15 @@ class TmaLoader {
  public:
   using Maps = typename Layout<P>::Maps;
 
-  STRETTO_DEVICE TmaLoader(const Maps& maps, const abi::GemmShape& shape, Tile tile) : maps_(maps), row_(tile.row) {
+  STRETTO_DEVICE TmaLoader(const Maps& maps, const abi::GemmShape& shape, Tile tile)
+      : maps_(maps), row_(tile.row) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int column = tile.column + column_in_tile(box) % Layout<P>::kColumns;
       int segment = 0;
 #pragma unroll
-      for (int next = 1; next < kConfig.segments; ++next) segment += column >= shape.segment_start[next] ? 1 : 0;
+      for (int next = 1; next < kConfig.segments; ++next)
+        segment += column >= shape.segment_start[next] ? 1 : 0;
       const int accumulator = P::kAccumulators > 1 ? column_in_tile(box) / Layout<P>::kColumns : 0;
       box_map_[box] = 1 + accumulator * kConfig.segments + segment;
       box_column_[box] = kConfig.segments > 1 ? column - shape.segment_start[segment] : column;
@@ -67,12 +69,14 @@ class TmaLoader {
   }
 
   template <int kReceivers>
-  static STRETTO_DEVICE void copy(const abi::TensorMap* map, Barrier& full, char* target, int inner, int outer) {
+  static STRETTO_DEVICE void copy(const abi::TensorMap* map, Barrier& full, char* target, int inner,
+                                  int outer) {
     constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     if constexpr (kReceivers == 1) {
       cute::SM90_TMA_LOAD_2D::copy(map, full.for_tma(), kHint, target, inner, outer);
     } else {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, full.for_tma(), (1U << kReceivers) - 1, kHint, target, inner, outer);
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, full.for_tma(), (1U << kReceivers) - 1, kHint, target,
+                                             inner, outer);
     }
   }
 

@@ -35,8 +35,8 @@ class Piece {
     auto* pairs = reinterpret_cast<float2*>(fragment.at);
     if constexpr (is_half(kDType)) {
       uint32_t packed[4];
-      cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(piece + matrix_row(square)), packed[0],
-                                    packed[1], packed[2], packed[3]);
+      cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(piece + matrix_row(square)),
+                                    packed[0], packed[1], packed[2], packed[3]);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) pairs[pair] = unpack(packed[pair]);
     } else {
@@ -51,12 +51,14 @@ class Piece {
   static STRETTO_DEVICE void write(char* piece, int square, const Fragment& fragment) {
     const float* at = fragment.at;
     if constexpr (is_half(kDType)) {
-      cute::SM90_U32x4_STSM_N::copy(pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7]),
+      cute::SM90_U32x4_STSM_N::copy(pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]),
+                                    pack(at[6], at[7]),
                                     *reinterpret_cast<cute::uint128_t*>(piece + matrix_row(square)));
     } else {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        *reinterpret_cast<float2*>(piece + own_pair(square, pair)) = make_float2(at[2 * pair], at[2 * pair + 1]);
+        *reinterpret_cast<float2*>(piece + own_pair(square, pair)) =
+            make_float2(at[2 * pair], at[2 * pair + 1]);
       }
     }
   }
@@ -68,7 +70,8 @@ class Piece {
   }
   /// The eight elements that this lane addresses for ldmatrix and stmatrix.
   static STRETTO_DEVICE int matrix_row(int square) {
-    return offset(Fragment::lane() % 16, Fragment::lane() / 16 * 8) ^ (square * Fragment::kWidth * size_of(kDType));
+    return offset(Fragment::lane() % 16, Fragment::lane() / 16 * 8) ^
+           (square * Fragment::kWidth * size_of(kDType));
   }
   static STRETTO_DEVICE int own_pair(int square, int pair) {
     return offset(Fragment::lane_row() + 8 * Fragment::half(2 * pair), Fragment::lane_column()) ^

@@ -91,7 +91,9 @@ class TileRings {
   static constexpr int kInputSlots = kConfig.input_slots;
   static constexpr int kOutputSlots = kConfig.output_slots;
 
-  static constexpr int piece_bytes(abi::Access access) { return abi::kPieceRows * kWidth * size_of(access.dtype); }
+  static constexpr int piece_bytes(abi::Access access) {
+    return abi::kPieceRows * kWidth * size_of(access.dtype);
+  }
   static constexpr int slot_offset(const abi::Access* table, int index) {
     return P::kSides * L::sum_over(table, index, Extent::Tile, piece_bytes);
   }

@@ -13,7 +13,8 @@ class VectorOperands {
   using L = Layout<P>;
 
  public:
-  STRETTO_DEVICE VectorOperands(const Bindings<P>& bindings, int group) : bindings_(bindings), group_(group) {}
+  STRETTO_DEVICE VectorOperands(const Bindings<P>& bindings, int group)
+      : bindings_(bindings), group_(group) {}
 
   /// Positions past the edge read the last value instead: their results are never stored.
   STRETTO_DEVICE void fetch(Tile corner, int rows, int columns) {
@@ -70,8 +71,8 @@ class VectorOperands {
       } else if constexpr (kAccess.extent == Extent::PerRow) {
         fragment.at[i] = held<kIndex>(2 * block + Fragment::half(i));
       } else {
-        const float2 pair = *reinterpret_cast<const float2*>(column_values<kIndex>() + column +
-                                                             Fragment::lane_column() + Fragment::column_step(i & ~1));
+        const float2 pair = *reinterpret_cast<const float2*>(
+            column_values<kIndex>() + column + Fragment::lane_column() + Fragment::column_step(i & ~1));
         fragment.at[i] = i % 2 == 0 ? pair.x : pair.y;
       }
     }
@@ -81,7 +82,9 @@ class VectorOperands {
  private:
   static constexpr int kColumnsPerThread = abi::ceil_div(L::kColumns, kGroupThreads);
 
-  static STRETTO_DEVICE int own_column(int i) { return static_cast<int>(threadIdx.x % kGroupThreads) + i * kGroupThreads; }
+  static STRETTO_DEVICE int own_column(int i) {
+    return static_cast<int>(threadIdx.x % kGroupThreads) + i * kGroupThreads;
+  }
 
   // Converting a 16-bit value as it is loaded would make the mainloop wait for the load.
   template <DType kDType>

@@ -15,8 +15,8 @@ class MapKernel {
     const int positions = live_count(shape.columns, shape.column_count) / Row<P>::kPositionColumns;
     const int first_position = static_cast<int>(blockIdx.y) * shape.block_positions;
     const int first_row = static_cast<int>(blockIdx.x) * kBandRows;
-    const Band band{first_row, min(kBandRows, live_count(shape.rows, shape.row_count) - first_row), first_position,
-                    first_position + min(shape.block_positions, positions - first_position)};
+    const Band band{first_row, min(kBandRows, live_count(shape.rows, shape.row_count) - first_row),
+                    first_position, first_position + min(shape.block_positions, positions - first_position)};
 
     __shared__ float row_totals[kConfig.column_pass ? kBandRows : 1][kReductionSlots];
     if (band.rows > 0) sweep_rows(bindings, band, row_totals);
@@ -69,7 +69,8 @@ class MapKernel {
   template <int kPass>
   static STRETTO_DEVICE void sweep_row(Row<P>& row, const Band& band, bool live) {
     float totals[kReductionSlots];
-    for_reductions<Over::Row, kPass>([&]<int kIndex, Combine kCombine>() { totals[kIndex] = identity<kCombine>(); });
+    for_reductions<Over::Row, kPass>(
+        [&]<int kIndex, Combine kCombine>() { totals[kIndex] = identity<kCombine>(); });
     const int end = live ? band.end_position : 0;
 #pragma unroll 2
     for (int position = band.first_position + lane_in_row(); position < end; position += kLanes) {
@@ -77,8 +78,8 @@ class MapKernel {
       row.evaluate(position, points);
       row.template store_tiles<kPass>(position, points);
       for_reductions<Over::Row, kPass>([&]<int kIndex, Combine kCombine>() {
-        totals[kIndex] =
-            combine<kCombine>(totals[kIndex], Row<P>::template add_summands<kIndex>(identity<kCombine>(), points));
+        totals[kIndex] = combine<kCombine>(
+            totals[kIndex], Row<P>::template add_summands<kIndex>(identity<kCombine>(), points));
       });
     }
     for_reductions<Over::Row, kPass>(
@@ -128,7 +129,8 @@ class MapKernel {
         for_reductions<Over::Column, kPass>([&]<int kIndex, Combine kCombine>() {
 #pragma unroll
           for (int i = 0; i < kColumns; ++i) {
-            totals[kIndex][i] = combine<kCombine>(totals[kIndex][i], points[i % kVector].summand[kIndex][i / kVector]);
+            totals[kIndex][i] =
+                combine<kCombine>(totals[kIndex][i], points[i % kVector].summand[kIndex][i / kVector]);
           }
         });
       }

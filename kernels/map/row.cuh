@@ -36,7 +36,8 @@ class Row {
       if constexpr (kAccess.immediate) {
         constants_.set_operand(kIndex, binding.number);
       } else if constexpr (!has_columns(kAccess.extent)) {
-        constants_.set_operand(kIndex, exists_[kIndex] ? load<kAccess.dtype>(binding.data, offset_[kIndex]) : 0);
+        constants_.set_operand(kIndex,
+                               exists_[kIndex] ? load<kAccess.dtype>(binding.data, offset_[kIndex]) : 0);
       }
     });
   }
@@ -58,7 +59,8 @@ class Row {
   static STRETTO_DEVICE float add_summands(float total, const Points& points) {
 #pragma unroll
     for (int i = 0; i < kPositionColumns; ++i) {
-      total = combine<P::kReduction[kReduction].combine>(total, points[i % kVector].summand[kReduction][i / kVector]);
+      total = combine<P::kReduction[kReduction].combine>(
+          total, points[i % kVector].summand[kReduction][i / kVector]);
     }
     return total;
   }
@@ -75,7 +77,8 @@ class Row {
 #pragma unroll
           for (int i = 0; i < kVector; ++i) values[i] = points[i].result[kIndex][side];
           store<kAccess.dtype, kAccess.store>(
-              binding.data, row_ * binding.row_stride + column_offset(binding, first_column(position, side)), values);
+              binding.data, row_ * binding.row_stride + column_offset(binding, first_column(position, side)),
+              values);
         }
       }
     });
@@ -91,8 +94,8 @@ class Row {
         const long long column = kAccess.indexed ? binding.indices[row_] : 0;
         if (!kAccess.indexed || (column >= 0 && column < binding.columns)) {
           const float value[1] = {point.result[kIndex][0]};
-          store<kAccess.dtype, kAccess.store>(binding.data, row_ * binding.row_stride + column * binding.column_stride,
-                                              value);
+          store<kAccess.dtype, kAccess.store>(
+              binding.data, row_ * binding.row_stride + column * binding.column_stride, value);
         }
       }
     });
@@ -102,8 +105,8 @@ class Row {
   static constexpr int kHeadPositions = abi::at_least_one(P::kHeadSize / kPositionColumns);
   // Adjacent lanes hold adjacent positions. Where a head is not a power-of-two group of them within a
   // warp, each thread sums the whole head for itself.
-  static constexpr bool kHeadsByShuffle = !P::kMap.rows_adjacent && kHeadPositions <= abi::kWarpLanes &&
-                                          P::kMap.lanes % kHeadPositions == 0;
+  static constexpr bool kHeadsByShuffle =
+      !P::kMap.rows_adjacent && kHeadPositions <= abi::kWarpLanes && P::kMap.lanes % kHeadPositions == 0;
 
   static STRETTO_DEVICE long long column_offset(const abi::Binding& binding, int column) {
     return kVector > 1 ? column : column * binding.column_stride;

@@ -21,17 +21,27 @@ Matrix matrix_of(nb::handle tensor) {
 
   const auto sizes = nb::borrow<nb::tuple>(tensor.attr(shape));
   const size_t rank = sizes.size();
-  require(rank <= 2, "a tensor of ", rank, " dimensions reached the native library, which takes matrices.");
   // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives addresses as integers.
-  Matrix matrix{reinterpret_cast<void*>(nb::cast<uintptr_t>(tensor.attr(data_ptr)())), dtype_of(tensor.attr(dtype)), 1, 1, 0, 1};
+  Matrix matrix{reinterpret_cast<void*>(nb::cast<uintptr_t>(tensor.attr(data_ptr)())),
+                dtype_of(tensor.attr(dtype)),
+                1,
+                1,
+                0,
+                1};
   if (rank == 0) return matrix;
   const auto strides = nb::borrow<nb::tuple>(tensor.attr(stride)());
   matrix.columns = nb::cast<int64_t>(sizes[rank - 1]);
   matrix.column_stride = nb::cast<int64_t>(strides[rank - 1]);
-  if (rank == 2) {
-    matrix.rows = nb::cast<int64_t>(sizes[0]);
-    matrix.row_stride = nb::cast<int64_t>(strides[0]);
+  bool is_even = true;
+  for (size_t axis = rank - 1; axis-- > 0;) {
+    const auto size = nb::cast<int64_t>(sizes[axis]);
+    const auto step = nb::cast<int64_t>(strides[axis]);
+    if (matrix.rows == 1) matrix.row_stride = step;
+    is_even = is_even && (size == 1 || step == matrix.rows * matrix.row_stride);
+    matrix.rows *= size;
   }
+  require(is_even || matrix.rows * matrix.columns == 0,
+          "a tensor whose rows are unevenly spaced reached the native library.");
   return matrix;
 }
 
@@ -50,7 +60,8 @@ DType dtype_of(nb::handle torch_dtype) {
   static const auto known = [] {
     const nb::module_ torch = nb::module_::import_("torch");
     std::vector<std::pair<nb::handle, DType>> pairs;
-    for (const DType dtype : {DType::BFloat16, DType::Float32, DType::Float16, DType::Int64, DType::Int32, DType::Bool}) {
+    for (const DType dtype :
+         {DType::BFloat16, DType::Float32, DType::Float16, DType::Int64, DType::Int32, DType::Bool}) {
       pairs.emplace_back(nb::getattr(torch, text(dtype).c_str()).release(), dtype);
     }
     return pairs;
@@ -58,22 +69,25 @@ DType dtype_of(nb::handle torch_dtype) {
   for (const auto& [handle, dtype] : known) {
     if (handle.is(torch_dtype)) return dtype;
   }
-  refuse("a tensor is ", nb::str(torch_dtype).c_str(), ", but Stretto takes float32, bfloat16, float16, int32, int64 and bool.");
+  refuse("a tensor is ", nb::str(torch_dtype).c_str(),
+         ", but Stretto takes float32, bfloat16, float16, int32, int64 and bool.");
 }
 
 Tensors::Tensors(const nb::list& tensors, bool is_dry_run) {
   matrices_.reserve(tensors.size());
   for (const nb::handle tensor : tensors) {
-    const auto& matrix = matrices_.emplace_back(tensor.is_none() ? std::nullopt : std::optional(matrix_of(tensor)));
+    const auto& matrix =
+        matrices_.emplace_back(tensor.is_none() ? std::nullopt : std::optional(matrix_of(tensor)));
     if (matrix && !is_dry_run && matrix->rows * matrix->columns > 0 && !has_memory(tensor, *matrix)) {
-      refuse("a ", *matrix, " ", nb::type_name(tensor.type()).c_str(), " has no memory of its own. It may be ",
-             "sharded, quantized or freed; pass a plain tensor.");
+      refuse("a ", *matrix, " ", nb::type_name(tensor.type()).c_str(),
+             " has no memory of its own. It may be ", "sharded, quantized or freed; pass a plain tensor.");
     }
   }
 }
 
 std::optional<Matrix> Tensors::optional() {
-  require(taken_ < matrices_.size(), "an operation was given only ", matrices_.size(), " tensors, but needs more.");
+  require(taken_ < matrices_.size(), "an operation was given only ", matrices_.size(),
+          " tensors, but needs more.");
   return matrices_[taken_++];
 }
 

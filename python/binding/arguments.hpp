@@ -16,7 +16,7 @@ DType dtype_of(nanobind::handle torch_dtype);
 /// Hands out entries from left to right, as a braced initialiser asks for them.
 class Tensors {
  public:
-  /// Each entry is None or a tensor of up to two dimensions. A vector becomes one row.
+  /// Each entry is None or a tensor. Its leading dimensions become the rows, so a vector is one row.
   Tensors(const nanobind::list& tensors, bool is_dry_run);
 
   std::optional<Matrix> optional();

@@ -46,18 +46,23 @@ std::shared_ptr<void> allocate_with(nb::handle allocate, int device, size_t byte
           }};
 }
 
-std::optional<std::vector<KernelReport>> call(std::string_view operation, std::string program, std::string flags,
-                                              const nb::list& inputs, const nb::list& outputs, std::vector<double> numbers,
-                                              int device, uintptr_t stream, nb::handle allocate, const Settings& settings) {
-  Arguments arguments{std::move(program), std::move(flags), Tensors(inputs, device == kMeta), Tensors(outputs, device == kMeta), std::move(numbers)};
-  Diagnostics diagnostics{.tuning = settings.tuning, .dry_run = std::nullopt, .architecture = settings.dry_run_architecture};
+std::optional<std::vector<KernelReport>> call(std::string_view operation, std::string program,
+                                              std::string flags, const nb::list& inputs,
+                                              const nb::list& outputs, std::vector<double> numbers,
+                                              int device, uintptr_t stream, nb::handle allocate,
+                                              const Settings& settings) {
+  Arguments arguments{std::move(program), std::move(flags), Tensors(inputs, device == kMeta),
+                      Tensors(outputs, device == kMeta), std::move(numbers)};
+  Diagnostics diagnostics{
+      .tuning = settings.tuning, .dry_run = std::nullopt, .architecture = settings.dry_run_architecture};
   if (device == kMeta) diagnostics.dry_run.emplace();
   Context context{.device = device == kCpu ? Device::Cpu : Device::Cuda,
                   .device_index = device,
                   .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
                   .force_general_path = settings.force_general_path,
                   .diagnostics = &diagnostics};
-  if (device >= 0) context.allocate = [allocate, device](size_t bytes) { return allocate_with(allocate, device, bytes); };
+  if (device >= 0)
+    context.allocate = [allocate, device](size_t bytes) { return allocate_with(allocate, device, bytes); };
 
   const nb::gil_scoped_release other_threads_may_run;
   run_operation(operation, context, arguments);
@@ -90,7 +95,8 @@ void bind_diagnostics(nb::module_& module) {
       .def_ro("obstacle", &KernelReport::obstacle);
 
   module.def(
-      "compile", [](const std::string& source, int architecture) { return cuda::compile(source, architecture).log; },
+      "compile",
+      [](const std::string& source, int architecture) { return cuda::compile(source, architecture).log; },
       nb::call_guard<nb::gil_scoped_release>());
   module.def("compile_counts", [] {
     const auto [compiled, read_from_disk] = cuda::compile_counts();
@@ -114,13 +120,16 @@ NB_MODULE(_native, module) {
   module.def("call", call);
   module.def("add_library_folder", add_library_folder);
   module.def("raise_device_fault", detail::throw_device_fault);
-  module.def("finds_gradients_early", [](nb::handle dtype, const std::string& reduction, bool smooths, bool has_z_loss) {
-    return detail::finds_gradients_early(dtype_of(dtype), loss_options(reduction, {0, smooths ? 1.0 : 0.0, has_z_loss ? 1.0 : 0.0, 0, 0}));
+  module.def("finds_gradients_early", [](nb::handle dtype, const std::string& reduction, bool smooths,
+                                         bool has_z_loss) {
+    return detail::finds_gradients_early(
+        dtype_of(dtype), loss_options(reduction, {0, smooths ? 1.0 : 0.0, has_z_loss ? 1.0 : 0.0, 0, 0}));
   });
   module.def("saved_for_backward", [](const std::string& program, bool through_gemm, detail::Flags operands,
                                       detail::Flags reusable_results, bool feeds_gemm, bool rebuilds_result) {
     const detail::Derivation& derivation = detail::derive(
-        detail::parse(program), {through_gemm, std::move(operands), std::move(reusable_results), feeds_gemm, rebuilds_result});
+        detail::parse(program),
+        {through_gemm, std::move(operands), std::move(reusable_results), feeds_gemm, rebuilds_result});
     return std::tuple(derivation.saved_operands, derivation.saved_accumulators, derivation.saved_results);
   });
 }

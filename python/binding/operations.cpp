@@ -32,7 +32,11 @@ std::vector<Operand> read_operands(Arguments& arguments, const Program& program)
 Linear read_linear(Arguments& arguments) {
   const Program& epilogue = parse(arguments.program);
   Tensors& in = arguments.inputs;
-  Linear linear{.epilogue = epilogue, .x = in.next(), .weights = in.next(epilogue.accumulators()), .operands = {}, .w_out = in.optional()};
+  Linear linear{.epilogue = epilogue,
+                .x = in.next(),
+                .weights = in.next(epilogue.accumulators()),
+                .operands = {},
+                .w_out = in.optional()};
   linear.operands = read_operands(arguments, epilogue);
   return linear;
 }
@@ -59,7 +63,13 @@ void gemm(const Context& context, Arguments& arguments) {
 
 void linear(const Context& context, Arguments& arguments) {
   const Linear call = read_linear(arguments);
-  const std::vector<Matrix> results = arguments.outputs.next(call.epilogue.results().size());
+  std::vector<Matrix> results = arguments.outputs.next(call.epilogue.results().size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    // A per-row result may lack its last dimension of 1.
+    Matrix& result = results[i];
+    if (call.epilogue.results()[i] == Extent::PerRow)
+      result = Matrix::row_major(result.data, result.dtype, result.rows * result.columns, 1);
+  }
   linear_forward(context, call, results, arguments.outputs.optional(call.weights.size()));
 }
 
@@ -69,7 +79,10 @@ void linear_gradients(const Context& context, Arguments& arguments) {
   Tensors& out = arguments.outputs;
   const size_t results = call.epilogue.results().size();
   const LinearUpstream upstream{in.optional(call.weights.size()), in.optional(results), in.optional(results)};
-  LinearGradients gradients{.x = out.optional(), .weights = out.optional(call.weights.size()), .operands = {}, .w_out = out.optional()};
+  LinearGradients gradients{.x = out.optional(),
+                            .weights = out.optional(call.weights.size()),
+                            .operands = {},
+                            .w_out = out.optional()};
   gradients.operands = out.optional(call.operands.size());
   linear_backward(context, call, upstream, gradients);
 }
@@ -90,8 +103,15 @@ void norm_gradients(const Context& context, Arguments& arguments) {
 /// `state` is the outputs of a forward call and further inputs of a backward call.
 BeforeAttention read_before_attention(Arguments& arguments, Tensors& state) {
   Tensors& in = arguments.inputs;
-  return {.x = in.next(), .gain = in.next(), .weights = {in.next(), in.next(), in.next()}, .bias = in.optional(),
-          .cos = in.next(), .sin = in.next(), .eps = eps_of(arguments), .qkv = state.next(), .scale = state.next()};
+  return {.x = in.next(),
+          .gain = in.next(),
+          .weights = {in.next(), in.next(), in.next()},
+          .bias = in.optional(),
+          .cos = in.next(),
+          .sin = in.next(),
+          .eps = eps_of(arguments),
+          .qkv = state.next(),
+          .scale = state.next()};
 }
 
 void before_attention(const Context& context, Arguments& arguments) {
@@ -103,15 +123,30 @@ void before_attention_gradients(const Context& context, Arguments& arguments) {
   Tensors& out = arguments.outputs;
   const BeforeAttention half = read_before_attention(arguments, in);
   before_attention_backward(context, half,
-                            {.qkv = {in.optional(), in.optional(), in.optional()}, .residual = in.optional(),
-                             .x = out.optional(), .gain = out.optional(), .bias = out.optional(), .weights = out.optional()});
+                            {.qkv = {in.optional(), in.optional(), in.optional()},
+                             .residual = in.optional(),
+                             .x = out.optional(),
+                             .gain = out.optional(),
+                             .bias = out.optional(),
+                             .weights = out.optional()});
 }
 
 AfterAttention read_after_attention(Arguments& arguments, Tensors& state) {
   Tensors& in = arguments.inputs;
-  return {.w_gate = in.next(), .w_up = in.next(), .attention = in.next(), .w_out = in.next(), .gain = in.next(), .w_down = in.next(),
-          .b_out = in.optional(), .b_gate = in.optional(), .b_up = in.optional(), .b_down = in.optional(),
-          .eps = eps_of(arguments), .h = state.next(), .scale = state.next(), .gate_up = state.optional()};
+  return {.w_gate = in.next(),
+          .w_up = in.next(),
+          .attention = in.next(),
+          .w_out = in.next(),
+          .gain = in.next(),
+          .w_down = in.next(),
+          .b_out = in.optional(),
+          .b_gate = in.optional(),
+          .b_up = in.optional(),
+          .b_down = in.optional(),
+          .eps = eps_of(arguments),
+          .h = state.next(),
+          .scale = state.next(),
+          .gate_up = state.optional()};
 }
 
 void after_attention(const Context& context, Arguments& arguments) {
@@ -123,18 +158,33 @@ void after_attention_gradients(const Context& context, Arguments& arguments) {
   Tensors& out = arguments.outputs;
   const AfterAttention half = read_after_attention(arguments, arguments.inputs);
   after_attention_backward(context, half,
-                           {.y = arguments.inputs.next(), .residual = out.next(), .w_gate_up = out.optional(), .attention = out.optional(),
-                            .w_out = out.optional(), .gain = out.optional(), .w_down = out.optional(),
-                            .b_out = out.optional(), .b_gate = out.optional(), .b_up = out.optional(), .b_down = out.optional()});
+                           {.y = arguments.inputs.next(),
+                            .residual = out.next(),
+                            .w_gate_up = out.optional(),
+                            .attention = out.optional(),
+                            .w_out = out.optional(),
+                            .gain = out.optional(),
+                            .w_down = out.optional(),
+                            .b_out = out.optional(),
+                            .b_gate = out.optional(),
+                            .b_up = out.optional(),
+                            .b_down = out.optional()});
 }
 
 CrossEntropy read_cross_entropy(Arguments& arguments, Tensors& state) {
   Tensors& in = arguments.inputs;
-  return {.x = in.next(), .weight = in.next(), .bias = in.optional(), .target = in.next(),
-          .options = loss_options(arguments.flags, arguments.numbers), .statistics = state.next(), .count = state.next()};
+  return {.x = in.next(),
+          .weight = in.next(),
+          .bias = in.optional(),
+          .target = in.next(),
+          .options = loss_options(arguments.flags, arguments.numbers),
+          .statistics = state.next(),
+          .count = state.next()};
 }
 
-LossGradients read_loss_gradients(Tensors& tensors) { return {tensors.optional(), tensors.optional(), tensors.optional()}; }
+LossGradients read_loss_gradients(Tensors& tensors) {
+  return {tensors.optional(), tensors.optional(), tensors.optional()};
+}
 
 void cross_entropy(const Context& context, Arguments& arguments) {
   const CrossEntropy problem = read_cross_entropy(arguments, arguments.outputs);
@@ -145,7 +195,8 @@ void cross_entropy(const Context& context, Arguments& arguments) {
 void cross_entropy_gradients(const Context& context, Arguments& arguments) {
   const CrossEntropy problem = read_cross_entropy(arguments, arguments.inputs);
   const LossGradients early = read_loss_gradients(arguments.inputs);
-  cross_entropy_backward(context, problem, arguments.inputs.next(), early, read_loss_gradients(arguments.outputs));
+  cross_entropy_backward(context, problem, arguments.inputs.next(), early,
+                         read_loss_gradients(arguments.outputs));
 }
 
 }  // namespace

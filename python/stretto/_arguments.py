@@ -25,9 +25,13 @@ def check_tensor(name: str, value: object, like: Tensor | None = None) -> None:
         raise TypeError(f"`{name}` must be a tensor, but is {type(value).__name__}.")
     if like is None:
         if not (value.is_cuda or value.is_cpu or value.is_meta):
-            raise ValueError(f"`{name}` is on {value.device}, but Stretto runs on CUDA and the CPU. Move it there.")
+            raise ValueError(
+                f"`{name}` is on {value.device}, but Stretto runs on CUDA and the CPU. Move it there."
+            )
     elif value.device != like.device:
-        raise ValueError(f"`{name}` is on {value.device} and the input on {like.device}. Move them to one device.")
+        raise ValueError(
+            f"`{name}` is on {value.device} and the input on {like.device}. Move them to one device."
+        )
 
 
 def check_floating(name: str, value: Tensor, like: Tensor | None = None) -> None:
@@ -44,7 +48,9 @@ def check_input(name: str, value: Tensor, like: Tensor | None = None) -> None:
 
 def check_shape(name: str, value: Tensor, shape: Sequence[int | None], meaning: str) -> None:
     """None in `shape` admits any size."""
-    if value.dim() != len(shape) or any(want is not None and want != got for want, got in zip(shape, value.shape, strict=True)):
+    if value.dim() != len(shape) or any(
+        want is not None and want != got for want, got in zip(shape, value.shape, strict=True)
+    ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"`{name}` has shape {list(value.shape)}, but must be [{wanted}]: {meaning}.")
 
@@ -55,7 +61,9 @@ def check_vector(name: str, value: Tensor | None, size: int, like: Tensor, meani
         check_shape(name, value, (size,), meaning)
 
 
-def gemm_weight(name: str, weight: Tensor, like: Tensor, dtype: torch.dtype, depth: int, rows: int | None = None) -> Tensor:
+def gemm_weight(
+    name: str, weight: Tensor, like: Tensor, dtype: torch.dtype, depth: int, rows: int | None = None
+) -> Tensor:
     """Checks an [N, K] weight and returns it in `dtype`, to which only autocast may convert it."""
     check_floating(name, weight, like)
     if weight.dim() != 2 or weight.shape[1] != depth or (rows is not None and weight.shape[0] != rows):
@@ -63,7 +71,9 @@ def gemm_weight(name: str, weight: Tensor, like: Tensor, dtype: torch.dtype, dep
     if weight.dtype == dtype:
         return weight
     if autocast_dtype(like) is None:
-        raise TypeError(f"`{name}` is {weight.dtype}, but what it multiplies is {dtype}. Cast one, or use autocast.")
+        raise TypeError(
+            f"`{name}` is {weight.dtype}, but what it multiplies is {dtype}. Cast one, or use autocast."
+        )
     return weight.to(dtype)
 
 
@@ -72,14 +82,19 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
+def with_even_rows(tensor: Tensor) -> Tensor:
+    """The native library flattens leading dimensions by itself where it can, which is cheaper than a view."""
+    return tensor if tensor.dim() <= 2 or tensor.is_contiguous() else as_matrix(tensor)
+
+
 def broadcast_rows(tensor: Tensor, lead: tuple[int, ...]) -> tuple[Tensor, bool] | None:
-    """A [..., W] tensor as a matrix whose rows repeat down those of [*lead, N], and whether they have to.
+    """A [..., W] tensor, expanded unless its rows repeat down those of [*lead, N], and whether they do.
 
     None if the leading dimensions do not broadcast.
     """
     own = tuple(tensor.shape[:-1])
     if own == lead:
-        return as_matrix(tensor), False
+        return tensor, False
     if len(own) > len(lead):
         return None
     own = (1,) * (len(lead) - len(own)) + own
@@ -89,12 +104,16 @@ def broadcast_rows(tensor: Tensor, lead: tuple[int, ...]) -> tuple[Tensor, bool]
     while start < len(own) and own[start] == 1:
         start += 1
     if own[start:] == lead[start:]:
-        return as_matrix(tensor), own != lead
-    return as_matrix(tensor.expand(*lead, tensor.shape[-1])), False
+        return tensor, own != lead
+    return tensor.expand(*lead, tensor.shape[-1]), False
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def shape_only(tensor: Tensor) -> Tensor:
@@ -104,5 +123,9 @@ def shape_only(tensor: Tensor) -> Tensor:
 
 def on_meta(tensor: Tensor) -> Tensor:
     """A new leaf without memory, of the same shape, strides and alignment."""
-    storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.element_size(), dtype=tensor.dtype, device="meta")
-    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).requires_grad_(tensor.requires_grad)
+    storage = torch.empty(
+        tensor.untyped_storage().nbytes() // tensor.element_size(), dtype=tensor.dtype, device="meta"
+    )
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).requires_grad_(
+        tensor.requires_grad
+    )

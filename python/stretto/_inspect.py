@@ -47,8 +47,12 @@ class Kernel:
 
     def __str__(self) -> str:
         if self.kind == "library":
-            return f"{self.name}: {self.configuration}" + (f" (general path: {self.obstacle})" if self.obstacle else "")
-        return f"{self.name}: {self.configuration}; {self.registers} registers, {self.spill_bytes} bytes spilled"
+            return f"{self.name}: {self.configuration}" + (
+                f" (general path: {self.obstacle})" if self.obstacle else ""
+            )
+        return (
+            f"{self.name}: {self.configuration}; {self.registers} registers, {self.spill_bytes} bytes spilled"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +65,11 @@ class Kernels:
     def __str__(self) -> str:
         compile_all(self.forward + self.backward)
         passes = {"forward": self.forward, "backward": self.backward}
-        return "\n".join(f"{title}\n" + "\n".join(f"  {each}" for each in found) for title, found in passes.items() if found)
+        return "\n".join(
+            f"{title}\n" + "\n".join(f"  {each}" for each in found)
+            for title, found in passes.items()
+            if found
+        )
 
 
 def compile_all(found: Sequence[Kernel]) -> None:
@@ -88,7 +96,7 @@ def recording(architecture: int = HOPPER) -> Iterator[list[Kernel]]:
 
 
 def kernels(function: Callable[..., Any], *args: Any, architecture: int = HOPPER, **kwargs: Any) -> Kernels:
-    """The kernels that `function(*args, **kwargs)` and its backward pass launch on a GPU. Nothing is computed.
+    """What `function(*args, **kwargs)` and its backward pass would launch on a GPU. Nothing is computed.
 
     `function` is one of Stretto's, or any function that calls them. Tensors may be on any device, `meta`
     included. `architecture` is the GPU's compute capability times ten.
@@ -100,5 +108,7 @@ def kernels(function: Callable[..., Any], *args: Any, architecture: int = HOPPER
     if not all(result.is_meta for result in results):
         raise ValueError("`function` computed on real tensors. Pass its tensors to `kernels` as arguments.")
     with recording(architecture) as backward:
-        torch.autograd.backward(results, [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in results])
+        torch.autograd.backward(
+            results, [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in results]
+        )
     return Kernels(forward, backward)

@@ -51,7 +51,7 @@ def before_attention(
         x: [..., H], the residual stream. It may be fp32 while the weights have 16 bits.
         gain: [H], the norm's weight.
         w_q, w_k, w_v: [heads x head size, H].
-        cos, sin: [..., head size], broadcast to the tokens, as transformers passes them. They get no gradient.
+        cos, sin: [..., head size], broadcast to the tokens. They get no gradient.
         eps: added to the mean square.
         biases: those of q, k and v.
     """
@@ -60,11 +60,18 @@ def before_attention(
     lead, width, dtype = tuple(x.shape[:-1]), x.shape[-1], autocast_dtype(x) or w_q.dtype
     check_floating("gain", gain, x)
     check_shape("gain", gain, (width,), "the width of x")
-    weights = [gemm_weight(name, w, x, dtype, width) for name, w in (("w_q", w_q), ("w_k", w_k), ("w_v", w_v))]
+    weights = [
+        gemm_weight(name, w, x, dtype, width) for name, w in (("w_q", w_q), ("w_k", w_k), ("w_v", w_v))
+    ]
     widths = [weight.shape[0] for weight in weights]
     cos, sin = _rope_table("cos", cos, x), _rope_table("sin", sin, x)
     head_size = cos.shape[-1]
-    if head_size == 0 or head_size % 2 or sin.shape[-1] != head_size or any(each % head_size for each in widths):
+    if (
+        head_size == 0
+        or head_size % 2
+        or sin.shape[-1] != head_size
+        or any(each % head_size for each in widths)
+    ):
         raise ValueError(
             f"`cos` and `sin` are {head_size} and {sin.shape[-1]} wide, but must both be the head size: "
             f"an even number that divides the widths of q, k and v, {widths}."
@@ -72,7 +79,9 @@ def before_attention(
     _check_biases(biases, widths, x)
     bias = None
     if any(each is not None for each in biases):
-        bias = torch.cat([gain.new_zeros(n) if each is None else each for each, n in zip(biases, widths, strict=True)])
+        bias = torch.cat(
+            [gain.new_zeros(n) if each is None else each for each, n in zip(biases, widths, strict=True)]
+        )
 
     q, k, v, residual = _runtime.apply(_BeforeAttention, eps, as_matrix(x), gain, *weights, bias, cos, sin)
     q, k, v = (part.view(*lead, part.shape[-1] // head_size, head_size) for part in (q, k, v))
@@ -103,7 +112,9 @@ def after_attention(
     """
     check_input("attention", attention)
     check_input("residual", residual, attention)
-    check_shape("attention", attention, (*residual.shape[:-1], None), "the tokens of `residual`, heads flattened")
+    check_shape(
+        "attention", attention, (*residual.shape[:-1], None), "the tokens of `residual`, heads flattened"
+    )
     width, dtype = residual.shape[-1], autocast_dtype(attention) or attention.dtype
     check_floating("gain", gain, attention)
     check_shape("gain", gain, (width,), "the width of `residual`")
@@ -115,13 +126,17 @@ def after_attention(
     _check_biases(biases, (width, inner, inner, width), attention)
 
     inputs = (w_gate, w_up, as_matrix(attention).to(dtype), w_out, gain, w_down, *biases)
-    y: Tensor = _runtime.apply(_AfterAttention, eps, needs_gradient(residual, *inputs), as_matrix(residual), *inputs)
+    y: Tensor = _runtime.apply(
+        _AfterAttention, eps, needs_gradient(residual, *inputs), as_matrix(residual), *inputs
+    )
     return y.view(residual.shape)
 
 
 def _check_biases(biases: Biases, widths: Sequence[int], first: Tensor) -> None:
     if not isinstance(biases, tuple | list) or len(biases) != len(widths):
-        raise ValueError(f"`biases` must be a tuple of {len(widths)}, with None for a projection that has no bias.")
+        raise ValueError(
+            f"`biases` must be a tuple of {len(widths)}, with None for a projection that has no bias."
+        )
     for position, width in enumerate(widths):
         check_vector(f"biases[{position}]", biases[position], width, first, "its projection's output width")
 
@@ -129,11 +144,15 @@ def _check_biases(biases: Biases, widths: Sequence[int], first: Tensor) -> None:
 def _rope_table(name: str, table: Tensor, x: Tensor) -> Tensor:
     check_input(name, table, x)
     if needs_gradient(table):
-        raise ValueError(f"`{name}` requires a gradient, which this function does not compute. Use stretto.fn.rope.")
+        raise ValueError(
+            f"`{name}` requires a gradient, which this function does not compute. Use stretto.fn.rope."
+        )
     found = broadcast_rows(table, tuple(x.shape[:-1]))
     if found is None:
-        raise ValueError(f"`{name}` has shape {list(table.shape)}, but must broadcast to the tokens of x, {list(x.shape[:-1])}.")
-    return found[0]
+        raise ValueError(
+            f"`{name}` has shape {list(table.shape)}, but must broadcast to x's tokens, {list(x.shape[:-1])}."
+        )
+    return as_matrix(found[0])
 
 
 def _split_rows(packed: Tensor | None, weights: Sequence[Tensor], wanted: Sequence[bool]) -> Tensors:
@@ -166,7 +185,9 @@ class _BeforeAttention(torch.autograd.Function):
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         weights = saved[2:5]
         specs = [*[like(saved[i], wanted[i]) for i in (0, 1, 5)], _packed_gradient(weights, wanted[2:5])]
-        dx, d_gain, d_bias, d_weights = _runtime.run("before_attention_backward", [*saved, *upstream], specs, [ctx.eps])
+        dx, d_gain, d_bias, d_weights = _runtime.run(
+            "before_attention_backward", [*saved, *upstream], specs, [ctx.eps]
+        )
         return (None, dx, d_gain, *_split_rows(d_weights, weights, wanted[2:5]), d_bias, None, None)
 
 
@@ -181,7 +202,9 @@ class _AfterAttention(torch.autograd.Function):
         *state, y = _runtime.run("after_attention", [*inputs, residual], specs, [eps])
         if trains:
             trains_w_out = ctx.needs_input_grad[6]
-            ctx.save_for_backward(w_gate, w_up, attention if trains_w_out else shape_only(attention), *rest, *state)
+            ctx.save_for_backward(
+                w_gate, w_up, attention if trains_w_out else shape_only(attention), *rest, *state
+            )
             ctx.eps = eps
         return y
 
@@ -193,6 +216,8 @@ class _AfterAttention(torch.autograd.Function):
         h = saved[10]
         specs = [like(h), _packed_gradient(gate_up, gate_up_wanted)]
         specs += [like(saved[i], wanted[i]) for i in range(2, 10)]
-        d_residual, dw_gate_up, *others = _runtime.run("after_attention_backward", [*saved, dy], specs, [ctx.eps])
+        d_residual, dw_gate_up, *others = _runtime.run(
+            "after_attention_backward", [*saved, dy], specs, [ctx.eps]
+        )
         d_residual = d_residual if ctx.needs_input_grad[2] else None
         return (None, None, d_residual, *_split_rows(dw_gate_up, gate_up, gate_up_wanted), *others)

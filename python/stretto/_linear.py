@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from stretto import _native, _runtime
-from stretto._arguments import FLOATING, as_matrix, autocast_dtype, check_input, gemm_weight, needs_gradient, shape_only
+from stretto._arguments import (
+    FLOATING,
+    autocast_dtype,
+    check_input,
+    gemm_weight,
+    needs_gradient,
+    shape_only,
+    with_even_rows,
+)
 from stretto._runtime import Spec, Tensors
 from stretto._tracing.epilogue import Result, TracedEpilogue, trace_epilogue
 from stretto._tracing.errors import unsupported
@@ -17,13 +25,17 @@ OutDType = torch.dtype | Sequence[torch.dtype | None] | None
 
 
 def linear(
-    x: Tensor, weight: Weights, epilogue: Callable[..., Any] | None = None, *operands: Any, out_dtype: OutDType = None
+    x: Tensor,
+    weight: Weights,
+    epilogue: Callable[..., Any] | None = None,
+    *operands: Any,
+    out_dtype: OutDType = None,
 ) -> Any:
     """`epilogue(x @ weight.T, *operands)` as one GEMM kernel, with gradients.
 
     Args:
         x: [..., K].
-        weight: [N, K] as in `nn.Linear`, or several of one shape. The epilogue then gets one product for each.
+        weight: [N, K] as in `nn.Linear`, or several of one shape. The epilogue gets a product for each.
         epilogue: ordinary PyTorch that returns a tensor or a tuple of them; see docs/epilogues.md.
         operands: its further arguments. Tensors must broadcast to [..., N].
         out_dtype: one for all results or one for each. By default a full result has the dtype that eager
@@ -32,17 +44,15 @@ def linear(
     x, weights = _gemm_operands(x, weight, "weight")
     if epilogue is None:
         if operands:
-            raise TypeError(f"`linear` was given {len(operands)} operand(s), but no epilogue to pass them to.")
+            raise TypeError(
+                f"`linear` was given {len(operands)} operand(s), but no epilogue to pass them to."
+            )
         epilogue = _products
     _check_callable("epilogue", epilogue)
-    traced = trace_epilogue(epilogue, x, weights, operands)
+    traced, bound = trace_epilogue(epilogue, x, weights, operands)
     results = traced.results if out_dtype is None else _with_dtypes(traced.results, out_dtype)
-    outputs = _run(traced, results, as_matrix(x), None, weights)
-    shaped = [
-        output if result.is_tile and len(result.shape) == 2 else output.view(result.shape)
-        for output, result in zip(outputs, results, strict=True)
-    ]
-    return shaped[0] if traced.is_single else tuple(shaped)
+    outputs = _run(traced, results, x, weights, None, bound)
+    return outputs[0] if traced.is_single else tuple(outputs)
 
 
 def mlp(x: Tensor, w_in: Weights, activation: Callable[..., Any], w_out: Tensor, *operands: Any) -> Tensor:
@@ -54,7 +64,7 @@ def mlp(x: Tensor, w_in: Weights, activation: Callable[..., Any], w_out: Tensor,
     x, weights = _gemm_operands(x, w_in, "w_in")
     w_out = gemm_weight("w_out", w_out, x, x.dtype, weights[0].shape[0])
     _check_callable("activation", activation)
-    traced = trace_epilogue(activation, x, weights, operands)
+    traced, bound = trace_epilogue(activation, x, weights, operands)
     if not traced.is_single or not traced.results[0].is_tile:
         raise unsupported(
             f"`activation` must return one tensor of shape {[*x.shape[:-1], weights[0].shape[0]]}.",
@@ -62,12 +72,14 @@ def mlp(x: Tensor, w_in: Weights, activation: Callable[..., Any], w_out: Tensor,
         )
     shape = (*x.shape[:-1], w_out.shape[0])
     result = Result(shape, (traced.results[0].matrix_shape[0], shape[-1]), x.dtype, is_tile=True)
-    return _run(traced, [result], as_matrix(x), w_out, weights)[0].view(shape)
+    return _run(traced, [result], x, weights, w_out, bound)[0]
 
 
 def _check_callable(name: str, function: object) -> None:
     if isinstance(function, Tensor) or not callable(function):
-        raise TypeError(f"`{name}` must be a function, but is a {type(function).__name__}. Its operands come after it.")
+        raise TypeError(
+            f"`{name}` must be a function, but is a {type(function).__name__}. Its operands come after it."
+        )
 
 
 def _products(*products: Any) -> Any:
@@ -82,7 +94,8 @@ def _gemm_operands(x: Tensor, weight: Weights, name: str) -> tuple[Tensor, list[
     elif weight:
         first = gemm_weight(f"{name}[0]", weight[0], x, dtype, x.shape[-1])
         weights = [first] + [
-            gemm_weight(f"{name}[{i}]", weight[i], x, dtype, x.shape[-1], first.shape[0]) for i in range(1, len(weight))
+            gemm_weight(f"{name}[{i}]", weight[i], x, dtype, x.shape[-1], first.shape[0])
+            for i in range(1, len(weight))
         ]
     else:
         raise ValueError(f"`{name}` is empty, but must be a tensor or at least one tensor.")
@@ -90,7 +103,7 @@ def _gemm_operands(x: Tensor, weight: Weights, name: str) -> tuple[Tensor, list[
 
 
 def _with_dtypes(results: list[Result], out_dtype: OutDType) -> list[Result]:
-    dtypes = list(out_dtype) if isinstance(out_dtype, tuple | list) else [out_dtype] * len(results)
+    dtypes: list[Any] = list(out_dtype) if isinstance(out_dtype, tuple | list) else [out_dtype] * len(results)
     if len(dtypes) != len(results) or any(dtype is not None and dtype not in FLOATING for dtype in dtypes):
         raise ValueError(
             f"`out_dtype` is {out_dtype}, but must be bfloat16, float16 or float32, "
@@ -102,15 +115,27 @@ def _with_dtypes(results: list[Result], out_dtype: OutDType) -> list[Result]:
     ]
 
 
-def _forward(traced: TracedEpilogue, results: list[Result], inputs: Tensors, products: Sequence[Spec | None]) -> list[Any]:
-    specs = [*[(result.matrix_shape, result.dtype) for result in results], *products]
+def _forward(
+    traced: TracedEpilogue, results: list[Result], inputs: Tensors, products: Sequence[Spec | None]
+) -> list[Any]:
+    specs = [*[(result.shape, result.dtype) for result in results], *products]
     return _runtime.run("linear", inputs, specs, traced.numbers, traced.program, traced.flags)
 
 
 def _run(
-    traced: TracedEpilogue, results: list[Result], x: Tensor, w_out: Tensor | None, weights: list[Tensor]
+    traced: TracedEpilogue,
+    results: list[Result],
+    x: Tensor,
+    weights: list[Tensor],
+    w_out: Tensor | None,
+    operands: Tensors,
 ) -> Sequence[Tensor]:
-    inputs = [x, *weights, w_out, *traced.operands]
+    inputs = [
+        with_even_rows(x),
+        *weights,
+        w_out,
+        *[each if each is None else with_even_rows(each) for each in operands],
+    ]
     if needs_gradient(*inputs):
         return _runtime.apply(_Linear, traced, results, len(weights), *inputs)
     return _forward(traced, results, inputs, [None] * len(weights))[: len(results)]
@@ -118,9 +143,14 @@ def _run(
 
 @torch.compiler.assume_constant_result
 def _saved_for_backward(
-    program: str, through_gemm: bool, operands: Sequence[bool], reusable: Sequence[bool], is_mlp: bool, rebuilds: bool
+    program: str,
+    through_gemm: bool,
+    operands: Sequence[bool],
+    reusable: Sequence[bool],
+    is_mlp: bool,
+    rebuilds: bool,
 ) -> tuple[Sequence[bool], ...]:
-    """Which operands, products and results the derived backward pass reads. It depends on the arguments alone."""
+    """Which operands, products and results the derived backward pass reads. A pure function."""
     return _native.saved_for_backward(program, through_gemm, operands, reusable, is_mlp, rebuilds)
 
 
@@ -128,17 +158,23 @@ class _Linear(torch.autograd.Function):
     """The inputs are x, the weights, w_out and the operands, with None for a number or no w_out."""
 
     @staticmethod
-    def forward(ctx: Any, traced: TracedEpilogue, results: list[Result], count: int, *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, traced: TracedEpilogue, results: list[Result], count: int, *inputs: Any
+    ) -> tuple[Tensor, ...]:
         x, w_out, operands = inputs[0], inputs[count + 1], inputs[count + 2 :]
         wanted = ctx.needs_input_grad[3:]
         is_mlp = w_out is not None
-        reusable = [not is_mlp and result.is_tile and result.dtype in (x.dtype, torch.float32) for result in results]
+        reusable = [
+            not is_mlp and result.is_tile and result.dtype in (x.dtype, torch.float32) for result in results
+        ]
         keep_operands, keep_products, keep_results = _saved_for_backward(
             traced.program, any(wanted[: count + 1]), wanted[count + 2 :], reusable, is_mlp, wanted[count + 1]
         )
 
-        product = ((x.shape[0], inputs[1].shape[0]), x.dtype)
-        written = _forward(traced, results, list(inputs), [product if keep else None for keep in keep_products])
+        product = ((*x.shape[:-1], inputs[1].shape[0]), x.dtype)
+        written = _forward(
+            traced, results, list(inputs), [product if keep else None for keep in keep_products]
+        )
         outputs, products = written[: len(results)], written[len(results) :]
         ctx.save_for_backward(
             x if any(wanted[1 : count + 1]) else shape_only(x),
@@ -147,6 +183,7 @@ class _Linear(torch.autograd.Function):
             *products,
             *[output if keep else None for output, keep in zip(outputs, keep_results, strict=True)],
         )
+        ctx.shapes = [result.matrix_shape for result in results]
         ctx.call = (traced.numbers, traced.program, traced.flags)
         ctx.gradients = [_runtime.like(tensor, want) for tensor, want in zip(inputs, wanted, strict=True)]
         if not torch.compiler.is_compiling():
@@ -158,4 +195,13 @@ class _Linear(torch.autograd.Function):
         _runtime.refuse_double_backward("linear")
         if all(gradient is None for gradient in upstream):
             return (None,) * (3 + len(ctx.gradients))
-        return (None, None, None, *_runtime.run("linear_backward", [*ctx.saved_tensors, *upstream], ctx.gradients, *ctx.call))
+        matrices = [
+            each if each is None else each.reshape(shape)
+            for each, shape in zip(upstream, ctx.shapes, strict=True)
+        ]
+        return (
+            None,
+            None,
+            None,
+            *_runtime.run("linear_backward", [*ctx.saved_tensors, *matrices], ctx.gradients, *ctx.call),
+        )

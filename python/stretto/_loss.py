@@ -56,18 +56,32 @@ def linear_cross_entropy(
     check_vector("bias", bias, weight.shape[0], x, "one value for each row of `weight`")
     check_tensor("target", target, x)
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
-        raise TypeError(f"`target` is {target.dtype}, but must hold integer labels. Probabilities are not supported.")
+        raise TypeError(
+            f"`target` is {target.dtype}, but must hold integer labels. Probabilities are not supported."
+        )
     check_shape("target", target, x.shape[:-1], "one label for each row of x")
     _check_options(reduction, label_smoothing, z_loss, softcap, chunk_tokens)
 
-    early = needs_gradient(x, weight, bias) and _finds_gradients_early(dtype, reduction, label_smoothing != 0, z_loss != 0)
-    numbers = [float(ignore_index), float(label_smoothing), float(z_loss), float(softcap or 0), float(chunk_tokens or 0)]
+    early = needs_gradient(x, weight, bias) and _finds_gradients_early(
+        dtype, reduction, label_smoothing != 0, z_loss != 0
+    )
+    numbers = [
+        float(ignore_index),
+        float(label_smoothing),
+        float(z_loss),
+        float(softcap or 0),
+        float(chunk_tokens or 0),
+    ]
     labels = target.long().contiguous().view(target.numel(), 1)
-    loss: Tensor = _runtime.apply(_CrossEntropy, reduction, numbers, early, as_matrix(x).to(dtype), weight, bias, labels)
+    loss: Tensor = _runtime.apply(
+        _CrossEntropy, reduction, numbers, early, as_matrix(x).to(dtype), weight, bias, labels
+    )
     return loss.view(target.shape) if reduction == "none" else loss
 
 
-def _check_options(reduction: str, smoothing: float, z_loss: float, softcap: float | None, chunk: int | None) -> None:
+def _check_options(
+    reduction: str, smoothing: float, z_loss: float, softcap: float | None, chunk: int | None
+) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'`reduction` is {reduction!r}, but must be "mean", "sum" or "none".')
     if not 0 <= smoothing <= 1:
@@ -77,7 +91,9 @@ def _check_options(reduction: str, smoothing: float, z_loss: float, softcap: flo
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"`softcap` is {softcap}, but must be positive and finite. Pass None for no cap.")
     if chunk is not None and not 1 <= chunk < 2**31:
-        raise ValueError(f"`chunk_tokens` is {chunk}, but must be from 1 to 2**31. Pass None for the default.")
+        raise ValueError(
+            f"`chunk_tokens` is {chunk}, but must be from 1 to 2**31. Pass None for the default."
+        )
 
 
 @torch.compiler.assume_constant_result

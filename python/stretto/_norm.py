@@ -18,7 +18,9 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        (output,) = _runtime.run("rms_norm", [x, gain], [(x.shape, torch.promote_types(x.dtype, gain.dtype))], [eps])
+        (output,) = _runtime.run(
+            "rms_norm", [x, gain], [(x.shape, torch.promote_types(x.dtype, gain.dtype))], [eps]
+        )
         ctx.save_for_backward(x, gain)
         ctx.eps = eps
         return output

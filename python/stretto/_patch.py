@@ -12,7 +12,9 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be a torch.nn.Module, such as LlamaForCausalLM, but is {type(model).__name__}.")
+        raise TypeError(
+            f"`model` must be a torch.nn.Module, such as LlamaForCausalLM, but is {type(model).__name__}."
+        )
 
 
 def patch(model: Model, *, precision: str | None = None, logits: str = "lazy") -> Model:
@@ -29,7 +31,9 @@ def patch(model: Model, *, precision: str | None = None, logits: str = "lazy") -
     """
     _check_model(model)
     if precision is not None:
-        raise ValueError(f"`precision` is {precision!r}, but only None, the model's own precision, is available.")
+        raise ValueError(
+            f"`precision` is {precision!r}, but only None, the model's own precision, is available."
+        )
     if logits not in ("lazy", "eager"):
         raise ValueError(f'`logits` is {logits!r}, but must be "lazy" or "eager".')
     from stretto.hf._patching import patch_model
@@ -48,7 +52,7 @@ def unpatch(model: Model) -> Model:
 
 
 def explain(model: nn.Module) -> "Report":
-    """A printable report of what is fused, what is not, and why. Call it under the autocast that you train with."""
+    """A printable report of what is fused, what is not, and why. Call it under your training's autocast."""
     _check_model(model)
     from stretto.hf._report import report_on
 

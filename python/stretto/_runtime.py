@@ -54,7 +54,9 @@ def _allocate(inputs: Sequence[Any], specs: Sequence[Spec | None]) -> list[Any]:
     return [None if spec is None else empty(spec[0], spec[1], device) for spec in specs]
 
 
-def fill(operation: str, inputs: list[Any], outputs: list[Any], numbers: list[float], program: str, flags: str) -> None:
+def fill(
+    operation: str, inputs: list[Any], outputs: list[Any], numbers: list[float], program: str, flags: str
+) -> None:
     first = inputs[0]
     if first.is_cuda:
         device = first.get_device()
@@ -62,7 +64,9 @@ def fill(operation: str, inputs: list[Any], outputs: list[Any], numbers: list[fl
         _devices_used.add(device)
     else:
         device, stream = (_native.META if first.is_meta else _native.CPU), 0
-    reports = _native.call(operation, program, flags, inputs, outputs, numbers, device, stream, _scratch, settings)
+    reports = _native.call(
+        operation, program, flags, inputs, outputs, numbers, device, stream, _scratch, settings
+    )
     if reports and dry_runs:
         dry_runs[-1].extend(reports)
 
@@ -93,12 +97,19 @@ def _operator(
 
 
 @_operator.register_fake
-def _(operation: str, inputs: Tensors, ranks: list[int], sizes: list[int], dtypes: list[int], *_: Any) -> list[Tensor]:
+def _(
+    operation: str, inputs: Tensors, ranks: list[int], sizes: list[int], dtypes: list[int], *_: Any
+) -> list[Tensor]:
     return [output for output in _allocate(inputs, _unpack_specs(ranks, sizes, dtypes)) if output is not None]
 
 
 def run(
-    operation: str, inputs: list[Any], specs: Sequence[Spec | None], numbers: list[float], program: str = "", flags: str = ""
+    operation: str,
+    inputs: list[Any],
+    specs: Sequence[Spec | None],
+    numbers: list[float],
+    program: str = "",
+    flags: str = "",
 ) -> list[Any]:
     """Runs an operation of python/binding/operations.cpp, and returns a tensor or None for each spec."""
     if not torch.compiler.is_compiling():
@@ -116,7 +127,7 @@ def run(
 def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
     """`function.apply`, made safe for a tensor that is passed twice, as x is when it is also the residual.
 
-    Under torch.compile, PyTorch 2.11 silently drops one of that tensor's gradients and later releases refuse it.
+    Under torch.compile, PyTorch 2.11 silently drops one of its gradients and later releases refuse it.
     """
     if torch.compiler.is_compiling():
         arguments = tuple([each.view_as(each) if isinstance(each, Tensor) else each for each in arguments])

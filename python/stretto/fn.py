@@ -31,7 +31,9 @@ __all__ = [
 
 def _full(name: str, x: Any) -> _trace.Trace:
     if x.traits & _trace.TILE != _trace.TILE:
-        raise _unsupported(f"stretto.fn.{name} needs a value of the full shape [..., N].", "Pass the matrix product.")
+        raise _unsupported(
+            f"stretto.fn.{name} needs a value of the full shape [..., N].", "Pass the matrix product."
+        )
     trace: _trace.Trace = x.trace
     return trace
 
@@ -99,7 +101,7 @@ def repeat_heads(values: Tensor, x: Tensor) -> Tensor:
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate-half RoPE on every head of `x`. `cos` and `sin` are [..., head size] and broadcast to its rows."""
+    """Rotate-half RoPE on every head of `x`. `cos` and `sin` are [..., head size], for its rows."""
     if isinstance(cos, _trace.Traced):
         head_size = cos.trace.head_size if cos.traits & _trace.HEAD_WIDE else cos.trace.columns
     else:
@@ -125,7 +127,9 @@ def custom(
         if traced and (cpu is None or not traced[0].trace.x.is_cpu):
             return _record("custom", arguments, _FLOAT, suffix)
         if cpu is None:
-            raise _unsupported(f"The custom operation {expression!r} runs only in an epilogue.", "Give it a `cpu` function.")
+            raise _unsupported(
+                f"The custom operation {expression!r} runs only in an epilogue.", "Give it a `cpu` function."
+            )
         return cpu(*arguments)
 
     return apply

@@ -90,7 +90,9 @@ class Backend {
 /// The distance between rows, if elements of a row are adjacent and rows do not overlap.
 std::optional<int64_t> row_pitch(const Matrix& matrix);
 
-inline bool is_blas_layout(const Matrix& matrix) { return row_pitch(matrix) || row_pitch(matrix.transposed()); }
+inline bool is_blas_layout(const Matrix& matrix) {
+  return row_pitch(matrix) || row_pitch(matrix.transposed());
+}
 
 /// A product's N: the widths of one accumulator's matrices together.
 int64_t columns_of(const Product& product, int accumulators);

@@ -41,7 +41,8 @@ struct Diagnostics {
 
 /// Where a dry run collects its kernels. Null for a real call.
 inline std::vector<KernelReport>* reports_of(const Context& context) {
-  return context.diagnostics != nullptr && context.diagnostics->dry_run ? &*context.diagnostics->dry_run : nullptr;
+  return context.diagnostics != nullptr && context.diagnostics->dry_run ? &*context.diagnostics->dry_run
+                                                                        : nullptr;
 }
 
 inline bool is_dry_run(const Context& context) { return reports_of(context) != nullptr; }

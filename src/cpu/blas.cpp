@@ -17,12 +17,17 @@ constexpr int kRowMajor = 101;
 constexpr int kAsItIs = 111;
 constexpr int kTransposed = 112;
 
-using Sgemm = void(int order, int a_form, int b_form, int m, int n, int k, float alpha, const void* a, int a_pitch,
-                   const void* b, int b_pitch, float beta, void* c, int c_pitch);
+using Sgemm = void(int order, int a_form, int b_form, int m, int n, int k, float alpha, const void* a,
+                   int a_pitch, const void* b, int b_pitch, float beta, void* c, int c_pitch);
 
 Sgemm* load_sgemm() {
   const Library library({"libscipy_openblas.so", "libopenblas.so.0", "libcblas.so.3", "libblas.so.3"},
                         "The CPU back end needs it: `pip install scipy-openblas32`, or install OpenBLAS.");
+  // Idle OpenBLAS threads spin, and so do PyTorch's, which made a small model twice as slow. This
+  // copy of the library is ours alone; a system one is left as its owner set it.
+  if (library.path().ends_with("libscipy_openblas.so")) {
+    library.function<void(int)>({"scipy_openblas_set_num_threads"})(1);
+  }
   return library.function<Sgemm>({"scipy_cblas_sgemm", "cblas_sgemm"});
 }
 
@@ -59,8 +64,9 @@ void sgemm(const Matrix& a, const Matrix& b, const Matrix& out, Store store) {
   const Layout left = layout_of(a);
   const Layout right = layout_of(b.transposed());
   multiply(kRowMajor, left.form, right.form, static_cast<int>(out.rows), static_cast<int>(out.columns),
-           static_cast<int>(a.columns), 1, a.data, static_cast<int>(left.pitch), b.data, static_cast<int>(right.pitch),
-           store == Store::Add ? 1 : 0, out.data, static_cast<int>(row_pitch(out).value()));
+           static_cast<int>(a.columns), 1, a.data, static_cast<int>(left.pitch), b.data,
+           static_cast<int>(right.pitch), store == Store::Add ? 1 : 0, out.data,
+           static_cast<int>(row_pitch(out).value()));
 }
 
 }  // namespace stretto::cpu

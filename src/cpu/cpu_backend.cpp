@@ -28,7 +28,10 @@ int64_t live_count(int64_t capacity, const void* count) {
 class BlockProduct {
  public:
   BlockProduct(const Product& product, int accumulators, int64_t columns)
-      : product_(product), accumulators_(accumulators), columns_(columns), values_(accumulators * kBlockRows * columns) {
+      : product_(product),
+        accumulators_(accumulators),
+        columns_(columns),
+        values_(accumulators * kBlockRows * columns) {
     for (const Term& term : product.terms) {
       for (const Matrix& b : term.b) weights_.emplace_back(within_depth(b));
     }
@@ -57,7 +60,8 @@ class BlockProduct {
 
  private:
   [[nodiscard]] Matrix within_depth(const Matrix& operand) const {
-    return operand.column_range(0, live_count(operand.columns, product_.depth_count ? product_.depth_count->data : nullptr));
+    return operand.column_range(
+        0, live_count(operand.columns, product_.depth_count ? product_.depth_count->data : nullptr));
   }
 
   const Product& product_;
@@ -78,7 +82,8 @@ class CpuBackend final : public detail::Backend {
     const int64_t rows = live_count(call.rows, call.row_count);
     const int64_t columns = live_count(call.columns, call.column_count);
     // A stage without a GEMM may reduce whole rows, so it has one tile across.
-    const int64_t width = call.product != nullptr ? round_up(kTileColumns, std::max(graph.head_size, 1)) : columns;
+    const int64_t width =
+        call.product != nullptr ? round_up(kTileColumns, std::max(graph.head_size, 1)) : columns;
     const int64_t tiles = call.product != nullptr ? ceil_div(columns, width) : 1;
 
     std::vector<Buffer> partials = start_partials(call, tiles);
@@ -91,7 +96,8 @@ class CpuBackend final : public detail::Backend {
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const int64_t first = tile * width;
         const int64_t count = std::min(width, columns - first);
-        for (int i = 0; i < graph.accumulators; ++i) accumulators[i] = product->at(i, row % kBlockRows, first);
+        for (int i = 0; i < graph.accumulators; ++i)
+          accumulators[i] = product->at(i, row % kBlockRows, first);
         interpreter.run(row, first, count, accumulators);
         for (int i = 0; i < count_of(partials); ++i) {
           const int node = call.stage.partials[i].node;
@@ -116,9 +122,10 @@ class CpuBackend final : public detail::Backend {
       return;
     }
     std::vector<float> wide(out.rows * out.columns);
-    sgemm(Fp32Matrix(a).view(), right.view(), Matrix::row_major(wide.data(), DType::Float32, out.rows, out.columns),
-          Store::Overwrite);
-    for (int64_t row = 0; row < out.rows; ++row) store_row(out, row, 0, out.columns, &wide[row * out.columns], store);
+    sgemm(Fp32Matrix(a).view(), right.view(),
+          Matrix::row_major(wide.data(), DType::Float32, out.rows, out.columns), Store::Overwrite);
+    for (int64_t row = 0; row < out.rows; ++row)
+      store_row(out, row, 0, out.columns, &wide[row * out.columns], store);
   }
 
   void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) override {
@@ -130,7 +137,9 @@ class CpuBackend final : public detail::Backend {
     }
   }
 
-  std::optional<int32_t> read_count(const Matrix& count) override { return *static_cast<const int32_t*>(count.data); }
+  std::optional<int32_t> read_count(const Matrix& count) override {
+    return *static_cast<const int32_t*>(count.data);
+  }
 
  private:
   static float* element(const Matrix& partials, int64_t position, int64_t block) {
@@ -141,10 +150,11 @@ class CpuBackend final : public detail::Backend {
     std::vector<Buffer> partials;
     for (const detail::Partial& partial : call.stage.partials) {
       const detail::Node& node = call.stage.graph[partial.node];
-      const Buffer& buffer = partials.emplace_back(node.over == Over::Row
-                                                       ? allocate_partials(call.rows, tiles)
-                                                       : allocate_partials(call.columns, ceil_div(call.rows, kPartialRows)));
-      std::fill_n(static_cast<float*>(buffer.data), buffer.columns * buffer.column_stride, identity(node.combine));
+      const Buffer& buffer = partials.emplace_back(
+          node.over == Over::Row ? allocate_partials(call.rows, tiles)
+                                 : allocate_partials(call.columns, ceil_div(call.rows, kPartialRows)));
+      std::fill_n(static_cast<float*>(buffer.data), buffer.columns * buffer.column_stride,
+                  identity(node.combine));
     }
     return partials;
   }
@@ -154,6 +164,8 @@ class CpuBackend final : public detail::Backend {
 
 }  // namespace
 
-std::unique_ptr<detail::Backend> make_backend(const Context& context) { return std::make_unique<CpuBackend>(context); }
+std::unique_ptr<detail::Backend> make_backend(const Context& context) {
+  return std::make_unique<CpuBackend>(context);
+}
 
 }  // namespace stretto::cpu

@@ -72,22 +72,25 @@ float round_to(DType dtype, float value) {
 }
 
 void load_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, float* values) {
-  with_elements(matrix, row, first_column, [count, values, stride = matrix.column_stride](const auto* elements) {
-    for (int64_t i = 0; i < count; ++i) values[i] = static_cast<float>(elements[i * stride]);
-  });
+  with_elements(matrix, row, first_column,
+                [count, values, stride = matrix.column_stride](const auto* elements) {
+                  for (int64_t i = 0; i < count; ++i) values[i] = static_cast<float>(elements[i * stride]);
+                });
 }
 
-void store_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, const float* values, Store store) {
-  with_elements(matrix, row, first_column, [=, stride = matrix.column_stride]<class Element>(Element* elements) {
-    for (int64_t i = 0; i < count; ++i) {
-      Element& element = elements[i * stride];
-      if (store == Store::Add) {
-        element = static_cast<Element>(static_cast<float>(element) + values[i]);
-      } else if (store == Store::Overwrite || values[i] != 0) {
-        element = static_cast<Element>(values[i]);
-      }
-    }
-  });
+void store_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, const float* values,
+               Store store) {
+  with_elements(matrix, row, first_column,
+                [=, stride = matrix.column_stride]<class Element>(Element* elements) {
+                  for (int64_t i = 0; i < count; ++i) {
+                    Element& element = elements[i * stride];
+                    if (store == Store::Add) {
+                      element = static_cast<Element>(static_cast<float>(element) + values[i]);
+                    } else if (store == Store::Overwrite || values[i] != 0) {
+                      element = static_cast<Element>(values[i]);
+                    }
+                  }
+                });
 }
 
 }  // namespace stretto::cpu

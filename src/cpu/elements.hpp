@@ -9,6 +9,7 @@ namespace stretto::cpu {
 float round_to(DType dtype, float value);
 
 void load_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, float* values);
-void store_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, const float* values, Store store);
+void store_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, const float* values,
+               Store store);
 
 }  // namespace stretto::cpu

@@ -41,14 +41,19 @@ float combine(Combine combine, float x, float y) {
 }
 
 Interpreter::Interpreter(const detail::StageCall& call, int64_t max_columns)
-    : call_(call), graph_(call.stage.graph), width_(std::max<int64_t>(max_columns, 1)), values_(graph_.size() * width_) {
+    : call_(call),
+      graph_(call.stage.graph),
+      width_(std::max<int64_t>(max_columns, 1)),
+      values_(graph_.size() * width_) {
   if (!graph_.customs.empty()) {
-    refuse("the custom operation \"", graph_.customs.front().expression, "\" is CUDA code, but the tensors are on the ",
+    refuse("the custom operation \"", graph_.customs.front().expression,
+           "\" is CUDA code, but the tensors are on the ",
            "CPU. Move them to a GPU, or in Python give the operation a `cpu` function.");
   }
 }
 
-void Interpreter::run(int64_t row, int64_t first_column, int64_t count, std::span<const float* const> accumulators) {
+void Interpreter::run(int64_t row, int64_t first_column, int64_t count,
+                      std::span<const float* const> accumulators) {
   row_ = row;
   first_column_ = first_column;
   count_ = count;
@@ -123,7 +128,8 @@ void Interpreter::elementwise(const Node& node, float* out, int64_t count) const
       for (int64_t i = 0; i < count; ++i) out[i] = first[i] != 0 ? second[i] : third[i];
       return;
     }
-    default: throw std::logic_error(text("the CPU back end has no operation number ", static_cast<int>(node.op)));
+    default:
+      throw std::logic_error(text("the CPU back end has no operation number ", static_cast<int>(node.op)));
   }
 }
 
@@ -155,7 +161,8 @@ void Interpreter::reduce(const Node& node, float* out) const {
     case Over::Column: std::copy_n(x, count_, out); break;
     case Over::Head:
       for (int64_t head = 0; head < count_; head += graph_.head_size) {
-        std::fill_n(out + head, graph_.head_size, reduce_range(node.combine, x + head, x + head + graph_.head_size));
+        std::fill_n(out + head, graph_.head_size,
+                    reduce_range(node.combine, x + head, x + head + graph_.head_size));
       }
       break;
   }

@@ -44,7 +44,8 @@ std::string key_of(const detail::StageCall& call) {
   return key;
 }
 
-std::vector<abi::Binding> bindings_of(const detail::StageCall& call, const std::vector<detail::Buffer>& partials) {
+std::vector<abi::Binding> bindings_of(const detail::StageCall& call,
+                                      const std::vector<detail::Buffer>& partials) {
   const std::vector<int> reductions = call.stage.reductions();
   std::vector<abi::Binding> bindings;
   bindings.reserve(call.operands.size() + call.results.size() + reductions.size());

@@ -18,7 +18,8 @@ abi::Access access_of(const detail::Bound& bound, Extent extent);
 std::string key_of(const detail::StageCall& call);
 
 abi::Binding binding_of(const detail::Bound& bound);
-std::vector<abi::Binding> bindings_of(const detail::StageCall& call, const std::vector<detail::Buffer>& partials);
+std::vector<abi::Binding> bindings_of(const detail::StageCall& call,
+                                      const std::vector<detail::Buffer>& partials);
 
 /// The bytes between rows, if every row is contiguous and starts on an aligned address.
 std::optional<int64_t> aligned_pitch(const Matrix& matrix);

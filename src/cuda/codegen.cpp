@@ -36,7 +36,8 @@ std::string literal(const abi::Reduction& reduction) {
 }
 
 std::string literal(float value) {
-  if (!std::isfinite(value)) return text("__uint_as_float(0x", std::hex, std::bit_cast<uint32_t>(value), "U)");
+  if (!std::isfinite(value))
+    return text("__uint_as_float(0x", std::hex, std::bit_cast<uint32_t>(value), "U)");
   std::ostringstream digits;
   digits.imbue(std::locale::classic());
   digits.precision(std::numeric_limits<float>::max_digits10);
@@ -48,8 +49,8 @@ template <class Entry>
 std::string table(const char* type, const char* name, const std::vector<Entry>& entries) {
   std::string rows;
   for (const Entry& entry : entries) rows += text("\n      ", literal(entry), ",");
-  return text("  static constexpr int k", name, "s = ", entries.size(), ";\n  static constexpr abi::", type, " k", name, "[",
-              abi::at_least_one(count_of(entries)), "] = {", rows, "};\n");
+  return text("  static constexpr int k", name, "s = ", entries.size(), ";\n  static constexpr abi::", type,
+              " k", name, "[", abi::at_least_one(count_of(entries)), "] = {", rows, "};\n");
 }
 
 /// The statements of `evaluate`. A value that varies along the row has a variable for each side.
@@ -63,10 +64,12 @@ class Body {
     for (int number = 0; number < graph_.size(); ++number) {
       const Node& node = graph_[number];
       for (int side = 0; side < sides && node.op == Op::Reduce; ++side) {
-        body += text("    p.summand[", reduction_of(number), "][", side, "] = ", variable(node.argument[0], side), ";\n");
+        body += text("    p.summand[", reduction_of(number), "][", side,
+                     "] = ", variable(node.argument[0], side), ";\n");
       }
       for (int side = 0; side < (has_columns(node.extent) ? sides : 1); ++side) {
-        body += text("    [[maybe_unused]] const float ", variable(number, side), " = ", expression(number, side), ";\n");
+        body += text("    [[maybe_unused]] const float ", variable(number, side), " = ",
+                     expression(number, side), ";\n");
       }
     }
     for (int i = 0; i < count_of(graph_.outputs); ++i) {
@@ -88,7 +91,8 @@ class Body {
 
   [[nodiscard]] std::string call(const std::string& function, const Node& node, int side) const {
     std::string arguments;
-    for (const int argument : node.arguments()) arguments += (arguments.empty() ? "" : ", ") + variable(argument, side);
+    for (const int argument : node.arguments())
+      arguments += (arguments.empty() ? "" : ", ") + variable(argument, side);
     return text(function, '(', arguments, ')');
   }
 
@@ -104,15 +108,18 @@ class Body {
       case Op::Reduce: return text("p.reduced[", reduction_of(number), "]");
       case Op::RotateHalf: return (side == 0 ? "-" : "") + variable(node.argument[0], 1 - side);
       case Op::Custom: return call(custom_function(node), node, side);
-      default: return call(text("Math::", detail::kElementwiseOps[static_cast<int>(node.op)].name), node, side);
+      default:
+        return call(text("Math::", detail::kElementwiseOps[static_cast<int>(node.op)].name), node, side);
     }
   }
 
   /// A lambda without captures, so that the expression can name nothing of the kernel's.
   [[nodiscard]] std::string custom_function(const Node& node) const {
     std::string parameters;
-    for (int i = 0; i < node.arity; ++i) parameters += text(i > 0 ? ", " : "", "[[maybe_unused]] float ", "xyzw"[i]);
-    return text("[](", parameters, ") { return static_cast<float>(", graph_.customs[node.index].expression, "); }");
+    for (int i = 0; i < node.arity; ++i)
+      parameters += text(i > 0 ? ", " : "", "[[maybe_unused]] float ", "xyzw"[i]);
+    return text("[](", parameters, ") { return static_cast<float>(", graph_.customs[node.index].expression,
+                "); }");
   }
 
   const Graph& graph_;
@@ -133,28 +140,30 @@ std::string generate_source(const detail::StageCall& call, const KernelText& ker
   std::vector<abi::Access> operands;
   std::vector<abi::Access> results;
   std::vector<abi::Reduction> reductions;
-  for (int i = 0; i < count_of(call.operands); ++i) operands.push_back(access_of(call.operands[i], graph.operands[i]));
+  for (int i = 0; i < count_of(call.operands); ++i)
+    operands.push_back(access_of(call.operands[i], graph.operands[i]));
   for (int i = 0; i < count_of(call.results); ++i) {
     results.push_back(access_of(call.results[i], graph.outputs[i].extent));
     results.back().pass = pass_of(kernel.result_passes, i);
   }
   for (const int node : call.stage.reductions()) {
-    reductions.push_back({graph[node].combine, graph[node].over, pass_of(kernel.reduction_passes, count_of(reductions))});
+    reductions.push_back(
+        {graph[node].combine, graph[node].over, pass_of(kernel.reduction_passes, count_of(reductions))});
   }
 
-  return text(call.stage.bit_exact ? kBitExactMarker : "",                         //
-              "#include <", kernel.header, ">\n\n",                                //
-              "using namespace stretto;\nusing namespace stretto::device;\n\n",    //
-              "struct Program {\n",                                                //
-              "  using Math = ", kernel.math, ";\n",                               //
+  return text(call.stage.bit_exact ? kBitExactMarker : "",                           //
+              "#include <", kernel.header, ">\n\n",                                  //
+              "using namespace stretto;\nusing namespace stretto::device;\n\n",      //
+              "struct Program {\n",                                                  //
+              "  using Math = ", kernel.math, ";\n",                                 //
               "  static constexpr int kAccumulators = ", graph.accumulators, ";\n",  //
-              "  static constexpr int kHeadSize = ", graph.head_size, ";\n",       //
-              "  static constexpr int kSides = ", sides_of(graph), ";\n",          //
+              "  static constexpr int kHeadSize = ", graph.head_size, ";\n",         //
+              "  static constexpr int kSides = ", sides_of(graph), ";\n",            //
               table("Access", "Operand", operands), table("Access", "Result", results),
-              table("Reduction", "Reduction", reductions),                         //
-              "  static constexpr ", kernel.configuration, ";\n\n",                //
-              "  template <class Point>\n  static STRETTO_DEVICE void evaluate(Point& p) {\n", Body(call.stage).write(),
-              "  }\n};\n\n", kernel.entry_point);
+              table("Reduction", "Reduction", reductions),           //
+              "  static constexpr ", kernel.configuration, ";\n\n",  //
+              "  template <class Point>\n  static STRETTO_DEVICE void evaluate(Point& p) {\n",
+              Body(call.stage).write(), "  }\n};\n\n", kernel.entry_point);
 }
 
 }  // namespace stretto::cuda

@@ -19,14 +19,15 @@ constexpr int kNoReducedPrecisionReduction = 16;
 struct Cublas {
   using Gemm = int(void* handle, int a_form, int b_form, int64_t m, int64_t n, int64_t k, const float* alpha,
                    const void* a, cudaDataType a_type, int64_t a_pitch, const void* b, cudaDataType b_type,
-                   int64_t b_pitch, const float* beta, void* c, cudaDataType c_type, int64_t c_pitch, int compute_type,
-                   int algorithm);
+                   int64_t b_pitch, const float* beta, void* c, cudaDataType c_type, int64_t c_pitch,
+                   int compute_type, int algorithm);
 
   Library library{{"libcublas.so.13", "libcublas.so.12"}, "Install it with `pip install nvidia-cublas`."};
   int (*create)(void**) = library.function<int(void**)>({"cublasCreate_v2"});
   int (*set_math_mode)(void*, int) = library.function<int(void*, int)>({"cublasSetMathMode"});
   int (*set_stream)(void*, void*) = library.function<int(void*, void*)>({"cublasSetStream_v2"});
-  int (*set_workspace)(void*, void*, size_t) = library.function<int(void*, void*, size_t)>({"cublasSetWorkspace_v2"});
+  int (*set_workspace)(void*, void*,
+                       size_t) = library.function<int(void*, void*, size_t)>({"cublasSetWorkspace_v2"});
   const char* (*describe)(int) = library.function<const char*(int)>({"cublasGetStatusString"});
   Gemm* gemm = library.function<Gemm>({"cublasGemmEx_64"});
 };
@@ -37,7 +38,8 @@ const Cublas& cublas() {
 }
 
 void expect_success(int status, const char* action) {
-  if (status != 0) throw std::runtime_error(text("cuBLAS could not ", action, ": ", cublas().describe(status), "."));
+  if (status != 0)
+    throw std::runtime_error(text("cuBLAS could not ", action, ": ", cublas().describe(status), "."));
 }
 
 /// One for each device. Sharing it between threads means that warming up on one warms up all.
@@ -75,17 +77,19 @@ void cublas_matmul(const Context& context, const Matrix& a, const Matrix& b, con
   Handle& shared = handles.get(std::to_string(context.device_index), [] { return Handle(); });
   const std::lock_guard lock(shared.mutex);
   expect_success(cublas().set_stream(shared.handle, context.stream), "take the stream");
-  expect_success(cublas().set_workspace(shared.handle, workspace, kCublasWorkspaceBytes), "take its workspace");
+  expect_success(cublas().set_workspace(shared.handle, workspace, kCublasWorkspaceBytes),
+                 "take its workspace");
 
   // To cuBLAS a row-major `out` is its transpose, which is b times the transpose of a.
   const Layout left = layout_of(b);
   const Layout right = layout_of(a.transposed());
   const float alpha = 1;
   const float beta = store == Store::Add ? 1 : 0;
-  expect_success(cublas().gemm(shared.handle, left.form, right.form, out.columns, out.rows, a.columns, &alpha, b.data,
-                               type_of(b), left.pitch, a.data, type_of(a), right.pitch, &beta, out.data, type_of(out),
-                               detail::row_pitch(out).value(), kComputeInFp32, kDefaultAlgorithm),
-                 "multiply");
+  expect_success(
+      cublas().gemm(shared.handle, left.form, right.form, out.columns, out.rows, a.columns, &alpha, b.data,
+                    type_of(b), left.pitch, a.data, type_of(a), right.pitch, &beta, out.data, type_of(out),
+                    detail::row_pitch(out).value(), kComputeInFp32, kDefaultAlgorithm),
+      "multiply");
 }
 
 }  // namespace stretto::cuda

@@ -31,13 +31,15 @@ constexpr int64_t kBlockColumns = 16384;
 
 uint32_t identity_bits(Combine combine) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  return combine == Combine::Sum ? 0 : std::bit_cast<uint32_t>(combine == Combine::Max ? -kInfinity : kInfinity);
+  return combine == Combine::Sum ? 0
+                                 : std::bit_cast<uint32_t>(combine == Combine::Max ? -kInfinity : kInfinity);
 }
 
 KernelSource add_rows_source(DType dtype) {
   return {"stretto_add_rows",
           text("#include <kernels/add_rows.cuh>\n\nusing namespace stretto;\n\n",
-               "extern \"C\" __global__ void stretto_add_rows(const abi::Binding rows, const abi::Binding out) {\n",
+               "extern \"C\" __global__ void stretto_add_rows(const abi::Binding rows, const abi::Binding "
+               "out) {\n",
                "  device::add_rows<", name_in_source(dtype), ">(rows, out);\n}\n"),
           abi::kMapThreads};
 }
@@ -46,7 +48,8 @@ class CudaBackend final : public detail::Backend {
  public:
   explicit CudaBackend(const Context& context) : Backend(context), reports_(detail::reports_of(context)) {
     if (context.diagnostics != nullptr) tuning_ = context.diagnostics->tuning;
-    architecture_ = reports_ != nullptr ? context.diagnostics->architecture : device_info(context.device_index).architecture;
+    architecture_ = reports_ != nullptr ? context.diagnostics->architecture
+                                        : device_info(context.device_index).architecture;
     if (reports_ == nullptr) scope_.emplace(context.device_index);
   }
 
@@ -58,11 +61,14 @@ class CudaBackend final : public detail::Backend {
     return gemm_plan(call).obstacle;
   }
 
-  std::vector<Buffer> run(const StageCall& call) override { return call.product != nullptr ? run_gemm(call) : run_map(call); }
+  std::vector<Buffer> run(const StageCall& call) override {
+    return call.product != nullptr ? run_gemm(call) : run_map(call);
+  }
 
   void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) override {
     if (reports_ != nullptr) {
-      reports_->push_back({KernelReport::Kind::Library, "cublas", text(out.rows, " x ", out.columns, " x ", a.columns)});
+      reports_->push_back(
+          {KernelReport::Kind::Library, "cublas", text(out.rows, " x ", out.columns, " x ", a.columns)});
       return;
     }
     cublas_matmul(context(), a, b, out, store, allocate(DType::Bool, 1, kCublasWorkspaceBytes).data);
@@ -70,7 +76,8 @@ class CudaBackend final : public detail::Backend {
 
   void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) override {
     static Memo<KernelSource> sources;
-    const KernelSource& source = sources.get(name_in_source(rows.dtype), [&] { return add_rows_source(rows.dtype); });
+    const KernelSource& source =
+        sources.get(name_in_source(rows.dtype), [&] { return add_rows_source(rows.dtype); });
     const Kernel* kernel = load(source, KernelReport::Kind::Map, "a warp for each stretch of a row");
     if (kernel == nullptr) return;
     abi::Binding from = binding_of({.matrix = rows, .indices = indices});
@@ -85,7 +92,8 @@ class CudaBackend final : public detail::Backend {
     expect(driver().cuStreamIsCapturing(stream(), &capture), "query the stream");
     if (capture != CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
     int32_t value = 0;
-    expect(driver().cuMemcpyDtoHAsync(&value, address_of(count.data), sizeof(value), stream()), "read a count");
+    expect(driver().cuMemcpyDtoHAsync(&value, address_of(count.data), sizeof(value), stream()),
+           "read a count");
     expect(driver().cuStreamSynchronize(stream()), "wait for a count");
     return value;
   }
@@ -124,11 +132,13 @@ class CudaBackend final : public detail::Backend {
     return &kernels.get(key, [&] { return Kernel(source, architecture_); });
   }
 
-  std::vector<Buffer> allocate_all_partials(const StageCall& call, int64_t row_blocks, int64_t column_blocks) {
+  std::vector<Buffer> allocate_all_partials(const StageCall& call, int64_t row_blocks,
+                                            int64_t column_blocks) {
     std::vector<Buffer> partials;
     for (const detail::Partial& partial : call.stage.partials) {
-      partials.push_back(call.stage.graph[partial.node].over == Over::Row ? allocate_partials(call.rows, column_blocks)
-                                                                          : allocate_partials(call.columns, row_blocks));
+      partials.push_back(call.stage.graph[partial.node].over == Over::Row
+                             ? allocate_partials(call.rows, column_blocks)
+                             : allocate_partials(call.columns, row_blocks));
     }
     return partials;
   }
@@ -137,7 +147,8 @@ class CudaBackend final : public detail::Backend {
     const GemmPlan& plan = gemm_plan(call);
     const abi::GemmConfig& config = plan.config;
     const int64_t tile_columns = ceil_div(call.columns, config.tile_width / call.stage.graph.accumulators);
-    std::vector<Buffer> partials = allocate_all_partials(call, ceil_div(call.rows, abi::kPieceRows), tile_columns);
+    std::vector<Buffer> partials =
+        allocate_all_partials(call, ceil_div(call.rows, abi::kPieceRows), tile_columns);
     const Kernel* kernel = load(plan.source, KernelReport::Kind::Gemm, plan.description);
     if (kernel == nullptr) return partials;
     if (call.row_count != nullptr) clear_column_partials(call, partials);
@@ -147,7 +158,8 @@ class CudaBackend final : public detail::Backend {
     abi::GemmShape shape = shape_of(call, config);
     std::array<void*, 3> arguments = {maps.data(), bindings.data(), &shape};
     const int64_t tiles = ceil_div(call.rows, int64_t{config.cluster} * abi::kTileRows) * tile_columns;
-    kernel->launch(stream(), std::min<int64_t>(tiles, kernel->resident_clusters()) * config.cluster, 1, arguments);
+    kernel->launch(stream(), std::min<int64_t>(tiles, kernel->resident_clusters()) * config.cluster, 1,
+                   arguments);
     return partials;
   }
 
@@ -156,9 +168,11 @@ class CudaBackend final : public detail::Backend {
     abi::GemmShape shape{};
     shape.rows = static_cast<int>(call.rows);
     shape.columns = static_cast<int>(call.columns);
-    for (int term = 0; term < config.terms; ++term) shape.depth[term] = static_cast<int>(product.terms[term].a.columns);
+    for (int term = 0; term < config.terms; ++term)
+      shape.depth[term] = static_cast<int>(product.terms[term].a.columns);
     for (int segment = 1; segment < config.segments; ++segment) {
-      shape.segment_start[segment] = shape.segment_start[segment - 1] + static_cast<int>(product.terms[0].b[segment - 1].rows);
+      shape.segment_start[segment] =
+          shape.segment_start[segment - 1] + static_cast<int>(product.terms[0].b[segment - 1].rows);
     }
     shape.group_rows = choose_group_rows(call, config, tuning_);
     shape.row_count = call.row_count;
@@ -188,11 +202,12 @@ class CudaBackend final : public detail::Backend {
     const int64_t position_columns = int64_t{plan.config.vector} * plan.sides;
     const int64_t positions = std::max<int64_t>(call.columns / position_columns, 1);
     // Whole multiples of the threads keep each head within one group of lanes.
-    const int64_t share = round_up(std::max(kBlockColumns / position_columns, ceil_div(positions, kMaxGridY)), abi::kMapThreads);
+    const int64_t share = round_up(std::max(kBlockColumns / position_columns, ceil_div(positions, kMaxGridY)),
+                                   abi::kMapThreads);
     const int64_t block_positions = plan.reduces_rows ? positions : share;
     std::vector<abi::Binding> bindings = bindings_of(call, partials);
-    abi::MapShape shape{static_cast<int>(call.rows), static_cast<int>(call.columns), static_cast<int>(block_positions),
-                        call.row_count, call.column_count};
+    abi::MapShape shape{static_cast<int>(call.rows), static_cast<int>(call.columns),
+                        static_cast<int>(block_positions), call.row_count, call.column_count};
     std::array<void*, 2> arguments = {bindings.data(), &shape};
     kernel->launch(stream(), bands, ceil_div(positions, block_positions), arguments);
     return partials;
@@ -202,7 +217,8 @@ class CudaBackend final : public detail::Backend {
     CUdeviceptr address = 0;
     expect(driver().cuMemAllocAsync(&address, bytes, stream()), "allocate scratch memory");
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
-    return {reinterpret_cast<void*>(address), [stream = stream()](void* memory) { driver().cuMemFreeAsync(address_of(memory), stream); }};
+    return {reinterpret_cast<void*>(address),
+            [stream = stream()](void* memory) { driver().cuMemFreeAsync(address_of(memory), stream); }};
   }
 
   std::vector<KernelReport>* reports_;
@@ -213,6 +229,8 @@ class CudaBackend final : public detail::Backend {
 
 }  // namespace
 
-std::unique_ptr<detail::Backend> make_backend(const Context& context) { return std::make_unique<CudaBackend>(context); }
+std::unique_ptr<detail::Backend> make_backend(const Context& context) {
+  return std::make_unique<CudaBackend>(context);
+}
 
 }  // namespace stretto::cuda

@@ -79,7 +79,8 @@ void* allocate_pinned(int device_index, size_t bytes) {
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
   driver().cuThreadExchangeStreamCaptureMode(&mode);
   void* memory = nullptr;
-  const CUresult status = driver().cuMemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+  const CUresult status =
+      driver().cuMemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
   driver().cuThreadExchangeStreamCaptureMode(&mode);
   expect(status, "allocate pinned memory");
   return std::memset(memory, 0, bytes);

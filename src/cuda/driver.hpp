@@ -7,29 +7,29 @@
 
 namespace stretto::cuda {
 
-#define STRETTO_DRIVER_FUNCTIONS(X)  \
-  X(cuInit)                          \
-  X(cuGetErrorString)                \
-  X(cuDeviceGet)                     \
-  X(cuDeviceGetAttribute)            \
-  X(cuDevicePrimaryCtxRetain)        \
-  X(cuCtxGetCurrent)                 \
-  X(cuCtxPushCurrent)                \
-  X(cuCtxPopCurrent)                 \
-  X(cuCtxSynchronize)                \
-  X(cuModuleLoadData)                \
-  X(cuModuleGetFunction)             \
-  X(cuFuncSetAttribute)              \
-  X(cuOccupancyMaxActiveClusters)    \
-  X(cuLaunchKernelEx)                \
-  X(cuTensorMapEncodeTiled)          \
-  X(cuMemAllocAsync)                 \
-  X(cuMemFreeAsync)                  \
-  X(cuMemHostAlloc)                  \
-  X(cuMemsetD32Async)                \
-  X(cuMemcpyDtoHAsync)               \
-  X(cuStreamIsCapturing)             \
-  X(cuStreamSynchronize)             \
+#define STRETTO_DRIVER_FUNCTIONS(X) \
+  X(cuInit)                         \
+  X(cuGetErrorString)               \
+  X(cuDeviceGet)                    \
+  X(cuDeviceGetAttribute)           \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuCtxGetCurrent)                \
+  X(cuCtxPushCurrent)               \
+  X(cuCtxPopCurrent)                \
+  X(cuCtxSynchronize)               \
+  X(cuModuleLoadData)               \
+  X(cuModuleGetFunction)            \
+  X(cuFuncSetAttribute)             \
+  X(cuOccupancyMaxActiveClusters)   \
+  X(cuLaunchKernelEx)               \
+  X(cuTensorMapEncodeTiled)         \
+  X(cuMemAllocAsync)                \
+  X(cuMemFreeAsync)                 \
+  X(cuMemHostAlloc)                 \
+  X(cuMemsetD32Async)               \
+  X(cuMemcpyDtoHAsync)              \
+  X(cuStreamIsCapturing)            \
+  X(cuStreamSynchronize)            \
   X(cuThreadExchangeStreamCaptureMode)
 
 /// cuda.h turns some of these names into versioned ones, here and where they are called alike.

@@ -27,10 +27,13 @@ bool all_addressable(const Product& product, bool of_b, bool k_major) {
 std::optional<std::string> tile_obstacle(const Bound& bound, int head_size) {
   const Matrix& matrix = bound.matrix;
   if (!is_floating(matrix.dtype)) return text("a tile is ", matrix.dtype);
-  if (!aligned_pitch(matrix)) return text("the rows of a ", matrix, " tile are not contiguous and 16-byte aligned");
+  if (!aligned_pitch(matrix))
+    return text("the rows of a ", matrix, " tile are not contiguous and 16-byte aligned");
   if (bound.store == Store::IfNonZero) return "a tile is stored conditionally";
-  if (bound.repeats_columns && matrix.columns != head_size) return "a tile repeats at other than the head size";
-  if (bound.repeats_rows && matrix.rows % abi::kPieceRows != 0) return text("a tile repeats every ", matrix.rows, " rows");
+  if (bound.repeats_columns && matrix.columns != head_size)
+    return "a tile repeats at other than the head size";
+  if (bound.repeats_rows && matrix.rows % abi::kPieceRows != 0)
+    return text("a tile repeats every ", matrix.rows, " rows");
   return std::nullopt;
 }
 
@@ -41,18 +44,21 @@ CUtensorMapDataType type_of(DType dtype) {
 
 /// The swizzle spans one row of the box. Reads outside the matrix give zeros and writes there are dropped.
 abi::TensorMap encode(const Matrix& matrix, int box_rows, int box_columns) {
-  const std::array<cuuint64_t, 2> sizes = {static_cast<cuuint64_t>(matrix.columns), static_cast<cuuint64_t>(matrix.rows)};
+  const std::array<cuuint64_t, 2> sizes = {static_cast<cuuint64_t>(matrix.columns),
+                                           static_cast<cuuint64_t>(matrix.rows)};
   const auto pitch = static_cast<cuuint64_t>(aligned_pitch(matrix).value());
-  const std::array<cuuint32_t, 2> box = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows)};
+  const std::array<cuuint32_t, 2> box = {static_cast<cuuint32_t>(box_columns),
+                                         static_cast<cuuint32_t>(box_rows)};
   const std::array<cuuint32_t, 2> steps = {1, 1};
   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
   if (box_columns * size_of(matrix.dtype) == 64) swizzle = CU_TENSOR_MAP_SWIZZLE_64B;
   if (box_columns * size_of(matrix.dtype) == 32) swizzle = CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
-  expect(driver().cuTensorMapEncodeTiled(&map, type_of(matrix.dtype), 2, matrix.data, sizes.data(), &pitch, box.data(),
-                                         steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-         "describe a matrix to TMA");
+  expect(
+      driver().cuTensorMapEncodeTiled(&map, type_of(matrix.dtype), 2, matrix.data, sizes.data(), &pitch,
+                                      box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "describe a matrix to TMA");
   return std::bit_cast<abi::TensorMap>(map);
 }
 
@@ -69,7 +75,8 @@ std::optional<std::string> layout_obstacle(const StageCall& call) {
     if (is_k_major(product, of_b) || all_addressable(product, of_b, false)) continue;
     if (product.depth_count) return "a K on the device needs both operands M/N-major";
     const Matrix& matrix = of_b ? product.terms[0].b[0] : product.terms[0].a;
-    return text(of_b ? "the weights (" : "the input (", matrix, ") must be contiguous and 16-byte aligned along one axis");
+    return text(of_b ? "the weights (" : "the input (", matrix,
+                ") must be contiguous and 16-byte aligned along one axis");
   }
   const detail::Graph& graph = call.stage.graph;
   for (int i = 0; i < count_of(call.operands); ++i) {
@@ -97,15 +104,17 @@ std::vector<abi::TensorMap> tensor_maps_of(const StageCall& call, const abi::Gem
     maps.push_back(config.a_k_major ? encode(term.a, abi::kTileRows, abi::kTileDepth)
                                     : encode(term.a.transposed(), abi::kTileDepth, abi::kTileDepth));
     for (const Matrix& b : term.b) {
-      maps.push_back(config.b_k_major ? encode(b, config.box_width, abi::kTileDepth)
-                                      : encode(b.transposed(), abi::kTileDepth / config.cluster, config.box_width));
+      maps.push_back(config.b_k_major
+                         ? encode(b, config.box_width, abi::kTileDepth)
+                         : encode(b.transposed(), abi::kTileDepth / config.cluster, config.box_width));
     }
   }
   for (int i = 0; i < count_of(call.operands); ++i) {
     if (call.stage.graph.operands[i] != Extent::Tile) continue;
     maps.push_back(encode(call.operands[i].matrix, abi::kPieceRows, config.piece_width));
   }
-  for (const Bound& result : call.results) maps.push_back(encode(result.matrix, abi::kPieceRows, config.piece_width));
+  for (const Bound& result : call.results)
+    maps.push_back(encode(result.matrix, abi::kPieceRows, config.piece_width));
   return maps;
 }
 

@@ -63,7 +63,11 @@ struct Traffic {
 class Planner {
  public:
   Planner(const StageCall& call, const GemmProblem& problem)
-      : graph_(call.stage.graph), problem_(problem), tuning_(problem.tuning), traffic_(call), sides_(sides_of(graph_)) {}
+      : graph_(call.stage.graph),
+        problem_(problem),
+        tuning_(problem.tuning),
+        traffic_(call),
+        sides_(sides_of(graph_)) {}
 
   [[nodiscard]] std::optional<abi::GemmConfig> best() const {
     std::optional<abi::GemmConfig> chosen;
@@ -82,8 +86,9 @@ class Planner {
     if (config.stages < kEnoughStages) factor *= 1.1;
     if (!config.ping_pong) {
       // Nothing hides a cooperative epilogue. It costs about as much as this much more K.
-      const double epilogue_depth = (40.0 * traffic_.input_bytes + 30.0 * traffic_.output_bytes + 4.0 * graph_.size()) /
-                                    graph_.accumulators;
+      const double epilogue_depth =
+          (40.0 * traffic_.input_bytes + 30.0 * traffic_.output_bytes + 4.0 * graph_.size()) /
+          graph_.accumulators;
       factor *= (1 + epilogue_depth / problem_.depth_class) * (config.tile_width == 256 ? 1.0 : 1.05);
     }
     const bool unwanted = (tuning_.tile_width != 0 && tuning_.tile_width != config.tile_width) ||
@@ -115,7 +120,8 @@ class Planner {
     std::optional<abi::GemmConfig> shallow;
     for (const int piece_width : {tuning_.piece_width, 32, 16}) {
       const int span = graph_.head_size > 0 ? graph_.head_size / sides_ : columns;
-      const bool usable = (piece_width == 16 || piece_width == 32 || piece_width == 64) && span % piece_width == 0 &&
+      const bool usable = (piece_width == 16 || piece_width == 32 || piece_width == 64) &&
+                          span % piece_width == 0 &&
                           piece_width * traffic_.widest_element <= abi::kSwizzleBytes;
       config.piece_width = piece_width;
       if (!usable || !divide_memory(config)) continue;
@@ -125,12 +131,14 @@ class Planner {
     return shallow;
   }
 
-  /// As many stages as leave the epilogue room to overlap its own loads and stores; the rest goes to its rings.
+  /// As many stages as leave the epilogue room to overlap its own loads and stores; the rest goes to its
+  /// rings.
   bool divide_memory(abi::GemmConfig& config) const {
     const int elements = abi::kPieceRows * config.piece_width * sides_;
     config.input_slot_bytes = elements * traffic_.input_bytes;
     config.output_slot_bytes = elements * traffic_.output_bytes;
-    const int steps = (config.ping_pong ? 2 : 1) * config.tile_width / graph_.accumulators / (config.piece_width * sides_);
+    const int steps =
+        (config.ping_pong ? 2 : 1) * config.tile_width / graph_.accumulators / (config.piece_width * sides_);
     const int most_inputs = traffic_.input_bytes > 0 ? std::min(steps, kMaxSlots) : 0;
     const int most_outputs = traffic_.output_bytes > 0 ? std::min(steps, kMaxSlots) : 0;
     const auto fits = [&config] { return config.shared_bytes() <= kSharedBytes; };
@@ -144,7 +152,8 @@ class Planner {
       }
     };
 
-    for (config.stages = tuning_.stages > 0 ? tuning_.stages : kMaxStages; config.stages >= 2; --config.stages) {
+    for (config.stages = tuning_.stages > 0 ? tuning_.stages : kMaxStages; config.stages >= 2;
+         --config.stages) {
       const bool can_spare_stage = config.stages > kEnoughStages + 1 && tuning_.stages == 0;
       config.input_slots = std::min(most_inputs, can_spare_stage ? 2 : 1);
       config.output_slots = std::min(most_outputs, 1);
@@ -167,8 +176,8 @@ class Planner {
 
 /// A head is summed before its steps begin, when the tile operands have not arrived yet.
 bool head_reduction_reads_tiles(const Graph& graph) {
-  const std::vector<bool> reads_tiles =
-      graph.dependent_on([&](int node) { return graph[node].op == Op::Operand && graph[node].extent == Extent::Tile; });
+  const std::vector<bool> reads_tiles = graph.dependent_on(
+      [&](int node) { return graph[node].op == Op::Operand && graph[node].extent == Extent::Tile; });
   for (int node = 0; node < graph.size(); ++node) {
     if (graph[node].reduces(Over::Head) && reads_tiles[node]) return true;
   }
@@ -180,16 +189,18 @@ KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
   const KernelText kernel{
       .header = "kernels/gemm/kernel.cuh",
       .math = call.stage.bit_exact ? "PreciseMath" : "FastMath",
-      .configuration =
-          text("abi::GemmConfig kGemm = {\n      .dtype = ", name_in_source(config.dtype), ", .a_k_major = ", config.a_k_major,
-               ", .b_k_major = ", config.b_k_major, ", .terms = ", config.terms, ", .segments = ", config.segments,
-               ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
-               ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster, ", .stages = ", config.stages,
-               ",\n      .piece_width = ", config.piece_width, ", .input_slots = ", config.input_slots,
-               ", .input_slot_bytes = ", config.input_slot_bytes, ", .output_slots = ", config.output_slots,
-               ",\n      .output_slot_bytes = ", config.output_slot_bytes, ", .column_values = ", config.column_values, "}"),
-      .entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kGemmThreads, 1) ", name, "(\n",
-                          "    const __grid_constant__ Layout<Program>::Maps maps,\n",
+      .configuration = text(
+          "abi::GemmConfig kGemm = {\n      .dtype = ", name_in_source(config.dtype),
+          ", .a_k_major = ", config.a_k_major, ", .b_k_major = ", config.b_k_major,
+          ", .terms = ", config.terms, ", .segments = ", config.segments,
+          ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
+          ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster, ", .stages = ", config.stages,
+          ",\n      .piece_width = ", config.piece_width, ", .input_slots = ", config.input_slots,
+          ", .input_slot_bytes = ", config.input_slot_bytes, ", .output_slots = ", config.output_slots,
+          ",\n      .output_slot_bytes = ", config.output_slot_bytes,
+          ", .column_values = ", config.column_values, "}"),
+      .entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kGemmThreads, 1) ", name,
+                          "(\n", "    const __grid_constant__ Layout<Program>::Maps maps,\n",
                           "    const __grid_constant__ Bindings<Program> bindings,\n",
                           "    const __grid_constant__ abi::GemmShape shape) {\n",
                           "  GemmKernel<Program>::run(maps, bindings, shape);\n}\n")};
@@ -205,14 +216,20 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
   int64_t alignment = 256;
   for (int segment = 0; segment + 1 < segments; ++segment) alignment = std::gcd(alignment, b[segment].rows);
   const auto depth = static_cast<unsigned>(std::clamp<int64_t>(depth_of(product), 1024, 16384));
-  return {b[0].dtype, is_k_major(product, false),  is_k_major(product, true), count_of(product.terms),
-          segments,   static_cast<int>(alignment), call.columns,              static_cast<int>(std::bit_ceil(depth)),
+  return {b[0].dtype,
+          is_k_major(product, false),
+          is_k_major(product, true),
+          count_of(product.terms),
+          segments,
+          static_cast<int>(alignment),
+          call.columns,
+          static_cast<int>(std::bit_ceil(depth)),
           tuning};
 }
 
 void GemmProblem::add_to(std::string& key) const {
-  add_to_key(key, dtype, a_k_major, b_k_major, terms, segments, segment_alignment, columns, depth_class, tuning.tile_width,
-             tuning.ping_pong, tuning.cluster, tuning.stages, tuning.piece_width);
+  add_to_key(key, dtype, a_k_major, b_k_major, terms, segments, segment_alignment, columns, depth_class,
+             tuning.tile_width, tuning.ping_pong, tuning.cluster, tuning.stages, tuning.piece_width);
 }
 
 GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
@@ -229,9 +246,9 @@ GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
                  " and the epilogue's tiles")};
   }
   return {std::nullopt, *config, source_of(call, *config),
-          text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative", ", cluster ",
-               config->cluster, ", ", config->stages, " stages, rings of ", config->input_slots, '+', config->output_slots,
-               " x ", config->piece_width, " columns")};
+          text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative",
+               ", cluster ", config->cluster, ", ", config->stages, " stages, rings of ", config->input_slots,
+               '+', config->output_slots, " x ", config->piece_width, " columns")};
 }
 
 int choose_group_rows(const StageCall& call, const abi::GemmConfig& config, const detail::Tuning& tuning) {
@@ -239,7 +256,8 @@ int choose_group_rows(const StageCall& call, const abi::GemmConfig& config, cons
   // A group's rows of A should stay in L2 while B streams past. A wave that is about square loads least.
   constexpr int64_t kResidentBytes = 8 << 20;
   constexpr int64_t kSquareRows = 2048;
-  const int64_t rows = std::max(kSquareRows, kResidentBytes / (depth_of(*call.product) * size_of(config.dtype)));
+  const int64_t rows =
+      std::max(kSquareRows, kResidentBytes / (depth_of(*call.product) * size_of(config.dtype)));
   return static_cast<int>(std::min<int64_t>(rows, 4096) / (config.cluster * abi::kTileRows));
 }
 

@@ -27,23 +27,28 @@ void Kernel::with_configuration(void* stream, int64_t blocks_x, int64_t blocks_y
 Kernel::Kernel(const KernelSource& source, int architecture)
     : threads_(source.threads), shared_bytes_(source.shared_bytes), cluster_(source.cluster) {
   CUmodule module = nullptr;
-  expect(driver().cuModuleLoadData(&module, compile(source.text, architecture).cubin.data()), "load a kernel");
+  expect(driver().cuModuleLoadData(&module, compile(source.text, architecture).cubin.data()),
+         "load a kernel");
   expect(driver().cuModuleGetFunction(&function_, module, source.name.c_str()), "find a kernel");
   if (shared_bytes_ > 0) {
-    expect(driver().cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes_),
+    expect(driver().cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       shared_bytes_),
            "reserve shared memory");
   }
   if (cluster_ > 0) {
     with_configuration(nullptr, cluster_, 1, [this](const CUlaunchConfig& configuration) {
-      expect(driver().cuOccupancyMaxActiveClusters(&resident_clusters_, function_, &configuration), "size a grid");
+      expect(driver().cuOccupancyMaxActiveClusters(&resident_clusters_, function_, &configuration),
+             "size a grid");
     });
-    if (resident_clusters_ < 1) throw std::runtime_error("this GPU has no room for one cluster of " + source.name + ".");
+    if (resident_clusters_ < 1)
+      throw std::runtime_error("this GPU has no room for one cluster of " + source.name + ".");
   }
 }
 
 void Kernel::launch(void* stream, int64_t blocks_x, int64_t blocks_y, std::span<void*> arguments) const {
   with_configuration(stream, blocks_x, blocks_y, [&](const CUlaunchConfig& configuration) {
-    expect(driver().cuLaunchKernelEx(&configuration, function_, arguments.data(), nullptr), "launch a kernel");
+    expect(driver().cuLaunchKernelEx(&configuration, function_, arguments.data(), nullptr),
+           "launch a kernel");
   });
 }
 

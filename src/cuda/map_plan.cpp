@@ -27,11 +27,14 @@ bool can_vectorise(const StageCall& call) {
   const auto is_aligned = [](const Bound& bound, Extent extent) {
     if (!has_columns(extent)) return true;
     const Matrix& matrix = bound.matrix;
-    return matrix.columns % kVector == 0 && aligned_pitch(matrix.row_stride == 0 ? matrix.row_range(0, 1) : matrix);
+    return matrix.columns % kVector == 0 &&
+           aligned_pitch(matrix.row_stride == 0 ? matrix.row_range(0, 1) : matrix);
   };
   bool aligned = call.columns % kVector == 0 && graph.head_size / sides_of(graph) % kVector == 0;
-  for (int i = 0; i < count_of(call.operands); ++i) aligned = aligned && is_aligned(call.operands[i], graph.operands[i]);
-  for (int i = 0; i < count_of(call.results); ++i) aligned = aligned && is_aligned(call.results[i], graph.outputs[i].extent);
+  for (int i = 0; i < count_of(call.operands); ++i)
+    aligned = aligned && is_aligned(call.operands[i], graph.operands[i]);
+  for (int i = 0; i < count_of(call.results); ++i)
+    aligned = aligned && is_aligned(call.results[i], graph.outputs[i].extent);
   return aligned;
 }
 
@@ -77,9 +80,11 @@ MapPlan plan_map(const StageCall& call, const MapLayout& layout) {
 
   // Everything happens as early as it can. What comes after the last row reduction goes into the column
   // pass if there is one, and otherwise into one more pass along the row.
-  KernelText kernel{.header = "kernels/map/kernel.cuh", .math = "PreciseMath", .configuration = {}, .entry_point = {}};
+  KernelText kernel{
+      .header = "kernels/map/kernel.cuh", .math = "PreciseMath", .configuration = {}, .entry_point = {}};
   for (const int node : call.stage.reductions()) {
-    kernel.reduction_passes.push_back(graph[node].over == Over::Column ? config.row_passes : before[graph[node].argument[0]]);
+    kernel.reduction_passes.push_back(graph[node].over == Over::Column ? config.row_passes
+                                                                       : before[graph[node].argument[0]]);
   }
   for (const detail::Output& output : graph.outputs) {
     kernel.result_passes.push_back(before[output.node]);
@@ -90,16 +95,21 @@ MapPlan plan_map(const StageCall& call, const MapLayout& layout) {
 
   const bool finishes = call.stage.domain != Domain::Whole;
   const std::string name = text("stretto_", finishes ? "finish_" : "map_", graph.name);
-  kernel.configuration = text("abi::MapConfig kMap = {.lanes = ", config.lanes, ", .vector = ", config.vector,
-                              ", .rows_adjacent = ", config.rows_adjacent, ", .row_passes = ", config.row_passes,
-                              ", .column_pass = ", config.column_pass, "}");
+  kernel.configuration =
+      text("abi::MapConfig kMap = {.lanes = ", config.lanes, ", .vector = ", config.vector,
+           ", .rows_adjacent = ", config.rows_adjacent, ", .row_passes = ", config.row_passes,
+           ", .column_pass = ", config.column_pass, "}");
   kernel.entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kMapThreads) ", name, "(\n",
                             "    const __grid_constant__ Bindings<Program> bindings,\n",
                             "    const __grid_constant__ abi::MapShape shape) {\n",
                             "  MapKernel<Program>::run(bindings, shape);\n}\n");
   const int passes = config.row_passes + (config.column_pass ? 1 : 0);
-  return {config, sides_of(graph), reduces_rows, {name, generate_source(call, kernel), abi::kMapThreads},
-          text(config.lanes, " threads a row, ", config.vector, " columns a load, ", passes, passes == 1 ? " pass" : " passes")};
+  return {config,
+          sides_of(graph),
+          reduces_rows,
+          {name, generate_source(call, kernel), abi::kMapThreads},
+          text(config.lanes, " threads a row, ", config.vector, " columns a load, ", passes,
+               passes == 1 ? " pass" : " passes")};
 }
 
 }  // namespace stretto::cuda

@@ -22,13 +22,15 @@ struct MlpInput {
 MlpInput project_out(Engine& engine, const AfterAttention& half, const Matrix& residual) {
   // The norm's scale commutes with the next GEMM, so this epilogue applies only the gain.
   static const Program program =
-      Program::trace("out_residual_norm", [](Accumulator product, PerColumn bias, Tile residual, PerColumn gain, Number eps) {
-        const Value h = product + bias + residual;
-        return Values{h, h * gain, rsqrt(mean(h * h) + eps)};
-      });
+      Program::trace("out_residual_norm",
+                     [](Accumulator product, PerColumn bias, Tile residual, PerColumn gain, Number eps) {
+                       const Value h = product + bias + residual;
+                       return Values{h, h * gain, rsqrt(mean(h * h) + eps)};
+                     });
   const DType dtype = half.w_out.dtype;
   const auto project = [&](const Result& gained, const Result& scale) {
-    engine.run(program, product(half.attention, {half.w_out}), {half.b_out, residual, half.gain, half.eps}, {half.h, gained, scale});
+    engine.run(program, product(half.attention, {half.w_out}), {half.b_out, residual, half.gain, half.eps},
+               {half.h, gained, scale});
   };
   if (dtype == DType::Float16) {
     // h * gain can overflow fp16 where the normalised value would not, so there the norm is not delayed.
@@ -42,7 +44,8 @@ MlpInput project_out(Engine& engine, const AfterAttention& half, const Matrix& r
 
 Buffer activate(Engine& engine, const AfterAttention& half, const MlpInput& input) {
   static const Program program = Program::trace(
-      "gate_up_swiglu", [](Accumulator gate_product, Accumulator up_product, PerRow scale, PerColumn b_gate, PerColumn b_up) {
+      "gate_up_swiglu",
+      [](Accumulator gate_product, Accumulator up_product, PerRow scale, PerColumn b_gate, PerColumn b_up) {
         const Value gate = gate_product * scale;
         const Value up = up_product * scale;
         return Values{swiglu(gate + b_gate, up + b_up), gate, up};
@@ -53,22 +56,29 @@ Buffer activate(Engine& engine, const AfterAttention& half, const MlpInput& inpu
   return activation;
 }
 
-void down_backward(Engine& engine, const AfterAttention& half, const AfterAttentionGradients& d, const Matrix& dy,
-                   const Matrix& d_gate_up, const Matrix& z_dot_dz) {
-  static const Program program =
-      Program::trace("swiglu_backward", [](Accumulator d_activation, Tile gate, Tile up, PerColumn b_gate, PerColumn b_up) {
+void down_backward(Engine& engine, const AfterAttention& half, const AfterAttentionGradients& d,
+                   const Matrix& dy, const Matrix& d_gate_up, const Matrix& z_dot_dz) {
+  static const Program program = Program::trace(
+      "swiglu_backward", [](Accumulator d_activation, Tile gate, Tile up, PerColumn b_gate, PerColumn b_up) {
         const Value activation = swiglu(gate + b_gate, up + b_up);
         const Values dz = gradients({{activation, d_activation}}, {gate, up});
-        return Values{dz[0], dz[1], sum(gate * dz[0] + up * dz[1]), activation, sum(dz[0], Axis::column()), sum(dz[1], Axis::column())};
+        return Values{dz[0],
+                      dz[1],
+                      sum(gate * dz[0] + up * dz[1]),
+                      activation,
+                      sum(dz[0], Axis::column()),
+                      sum(dz[1], Axis::column())};
       });
-  static const Program bias_program = Program::trace("bias_backward", [](Tile dy) { return sum(dy, Axis::column()); });
+  static const Program bias_program =
+      Program::trace("bias_backward", [](Tile dy) { return sum(dy, Axis::column()); });
 
   std::optional<Buffer> activation;
   if (d.w_down) activation = engine.allocate(d_gate_up.dtype, dy.rows, half.w_gate.rows);
   const Buffer narrow_dy = engine.packed(d_gate_up.dtype, dy);
   engine.run(program, product(narrow_dy, {half.w_down.transposed()}),
              {half_of(half.gate_up.value(), 0), half_of(half.gate_up, 1), half.b_gate, half.b_up},
-             {half_of(d_gate_up, 0), half_of(d_gate_up, 1), z_dot_dz, std::optional<Matrix>(activation), d.b_gate, d.b_up});
+             {half_of(d_gate_up, 0), half_of(d_gate_up, 1), z_dot_dz, std::optional<Matrix>(activation),
+              d.b_gate, d.b_up});
   if (d.w_down && activation) engine.matmul(narrow_dy.transposed(), activation->transposed(), *d.w_down);
   if (d.b_down) engine.run(bias_program, Shape{dy.rows, dy.columns}, {dy}, {d.b_down});
 }
@@ -86,21 +96,25 @@ void mlp_backward(Engine& engine, const AfterAttention& half, const AfterAttenti
   if (d.w_gate_up) normalised = engine.allocate(dtype, tokens, half.h.columns);
   const Product dz_times_w{{{d_gate_up.column_range(0, width), {half.w_gate.transposed()}},
                             {d_gate_up.column_range(width, width), {half.w_up.transposed()}}}};
-  norm_backward(engine, {half.h, half.gain, half.scale}, {dz_times_w, z_dot_dz, dy}, {d.residual, d.gain, normalised, d.b_out});
-  if (d.w_gate_up && normalised) engine.matmul(d_gate_up.transposed(), normalised->transposed(), *d.w_gate_up);
+  norm_backward(engine, {half.h, half.gain, half.scale}, {dz_times_w, z_dot_dz, dy},
+                {d.residual, d.gain, normalised, d.b_out});
+  if (d.w_gate_up && normalised)
+    engine.matmul(d_gate_up.transposed(), normalised->transposed(), *d.w_gate_up);
 }
 
 }  // namespace
 
-void after_attention_forward(const Context& context, const AfterAttention& half, const Matrix& residual, const Matrix& y) {
-  static const Program down =
-      Program::trace("down_residual", [](Accumulator product, PerColumn bias, Tile h) { return product + bias + h; });
+void after_attention_forward(const Context& context, const AfterAttention& half, const Matrix& residual,
+                             const Matrix& y) {
+  static const Program down = Program::trace(
+      "down_residual", [](Accumulator product, PerColumn bias, Tile h) { return product + bias + h; });
   Engine engine(context);
   const Buffer activation = activate(engine, half, project_out(engine, half, residual));
   engine.run(down, product(activation, {half.w_down}), {half.b_down, half.h}, {y});
 }
 
-void after_attention_backward(const Context& context, const AfterAttention& half, const AfterAttentionGradients& d) {
+void after_attention_backward(const Context& context, const AfterAttention& half,
+                              const AfterAttentionGradients& d) {
   Engine engine(context);
   mlp_backward(engine, half, d);
   if (!d.attention && !d.w_out) return;

@@ -29,7 +29,8 @@ struct AfterAttention {
   std::optional<Matrix> gate_up;
 };
 
-void after_attention_forward(const Context& context, const AfterAttention& half, const Matrix& residual, const Matrix& y);
+void after_attention_forward(const Context& context, const AfterAttention& half, const Matrix& residual,
+                             const Matrix& y);
 
 struct AfterAttentionGradients {
   Matrix y;  // Given.
@@ -47,6 +48,7 @@ struct AfterAttentionGradients {
   std::optional<Matrix> b_down;
 };
 
-void after_attention_backward(const Context& context, const AfterAttention& half, const AfterAttentionGradients& d);
+void after_attention_backward(const Context& context, const AfterAttention& half,
+                              const AfterAttentionGradients& d);
 
 }  // namespace stretto::detail

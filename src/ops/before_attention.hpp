@@ -38,6 +38,7 @@ struct BeforeAttentionGradients {
   std::optional<Matrix> weights;  // N x H
 };
 
-void before_attention_backward(const Context& context, const BeforeAttention& half, const BeforeAttentionGradients& d);
+void before_attention_backward(const Context& context, const BeforeAttention& half,
+                               const BeforeAttentionGradients& d);
 
 }  // namespace stretto::detail

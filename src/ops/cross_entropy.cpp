@@ -77,16 +77,22 @@ class Loss {
       if (exponentials) find_early_gradients(chunk, *exponentials, early);
     });
 
-    const auto if_reduction = [&](LossReduction reduction) { return options_.reduction == reduction ? std::optional(loss) : std::nullopt; };
+    const auto if_reduction = [&](LossReduction reduction) {
+      return options_.reduction == reduction ? std::optional(loss) : std::nullopt;
+    };
     engine_.run(programs_.token_losses, Shape{all_.count, 1},
-                {all_.target, options_.ignore_index, all_.logit, all_.shift, all_.others, std::optional<Matrix>(mean_logit),
-                 unless_zero(options_.label_smoothing), unless_zero(options_.z_loss)},
-                {if_reduction(LossReduction::None), if_reduction(LossReduction::Sum), if_reduction(LossReduction::Mean), problem_.count});
+                {all_.target, options_.ignore_index, all_.logit, all_.shift, all_.others,
+                 std::optional<Matrix>(mean_logit), unless_zero(options_.label_smoothing),
+                 unless_zero(options_.z_loss)},
+                {if_reduction(LossReduction::None), if_reduction(LossReduction::Sum),
+                 if_reduction(LossReduction::Mean), problem_.count});
   }
 
-  void scale_early(const Matrix& d_loss, const std::optional<Matrix>& early, const std::optional<Matrix>& gradient) {
+  void scale_early(const Matrix& d_loss, const std::optional<Matrix>& early,
+                   const std::optional<Matrix>& gradient) {
     if (!gradient) return;
-    engine_.run(programs_.apply_upstream, Shape{gradient->rows, gradient->columns}, {early.value(), d_loss, divisor()}, {gradient});
+    engine_.run(programs_.apply_upstream, Shape{gradient->rows, gradient->columns},
+                {early.value(), d_loss, divisor()}, {gradient});
   }
 
   void recompute_gradients(const Matrix& d_loss, const LossGradients& gradients) {
@@ -103,14 +109,16 @@ class Loss {
     engine_.run(programs_.row_coefficients, Shape{all_.count, 1},
                 {all_.target, options_.ignore_index, all_.logit, all_.shift, all_.others,
                  options_.reduction == LossReduction::None ? d_loss : for_every_token(d_loss.data), divisor(),
-                 unless_zero(options_.label_smoothing), unless_zero(options_.z_loss), static_cast<double>(vocabulary_)},
+                 unless_zero(options_.label_smoothing), unless_zero(options_.z_loss),
+                 static_cast<double>(vocabulary_)},
                 {factor, uniform, at_target});
 
     for_each_chunk([&](const Tokens& chunk) {
       const Buffer dz = logits_buffer(chunk);
       engine_.run(programs_.logit_gradients, product(chunk.x, {problem_.weight}),
                   {problem_.bias, chunk.target, chunk.shift, chunk.of(factor),
-                   options_.label_smoothing != 0 ? Operand(chunk.of(uniform)) : std::nullopt, chunk.of(at_target), cap_},
+                   options_.label_smoothing != 0 ? Operand(chunk.of(uniform)) : std::nullopt,
+                   chunk.of(at_target), cap_},
                   {Result::padded(dz), {std::optional<Matrix>(d_bias), chunk.store()}});
       if (gradients.x) engine_.matmul(dz, problem_.weight.transposed(), chunk.of(*gradients.x));
       if (d_weight) engine_.matmul(dz.transposed(), chunk.x.transposed(), *d_weight, chunk.store());
@@ -121,15 +129,24 @@ class Loss {
 
  private:
   Buffer per_token(int64_t count) { return engine_.allocate(DType::Float32, count, 1); }
-  Buffer logits_buffer(const Tokens& chunk) { return engine_.allocate(all_.x.dtype, chunk.count, vocabulary_); }
-  [[nodiscard]] Matrix for_every_token(void* value) const { return {value, DType::Float32, all_.count, 1, 0, 1}; }
-  [[nodiscard]] Operand divisor() const { return options_.reduction == LossReduction::Mean ? Operand(problem_.count) : 1.0; }
+  Buffer logits_buffer(const Tokens& chunk) {
+    return engine_.allocate(all_.x.dtype, chunk.count, vocabulary_);
+  }
+  [[nodiscard]] Matrix for_every_token(void* value) const {
+    return {value, DType::Float32, all_.count, 1, 0, 1};
+  }
+  [[nodiscard]] Operand divisor() const {
+    return options_.reduction == LossReduction::Mean ? Operand(problem_.count) : 1.0;
+  }
 
   /// There is a first chunk even without tokens, because it sets the sums to zero.
   template <class Body>
   void for_each_chunk(const Body& body) const {
-    const auto fitting = std::bit_floor(static_cast<uint64_t>(kChunkBytes / (vocabulary_ * size_of(all_.x.dtype))));
-    const int64_t size = options_.chunk_tokens > 0 ? options_.chunk_tokens : std::clamp<int64_t>(fitting, kSmallestChunk, kLargestChunk);
+    const auto fitting =
+        std::bit_floor(static_cast<uint64_t>(kChunkBytes / (vocabulary_ * size_of(all_.x.dtype))));
+    const int64_t size = options_.chunk_tokens > 0
+                             ? options_.chunk_tokens
+                             : std::clamp<int64_t>(fitting, kSmallestChunk, kLargestChunk);
     for (int64_t first = 0; first == 0 || first < all_.count; first += size) {
       body(Tokens(problem_, first, std::min(size, all_.count - first)));
     }
@@ -139,17 +156,20 @@ class Loss {
     LabelFault* fault = label_fault(engine_.context());
     const auto bias_by_label = problem_.bias ? std::optional(problem_.bias->transposed()) : std::nullopt;
     engine_.run(programs_.target_logit, Shape{all_.count, all_.x.columns},
-                {all_.x, Operand::gathered(problem_.weight, all_.target), Operand::gathered(bias_by_label, all_.target),
-                 all_.target, options_.ignore_index, static_cast<double>(vocabulary_), cap_},
-                {all_.logit, first_shift, {for_every_token(&fault->label), Store::IfNonZero},
+                {all_.x, Operand::gathered(problem_.weight, all_.target),
+                 Operand::gathered(bias_by_label, all_.target), all_.target, options_.ignore_index,
+                 static_cast<double>(vocabulary_), cap_},
+                {all_.logit,
+                 first_shift,
+                 {for_every_token(&fault->label), Store::IfNonZero},
                  {for_every_token(&fault->vocabulary), Store::IfNonZero}});
     throw_cpu_fault();
   }
 
   /// The GEMM is queued twice. The second has its row count on the device, and that is zero unless some
   /// token overflowed and got its largest logit as a new shift. The other tokens come out the same.
-  void sum_exponentials(const Tokens& chunk, const Matrix& first_shift, const std::optional<Matrix>& exponentials,
-                        const std::optional<Matrix>& mean_logit) {
+  void sum_exponentials(const Tokens& chunk, const Matrix& first_shift,
+                        const std::optional<Matrix>& exponentials, const std::optional<Matrix>& mean_logit) {
     const Buffer rows_to_redo = engine_.allocate(DType::Int32, 1, 1);
     Product logits = product(chunk.x, {problem_.weight});
     engine_.run(programs_.exponentials, logits, {problem_.bias, chunk.target, first_shift, cap_},
@@ -166,20 +186,24 @@ class Loss {
     std::optional<Buffer> scaled_x;
     std::optional<Buffer> lost_to_rounding;
     if (early.weight) scaled_x = engine_.allocate(chunk.x.dtype, chunk.count, chunk.x.columns);
-    if (early.weight && is_bfloat16) lost_to_rounding = engine_.allocate(chunk.x.dtype, chunk.count, chunk.x.columns);
+    if (early.weight && is_bfloat16)
+      lost_to_rounding = engine_.allocate(chunk.x.dtype, chunk.count, chunk.x.columns);
     engine_.run(programs_.early_scale, Shape{chunk.count, chunk.x.columns},
                 {chunk.x, chunk.target, options_.ignore_index, chunk.logit, chunk.shift, chunk.others, cap_,
                  is_bfloat16 ? 1.0 : 0.0},
-                {std::optional<Matrix>(scaled_x), std::optional<Matrix>(lost_to_rounding), scale, Result::scattered(exponentials, chunk.target)});
+                {std::optional<Matrix>(scaled_x), std::optional<Matrix>(lost_to_rounding), scale,
+                 Result::scattered(exponentials, chunk.target)});
     if (early.x) {
-      engine_.run(programs_.early_dx, product(exponentials, {problem_.weight.transposed()}), {scale}, {chunk.of(*early.x)});
+      engine_.run(programs_.early_dx, product(exponentials, {problem_.weight.transposed()}), {scale},
+                  {chunk.of(*early.x)});
     }
     if (early.weight && scaled_x) {
       engine_.matmul(exponentials.transposed(), scaled_x->transposed(), *early.weight, chunk.store());
       if (lost_to_rounding) engine_.add_rows(*lost_to_rounding, chunk.target, *early.weight);
     }
     if (early.bias) {
-      engine_.run(programs_.early_dbias, Shape{chunk.count, vocabulary_}, {exponentials, scale}, {{early.bias, chunk.store()}});
+      engine_.run(programs_.early_dbias, Shape{chunk.count, vocabulary_}, {exponentials, scale},
+                  {{early.bias, chunk.store()}});
     }
   }
 
@@ -196,10 +220,12 @@ class Loss {
 
 bool finds_gradients_early(DType dtype, const LossOptions& options) {
   // fp16 cannot hold the exponentials, and its loss scale has to be applied before anything is rounded.
-  return dtype != DType::Float16 && options.reduction != LossReduction::None && options.label_smoothing == 0 && options.z_loss == 0;
+  return dtype != DType::Float16 && options.reduction != LossReduction::None &&
+         options.label_smoothing == 0 && options.z_loss == 0;
 }
 
-void cross_entropy_forward(const Context& context, const CrossEntropy& problem, const Matrix& loss, const LossGradients& early) {
+void cross_entropy_forward(const Context& context, const CrossEntropy& problem, const Matrix& loss,
+                           const LossGradients& early) {
   require(!has_any(early) || finds_gradients_early(problem.x.dtype, problem.options),
           "this loss cannot find its gradients during the forward pass.");
   Loss(context, problem).forward(loss, early);

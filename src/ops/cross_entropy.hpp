@@ -48,7 +48,8 @@ bool finds_gradients_early(DType dtype, const LossOptions& options);
 
 /// `loss` is fp32: T x 1 without a reduction and 1 x 1 with one. `early` is fp32 and may be given only if
 /// `finds_gradients_early`.
-void cross_entropy_forward(const Context& context, const CrossEntropy& problem, const Matrix& loss, const LossGradients& early);
+void cross_entropy_forward(const Context& context, const CrossEntropy& problem, const Matrix& loss,
+                           const LossGradients& early);
 
 /// Scales `early` where forward was given it, and otherwise computes the logits again.
 void cross_entropy_backward(const Context& context, const CrossEntropy& problem, const Matrix& d_loss,

@@ -15,7 +15,9 @@ struct Softcap {
 
   [[nodiscard]] Value apply(Value raw, Value cap) const { return enabled ? cap * tanh(raw / cap) : raw; }
   /// The derivative, from the capped logit.
-  [[nodiscard]] Value slope(Value logit, Value cap) const { return enabled ? 1 - pow(logit / cap, 2) : Value(1); }
+  [[nodiscard]] Value slope(Value logit, Value cap) const {
+    return enabled ? 1 - pow(logit / cap, 2) : Value(1);
+  }
 };
 
 /// What follows from a token's saved statistics. An ignored token has an infinite shift.
@@ -39,34 +41,39 @@ struct Token {
 };
 
 Program trace_target_logit(Softcap softcap) {
-  return Program::trace("loss_target_logit", [=](Tile x, Tile weight_row, PerRow bias, PerRow target, Number ignore_index,
-                                                 Number vocabulary, Number cap) {
+  return Program::trace("loss_target_logit", [=](Tile x, Tile weight_row, PerRow bias, PerRow target,
+                                                 Number ignore_index, Number vocabulary, Number cap) {
     const Value counts = target != ignore_index;
     const Value is_bad = counts && (target < 0 || target >= vocabulary);
     const Value logit = where(is_bad, kNan, softcap.apply(sum(x * weight_row) + bias, cap));
-    return Values{logit, where(counts, logit, kInfinity), where(is_bad, target, 0), where(is_bad, vocabulary, 0)};
+    return Values{logit, where(counts, logit, kInfinity), where(is_bad, target, 0),
+                  where(is_bad, vocabulary, 0)};
   });
 }
 
 Program trace_exponentials(Softcap softcap) {
-  return Program::trace("loss_exponentials", [=](Accumulator product, PerColumn bias, PerRow target, PerRow shift, Number cap) {
-    const Value logit = softcap.apply(product + bias, cap);
-    const Value exponential = where(column_index() == target, 0, exp(logit - shift));
-    const Value largest = amax(logit);
-    const Value overflows = largest - shift > kLargestExponent;
-    // All rows or none, because a count in between would leave the rows just past it unspecified.
-    const Value redo = sum(overflows, Axis::column()) > 0;
-    return Values{exponential * softcap.slope(logit, cap), sum(exponential), mean(logit), where(overflows, largest, shift),
-                  redo * row_count()};
-  });
+  return Program::trace("loss_exponentials",
+                        [=](Accumulator product, PerColumn bias, PerRow target, PerRow shift, Number cap) {
+                          const Value logit = softcap.apply(product + bias, cap);
+                          const Value exponential = where(column_index() == target, 0, exp(logit - shift));
+                          const Value largest = amax(logit);
+                          const Value overflows = largest - shift > kLargestExponent;
+                          // All rows or none, because a count in between would leave the rows just past it
+                          // unspecified.
+                          const Value redo = sum(overflows, Axis::column()) > 0;
+                          return Values{exponential * softcap.slope(logit, cap), sum(exponential),
+                                        mean(logit), where(overflows, largest, shift), redo * row_count()};
+                        });
 }
 
 Program trace_token_losses() {
-  return Program::trace("loss_per_token", [](PerRow target, Number ignore_index, PerRow logit, PerRow shift, PerRow others,
-                                             PerRow mean_logit, Number smoothing, Number z_loss) {
+  return Program::trace("loss_per_token", [](PerRow target, Number ignore_index, PerRow logit, PerRow shift,
+                                             PerRow others, PerRow mean_logit, Number smoothing,
+                                             Number z_loss) {
     const Token token(target, ignore_index, logit, shift, others);
-    const Value loss = token.unless_ignored((1 - smoothing) * token.negative_log_likelihood +
-                                            smoothing * (token.logsumexp - mean_logit) + z_loss * pow(token.logsumexp, 2));
+    const Value loss =
+        token.unless_ignored((1 - smoothing) * token.negative_log_likelihood +
+                             smoothing * (token.logsumexp - mean_logit) + z_loss * pow(token.logsumexp, 2));
     const Value total = sum(loss, Axis::column());
     const Value count = sum(token.counts, Axis::column());
     return Values{loss, total, total / count, count};
@@ -75,8 +82,8 @@ Program trace_token_losses() {
 
 /// Makes `scale * exponentials` the logits' gradient, by putting -others at the target.
 Program trace_early_scale(Softcap softcap) {
-  return Program::trace("loss_early_scale", [=](Tile x, PerRow target, Number ignore_index, PerRow logit, PerRow shift,
-                                                PerRow others, Number cap, Number is_bfloat16) {
+  return Program::trace("loss_early_scale", [=](Tile x, PerRow target, Number ignore_index, PerRow logit,
+                                                PerRow shift, PerRow others, Number cap, Number is_bfloat16) {
     const Token token(target, ignore_index, logit, shift, others);
     const Value at_target = token.unless_ignored(-others * softcap.slope(logit, cap));
     // The target's term is the largest by far, so neither rounding may reach it. The scale makes up for
@@ -91,25 +98,29 @@ Program trace_early_scale(Softcap softcap) {
 Value upstream_weight(Value d_loss, Value divisor) { return d_loss / maximum(divisor, 1); }
 
 Program trace_row_coefficients() {
-  return Program::trace("loss_row_coefficients", [](PerRow target, Number ignore_index, PerRow logit, PerRow shift, PerRow others,
-                                                    PerRow d_loss, Number divisor, Number smoothing, Number z_loss, Number vocabulary) {
-    const Token token(target, ignore_index, logit, shift, others);
-    const Value weight = upstream_weight(d_loss, divisor);
-    const Value from_z_loss = 2 * z_loss * token.logsumexp;
-    const Value uniform = smoothing / vocabulary;
-    const Value at_target = (from_z_loss * token.own - others) / token.total + smoothing - uniform;
-    return Values{token.unless_ignored(weight * (1 + from_z_loss) / token.total), token.unless_ignored(weight * uniform),
-                  token.unless_ignored(weight * at_target)};
-  });
+  return Program::trace(
+      "loss_row_coefficients",
+      [](PerRow target, Number ignore_index, PerRow logit, PerRow shift, PerRow others, PerRow d_loss,
+         Number divisor, Number smoothing, Number z_loss, Number vocabulary) {
+        const Token token(target, ignore_index, logit, shift, others);
+        const Value weight = upstream_weight(d_loss, divisor);
+        const Value from_z_loss = 2 * z_loss * token.logsumexp;
+        const Value uniform = smoothing / vocabulary;
+        const Value at_target = (from_z_loss * token.own - others) / token.total + smoothing - uniform;
+        return Values{token.unless_ignored(weight * (1 + from_z_loss) / token.total),
+                      token.unless_ignored(weight * uniform), token.unless_ignored(weight * at_target)};
+      });
 }
 
 Program trace_logit_gradients(Softcap softcap) {
-  return Program::trace("loss_logit_gradients", [=](Accumulator product, PerColumn bias, PerRow target, PerRow shift,
-                                                    PerRow factor, PerRow uniform, PerRow at_target, Number cap) {
-    const Value logit = softcap.apply(product + bias, cap);
-    const Value dz = where(column_index() == target, at_target, factor * exp(logit - shift) - uniform) * softcap.slope(logit, cap);
-    return Values{dz, sum(dz, Axis::column())};
-  });
+  return Program::trace(
+      "loss_logit_gradients", [=](Accumulator product, PerColumn bias, PerRow target, PerRow shift,
+                                  PerRow factor, PerRow uniform, PerRow at_target, Number cap) {
+        const Value logit = softcap.apply(product + bias, cap);
+        const Value dz = where(column_index() == target, at_target, factor * exp(logit - shift) - uniform) *
+                         softcap.slope(logit, cap);
+        return Values{dz, sum(dz, Axis::column())};
+      });
 }
 
 LossPrograms trace_programs(Softcap softcap) {
@@ -118,10 +129,13 @@ LossPrograms trace_programs(Softcap softcap) {
       .exponentials = trace_exponentials(softcap),
       .token_losses = trace_token_losses(),
       .early_scale = trace_early_scale(softcap),
-      .early_dx = Program::trace("loss_dx", [](Accumulator product, PerRow scale) { return product * scale; }),
-      .early_dbias = Program::trace("loss_dbias", [](Tile values, PerRow scale) { return sum(values * scale, Axis::column()); }),
+      .early_dx =
+          Program::trace("loss_dx", [](Accumulator product, PerRow scale) { return product * scale; }),
+      .early_dbias = Program::trace(
+          "loss_dbias", [](Tile values, PerRow scale) { return sum(values * scale, Axis::column()); }),
       .apply_upstream = Program::trace(
-          "loss_apply_upstream", [](Tile early, Number d_loss, Number divisor) { return early * upstream_weight(d_loss, divisor); }),
+          "loss_apply_upstream",
+          [](Tile early, Number d_loss, Number divisor) { return early * upstream_weight(d_loss, divisor); }),
       .row_coefficients = trace_row_coefficients(),
       .logit_gradients = trace_logit_gradients(softcap),
   };

@@ -15,8 +15,8 @@
 
 namespace stretto {
 
-void run(const Context& context, const Program& program, const Product& product, const std::vector<Operand>& operands,
-         const std::vector<Result>& results) {
+void run(const Context& context, const Program& program, const Product& product,
+         const std::vector<Operand>& operands, const std::vector<Result>& results) {
   detail::Engine(context).run(program, product, operands, results);
 }
 
@@ -34,9 +34,11 @@ const Pipeline& pipeline_for(const Program& program, const std::vector<Operand>&
   usage.operands.reserve(operands.size());
   usage.results.reserve(results.size());
   for (const Operand& operand : operands) {
-    usage.operands.push_back(operand.matrix ? Presence::Present : (operand.number ? Presence::Number : Presence::Absent));
+    usage.operands.push_back(operand.matrix ? Presence::Present
+                                            : (operand.number ? Presence::Number : Presence::Absent));
   }
-  for (const Result& result : results) usage.results.push_back(result.matrix ? Presence::Present : Presence::Absent);
+  for (const Result& result : results)
+    usage.results.push_back(result.matrix ? Presence::Present : Presence::Absent);
   return ProgramState::of(program).pipeline(usage, accumulators);
 }
 
@@ -49,9 +51,12 @@ Engine::Engine(const Context& context)
 
 void Engine::run(const Program& program, Shape shape, const std::vector<Operand>& operands,
                  const std::vector<Result>& results) {
-  require(program.accumulators() == 0, "the program has accumulators, so it takes a Product instead of a Shape.");
+  require(program.accumulators() == 0,
+          "the program has accumulators, so it takes a Product instead of a Shape.");
   validate_call(program, shape, operands, results);
-  Execution(*backend_, pipeline_for(program, operands, results, Accumulators::InMemory), {shape, operands, results}).run();
+  Execution(*backend_, pipeline_for(program, operands, results, Accumulators::InMemory),
+            {shape, operands, results})
+      .run();
 }
 
 void Engine::run(const Program& program, const Product& product, const std::vector<Operand>& operands,
@@ -82,12 +87,14 @@ void Engine::run(const Program& program, const Product& product, const std::vect
 }
 
 /// Writes out enough of each repeating tile that the back end can take it, as for RoPE at a ragged length.
-std::vector<Operand> Engine::with_whole_periods(const Program& program, Shape shape, std::vector<Operand> operands,
-                                                std::vector<Buffer>& copies) {
+std::vector<Operand> Engine::with_whole_periods(const Program& program, Shape shape,
+                                                std::vector<Operand> operands, std::vector<Buffer>& copies) {
   const int64_t granularity = backend_->repeat_granularity();
   for (int i = 0; i < count_of(operands); ++i) {
     const std::optional<Matrix>& tile = operands[i].matrix;
-    if (!tile || !operands[i].repeats || program.operands()[i] != Extent::Tile || tile->rows % granularity == 0) continue;
+    if (!tile || !operands[i].repeats || program.operands()[i] != Extent::Tile ||
+        tile->rows % granularity == 0)
+      continue;
     const int64_t rows = std::min(std::lcm(tile->rows, granularity), round_up(shape.rows, granularity));
     copies.push_back(allocate(tile->dtype, rows, tile->columns));
     copy(operands[i], copies.back());
@@ -98,14 +105,17 @@ std::vector<Operand> Engine::with_whole_periods(const Program& program, Shape sh
 
 std::vector<Buffer> Engine::multiply_into_memory(const Product& product, int accumulators, Shape shape) {
   // Rows past the count are ignored later, so without the count it is only slower to multiply them all.
-  const int64_t row_count = product.row_count ? backend_->read_count(*product.row_count).value_or(shape.rows) : shape.rows;
+  const int64_t row_count =
+      product.row_count ? backend_->read_count(*product.row_count).value_or(shape.rows) : shape.rows;
   const int64_t rows = std::clamp<int64_t>(row_count, 0, shape.rows);
-  const std::optional<int32_t> depth_count = product.depth_count ? backend_->read_count(*product.depth_count) : std::nullopt;
+  const std::optional<int32_t> depth_count =
+      product.depth_count ? backend_->read_count(*product.depth_count) : std::nullopt;
   require(!product.depth_count || depth_count || is_dry_run(context()),
           "a GEMM with its K on the device cannot take the general path while a graph is being captured.");
 
   std::vector<Buffer> outputs;
-  for (int i = 0; i < accumulators; ++i) outputs.push_back(allocate(DType::Float32, shape.rows, shape.columns));
+  for (int i = 0; i < accumulators; ++i)
+    outputs.push_back(allocate(DType::Float32, shape.rows, shape.columns));
   Store store = Store::Overwrite;
   for (const Term& term : product.terms) {
     const int64_t depth = depth_count ? std::clamp<int64_t>(*depth_count, 0, term.a.columns) : term.a.columns;
@@ -115,7 +125,8 @@ std::vector<Buffer> Engine::multiply_into_memory(const Product& product, int acc
     for (int i = 0; i < count_of(term.b); ++i) {
       if (i % segments == 0) column = 0;
       const Matrix& b = term.b[i];
-      matmul(a, b.column_range(0, depth), outputs[i / segments].row_range(0, rows).column_range(column, b.rows), store);
+      matmul(a, b.column_range(0, depth),
+             outputs[i / segments].row_range(0, rows).column_range(column, b.rows), store);
       column += b.rows;
     }
     store = Store::Add;

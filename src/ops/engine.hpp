@@ -14,12 +14,15 @@ class Engine {
   explicit Engine(const Context& context);
 
   [[nodiscard]] const Context& context() const { return backend_->context(); }
-  Buffer allocate(DType dtype, int64_t rows, int64_t columns) { return backend_->allocate(dtype, rows, columns); }
+  Buffer allocate(DType dtype, int64_t rows, int64_t columns) {
+    return backend_->allocate(dtype, rows, columns);
+  }
 
   /// As in stretto/run.hpp.
   void run(const Program& program, const Product& product, const std::vector<Operand>& operands,
            const std::vector<Result>& results);
-  void run(const Program& program, Shape shape, const std::vector<Operand>& operands, const std::vector<Result>& results);
+  void run(const Program& program, Shape shape, const std::vector<Operand>& operands,
+           const std::vector<Result>& results);
 
   /// `a` times the transpose of `b` with no epilogue, by the device's library, for any sizes and strides.
   void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store = Store::Overwrite);

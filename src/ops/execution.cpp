@@ -38,14 +38,17 @@ std::optional<std::string> Execution::run() {
       if (std::optional<std::string> obstacle = backend_.obstacle(call)) return obstacle;
     }
     std::vector<Buffer> partials = backend_.run(call);
-    for (int i = 0; i < count_of(partials); ++i) temporaries_[stage.partials[i].temporary] = std::move(partials[i]);
+    for (int i = 0; i < count_of(partials); ++i)
+      temporaries_[stage.partials[i].temporary] = std::move(partials[i]);
   }
   return std::nullopt;
 }
 
 StageCall Execution::bind(const Stage& stage) {
   const Product* product = arguments_.product;
-  const auto* row_count = product != nullptr && product->row_count ? static_cast<const int32_t*>(product->row_count->data) : nullptr;
+  const auto* row_count = product != nullptr && product->row_count
+                              ? static_cast<const int32_t*>(product->row_count->data)
+                              : nullptr;
   StageCall call = call_over(stage, arguments_.shape, row_count);
   if (stage.graph.accumulators > 0) call.product = product;
 
@@ -53,7 +56,8 @@ StageCall Execution::bind(const Stage& stage) {
   for (const Slot slot : stage.operands) {
     const Bound bound = bind_operand(slot);
     if (slot.kind == Slot::Kind::Partials) call.columns = bound.matrix.columns;
-    call.operands.push_back(is_turned(stage.domain) && slot.kind != Slot::Kind::Partials ? turned(bound) : bound);
+    call.operands.push_back(is_turned(stage.domain) && slot.kind != Slot::Kind::Partials ? turned(bound)
+                                                                                         : bound);
   }
   call.results.reserve(stage.results.size());
   for (int i = 0; i < count_of(stage.results); ++i) {
@@ -70,7 +74,8 @@ Bound Execution::bind_operand(Slot slot) const {
     case Slot::Kind::Accumulator: return {arguments_.accumulators[slot.index]};
     case Slot::Kind::Columns: return {.number = static_cast<float>(columns)};
     case Slot::Kind::RowCount:
-      if (arguments_.product != nullptr && arguments_.product->row_count) return {*arguments_.product->row_count};
+      if (arguments_.product != nullptr && arguments_.product->row_count)
+        return {*arguments_.product->row_count};
       [[fallthrough]];
     case Slot::Kind::Rows: return {.number = static_cast<float>(rows)};
     default: return {temporaries_[slot.index]};
@@ -78,7 +83,8 @@ Bound Execution::bind_operand(Slot slot) const {
   const Operand& operand = arguments_.operands[slot.index];
   if (!operand.matrix) return {.number = operand.number};
   // Rows are marked as repeating even if they happen not to, so that batch sizes compile nothing.
-  const bool repeats_columns = operand.repeats && operand.matrix->columns > 0 && operand.matrix->columns != columns;
+  const bool repeats_columns =
+      operand.repeats && operand.matrix->columns > 0 && operand.matrix->columns != columns;
   return {.matrix = *operand.matrix,
           .indices = indices_of(operand.indices),
           .repeats_rows = operand.repeats,
@@ -88,12 +94,15 @@ Bound Execution::bind_operand(Slot slot) const {
 Bound Execution::bind_result(Slot slot, Domain domain, Extent extent) {
   if (slot.kind == Slot::Kind::Result) {
     const Result& result = arguments_.results[slot.index];
-    return {.matrix = *result.matrix, .indices = indices_of(result.indices), .store = result.store, .owns_padding = result.owns_padding};
+    return {.matrix = *result.matrix,
+            .indices = indices_of(result.indices),
+            .store = result.store,
+            .owns_padding = result.owns_padding};
   }
   const bool per_row = domain == Domain::Whole || domain == Domain::RowPartials;
   const bool per_column = extent == Extent::Tile || domain == Domain::ColumnPartials;
-  temporaries_[slot.index] =
-      backend_.allocate(DType::Float32, per_row ? arguments_.shape.rows : 1, per_column ? arguments_.shape.columns : 1);
+  temporaries_[slot.index] = backend_.allocate(DType::Float32, per_row ? arguments_.shape.rows : 1,
+                                               per_column ? arguments_.shape.columns : 1);
   return {.matrix = temporaries_[slot.index], .owns_padding = true};
 }
 

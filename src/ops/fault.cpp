@@ -26,8 +26,9 @@ std::atomic<int> last_reporting_device = 0;
 void throw_if_set(LabelFault& fault, const char* call) {
   const LabelFault found = std::exchange(fault, {});
   if (found.label == 0) return;
-  throw std::out_of_range(text("`target` of ", call, " holds the label ", std::fixed, std::setprecision(0), found.label,
-                               ", but labels must be in [0, ", found.vocabulary, ") or equal ignore_index. ",
+  throw std::out_of_range(text("`target` of ", call, " holds the label ", std::fixed, std::setprecision(0),
+                               found.label, ", but labels must be in [0, ", found.vocabulary,
+                               ") or equal ignore_index. ",
                                "Check that the tokenizer and the model's vocabulary match."));
 }
 

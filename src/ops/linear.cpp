@@ -29,10 +29,12 @@ std::vector<Entry> joined(const Lists&... lists) {
 }
 
 /// The operand that a result merely copies, as an accumulator's gradient does after a bias or a residual.
-std::optional<Matrix> copied_operand(const Program& program, int result, const std::vector<Operand>& operands) {
+std::optional<Matrix> copied_operand(const Program& program, int result,
+                                     const std::vector<Operand>& operands) {
   const Graph& graph = ProgramState::of(program).graph();
   const Node& node = graph[graph.outputs[result].node];
-  if (node.op != Op::Operand || node.extent != Extent::Tile || operands[node.index].repeats) return std::nullopt;
+  if (node.op != Op::Operand || node.extent != Extent::Tile || operands[node.index].repeats)
+    return std::nullopt;
   return operands[node.index].matrix;
 }
 
@@ -44,10 +46,13 @@ class RepeatedGradient {
         full_{has_rows(extent) ? shape.rows : 1, has_columns(extent) ? shape.columns : 1},
         repeats_(engine.allocate(DType::Float32, full_.rows * full_.columns, 1)) {}
 
-  [[nodiscard]] Matrix each_repeat() const { return Matrix::row_major(repeats_.data, DType::Float32, full_.rows, full_.columns); }
+  [[nodiscard]] Matrix each_repeat() const {
+    return Matrix::row_major(repeats_.data, DType::Float32, full_.rows, full_.columns);
+  }
 
   void add_up(Engine& engine) const {
-    static const Program program = Program::trace("sum_of_repeats", [](Tile repeats) { return sum(repeats, Axis::column()); });
+    static const Program program =
+        Program::trace("sum_of_repeats", [](Tile repeats) { return sum(repeats, Axis::column()); });
     const int64_t size = gradient_.rows * gradient_.columns;
     const Shape shape{size > 0 ? repeats_.rows / size : 0, size};
     engine.run(program, shape, {Matrix::row_major(repeats_.data, DType::Float32, shape.rows, size)},
@@ -82,7 +87,8 @@ Values declare_parameters(int accumulators, const std::vector<Operand>& operands
     const Matrix matrix = operand.matrix.value_or(Matrix{.rows = 1, .columns = 1});
     const bool rows = matrix.rows != 1 || operand.indices;
     const bool columns = matrix.columns != 1;
-    parameters.push_back(declare_operand((rows ? Extent::PerRow : Extent::Number) | (columns ? Extent::PerColumn : Extent::Number)));
+    parameters.push_back(declare_operand((rows ? Extent::PerRow : Extent::Number) |
+                                         (columns ? Extent::PerColumn : Extent::Number)));
   }
   return parameters;
 }
@@ -97,7 +103,8 @@ void linear_forward(const Context& context, const Linear& linear, const std::vec
   const std::vector<Matrix> targets = linear.w_out ? std::vector<Matrix>{hidden} : results;
 
   if (any_present(saved_accumulators)) {
-    engine.run(with_accumulators_as_results(linear.epilogue), inner, linear.operands, joined<Result>(targets, saved_accumulators));
+    engine.run(with_accumulators_as_results(linear.epilogue), inner, linear.operands,
+               joined<Result>(targets, saved_accumulators));
   } else if (graph.size() == 1 && targets.size() == 1) {
     engine.matmul(inner, targets[0]);
   } else {
@@ -112,17 +119,20 @@ void linear_backward(const Context& context, const Linear& linear, const LinearU
   const DType dtype = linear.x.dtype;
   const Shape shape{linear.x.rows, linear.weights.at(0).rows};
   const bool through_gemm = gradients.x || any_present(gradients.weights);
-  const Program& backward = derive(linear.epilogue, {through_gemm, presence_of(gradients.operands), presence_of(upstream.saved_results),
+  const Program& backward = derive(linear.epilogue, {through_gemm, presence_of(gradients.operands),
+                                                     presence_of(upstream.saved_results),
                                                      linear.w_out.has_value(), gradients.w_out.has_value()})
                                 .backward;
-  const std::vector<Operand> operands = joined<Operand>(linear.operands, upstream.saved_accumulators, upstream.saved_results,
-                                                        linear.w_out ? OptionalMatrices(1) : upstream.result_gradients);
+  const std::vector<Operand> operands =
+      joined<Operand>(linear.operands, upstream.saved_accumulators, upstream.saved_results,
+                      linear.w_out ? OptionalMatrices(1) : upstream.result_gradients);
 
   std::vector<Result> results(backward.results().size(), std::nullopt);
   std::vector<Buffer> accumulator_gradients;
   for (int i = 0; through_gemm && i < count_of(linear.weights); ++i) {
     const std::optional<Matrix> at_hand = copied_operand(backward, i, operands);
-    accumulator_gradients.push_back(at_hand ? engine.packed(dtype, *at_hand) : engine.allocate(dtype, shape.rows, shape.columns));
+    accumulator_gradients.push_back(at_hand ? engine.packed(dtype, *at_hand)
+                                            : engine.allocate(dtype, shape.rows, shape.columns));
     if (!at_hand) results[i] = accumulator_gradients.back();
   }
   std::vector<RepeatedGradient> repeated;

@@ -24,7 +24,8 @@ struct Linear {
 void linear_forward(const Context& context, const Linear& linear, const std::vector<Matrix>& results,
                     const OptionalMatrices& saved_accumulators);
 
-/// What a forward call kept, as its Derivation asked, and the gradients of its results. An absent one is zero.
+/// What a forward call kept, as its Derivation asked, and the gradients of its results. An absent one is
+/// zero.
 struct LinearUpstream {
   OptionalMatrices saved_accumulators;
   OptionalMatrices saved_results;

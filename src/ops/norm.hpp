@@ -15,9 +15,11 @@ struct Norm {
 Buffer normalise(Engine& engine, const Norm& norm, float eps, DType dtype);
 
 /// The norm on its own. An absent gradient is not computed.
-void rms_norm_forward(const Context& context, const Matrix& input, const Matrix& gain, float eps, const Matrix& output);
-void rms_norm_backward(const Context& context, const Matrix& input, const Matrix& gain, float eps, const Matrix& d_output,
-                       const std::optional<Matrix>& d_input, const std::optional<Matrix>& d_gain);
+void rms_norm_forward(const Context& context, const Matrix& input, const Matrix& gain, float eps,
+                      const Matrix& output);
+void rms_norm_backward(const Context& context, const Matrix& input, const Matrix& gain, float eps,
+                       const Matrix& d_output, const std::optional<Matrix>& d_input,
+                       const std::optional<Matrix>& d_gain);
 
 /// For z = normalised * W^T, before any bias.
 struct NormUpstream {
@@ -36,6 +38,7 @@ struct NormGradients {
   std::optional<Matrix> input_bias = std::nullopt;
 };
 
-void norm_backward(Engine& engine, const Norm& norm, const NormUpstream& upstream, const NormGradients& gradients);
+void norm_backward(Engine& engine, const Norm& norm, const NormUpstream& upstream,
+                   const NormGradients& gradients);
 
 }  // namespace stretto::detail

@@ -13,7 +13,8 @@ constexpr int64_t kMaxSize = (int64_t{1} << 31) - (1 << 16);
 constexpr int64_t kMaxExactIndex = 1 << 24;
 
 void require_size(const char* name, int64_t size) {
-  require(size >= 0 && size <= kMaxSize, name, " is ", size, ", but must be from 0 to ", kMaxSize, ". Split the call.");
+  require(size >= 0 && size <= kMaxSize, name, " is ", size, ", but must be from 0 to ", kMaxSize,
+          ". Split the call.");
 }
 
 void require_count(const char* name, const std::optional<Matrix>& count) {
@@ -36,7 +37,8 @@ void validate_operand(int number, const Operand& operand, Extent extent, Shape s
   const Matrix& matrix = *operand.matrix;
   const Shape full = shape_of(extent, shape);
   if (operand.indices) {
-    require(has_rows(extent) && !operand.repeats, "operand ", number, " cannot be gathered, as it repeats or has no rows.");
+    require(has_rows(extent) && !operand.repeats, "operand ", number,
+            " cannot be gathered, as it repeats or has no rows.");
     require_indices(*operand.indices, shape);
     require_size("a gathered operand's number of rows", matrix.rows);
   }
@@ -44,8 +46,8 @@ void validate_operand(int number, const Operand& operand, Extent extent, Shape s
       matrix.rows == full.rows || operand.indices || (operand.repeats && has_rows(extent) && matrix.rows > 0);
   const bool columns_fit = matrix.columns == full.columns ||
                            (operand.repeats && matrix.columns > 0 && full.columns % matrix.columns == 0);
-  require(rows_fit && columns_fit, "operand ", number, " is ", matrix, ", but must ", operand.repeats ? "repeat to " : "be ",
-          full.rows, " x ", full.columns, ".");
+  require(rows_fit && columns_fit, "operand ", number, " is ", matrix, ", but must ",
+          operand.repeats ? "repeat to " : "be ", full.rows, " x ", full.columns, ".");
 }
 
 void validate_result(int number, const Result& result, Extent extent, Shape shape) {
@@ -53,12 +55,13 @@ void validate_result(int number, const Result& result, Extent extent, Shape shap
   const Matrix& matrix = *result.matrix;
   const Shape full = shape_of(extent, shape);
   if (result.indices) {
-    require(extent == Extent::PerRow, "result ", number, " cannot be scattered, as it is not one value a row.");
+    require(extent == Extent::PerRow, "result ", number,
+            " cannot be scattered, as it is not one value a row.");
     require_indices(*result.indices, shape);
     require_size("a scattered result's number of columns", matrix.columns);
   }
-  require(matrix.rows == full.rows && (matrix.columns == full.columns || result.indices), "result ", number, " is ", matrix,
-          ", but must be ", full.rows, " x ", full.columns, ".");
+  require(matrix.rows == full.rows && (matrix.columns == full.columns || result.indices), "result ", number,
+          " is ", matrix, ", but must be ", full.rows, " x ", full.columns, ".");
 }
 
 }  // namespace
@@ -69,7 +72,8 @@ Shape validate_product(const Product& product, int accumulators) {
   const Term& first = product.terms.front();
   require(!first.b.empty() && count_of(first.b) % accumulators == 0, "the program has ", accumulators,
           " accumulator(s), which ", first.b.size(), " weight(s) do not divide among evenly.");
-  require(is_floating(first.a.dtype), "the input is ", first.a.dtype, ", but must be float32, bfloat16 or float16.");
+  require(is_floating(first.a.dtype), "the input is ", first.a.dtype,
+          ", but must be float32, bfloat16 or float16.");
   const int segments = count_of(first.b) / accumulators;
   for (const Term& term : product.terms) {
     require(term.a.rows == first.a.rows && term.a.dtype == first.a.dtype && term.b.size() == first.b.size(),
@@ -78,9 +82,9 @@ Shape validate_product(const Product& product, int accumulators) {
     require_size("K", term.a.columns);
     for (int i = 0; i < count_of(term.b); ++i) {
       const Matrix& b = term.b[i];
-      require(b.columns == term.a.columns && b.rows == first.b[i % segments].rows && b.dtype == term.a.dtype, "weight ", i,
-              " is ", b, ", but must be ", first.b[i % segments].rows, " x ", term.a.columns, ' ', term.a.dtype,
-              " to go with an input of ", term.a, ".");
+      require(b.columns == term.a.columns && b.rows == first.b[i % segments].rows && b.dtype == term.a.dtype,
+              "weight ", i, " is ", b, ", but must be ", first.b[i % segments].rows, " x ", term.a.columns,
+              ' ', term.a.dtype, " to go with an input of ", term.a, ".");
     }
   }
   require_count("row_count", product.row_count);
@@ -98,21 +102,22 @@ void validate_call(const Program& program, Shape shape, const std::vector<Operan
   const Graph& graph = ProgramState::of(program).graph();
   require_size("M", shape.rows);
   require_size("N", shape.columns);
-  require(operands.size() == graph.operands.size() && results.size() == graph.outputs.size(), "program ", graph.name, " has ",
-          graph.operands.size(), " operand(s) and ", graph.outputs.size(), " result(s), but was given ", operands.size(),
-          " and ", results.size(), ".");
+  require(operands.size() == graph.operands.size() && results.size() == graph.outputs.size(), "program ",
+          graph.name, " has ", graph.operands.size(), " operand(s) and ", graph.outputs.size(),
+          " result(s), but was given ", operands.size(), " and ", results.size(), ".");
   require(graph.head_size == 0 || shape.columns % graph.head_size == 0, "N is ", shape.columns,
           ", but must be a multiple of the head size, ", graph.head_size, ".");
   require((shape.rows <= kMaxExactIndex || !graph.has(Op::RowIndex)) &&
               (shape.columns <= kMaxExactIndex || !graph.has(Op::ColumnIndex)),
-          "program ", graph.name, " uses positions, which are exact only up to ", kMaxExactIndex, ", but the problem is ",
-          shape.rows, " x ", shape.columns, ". Split the call.");
+          "program ", graph.name, " uses positions, which are exact only up to ", kMaxExactIndex,
+          ", but the problem is ", shape.rows, " x ", shape.columns, ". Split the call.");
   for (int i = 0; i < count_of(operands); ++i) validate_operand(i, operands[i], graph.operands[i], shape);
   for (int i = 0; i < count_of(results); ++i) validate_result(i, results[i], graph.outputs[i].extent, shape);
 }
 
 void require_shape(const char* name, const Matrix& matrix, int64_t rows, int64_t columns) {
-  require(matrix.rows == rows && matrix.columns == columns, name, " is ", matrix, ", but must be ", rows, " x ", columns, ".");
+  require(matrix.rows == rows && matrix.columns == columns, name, " is ", matrix, ", but must be ", rows,
+          " x ", columns, ".");
 }
 
 void require_shape(const char* name, const std::optional<Matrix>& matrix, int64_t rows, int64_t columns) {

@@ -98,7 +98,8 @@ Derivation make_derivation(const Graph& epilogue, const Training& training) {
   // Results are in memory anyway, so if they are enough the GEMM need not also write its accumulators.
   const Backward backward = trace_backward(epilogue, training);
   const Graph from_results = reading_results(backward, training.reusable_results);
-  const Graph& chosen = reads_accumulators(backward.graph) && !reads_accumulators(from_results) ? from_results : backward.graph;
+  const Graph& chosen =
+      reads_accumulators(backward.graph) && !reads_accumulators(from_results) ? from_results : backward.graph;
   return {ProgramState::intern(chosen), operands_read(chosen, 0, operands),
           operands_read(chosen, operands, epilogue.accumulators),
           operands_read(chosen, operands + epilogue.accumulators, count_of(epilogue.outputs))};

@@ -84,7 +84,8 @@ Values gradients(const std::vector<Seed>& seeds, const Values& inputs) {
   const Value nothing = zero();
   const int end = graph.size();
   const auto is_input = [&](int number) {
-    return std::any_of(inputs.begin(), inputs.end(), [&](Value input) { return Trace::node(input) == number; });
+    return std::any_of(inputs.begin(), inputs.end(),
+                       [&](Value input) { return Trace::node(input) == number; });
   };
   const std::vector<bool> matters = graph.dependent_on(is_input);
 

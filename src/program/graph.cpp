@@ -49,7 +49,8 @@ Node Node::constant_of(float value) { return {.op = Op::Constant, .constant = va
 
 int Graph::add(Node node) {
   if (const std::optional<int> simpler = simplify(node)) return *simpler;
-  const auto twin = std::find_if(nodes.begin(), nodes.end(), [&](const Node& other) { return same(node, other); });
+  const auto twin =
+      std::find_if(nodes.begin(), nodes.end(), [&](const Node& other) { return same(node, other); });
   if (twin != nodes.end()) return static_cast<int>(twin - nodes.begin());
   require(size() < kMaxNodes, "program ", name, " has more than ", kMaxNodes,
           " operations, counting those of its gradients. Move part of it out of the epilogue.");
@@ -99,8 +100,9 @@ std::optional<int> Graph::simplify_reduction(const Node& node) {
   const Extent extent = nodes[argument].extent;
   if (node.over == Over::Column ? has_rows(extent) : has_columns(extent)) return std::nullopt;
   if (node.combine != Combine::Sum) return argument;
-  const Node count = node.over == Over::Head ? Node::constant_of(static_cast<float>(head_size))
-                                             : Node::of(node.over == Over::Row ? Op::ColumnCount : Op::RowCount);
+  const Node count = node.over == Over::Head
+                         ? Node::constant_of(static_cast<float>(head_size))
+                         : Node::of(node.over == Over::Row ? Op::ColumnCount : Op::RowCount);
   return add(Node::of(Op::Mul, {argument, add(count)}));
 }
 
@@ -120,8 +122,8 @@ int Graph::add_custom(const CustomOp& op) {
 
 void Graph::set_head_size(int size) {
   require(size > 0, "head_size is ", size, ", but must be positive.");
-  require(head_size == 0 || head_size == size, "program ", name, " uses the head sizes ", head_size, " and ", size,
-          ", but a program may have only one. Make two calls.");
+  require(head_size == 0 || head_size == size, "program ", name, " uses the head sizes ", head_size, " and ",
+          size, ", but a program may have only one. Make two calls.");
   head_size = size;
 }
 
@@ -161,8 +163,8 @@ std::vector<bool> Graph::dependent_on(const std::function<bool(int)>& is_source)
   std::vector<bool> depends(nodes.size());
   for (int number = 0; number < size(); ++number) {
     const std::span<const int> arguments = nodes[number].arguments();
-    depends[number] = is_source(number) ||
-                      std::any_of(arguments.begin(), arguments.end(), [&](int argument) { return depends[argument]; });
+    depends[number] = is_source(number) || std::any_of(arguments.begin(), arguments.end(),
+                                                       [&](int argument) { return depends[argument]; });
   }
   return depends;
 }

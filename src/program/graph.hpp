@@ -30,7 +30,9 @@ struct Node {
   static Node reduction(Combine combine, Over over, int argument);
   static Node constant_of(float value);
 
-  [[nodiscard]] std::span<const int> arguments() const { return {argument.data(), static_cast<size_t>(arity)}; }
+  [[nodiscard]] std::span<const int> arguments() const {
+    return {argument.data(), static_cast<size_t>(arity)};
+  }
   [[nodiscard]] bool reduces(Over range) const { return op == Op::Reduce && over == range; }
 };
 

@@ -42,7 +42,7 @@ enum class Op : unsigned char {
 #define STRETTO_ENUMERATOR(op, name, arity) op,
   STRETTO_ELEMENTWISE_OPS(STRETTO_ENUMERATOR)
 #undef STRETTO_ENUMERATOR
-  Accumulator,
+      Accumulator,
   Operand,
   Constant,
   Zero,  // Something absent. Unlike the constant 0 it cancels a product even with infinity.

@@ -22,7 +22,10 @@ std::vector<std::string> split_at(const std::string& whole, char separator) {
 class Line {
  public:
   Line(const std::string& line, const Values& values)
-      : line_(line), fields_(split_at(line, '\t')), words_(split_at(fields_.empty() ? "" : fields_[0], ' ')), values_(values) {}
+      : line_(line),
+        fields_(split_at(line, '\t')),
+        words_(split_at(fields_.empty() ? "" : fields_[0], ' ')),
+        values_(values) {}
 
   const std::string& word() {
     require(!at_end(), "the program line \"", line_, "\" is too short.");
@@ -36,8 +39,8 @@ class Line {
     const std::string& digits = word();
     Number parsed{};
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), parsed);
-    require(error == std::errc() && end == digits.data() + digits.size(), "the program line \"", line_, "\" has \"", digits,
-            "\" where a number belongs.");
+    require(error == std::errc() && end == digits.data() + digits.size(), "the program line \"", line_,
+            "\" has \"", digits, "\" where a number belongs.");
     return parsed;
   }
 
@@ -51,7 +54,8 @@ class Line {
   Parameter next() {
     if constexpr (std::is_same_v<Parameter, Value>) {
       const int index = number<int>();
-      require(index >= 0 && index < count_of(values_), "the program line \"", line_, "\" uses an undefined value.");
+      require(index >= 0 && index < count_of(values_), "the program line \"", line_,
+              "\" uses an undefined value.");
       return values_[index];
     } else if constexpr (std::is_same_v<Parameter, Axis>) {
       const std::string& name = word();
@@ -76,7 +80,9 @@ using Reader = std::function<Value(Line&)>;
 template <class... Parameters>
 Reader reader(Value (*function)(Parameters...)) {
   // Braces read the arguments from left to right.
-  return [function](Line& line) { return std::apply(function, std::tuple<Parameters...>{line.next<Parameters>()...}); };
+  return [function](Line& line) {
+    return std::apply(function, std::tuple<Parameters...>{line.next<Parameters>()...});
+  };
 }
 
 Value read_custom(Line& line) {

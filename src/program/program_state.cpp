@@ -10,7 +10,8 @@ using detail::Trace;
 
 Program Program::build(const std::string& name, const std::function<Values()>& function) {
   const Trace trace(name);
-  for (const Value result : function()) Trace::graph().outputs.push_back({Trace::node(result), Trace::extent(result)});
+  for (const Value result : function())
+    Trace::graph().outputs.push_back({Trace::node(result), Trace::extent(result)});
   return ProgramState::intern(std::move(Trace::graph()));
 }
 

@@ -50,7 +50,8 @@ class Timetable {
     switch (extent) {
       case Extent::PerRow: return has_gemm_ && from <= 1 ? 1 : next_stage(Domain::Whole, from);
       case Extent::PerColumn: return next_stage(Domain::ColumnPartials, from);
-      case Extent::Number: return domain_of(from) == Domain::AllColumns ? from : next_stage(Domain::AllRows, from);
+      case Extent::Number:
+        return domain_of(from) == Domain::AllColumns ? from : next_stage(Domain::AllRows, from);
       default: return next_stage(Domain::Whole, from);
     }
   }
@@ -96,7 +97,8 @@ class Splitter {
   /// Picks the tiles that the GEMM leaves in memory for later stages: as late in the graph as possible,
   /// but never more of them than there are accumulators.
   void choose_handover(const std::vector<bool>& live) {
-    const std::vector<bool> from_gemm = graph_.dependent_on([&](int node) { return graph_[node].op == Op::Accumulator; });
+    const std::vector<bool> from_gemm =
+        graph_.dependent_on([&](int node) { return graph_[node].op == Op::Accumulator; });
     const auto add_arguments_of = [&](int node) {
       for (const int argument : graph_[node].arguments()) {
         if (from_gemm[argument] && timetable_.ready(argument) == 0) handover_.insert(argument);
@@ -129,7 +131,8 @@ class Splitter {
         stage_.partials.push_back({copy(demand.node), demand.slot.index});
       } else {
         const int node = import(demand.node);
-        stage_.graph.outputs.push_back({node, stage_.domain == Domain::Whole ? demand.extent : Extent::PerRow});
+        stage_.graph.outputs.push_back(
+            {node, stage_.domain == Domain::Whole ? demand.extent : Extent::PerRow});
         stage_.results.push_back(demand.slot);
       }
     }
@@ -149,8 +152,8 @@ class Splitter {
       case Op::Accumulator: return read({Slot::Kind::Accumulator, node.index}, node.extent);
       case Op::Operand: return read({Slot::Kind::Operand, node.index}, node.extent);
       case Op::RowCount:
-        return stage_.graph.add(
-            Node::of(Op::Minimum, {read({Slot::Kind::Rows}, node.extent), read({Slot::Kind::RowCount}, node.extent)}));
+        return stage_.graph.add(Node::of(
+            Op::Minimum, {read({Slot::Kind::Rows}, node.extent), read({Slot::Kind::RowCount}, node.extent)}));
       case Op::ColumnCount: return read({Slot::Kind::Columns}, node.extent);
       case Op::ColumnIndex:
         return stage_.graph.add(Node::of(stage_.domain == Domain::ColumnPartials ? Op::RowIndex : node.op));
@@ -165,8 +168,9 @@ class Splitter {
 
     const int argument = node.argument[0];
     const Extent input = graph_[argument].extent;
-    const Slot slot = input == Extent::Tile ? ask(whole_stage_before(number_), number, Slot::Kind::Partials)
-                                            : ask(timetable_.writer(input, timetable_.ready(argument)), argument);
+    const Slot slot = input == Extent::Tile
+                          ? ask(whole_stage_before(number_), number, Slot::Kind::Partials)
+                          : ask(timetable_.writer(input, timetable_.ready(argument)), argument);
     return stage_.graph.add(Node::reduction(node.combine, Over::Row, read(slot, Extent::Tile)));
   }
 
@@ -202,7 +206,9 @@ class Splitter {
 };
 
 bool compares_with_extreme(const Graph& graph) {
-  const auto is_extreme = [&](int node) { return graph[node].op == Op::Reduce && graph[node].combine != Combine::Sum; };
+  const auto is_extreme = [&](int node) {
+    return graph[node].op == Op::Reduce && graph[node].combine != Combine::Sum;
+  };
   return std::any_of(graph.nodes.begin(), graph.nodes.end(), [&](const Node& node) {
     return node.op >= Op::Less && node.op <= Op::NotEqual &&
            std::any_of(node.arguments().begin(), node.arguments().end(), is_extreme);
@@ -220,15 +226,16 @@ std::vector<int> Stage::reductions() const {
 }
 
 Pipeline split(const Graph& graph, const std::vector<int>& result_numbers, Accumulators accumulators) {
-  const std::vector<bool> from_gemm = graph.dependent_on([&](int node) { return graph[node].op == Op::Accumulator; });
-  const bool has_gemm =
-      accumulators == Accumulators::InRegisters &&
-      std::any_of(graph.outputs.begin(), graph.outputs.end(), [&](const Output& output) { return from_gemm[output.node]; });
+  const std::vector<bool> from_gemm =
+      graph.dependent_on([&](int node) { return graph[node].op == Op::Accumulator; });
+  const bool has_gemm = accumulators == Accumulators::InRegisters &&
+                        std::any_of(graph.outputs.begin(), graph.outputs.end(),
+                                    [&](const Output& output) { return from_gemm[output.node]; });
   Pipeline pipeline = Splitter(graph, result_numbers, has_gemm, /*gemm_reduces_rows=*/true).build();
   // If whole rows are swept again anyway, that sweep can reduce them too, which saves a kernel.
-  const bool sweeps_again = std::any_of(pipeline.stages.begin(), pipeline.stages.end(), [](const Stage& stage) {
-    return stage.domain == Domain::Whole && stage.graph.accumulators == 0;
-  });
+  const bool sweeps_again = std::any_of(
+      pipeline.stages.begin(), pipeline.stages.end(),
+      [](const Stage& stage) { return stage.domain == Domain::Whole && stage.graph.accumulators == 0; });
   if (has_gemm && sweeps_again) {
     Pipeline other = Splitter(graph, result_numbers, has_gemm, /*gemm_reduces_rows=*/false).build();
     if (other.stages.size() <= pipeline.stages.size()) pipeline = std::move(other);

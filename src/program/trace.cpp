@@ -14,15 +14,16 @@ std::atomic<uint64_t> traces_started = 0;
 
 bool is_identifier(const std::string& name) {
   return !name.empty() && std::all_of(name.begin(), name.end(), [](char letter) {
-    return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') || (letter >= '0' && letter <= '9') ||
-           letter == '_';
+    return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
+           (letter >= '0' && letter <= '9') || letter == '_';
   });
 }
 
 }  // namespace
 
 Trace::Trace(const std::string& name) : id_(++traces_started), outer_(innermost) {
-  require(is_identifier(name), "a program's name is \"", name, "\", but may hold only ASCII letters, digits and _.");
+  require(is_identifier(name), "a program's name is \"", name,
+          "\", but may hold only ASCII letters, digits and _.");
   graph_.name = name;
   innermost = this;
 }
@@ -30,7 +31,8 @@ Trace::Trace(const std::string& name) : id_(++traces_started), outer_(innermost)
 Trace::~Trace() { innermost = outer_; }
 
 Trace& Trace::current() {
-  require(innermost != nullptr, "a stretto::Value was used while no program is being traced. Use it in the function ",
+  require(innermost != nullptr,
+          "a stretto::Value was used while no program is being traced. Use it in the function ",
           "that is given to Program::trace.");
   return *innermost;
 }

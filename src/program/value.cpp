@@ -37,7 +37,8 @@ Value stabilising_shift(Value x, Axis axis) {
 void require_expression(const std::string& expression) {
   constexpr std::string_view kAllowed =
       "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_ .,+-*/%()<>=!&|^~?:";
-  bool valid = expression.find_first_not_of(' ') != std::string::npos && expression.find_first_not_of(kAllowed) == std::string::npos;
+  bool valid = expression.find_first_not_of(' ') != std::string::npos &&
+               expression.find_first_not_of(kAllowed) == std::string::npos;
   for (const char* token : {"//", "/*", "<%", "%>", "%:", "<:", ":>"}) {
     valid = valid && expression.find(token) == std::string::npos;
   }
@@ -46,7 +47,8 @@ void require_expression(const std::string& expression) {
     depth += static_cast<int>(letter == '(') - static_cast<int>(letter == ')');
     valid = valid && depth >= 0;
   }
-  require(valid && depth == 0, "the custom operation \"", expression, "\" is not a single CUDA expression. Use only ",
+  require(valid && depth == 0, "the custom operation \"", expression,
+          "\" is not a single CUDA expression. Use only ",
           "names, numbers, operators and balanced parentheses.");
 }
 
@@ -168,10 +170,12 @@ Value rotate_half(Value x, int head_size) {
 Value rope(Value x, Value cos, Value sin, int head_size) { return x * cos + rotate_half(x, head_size) * sin; }
 
 Value custom(const CustomOp& op, const std::vector<Value>& arguments) {
-  require(!arguments.empty() && arguments.size() <= detail::kMaxArguments, "the custom operation \"", op.expression,
-          "\" was given ", arguments.size(), " arguments, but takes 1 to ", detail::kMaxArguments, ".");
-  require(op.derivatives.empty() || op.derivatives.size() == arguments.size(), "the custom operation \"", op.expression,
-          "\" has ", op.derivatives.size(), " derivatives but ", arguments.size(), " arguments. Give one for each.");
+  require(!arguments.empty() && arguments.size() <= detail::kMaxArguments, "the custom operation \"",
+          op.expression, "\" was given ", arguments.size(), " arguments, but takes 1 to ",
+          detail::kMaxArguments, ".");
+  require(op.derivatives.empty() || op.derivatives.size() == arguments.size(), "the custom operation \"",
+          op.expression, "\" has ", op.derivatives.size(), " derivatives but ", arguments.size(),
+          " arguments. Give one for each.");
   require_expression(op.expression);
   for (const std::string& derivative : op.derivatives) require_expression(derivative);
 

@@ -53,8 +53,10 @@ void add_library_folder(const std::string& folder) {
   if (std::find(added.begin(), added.end(), folder) == added.end()) added.push_back(folder);
 }
 
-Library::Library(const std::vector<std::string>& names, const std::string& remedy) : handle_(open_first(names)) {
-  if (handle_ == nullptr) throw std::runtime_error(text("Stretto could not load ", names.front(), ". ", remedy));
+Library::Library(const std::vector<std::string>& names, const std::string& remedy)
+    : handle_(open_first(names)) {
+  if (handle_ == nullptr)
+    throw std::runtime_error(text("Stretto could not load ", names.front(), ". ", remedy));
 }
 
 std::string Library::path() const {
@@ -66,7 +68,8 @@ void* Library::symbol(std::initializer_list<const char*> names) const {
   for (const char* name : names) {
     if (void* address = dlsym(handle_, name)) return address;
   }
-  throw std::runtime_error(text(path(), " has no function ", *names.begin(), ". Install a newer version of it."));
+  throw std::runtime_error(
+      text(path(), " has no function ", *names.begin(), ". Install a newer version of it."));
 }
 
 }  // namespace stretto

@@ -17,7 +17,8 @@ class Memo {
   Entry& get(const std::string& key, const Make& make) {
     Slot& slot = find(key);
     const std::lock_guard lock(slot.mutex);
-    if (!slot.entry) slot.entry.reset(new Entry(make()));  // NOLINT(modernize-make-unique): Entry may not move.
+    if (!slot.entry)
+      slot.entry.reset(new Entry(make()));  // NOLINT(modernize-make-unique): Entry may not move.
     return *slot.entry;
   }
 
@@ -40,7 +41,8 @@ class Memo {
 template <class... Parts>
 void add_to_key(std::string& key, const Parts&... parts) {
   static_assert((std::is_scalar_v<Parts> && ...), "a struct may hold padding");
-  (key.append(reinterpret_cast<const char*>(&parts), sizeof(Parts)), ...);  // NOLINT(bugprone-sizeof-expression)
+  (key.append(reinterpret_cast<const char*>(&parts), sizeof(Parts)),
+   ...);  // NOLINT(bugprone-sizeof-expression)
 }
 
 }  // namespace stretto

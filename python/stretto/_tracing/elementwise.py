@@ -21,7 +21,9 @@ def trace_of(arguments: Sequence[Any]) -> Trace:
     for argument in arguments:
         if isinstance(argument, Traced):
             return argument.trace
-    raise unsupported("A value of the epilogue is passed where only a constant can be.", "Pass a Python number.")
+    raise unsupported(
+        "A value of the epilogue is passed where only a constant can be.", "Pass a Python number."
+    )
 
 
 def common_dtype(arguments: Sequence[Any]) -> torch.dtype:
@@ -31,7 +33,13 @@ def common_dtype(arguments: Sequence[Any]) -> torch.dtype:
         if isinstance(argument, Traced | Tensor):
             dtype, weight = argument.dtype, 2 if argument.ndim > 0 else 1
         else:
-            dtype = torch.bool if isinstance(argument, bool) else torch.int64 if isinstance(argument, int) else torch.float32
+            dtype = (
+                torch.bool
+                if isinstance(argument, bool)
+                else torch.int64
+                if isinstance(argument, int)
+                else torch.float32
+            )
             weight = 0
         rank = weight + (6 if dtype.is_floating_point else 0 if dtype == torch.bool else 3)
         if rank > best_rank:
@@ -46,19 +54,29 @@ def result_dtype(trace: Trace, rule: int, common: torch.dtype) -> torch.dtype:
         return common
     if rule == BOOL:
         return torch.bool
-    return common if common in FLOATING and not (rule == AUTOCAST_FP32 and trace.promotes_to_fp32) else torch.float32
+    return (
+        common
+        if common in FLOATING and not (rule == AUTOCAST_FP32 and trace.promotes_to_fp32)
+        else torch.float32
+    )
 
 
-def record(name: str, arguments: Sequence[Any], rule: int = SAME, suffix: str = "", dtype: torch.dtype | None = None) -> Any:
+def record(
+    name: str, arguments: Sequence[Any], rule: int = SAME, suffix: str = "", dtype: torch.dtype | None = None
+) -> Any:
     """Adds the line `name arguments suffix`. Arguments are values, tensors and numbers."""
     trace = trace_of(arguments)
     line, traits, ndim = name, 0, 0
     common, is_common = None, True
     for given in arguments:
-        argument = trace.value_of(given) if not isinstance(given, Traced) and isinstance(given, Tensor) else given
+        argument = (
+            trace.value_of(given) if not isinstance(given, Traced) and isinstance(given, Tensor) else given
+        )
         if isinstance(argument, Traced):
             if argument.trace is not trace:
-                raise unsupported("This value belongs to another call's epilogue.", "Return it, and pass the result.")
+                raise unsupported(
+                    "This value belongs to another call's epilogue.", "Return it, and pass the result."
+                )
             line = f"{line} {argument.number}"
             traits |= argument.traits
             ndim = max(ndim, argument.ndim)
@@ -67,11 +85,15 @@ def record(name: str, arguments: Sequence[Any], rule: int = SAME, suffix: str = 
         elif isinstance(argument, int | float | torch.SymInt | torch.SymFloat):
             line = f"{line} {trace.add_number(argument)}"  # type: ignore[arg-type]
         else:
-            raise unsupported(f"`{name}` was given a {type(argument).__name__}.", "Pass a tensor or a number.")
+            raise unsupported(
+                f"`{name}` was given a {type(argument).__name__}.", "Pass a tensor or a number."
+            )
     if traits & (SQUEEZED | HEAD_WIDE):
         _check_broadcast(traits, trace)
     if dtype is None:
-        dtype = result_dtype(trace, rule, common if is_common and common in FLOATING else common_dtype(arguments))
+        dtype = result_dtype(
+            trace, rule, common if is_common and common in FLOATING else common_dtype(arguments)
+        )
     return trace.add(line + suffix, traits, ndim, dtype)
 
 
@@ -107,7 +129,8 @@ def overwrite(target: Any, result: Traced) -> Any:
     """An in-place operation: every name for `target` now means `result`."""
     if not isinstance(target, Traced) or target.is_aliased:
         raise unsupported(
-            "An epilogue cannot change an operand, or a value that has a view, in place.", "Write `a = a + b`."
+            "An epilogue cannot change an operand, or a value that has a view, in place.",
+            "Write `a = a + b`.",
         )
     target.number, target.traits, target.ndim = result.number, result.traits, result.ndim
     return target

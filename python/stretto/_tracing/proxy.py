@@ -15,7 +15,7 @@ from stretto._tracing.vocabulary import FUNCTIONS, Function, where
 def _unknown(name: str) -> EpilogueError:
     return unsupported(
         f"`{name}` cannot run in an epilogue.",
-        "Write it with the operations of docs/epilogues.md or stretto.fn.custom, or apply it to the call's result.",
+        "Use the operations of docs/epilogues.md or stretto.fn.custom, or apply it to the call's result.",
     )
 
 
@@ -26,7 +26,11 @@ class _UnknownAttributeError(EpilogueError, AttributeError):
 class Proxy(Traced):
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name = function.__name__
         if name == "where" and function is not torch.where:
@@ -45,9 +49,9 @@ class Proxy(Traced):
         )
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, tuple) and index and index[-1] is None:
-            if index[:-1] == (Ellipsis,) or index[:-1] == (slice(None),) * self.ndim:
-                return reductions.unsqueeze(self, -1)
+        adds_last = isinstance(index, tuple) and index and index[-1] is None
+        if adds_last and (index[:-1] == (Ellipsis,) or index[:-1] == (slice(None),) * self.ndim):
+            return reductions.unsqueeze(self, -1)
         raise unsupported(
             "An epilogue cannot index or slice a value.",
             "For a gate and an up projection pass two weights. For one column of each row use `gather`.",

@@ -7,7 +7,16 @@ import torch
 
 from stretto._tracing.elementwise import record, result_dtype
 from stretto._tracing.errors import unsupported
-from stretto._tracing.trace import ALL_ROWS, COLUMNS, FULL_WIDTH, HEAD_WIDE, ROWS, SQUEEZED, UNSQUEEZED, Traced
+from stretto._tracing.trace import (
+    ALL_ROWS,
+    COLUMNS,
+    FULL_WIDTH,
+    HEAD_WIDE,
+    ROWS,
+    SQUEEZED,
+    UNSQUEEZED,
+    Traced,
+)
 
 Dims = int | Sequence[int] | None
 
@@ -26,7 +35,9 @@ def axes_of(value: Traced, dims: list[int]) -> list[str]:
     axes = []
     if traits & COLUMNS and -1 in dims:
         if traits & HEAD_WIDE:
-            raise unsupported("An operand that is one head wide cannot be reduced here.", "Reduce it before the call.")
+            raise unsupported(
+                "An operand that is one head wide cannot be reduced here.", "Reduce it before the call."
+            )
         axes.append("row")
     leading = range(-value.ndim, 0 if traits & SQUEEZED else -1)
     if traits & ROWS and any(each in dims for each in leading):
@@ -66,7 +77,9 @@ def along(name: str, rule: int, value: Traced, dim: Dims, *parameters: Any) -> A
             f"`{name}` over dim={dim} of shape {list(value.shape)} cannot run in an epilogue.",
             "Use the last dimension of a full-width value.",
         )
-    return record(name, (value, *parameters), suffix=f" {axes[0]}", dtype=result_dtype(value.trace, rule, value.dtype))
+    return record(
+        name, (value, *parameters), suffix=f" {axes[0]}", dtype=result_dtype(value.trace, rule, value.dtype)
+    )
 
 
 def unsqueeze(value: Traced, dim: int) -> Any:
@@ -78,7 +91,9 @@ def unsqueeze(value: Traced, dim: int) -> Any:
 
 def squeeze(value: Traced, dim: int) -> Any:
     if dim not in (-1, value.ndim - 1) or value.traits & SQUEEZED or value.shape[-1] != 1:
-        raise unsupported("An epilogue can only squeeze a last dimension of 1.", "Reshape before or after the call.")
+        raise unsupported(
+            "An epilogue can only squeeze a last dimension of 1.", "Reshape before or after the call."
+        )
     return reduce("sum", 0, value, -1, keepdim=False)
 
 

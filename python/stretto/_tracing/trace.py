@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,7 +46,7 @@ class Traced:
         if traits & ROWS and not traits & ALL_ROWS:
             raise unsupported(
                 "This value is broadcast over some leading dimensions but not others.",
-                "Combine it with the matrix product first, or work on it before the call.",
+                "Combine it with the bound product first, or work on it before the call.",
             )
         sizes = trace.lead if traits & ROWS else ()
         if not traits & SQUEEZED and self.ndim > 0:
@@ -76,7 +77,7 @@ class Trace:
         self.operands: list[Tensor | None] = []
         self.numbers: list[float] = []
         self.number_operands: list[float] = []
-        self._known: list[tuple[Tensor, Traced]] = []
+        self.captured: list[tuple[Tensor, Traced]] = []
 
     def add(self, line: str, traits: int, ndim: int, dtype: torch.dtype) -> Any:
         return self.value_type(self, line, traits, ndim, dtype)
@@ -88,17 +89,22 @@ class Trace:
         self.lines.append("number")
         return len(self.lines) - 1
 
-    def value_of(self, tensor: Tensor, name: str = "a tensor in the epilogue") -> Any:
-        """A tensor that was passed or captured becomes an operand, whose role follows from its shape."""
-        for known, value in self._known:
+    def value_of(self, tensor: Tensor) -> Any:
+        """A tensor that the epilogue captured or made."""
+        for known, value in self.captured:
             if known is tensor:
                 return value
-        matrix, traits, repeats = self._classify(self._converted(tensor, name), name)
+        value = self.add_operand(tensor, "a tensor in the epilogue")
+        self.captured.append((tensor, value))
+        return value
+
+    def add_operand(self, tensor: Tensor, name: str) -> Any:
+        """An operand's role follows from its shape."""
+        bound, traits, repeats = self._classify(self._converted(tensor, name), name)
         self.flags += "r" if repeats else "t"
-        self.operands.append(matrix)
+        self.operands.append(bound)
         value = self.add(_EXTENTS[traits & (ROWS | COLUMNS)], traits, tensor.dim(), tensor.dtype)
         value.is_aliased = True  # By the caller's tensor, which must not change.
-        self._known.append((tensor, value))
         return value
 
     def use_head_size(self, size: int) -> None:
@@ -121,10 +127,12 @@ class Trace:
             return tensor
         if tensor.dtype in (torch.uint8, torch.int8, torch.int16):
             return tensor.to(torch.int32)
-        raise unsupported(f"`{name}` is {tensor.dtype}, but the maths runs in float32.", "Cast it to float32.")
+        raise unsupported(
+            f"`{name}` is {tensor.dtype}, but the maths runs in float32.", "Cast it to float32."
+        )
 
     def _classify(self, tensor: Tensor, name: str) -> tuple[Tensor, int, bool]:
-        """The operand as a matrix, its traits, and whether it repeats."""
+        """What to bind the operand to, its traits, and whether it repeats."""
         if tensor.dim() == 0:
             return tensor, 0, False
         width = tensor.shape[-1]
@@ -134,26 +142,27 @@ class Trace:
         found = broadcast_rows(tensor, self.lead)
         if found is None or (width != self.columns and (width == 0 or self.columns % width != 0)):
             raise unsupported(
-                f"`{name}` has shape {list(tensor.shape)}, which does not broadcast to {[*self.lead, self.columns]}.",
+                f"`{name}` has shape {list(tensor.shape)}, "
+                f"which does not broadcast to {[*self.lead, self.columns]}.",
                 "For one value a row, give it a last dimension of 1.",
             )
-        matrix, repeats = found
+        bound, repeats = found
         traits = 0
-        if tuple(tensor.shape[:-1]) == self.lead or matrix.shape[0] != 1:
+        if tuple(tensor.shape[:-1]) == self.lead or math.prod(bound.shape[:-1]) != 1:
             traits = ROWS | UNSQUEEZED | (ALL_ROWS if _same_sizes(tensor.shape[:-1], self.lead) else 0)
         else:
             repeats = False
         if width == self.columns:
-            return matrix, traits | COLUMNS | UNSQUEEZED | FULL_WIDTH, repeats
+            return bound, traits | COLUMNS | UNSQUEEZED | FULL_WIDTH, repeats
         if width == 1:
-            return matrix, traits, repeats
+            return bound, traits, repeats
 
         self.use_head_size(int(width))
         traits |= COLUMNS | UNSQUEEZED | HEAD_WIDE
-        if traits & ROWS and matrix.requires_grad:
+        if traits & ROWS and bound.requires_grad:
             # The native library sums a gradient over repeats along one axis only.
-            return matrix.repeat(1, self.columns // width), traits, repeats
-        return matrix, traits, True
+            return bound.tile(self.columns // width), traits, repeats
+        return bound, traits, True
 
 
 def _same_sizes(own: Sequence[int], lead: tuple[int, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""PyTorch's functions by name, each with PyTorch's arguments. One entry serves `torch.*`, `F.*` and the method."""
+"""PyTorch's functions by name, with their arguments. One entry serves `torch.*`, `F.*` and the method."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +26,11 @@ Function = Callable[..., Any]
 _CHEAP_POWERS = (1, 2, 3, 4, 0.5, -0.5, -1, -2)
 
 # PyTorch's releases differ on this.
-_RMS_NORM_RULE = AUTOCAST_FP32 if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA") else FLOAT
+_RMS_NORM_RULE = (
+    AUTOCAST_FP32
+    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+    else FLOAT
+)
 
 
 def _unary(name: str, rule: int) -> Function:
@@ -46,14 +50,18 @@ def _activation(name: str) -> Function:
 
 
 def _reduction(name: str, rule: int) -> Function:
-    def apply(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    def apply(
+        input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    ) -> Any:
         return reductions.reduce(name, rule, input if dtype is None else cast(input, dtype), dim, keepdim)
 
     return apply
 
 
 def _softmax(name: str) -> Function:
-    def apply(input: Any, dim: int | None = None, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Any:
+    def apply(
+        input: Any, dim: int | None = None, dtype: torch.dtype | None = None, _stacklevel: int = 0
+    ) -> Any:
         if dim is None:
             raise unsupported(f"`{name}` has no dim.", "Pass dim=-1.")
         return reductions.along(name, AUTOCAST_FP32, input if dtype is None else cast(input, dtype), dim)
@@ -65,7 +73,11 @@ def _extreme(elementwise: str, reduction: str) -> Function:
     def apply(input: Any, other: Any = None, **options: Any) -> Any:
         if options or isinstance(other, int):
             raise unsupported("An epilogue cannot return the position of an extreme.", f"Use `{reduction}`.")
-        return reductions.reduce(reduction, SAME, input, None, False) if other is None else record(elementwise, (input, other))
+        return (
+            reductions.reduce(reduction, SAME, input, None, False)
+            if other is None
+            else record(elementwise, (input, other))
+        )
 
     return apply
 
@@ -101,7 +113,11 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
 def power(input: Any, exponent: Any) -> Any:
     trace = trace_of((input, exponent))
     # An exponent that came as an operand stays a run-time value, so that changing it compiles nothing.
-    if isinstance(exponent, int | float) and exponent in _CHEAP_POWERS and exponent not in trace.number_operands:
+    if (
+        isinstance(exponent, int | float)
+        and exponent in _CHEAP_POWERS
+        and exponent not in trace.number_operands
+    ):
         exponent = trace.add(f"constant {exponent + 0}", 0, 0, input.dtype)
     return record("pow", (input, exponent), AUTOCAST_FP32)
 
@@ -132,7 +148,9 @@ def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     return record("softplus", (input, beta, threshold), AUTOCAST_FP32)
 
 
-def _normalise(name: str, rule: int, input: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+def _normalise(
+    name: str, rule: int, input: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float
+) -> Any:
     if tuple(shape) != tuple(input.shape[-1:]):
         raise unsupported(
             f"`{name}` over {list(shape)} of shape {list(input.shape)} cannot run in an epilogue.",
@@ -144,12 +162,18 @@ def _normalise(name: str, rule: int, input: Any, shape: Sequence[int], weight: A
     return result if bias is None else record("add", (result, bias), dtype=result.dtype)
 
 
-def rms_norm(input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Any:
+def rms_norm(
+    input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
+) -> Any:
     # PyTorch's default is the epsilon of the dtype that it computes in.
-    return _normalise("rms_norm", _RMS_NORM_RULE, input, normalized_shape, weight, None, 2.0**-23 if eps is None else eps)
+    return _normalise(
+        "rms_norm", _RMS_NORM_RULE, input, normalized_shape, weight, None, 2.0**-23 if eps is None else eps
+    )
 
 
-def layer_norm(input: Any, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+def layer_norm(
+    input: Any, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
     return _normalise("layer_norm", AUTOCAST_FP32, input, normalized_shape, weight, bias, eps)
 
 
@@ -167,7 +191,9 @@ def detach(input: Any) -> Any:
 
 
 def _constant_like(value: int) -> Function:
-    return lambda input: record("where", (record("lt", (input, input), BOOL), input, value), dtype=input.dtype)
+    return lambda input: record(
+        "where", (record("lt", (input, input), BOOL), input, value), dtype=input.dtype
+    )
 
 
 FUNCTIONS: dict[str, Function] = {
@@ -175,7 +201,10 @@ FUNCTIONS: dict[str, Function] = {
     **{name: _unary(name, FLOAT) for name in ("sqrt", "tanh", "erf", "sin", "cos", "sigmoid")},
     **{name: _unary(name, AUTOCAST_FP32) for name in ("exp", "expm1", "log", "log1p", "rsqrt")},
     **{name: _binary(name, SAME) for name in ("mul", "maximum", "minimum")},
-    **{name: _binary(name, BOOL) for name in ("lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or")},
+    **{
+        name: _binary(name, BOOL)
+        for name in ("lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or")
+    },
     **{name: _activation(name) for name in ("relu", "silu")},
     **{name: _softmax(name) for name in ("softmax", "log_softmax")},
     "add": add,

@@ -29,7 +29,9 @@ def rehearse(model: Any, tokens: int, get: Any) -> Tensor:
     return linear_cross_entropy(x, weight, target, bias=get(model.lm_head, "bias"))
 
 
-def _loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: dict[str, Any]) -> Tensor:
+def _loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: dict[str, Any]
+) -> Tensor:
     """As transformers' ForCausalLMLoss."""
     ignore_index, items = options.get("ignore_index", -100), options.get("num_items_in_batch")
     target = options.get("shift_labels")
@@ -87,7 +89,7 @@ def forward(
     output = CausalLMOutputWithPast(
         loss=_loss(hidden, weight, head.bias, labels, kwargs),  # type: ignore[arg-type]
         logits=lazy_logits(hidden, weight, head.bias),
-        past_key_values=outputs.past_key_values,
+        past_key_values=outputs.past_key_values,  # type: ignore[call-arg]
         hidden_states=outputs.hidden_states,
         attentions=outputs.attentions,
     )

@@ -1,4 +1,4 @@
-"""The norm after the last layer. It is still called as a module, because FSDP2 gathers weights on that call."""
+"""The norm after the last layer. It is still called as a module, as FSDP2 gathers weights on that call."""
 
 from typing import Any
 
@@ -16,7 +16,9 @@ def obstacle(norm: Any) -> str | None:
 
 def rehearse(norm: Any, tokens: int, get: Any) -> Tensor:
     gain = get(norm, "weight")
-    return rms_norm(torch.empty(tokens, gain.shape[0], dtype=gain.dtype, device="meta"), gain, norm.variance_epsilon)
+    return rms_norm(
+        torch.empty(tokens, gain.shape[0], dtype=gain.dtype, device="meta"), gain, norm.variance_epsilon
+    )
 
 
 def forward(self: Any, hidden_states: Tensor) -> Any:

@@ -43,7 +43,9 @@ class _Source:
         _unread.add(self)
 
     def compute(self) -> Tensor:
-        if self.is_stale or self.fingerprints != [_fingerprint(each) for each in (self.hidden, *self.parameters)]:
+        if self.is_stale or self.fingerprints != [
+            _fingerprint(each) for each in (self.hidden, *self.parameters)
+        ]:
             raise RuntimeError(
                 "output.logits was first read after the head's weights had been stepped, moved or resharded, so it "
                 'would be wrong. Read it before that, or use stretto.patch(model, logits="eager").'
@@ -75,12 +77,19 @@ class LazyLogits(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
         if function is torch.ops.aten._to_copy.default and args[0]._source is not None:
             # accelerate turns every output into fp32, whether or not anyone reads it.
-            if kwargs.get("dtype") == torch.float32 and kwargs.get("device", args[0].device) == args[0].device:
+            if (
+                kwargs.get("dtype") == torch.float32
+                and kwargs.get("device", args[0].device) == args[0].device
+            ):
                 return LazyLogits(args[0]._source, torch.float32)
         args, kwargs = tree_map_only(LazyLogits, LazyLogits._read, (args, kwargs))
         return function(*args, **kwargs)

@@ -17,7 +17,7 @@ LAYER = llama.LlamaDecoderLayer
 BACKBONE = llama.LlamaModel
 NORM = llama.LlamaRMSNorm
 CAUSAL_LM = llama.LlamaForCausalLM
-_SILU = ACT2CLS["silu"]
+_SILU: Any = ACT2CLS["silu"]
 
 
 def layer_obstacle(layer: Any) -> str | None:
@@ -52,7 +52,9 @@ def _first_half(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, get: Any = geta
     projections = (attention.q_proj, attention.k_proj, attention.v_proj)
     w_q, w_k, w_v = (get(each, "weight") for each in projections)
     biases = [get(each, "bias") for each in projections]
-    return before_attention(x, get(norm, "weight"), w_q, w_k, w_v, cos, sin, eps=norm.variance_epsilon, biases=biases)
+    return before_attention(
+        x, get(norm, "weight"), w_q, w_k, w_v, cos, sin, eps=norm.variance_epsilon, biases=biases
+    )
 
 
 def _second_half(layer: Any, attended: Tensor, residual: Tensor, get: Any = getattr) -> Tensor:
@@ -61,7 +63,9 @@ def _second_half(layer: Any, attended: Tensor, residual: Tensor, get: Any = geta
     w_out, w_gate, w_up, w_down = (get(each, "weight") for each in projections)
     biases = [get(each, "bias") for each in projections]
     gain, eps = get(norm, "weight"), norm.variance_epsilon
-    return after_attention(attended.flatten(2), residual, w_out, gain, w_gate, w_up, w_down, eps=eps, biases=biases)
+    return after_attention(
+        attended.flatten(2), residual, w_out, gain, w_gate, w_up, w_down, eps=eps, biases=biases
+    )
 
 
 def rehearse(layer: Any, tokens: int, get: Any) -> Tensor:
@@ -86,7 +90,9 @@ def forward(
     """Takes the place of LlamaDecoderLayer.forward on one instance."""
     options = {"position_ids": position_ids, "use_cache": use_cache, **kwargs}
     patch = patch_of(self)
-    if patch is None or patch.falls_back(layer_obstacle(self) or _call_obstacle(self, position_embeddings, kwargs)):
+    if patch is None or patch.falls_back(
+        layer_obstacle(self) or _call_obstacle(self, position_embeddings, kwargs)
+    ):
         return type(self).forward(
             self,
             hidden_states,
@@ -101,7 +107,11 @@ def forward(
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if past_key_values is not None:
         k, v = past_key_values.update(k, v, attention.layer_idx)
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, llama.eager_attention_forward)
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface(
+        attention.config._attn_implementation, llama.eager_attention_forward
+    )
     dropout = attention.attention_dropout if attention.training else 0.0
-    attended, _ = attend(attention, q, k, v, attention_mask, dropout=dropout, scaling=attention.scaling, **options)
+    attended, _ = attend(
+        attention, q, k, v, attention_mask, dropout=dropout, scaling=attention.scaling, **options
+    )
     return _second_half(self, attended, residual)

@@ -6,7 +6,6 @@ These checks run on every call, because adapters and hooks may be added after pa
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
@@ -45,12 +44,18 @@ def parameter_obstacle(name: str, parameter: Tensor) -> str | None:
         return f"{name} is a {type(parameter).__name__}"
     if parameter.dtype not in FLOATING:
         return f"{name} is {parameter.dtype}"
-    return None if parameter.is_cuda or parameter.is_cpu or parameter.is_meta else f"{name} is on {parameter.device}"
+    return (
+        None
+        if parameter.is_cuda or parameter.is_cpu or parameter.is_meta
+        else f"{name} is on {parameter.device}"
+    )
 
 
 def module_obstacle(name: str, module: nn.Module, *stock_types: type) -> str | None:
     if type(module) not in stock_types:
-        return f"{name} is a {type(module).__module__}.{type(module).__name__}, not a {stock_types[0].__name__}"
+        return (
+            f"{name} is a {type(module).__module__}.{type(module).__name__}, not a {stock_types[0].__name__}"
+        )
     if has_own_forward(module):
         return f"{name} has a replaced forward"
     if _has_hooks(module):

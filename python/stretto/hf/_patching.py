@@ -24,9 +24,19 @@ class Target:
     rehearse: Callable[[Any, int, Any], Tensor]
 
 
-LOSS = Target(_llama.CAUSAL_LM, "head and loss", _causal_lm.forward, _causal_lm.loss_obstacle, _causal_lm.rehearse)
-LAYER = Target(_llama.LAYER, "norms, projections, RoPE, SwiGLU, residuals", _llama.forward, _llama.layer_obstacle, _llama.rehearse)
-FINAL_NORM = Target(_llama.NORM, "final norm", _final_norm.forward, _final_norm.obstacle, _final_norm.rehearse)
+LOSS = Target(
+    _llama.CAUSAL_LM, "head and loss", _causal_lm.forward, _causal_lm.loss_obstacle, _causal_lm.rehearse
+)
+LAYER = Target(
+    _llama.LAYER,
+    "norms, projections, RoPE, SwiGLU, residuals",
+    _llama.forward,
+    _llama.layer_obstacle,
+    _llama.rehearse,
+)
+FINAL_NORM = Target(
+    _llama.NORM, "final norm", _final_norm.forward, _final_norm.obstacle, _final_norm.rehearse
+)
 
 
 def targets_in(model: nn.Module) -> list[tuple[str, nn.Module, Target]]:
@@ -39,7 +49,11 @@ def targets_in(model: nn.Module) -> list[tuple[str, nn.Module, Target]]:
             for name, module in modules
             if isinstance(module, _llama.BACKBONE)
         ],
-        *[(f"{name}.lm_head".lstrip("."), module, LOSS) for name, module in modules if isinstance(module, LOSS.stock_type)],
+        *[
+            (f"{name}.lm_head".lstrip("."), module, LOSS)
+            for name, module in modules
+            if isinstance(module, LOSS.stock_type)
+        ],
     ]
 
 
@@ -56,7 +70,9 @@ def _permanent_obstacle(module: nn.Module, target: Target, lazy_logits: bool) ->
 def patch_model(model: nn.Module, *, lazy_logits: bool) -> None:
     found = targets_in(model)
     if not found:
-        warnings.warn(f"stretto.patch found no Llama layer in {type(model).__name__}, which runs stock.", stacklevel=3)
+        warnings.warn(
+            f"stretto.patch found no Llama layer in {type(model).__name__}, which runs stock.", stacklevel=3
+        )
     for _, module, target in found:
         before = patch_of(module)
         if before is not None and before.obstacle is None and (lazy_logits or target is not LOSS):

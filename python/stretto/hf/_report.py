@@ -31,8 +31,12 @@ class Report:
     def __str__(self) -> str:
         if not self.parts:
             return f"{self.model}: nothing is fused, because it has no Llama layer or head."
-        lines = [f"{self.model}: {sum(part.fused for part in self.parts)} of {len(self.parts)} parts are fused."]
-        for (work, fused, detail), alike in itertools.groupby(self.parts, lambda part: (part.work, part.fused, part.detail)):
+        lines = [
+            f"{self.model}: {sum(part.fused for part in self.parts)} of {len(self.parts)} parts are fused."
+        ]
+        for (work, fused, detail), alike in itertools.groupby(
+            self.parts, lambda part: (part.work, part.fused, part.detail)
+        ):
             names = [part.name for part in alike]
             span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
             lines.append(f"  {span} ({work}): {'fused' if fused else 'stock'}, {detail}")

@@ -16,8 +16,8 @@ std::atomic<int> read_from_disk = 0;
 
 std::vector<std::string> options_for(const std::string& source, int architecture) {
   // wgmma exists only in the "a" variant of Hopper's instruction set.
-  std::vector<std::string> options = {text("-arch=sm_", architecture, architecture == 90 ? "a" : ""), "-std=c++20",
-                                      "-default-device", "-DNDEBUG", "--ptxas-options=-v"};
+  std::vector<std::string> options = {text("-arch=sm_", architecture, architecture == 90 ? "a" : ""),
+                                      "-std=c++20", "-default-device", "-DNDEBUG", "--ptxas-options=-v"};
   if (source.starts_with(kBitExactMarker)) options.emplace_back("--fmad=false");
   const char* debug = std::getenv("STRETTO_DEBUG");
   if (debug != nullptr && std::string_view(debug) == "1") {

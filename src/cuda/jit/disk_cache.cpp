@@ -45,7 +45,8 @@ std::optional<Binary> DiskCache::find(const std::string& key) const {
   const size_t line_end = entry.find('\n');
   size_t checksum = 0;
   size_t log_size = 0;
-  if (line_end == std::string::npos || !(std::istringstream(entry.substr(0, line_end)) >> checksum >> log_size)) {
+  if (line_end == std::string::npos ||
+      !(std::istringstream(entry.substr(0, line_end)) >> checksum >> log_size)) {
     return std::nullopt;
   }
   const size_t log_start = line_end + 1 + key.size();

@@ -15,8 +15,8 @@ namespace {
 
 // The little of nvrtc.h that is needed. Every function returns 0 for success.
 struct Nvrtc {
-  using Create = int(void** program, const char* source, const char* name, int headers, const char* const* texts,
-                     const char* const* names);
+  using Create = int(void** program, const char* source, const char* name, int headers,
+                     const char* const* texts, const char* const* names);
   using Compile = int(void* program, int count, const char* const* options);
   using GetSize = int(void* program, size_t* size);
   using Get = int(void* program, char* bytes);
@@ -51,7 +51,8 @@ const Nvrtc& nvrtc() {
 
 void expect_success(int status, const std::string& details = "") {
   if (status == 0) return;
-  throw std::runtime_error(text("Stretto could not compile a kernel: ", nvrtc().describe(status), ".\n", details));
+  throw std::runtime_error(
+      text("Stretto could not compile a kernel: ", nvrtc().describe(status), ".\n", details));
 }
 
 std::string fetch(void* program, Nvrtc::GetSize* get_size, Nvrtc::Get* get) {
@@ -69,8 +70,8 @@ std::string nvrtc_version() { return nvrtc().version; }
 Binary nvrtc_compile(const std::string& source, const std::vector<std::string>& options) {
   const EmbeddedHeaders& headers = embedded_headers();
   void* program = nullptr;
-  expect_success(nvrtc().create(&program, source.c_str(), "stretto.cu", count_of(headers.names), headers.texts.data(),
-                                headers.names.data()));
+  expect_success(nvrtc().create(&program, source.c_str(), "stretto.cu", count_of(headers.names),
+                                headers.texts.data(), headers.names.data()));
   const std::unique_ptr<void*, int (*)(void**)> owner(&program, nvrtc().destroy);
 
   std::vector<const char*> flags;
