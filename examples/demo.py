@@ -64,9 +64,7 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         sys.exit(f"--text {path} is not {error.encoding} text: see byte {error.start}. Save it as UTF-8.")
     if "\0" in text:
-        sys.exit(
-            f"--text {path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8."
-        )
+        sys.exit(f"--text {path} holds NUL bytes: it is binary, or UTF-16 without a BOM. Save it as UTF-8.")
     return re.sub(r"\r\n?", "\n", text)
 
 

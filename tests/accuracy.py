@@ -16,8 +16,9 @@ DRAWS = 4
 def assert_as_accurate(ours, eager, exact, dtype, name="result"):
     """Our error is at most 1.25 times PyTorch's, by norm and by worst element.
 
-    PyTorch's error on a few values can be small by luck, and the worst element is such a case. So the bounds
-    have a floor of up to three roundings to `dtype`. In fp32 it is higher, because there the order in which a library sums is most of the error.
+    PyTorch's error on a few values can be small by luck, and the worst element is such a case. So the
+    bounds have a floor of up to three roundings to `dtype`. In fp32 it is higher, because there the
+    order in which a library sums is most of the error.
     """
     assert ours.shape == exact.shape, f"{name} has shape {ours.shape}, not {exact.shape}"
     if exact.numel() == 0:
@@ -65,7 +66,7 @@ def _evaluate(function, arguments, upstream):
 
 
 def compare(ours, reference, arguments, dtype, around=contextlib.nullcontext):
-    """Checks results and gradients of `ours(*arguments)`. `around` wraps the forward passes, as for autocast."""
+    """Checks the results and gradients of `ours(*arguments)`. `around` wraps the forward passes."""
 
     def wrapped(function):
         def call(*given):

@@ -1,4 +1,4 @@
-"""What C++ callers can ask of the GEMM: either major, segments, terms, counts on the device, adding stores."""
+"""What C++ can ask of the GEMM: either major, segments, terms, counts on the device, adding stores."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Every built-in kernel compiles for sm_90a, and calls split into the kernels they should. No GPU is needed."""
+"""Every built-in kernel compiles for sm_90a, and calls split into the right kernels, with no GPU."""
 
 import pytest
 import torch

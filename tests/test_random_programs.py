@@ -99,6 +99,6 @@ def test_random_program(device, seed):
     tolerance = 64 * torch.finfo(dtype).eps if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
     for found, wanted in pairs:
         assert found.shape == wanted.shape
-        # A gradient that is summed over everything has the error of all its terms, however small it is itself.
+        # A gradient that is a sum has the error of all its terms, however small it is itself.
         scale = max(wanted.abs().max().item(), (m * n / wanted.numel()) ** 0.5 / 4, 1e-3)
         assert (found.double() - wanted).abs().max() <= tolerance * scale

@@ -310,6 +310,12 @@ def freed(tensor):
             ValueError,
             r"`operands\[0\]` is on meta",
         ),
+        (lambda x, w: stretto.linear(x, w, lambda z: sum(range(200), z)), ValueError, "but may have 128"),
+        (
+            lambda x, w: stretto.linear(x, w, nn.Sequential(*[nn.Tanh()] * 3000)),
+            ValueError,
+            "more than 2048 operations",
+        ),
         (lambda x, w: stretto.linear(x, ()), ValueError, "`weight` is empty"),
         (lambda x, w: stretto.linear([1.0], w), TypeError, "`x` must be a tensor"),
         (lambda x, w: stretto.linear(x, w, None, 2), TypeError, "no epilogue"),

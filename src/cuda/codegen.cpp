@@ -92,7 +92,7 @@ class Body {
   [[nodiscard]] std::string call(const std::string& function, const Node& node, int side) const {
     std::string arguments;
     for (const int argument : node.arguments())
-      arguments += (arguments.empty() ? "" : ", ") + variable(argument, side);
+      arguments += text(arguments.empty() ? "" : ", ", variable(argument, side));
     return text(function, '(', arguments, ')');
   }
 
@@ -106,7 +106,7 @@ class Body {
       case Op::RowIndex: return "p.row";
       case Op::ColumnIndex: return text("p.column[", side, "]");
       case Op::Reduce: return text("p.reduced[", reduction_of(number), "]");
-      case Op::RotateHalf: return (side == 0 ? "-" : "") + variable(node.argument[0], 1 - side);
+      case Op::RotateHalf: return text(side == 0 ? "-" : "", variable(node.argument[0], 1 - side));
       case Op::Custom: return call(custom_function(node), node, side);
       default:
         return call(text("Math::", detail::kElementwiseOps[static_cast<int>(node.op)].name), node, side);

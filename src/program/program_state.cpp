@@ -2,9 +2,11 @@
 
 #include "program/trace.hpp"
 #include "support/arithmetic.hpp"
+#include "support/text.hpp"
 
 namespace stretto {
 
+using detail::Graph;
 using detail::ProgramState;
 using detail::Trace;
 
@@ -12,6 +14,13 @@ Program Program::build(const std::string& name, const std::function<Values()>& f
   const Trace trace(name);
   for (const Value result : function())
     Trace::graph().outputs.push_back({Trace::node(result), Trace::extent(result)});
+  // Each is a kernel parameter, and the backward pass has about twice as many.
+  constexpr int kMaxBindings = 128;
+  const Graph& graph = Trace::graph();
+  const int bindings = graph.accumulators + count_of(graph.operands) + count_of(graph.outputs);
+  require(bindings <= kMaxBindings, "program ", name, " has ", bindings,
+          " products, operands and results, but may have ", kMaxBindings,
+          ". Every Python number in an epilogue counts as an operand. Move part of it out of the epilogue.");
   return ProgramState::intern(std::move(Trace::graph()));
 }
 

@@ -47,8 +47,9 @@ class _Source:
             _fingerprint(each) for each in (self.hidden, *self.parameters)
         ]:
             raise RuntimeError(
-                "output.logits was first read after the head's weights had been stepped, moved or resharded, so it "
-                'would be wrong. Read it before that, or use stretto.patch(model, logits="eager").'
+                "output.logits was first read after the head's weights had been stepped, moved or "
+                "resharded, so it would be wrong. Read it before that, or use "
+                'stretto.patch(model, logits="eager").'
             )
         with torch.no_grad(), torch.autocast(self.hidden.device.type, enabled=False):
             return F.linear(self.hidden, *[each.to(self.hidden.dtype) for each in self.parameters])
@@ -56,24 +57,23 @@ class _Source:
 
 class LazyLogits(Tensor):
     _source: _Source | None
-    _values: Tensor | None
+    _computed: Tensor | None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @staticmethod
     def __new__(cls, source: _Source, dtype: torch.dtype) -> "LazyLogits":
         shape = (*source.hidden.shape[:-1], source.parameters[0].shape[0])
         self: LazyLogits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=source.hidden.device)
-        self._source, self._values = source, None
+        self._source, self._computed = source, None
         return self
 
     def _read(self) -> Tensor:
-        if self._values is None:
+        if self._computed is None:
             assert self._source is not None
             # What is kept must outlive an inference_mode in which it happens to be read first.
             with torch.inference_mode(self.is_inference()), torch.no_grad():
-                self._values, self._source = self._source.compute().to(self.dtype), None
-        return self._values
+                self._computed, self._source = self._source.compute().to(self.dtype), None
+        return self._computed
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -84,13 +84,14 @@ class LazyLogits(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if function is torch.ops.aten._to_copy.default and args[0]._source is not None:
-            # accelerate turns every output into fp32, whether or not anyone reads it.
-            if (
-                kwargs.get("dtype") == torch.float32
-                and kwargs.get("device", args[0].device) == args[0].device
-            ):
-                return LazyLogits(args[0]._source, torch.float32)
+        # accelerate turns every output into fp32, whether or not anyone reads it.
+        if (
+            function is torch.ops.aten._to_copy.default
+            and args[0]._source is not None
+            and kwargs.get("dtype") == torch.float32
+            and kwargs.get("device", args[0].device) == args[0].device
+        ):
+            return LazyLogits(args[0]._source, torch.float32)
         args, kwargs = tree_map_only(LazyLogits, LazyLogits._read, (args, kwargs))
         return function(*args, **kwargs)
 
@@ -104,7 +105,7 @@ class LazyLogits(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self._read().numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._read())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
