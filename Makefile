@@ -21,13 +21,14 @@ test: install
 bench: install
 	$(BIN)/python -m bench $(ARGS)
 
-# Needs clang-format and clang-tidy from the system.
+# Needs clang-format and clang-tidy from the system. Older ones do not know one of nanobind's flags.
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CPP)
-	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 4 clang-tidy --quiet -p build/python --extra-arg=-Wno-ignored-optimization-argument
+	sed 's/ -mtls-dialect=gnu2//' build/python/compile_commands.json > build/compile_commands.json
+	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 4 clang-tidy --quiet -p build --extra-arg=-I$(CURDIR)/include
 
 format: install
 	$(BIN)/ruff check --fix-only

@@ -72,7 +72,8 @@ struct MapShape {
   const int* column_count;
 };
 
-/// The columns that one block of kernels/add_rows.cuh takes.
+/// The rows that one launch of kernels/add_rows.cuh takes, and the columns that one of its blocks takes.
+constexpr int kAddRowsMost = 4096;
 constexpr int kAddRowsColumns = 8 * kMapThreads;
 
 // ---- GEMM kernels.

@@ -1,8 +1,7 @@
 // out[indices[i]] += rows[i], without atomics, so the result repeats bit for bit.
 //
-// A warp takes a stretch of one row. If an earlier row has the same index it leaves the work to that one,
-// and otherwise it adds up all rows of that index, in order. Scanning is quadratic, so keep to a few
-// thousand rows a call.
+// A block takes a stretch of one row. If an earlier row has the same index it leaves the work to that one,
+// and otherwise it adds up all rows of that index, in order.
 #pragma once
 
 #include "kernels/elements.cuh"
@@ -11,34 +10,48 @@ namespace stretto::device {
 
 template <DType kDType>
 STRETTO_DEVICE void add_rows(const abi::Binding& rows, const abi::Binding& out) {
-  constexpr int kPerLane = abi::kAddRowsColumns / abi::kMapThreads;
+  constexpr int kPerThread = abi::kAddRowsColumns / abi::kMapThreads;
+  constexpr int kWords = abi::kAddRowsMost / abi::kWarpLanes;
   const int own = static_cast<int>(blockIdx.x);
-  const int lane = static_cast<int>(threadIdx.x % abi::kWarpLanes);
-  const int first_column =
-      static_cast<int>(blockIdx.y * abi::kAddRowsColumns + (threadIdx.x - lane) * kPerLane);
+  const int thread = static_cast<int>(threadIdx.x);
+  const int lane = thread % abi::kWarpLanes;
   const long long index = rows.indices[own];
-  if (index < 0 || index >= out.rows || first_column >= rows.columns) return;
+  if (index < 0 || index >= out.rows) return;
 
-  float totals[kPerLane] = {};
-#pragma unroll 4
-  for (int first = 0; first < rows.rows; first += abi::kWarpLanes) {
-    unsigned matches =
-        __ballot_sync(kAllLanes, first + lane < rows.rows && rows.indices[first + lane] == index);
-    for (; matches != 0; matches &= matches - 1) {
-      const int row = first + __ffs(static_cast<int>(matches)) - 1;
-      if (row < own) return;
+  __shared__ unsigned matches[kWords];  // A bit for each row.
+  bool has_earlier = false;
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const int column = first_column + i * abi::kWarpLanes + lane;
-        if (column < rows.columns) totals[i] += load<kDType>(rows.data, row * rows.row_stride + column);
-      }
+  for (int row = thread; row < abi::kAddRowsMost; row += abi::kMapThreads) {
+    const bool matched = row < rows.rows && rows.indices[row] == index;
+    has_earlier |= matched && row < own;
+    const unsigned word = __ballot_sync(kAllLanes, matched);
+    if (lane == 0) matches[row / abi::kWarpLanes] = word;
+  }
+  if (__syncthreads_or(has_earlier) != 0) return;
+
+  const auto for_own_columns = [&](const auto& body) {
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      const int column = static_cast<int>(blockIdx.y) * abi::kAddRowsColumns + i * abi::kMapThreads + thread;
+      if (column < rows.columns) body(i, column);
     }
+  };
+  const auto for_set_bits = [](unsigned bits, const auto& body) {
+    for (; bits != 0; bits &= bits - 1) body(__ffs(static_cast<int>(bits)) - 1);
+  };
+
+  float* target = static_cast<float*>(out.data) + index * out.row_stride;
+  float totals[kPerThread];
+  for_own_columns([&](int i, int column) { totals[i] = target[column]; });
+  for (int first = 0; first < kWords; first += abi::kWarpLanes) {
+    for_set_bits(__ballot_sync(kAllLanes, matches[first + lane] != 0), [&](int word) {
+      for_set_bits(matches[first + word], [&](int bit) {
+        const long long offset = ((first + word) * abi::kWarpLanes + bit) * rows.row_stride;
+        for_own_columns([&](int i, int column) { totals[i] += load<kDType>(rows.data, offset + column); });
+      });
+    });
   }
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int column = first_column + i * abi::kWarpLanes + lane;
-    if (column < rows.columns) static_cast<float*>(out.data)[index * out.row_stride + column] += totals[i];
-  }
+  for_own_columns([&](int i, int column) { target[column] = totals[i]; });
 }
 
 }  // namespace stretto::device

@@ -100,6 +100,9 @@ CASES = {
     "cross_entropy": lambda z, index: z.logsumexp(-1) - z.gather(-1, index).squeeze(-1),
     "squeezed": lambda z: z - z.mean(-1).tanh()[..., None] + z.mean(-1).unsqueeze(-1),
     "beside_the_product": lambda z, tile, column: (z + 1, tile * column, column.exp(), tile.sum(-1)),
+    "spellings": lambda z: (
+        z.to(z.device, z.dtype) * z.mean(axis=-1, keepdims=True) + torch.ones_like(z, dtype=z.dtype) / len(z)
+    ),
     "positions": lambda z: torch.where(fn.column_index(z) <= fn.row_index(z), z, 0),
     "rope": lambda z, head_table, head_table2: fn.rope(z, head_table, head_table2),
     "qk_norm_rope": qk_norm_rope,

@@ -229,6 +229,59 @@ def test_infinities_and_nan_follow_pytorch(device):
         torch.testing.assert_close(ours.double(), exact, rtol=1e-2, atol=1e-3, equal_nan=True)
 
 
+def scaled_by_a_constant(z):
+    with torch.no_grad():
+        scale = z.abs().amax(-1, keepdim=True)
+    return z / scale
+
+
+def quantisation_scales(z):
+    scale = fn.head_amax(z.abs() / 448, 8)
+    return z, z / scale, scale
+
+
+@pytest.mark.parametrize(
+    "epilogue", [scaled_by_a_constant, quantisation_scales, lambda z: (z, fn.head_amax(z * z, 8))]
+)
+def test_extremes_that_are_used_again(device, epilogue):
+    """The first column of each head is by far its largest, so rounding cannot change which one wins."""
+    x, w = torch.rand(40, 8) + 1, torch.rand(48, 8) + 1
+    w[::8] *= 4
+    check_linear(epilogue, [x.to(device, BF16).requires_grad_(), [w.to(device, BF16).requires_grad_()]], BF16)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_a_value_minus_its_own_minimum_is_zero(device, dtype):
+    def epilogue(z, column):
+        return (z * column - (z * column).amin(-1, keepdim=True)).amin(-1)
+
+    x, w, column = arguments_for(epilogue, (200,), 72, 40, dtype, device)
+    assert (stretto.linear(x, w, epilogue, column) == 0).all()
+
+
+def test_a_narrowed_result_is_not_reused_for_the_gradient(device):
+    def epilogue(z):
+        p = (z.float() * 3).sigmoid()
+        return p, (1 - p).log().mean(-1)
+
+    x, w = arguments_for(epilogue, (70,), 72, 40, BF16, device)
+    wide, narrow = (
+        torch.autograd.grad(stretto.linear(x, w, epilogue, out_dtype=(dtype, None))[1].sum(), x)[0]
+        for dtype in (None, BF16)
+    )
+    assert (narrow - wide).norm() < 0.01 * wide.norm()
+
+
+def test_gather_checks_its_index(device):
+    x, w, index = arguments_for(CASES["cross_entropy"], (70,), 72, 40, torch.float32, device)
+    index[3] = -2
+    wrapped = stretto.linear(x, w, lambda z, index: z.take_along_dim(index, -1), index)
+    torch.testing.assert_close(wrapped, (x @ w[0].T).gather(-1, index % 72))
+    with pytest.raises(IndexError, match=r"holds -2, but must be in \[0, 72\)"):
+        assert stretto.linear(x, w, CASES["cross_entropy"], index)[3].isnan()
+        stretto.check()
+
+
 def test_custom_operation(device):
     angle = fn.custom("atan2f(x, y)", ["y / (x * x + y * y)", "-x / (x * x + y * y)"], cpu=lambda x, y: x / y)
     on_cpu = device == "cpu"

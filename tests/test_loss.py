@@ -98,6 +98,17 @@ def test_softcap_with_raw_logits_near_120(device):
     check(problem(device, BF16, scale=60.0), BF16, softcap=30.0)
 
 
+@pytest.mark.parametrize(("tokens", "width", "labels"), [(300, 2104, 3000), (5000, 16, 700), (5000, 16, 2)])
+def test_rounding_spares_the_targets_term(device, tokens, width, labels):
+    """That term is nearly all of dW here, so dW is no further off than its own last rounding."""
+    x, w, target, _ = problem(device, BF16, tokens=(tokens,), width=width, vocabulary=3000, scale=0.5)
+    target = target.remainder(labels)
+    wide = w.detach().double().requires_grad_()
+    (exact,) = torch.autograd.grad(eager_loss(x.detach().double(), wide, target), wide)
+    (found,) = torch.autograd.grad(stretto.linear_cross_entropy(x, w, target, chunk_tokens=8192), w)
+    assert (found - exact).norm() < 1.05 * (exact.to(BF16) - exact).norm()
+
+
 def test_confident_tokens_keep_their_small_loss_and_gradient(device):
     x, w, target, _ = problem(device, BF16, vocabulary=40, ignore_index=0)
     x = (w[target] * 40).detach().requires_grad_()
@@ -164,7 +175,7 @@ def test_a_bad_label_raises_once(device, label):
     x, w, target, _ = problem(device, BF16)
     bad = target.clone()
     bad[1, 5] = label
-    with pytest.raises(IndexError, match=rf"label {label}, but labels must be in \[0, 1003\)"):
+    with pytest.raises(IndexError, match=rf"holds {label}, but must be in \[0, 1003\)"):
         assert stretto.linear_cross_entropy(x, w, bad).isnan()
         stretto.check()
     assert stretto.linear_cross_entropy(x, w, target).isfinite()
@@ -175,7 +186,7 @@ def test_a_bad_label_raises_once(device, label):
 def test_a_bad_label_raises_at_the_next_call():
     x, w, target, _ = problem("cuda", BF16)
     assert stretto.linear_cross_entropy(x, w, target + 2000).isnan()
-    with pytest.raises(IndexError, match="an earlier loss call"):
+    with pytest.raises(IndexError, match="an earlier call"):
         stretto.linear(x, w)
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from accuracy import assert_as_accurate
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama import modeling_llama
 
 import stretto
 from stretto import _runtime
@@ -153,17 +154,70 @@ def test_logits_are_real_differentiable_and_lazy(pair, monkeypatch):
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_logits_read_after_a_step_raise(pair, fused):
+STEPS = {
+    "plain": lambda model: torch.optim.AdamW(model.parameters()).step(),
+    "fused": lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
+    "by hand": lambda model: [each.data.add_(each.grad, alpha=-0.1) for each in model.parameters()],
+    "freed": lambda model: model.lm_head.weight.untyped_storage().resize_(0),
+}
+
+
+def test_logits_leave_pytorch_whole(pair):
+    ids = tokens()
+    with torch.no_grad():
+        wanted = pair[1](ids).logits
+        for export in (
+            torch.from_dlpack,
+            copy.deepcopy,
+            lambda z: torch.from_numpy(z.numpy()),
+            lambda z: z.share_memory_(),
+        ):
+            torch.testing.assert_close(export(pair[0](ids, labels=ids).logits), wanted, rtol=1e-4, atol=1e-4)
+        with pytest.raises(RuntimeError, match="in place"):
+            pair[0](ids, labels=ids).logits.transpose_(1, 2)
+
+
+def test_a_data_parallel_replica_uses_its_own_weights(pair):
+    replicas = {module: module._replicate_for_data_parallel() for module in pair[0].modules()}
+    for module, replica in replicas.items():
+        replica._modules = {name: replicas[child] for name, child in module._modules.items()}
+        for name, parameter in module._parameters.items():
+            setattr(replica, name, None if parameter is None else parameter / 2)
+    for parameter in pair[1].parameters():
+        parameter.data /= 2
+    ids = tokens()
+    torch.testing.assert_close(replicas[pair[0]](ids, labels=ids).loss, pair[1](ids, labels=ids).loss)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k)),
+        (
+            modeling_llama.LlamaMLP,
+            "forward",
+            lambda self, x: self.down_proj(self.up_proj(x) * self.gate_proj(x)),
+        ),
+        (modeling_llama.LlamaRMSNorm, "forward", lambda self, x: self.weight * x),
+    ],
+)
+def test_a_patch_of_the_whole_process_is_honoured(pair, monkeypatch, owner, name, replacement):
+    monkeypatch.setattr(owner, name, replacement)
+    assert_same_training(*pair, tokens())
+    assert not stretto.explain(pair[0]).parts[0].fused
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_logits_read_after_a_step_raise(pair, step):
     model, ids = pair[0], tokens()
     read, unread = model(ids, labels=ids), model(ids, labels=ids)
     before = read.logits.clone()
     read.loss.backward()
-    torch.optim.AdamW(model.parameters(), fused=fused).step()
+    STEPS[step](model)
     assert torch.equal(read.logits, before)
     with pytest.raises(RuntimeError, match='logits="eager"'):
         unread.logits.sum()
-    assert type(stretto.patch(model, logits="eager")(ids, labels=ids).logits) is torch.Tensor
+    assert type(stretto.patch(pair[1], logits="eager")(ids, labels=ids).logits) is torch.Tensor
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

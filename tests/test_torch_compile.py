@@ -1,5 +1,7 @@
 """Everything under torch.compile(fullgraph=True) gives what it gives in eager mode."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,7 +29,10 @@ def results_and_gradients(function, arguments):
 
 def assert_same(function, compiled, arguments):
     found, wanted = results_and_gradients(compiled, arguments), results_and_gradients(function, arguments)
-    torch.testing.assert_close(found, wanted)
+    for a, b in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
+        # Inductor adds up a tensor's gradients in fp32, where eager mode rounds after each.
+        assert a.shape == b.shape and a.dtype == b.dtype
+        assert (a - b).norm() <= 2 * torch.finfo(b.dtype).eps * b.norm()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -57,6 +62,25 @@ def test_a_tensor_that_is_passed_twice_gets_both_gradients():
 
     arguments = [randn(5, 8, dtype=torch.float32, device="cpu"), weight(8, 8, torch.float32, "cpu")]
     assert_same(function, torch.compile(function, fullgraph=True, backend="aot_eager"), arguments)
+
+
+def test_an_unused_result_has_no_say_in_the_gradients():
+    def function(x, w):
+        return stretto.linear(x, w, lambda z: (z.tanh(), z.sqrt()))[0]
+
+    arguments = [randn(5, 8, dtype=torch.float32, device="cpu"), weight(8, 8, torch.float32, "cpu")]
+    assert_same(function, torch.compile(function, fullgraph=True, backend="aot_eager"), arguments)
+
+
+def test_a_whole_model():
+    model, ids = stretto.patch(llama()), tokens()
+    wanted = loss_and_gradients(model, ids, use_cache=False)
+    for logits, fullgraph in (("lazy", False), ("eager", True)):
+        compiled = copy.deepcopy(stretto.patch(model, logits=logits))
+        compiled.compile(fullgraph=fullgraph, backend="aot_eager")
+        torch.testing.assert_close(
+            loss_and_gradients(compiled, ids, use_cache=False), wanted, rtol=1e-4, atol=2e-5
+        )
 
 
 def test_inductor_with_changing_token_counts(device):

@@ -107,11 +107,11 @@ def test_numbers_and_token_counts_compile_nothing():
     def sources(tokens, number):
         x, w = torch.empty(tokens, 64, dtype=BF16, requires_grad=True), torch.empty(128, 64, dtype=BF16)
         found = stretto.kernels(
-            stretto.linear, x, w, lambda z, p: (z.abs() ** p * number).softmax(-1).sum(0), number
+            stretto.linear, x, w, lambda z, p: (z.abs() ** p * z.pow(3) * number).softmax(-1).sum(0), number
         )
         return [kernel.source for kernel in found.forward + found.backward]
 
-    assert sources(1000, 2) == sources(8999, 0.37) == sources(1, 1.0)
+    assert sources(1000, 2) == sources(8999, 0.37) == sources(1, 3.0)
 
 
 def test_captured_tensors_and_modules_get_gradients(xw):
@@ -226,6 +226,12 @@ def branches(z):
     return -z
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        return (z > 0).float()
+
+
 def changes_an_operand(z, operand):
     operand += z
     return operand
@@ -251,6 +257,9 @@ def changes_an_operand(z, operand):
         (lambda z: z.sum(2), "out of range"),
         (lambda z: z + "a", "was given a str"),
         (lambda z: changes_an_operand(z, z.detach()), "in place"),
+        (lambda z: StraightThrough.apply(z), "(?s)cannot use an autograd.Function.*detach"),
+        (lambda z: (z > 0).masked_fill(z > 1, 2), "Use torch.where"),
+        (lambda z: (z > 0) * torch.ones(16, dtype=torch.uint8), "cannot return torch.uint8"),
         (lambda z: None, "returned a NoneType"),
         (lambda z: (z, torch.ones(16)), "does not come from its arguments"),
         (lambda z: fn.head_sum(z, 5), "head size of 5 does not fit"),

@@ -14,13 +14,13 @@
 
 class Memory {
  public:
-  Memory() {
 #ifdef WITH_CUDA
+  Memory() {
     cudaStream_t stream = nullptr;
     if (cudaStreamCreate(&stream) == cudaSuccess)
       context_ = {.device = stretto::Device::Cuda, .stream = stream};
-#endif
   }
+#endif
 
   [[nodiscard]] const stretto::Context& context() const { return context_; }
   [[nodiscard]] bool on_gpu() const { return context_.device == stretto::Device::Cuda; }

@@ -21,6 +21,7 @@ from stretto._tracing.epilogue import Result, TracedEpilogue, trace_epilogue
 from stretto._tracing.errors import unsupported
 
 Weights = Tensor | Sequence[Tensor]
+Call = tuple[list[float], str, str]  # The numbers, program and flags of `_runtime.run`.
 OutDType = torch.dtype | Sequence[torch.dtype | None] | None
 
 
@@ -70,7 +71,7 @@ def mlp(x: Tensor, w_in: Weights, activation: Callable[..., Any], w_out: Tensor,
             f"`activation` must return one tensor of shape {[*x.shape[:-1], weights[0].shape[0]]}.",
             "Use stretto.linear for anything else.",
         )
-    shape = (*x.shape[:-1], w_out.shape[0])
+    shape = (*traced.results[0].shape[:-1], w_out.shape[0])
     result = Result(shape, (traced.results[0].matrix_shape[0], shape[-1]), x.dtype, is_tile=True)
     return _run(traced, [result], x, weights, w_out, bound)[0]
 
@@ -110,16 +111,11 @@ def _with_dtypes(results: list[Result], out_dtype: OutDType) -> list[Result]:
             f"or one of them for each of the epilogue's {len(results)} result(s)."
         )
     return [
-        Result(result.shape, result.matrix_shape, dtype or result.dtype, result.is_tile)
+        result
+        if dtype is None or dtype == result.dtype
+        else Result(result.shape, result.matrix_shape, dtype, result.is_tile, dtype != torch.float32)
         for result, dtype in zip(results, dtypes, strict=True)
     ]
-
-
-def _forward(
-    traced: TracedEpilogue, results: list[Result], inputs: Tensors, products: Sequence[Spec | None]
-) -> list[Any]:
-    specs = [*[(result.shape, result.dtype) for result in results], *products]
-    return _runtime.run("linear", inputs, specs, traced.numbers, traced.program, traced.flags)
 
 
 def _run(
@@ -136,45 +132,50 @@ def _run(
         w_out,
         *[each if each is None else with_even_rows(each) for each in operands],
     ]
-    if needs_gradient(*inputs):
-        return _runtime.apply(_Linear, traced, results, len(weights), *inputs)
-    return _forward(traced, results, inputs, [None] * len(weights))[: len(results)]
+    call = (traced.numbers, traced.program, traced.flags)
+    if not needs_gradient(*inputs):
+        return _forward(call, results, inputs, [None] * len(weights))[: len(results)]
+    if torch.compiler.is_compiling():
+        return _apply_in_graph(call, [tuple(result) for result in results], len(weights), *inputs)
+    return _Linear.apply(call, results, len(weights), *inputs)
 
 
-@torch.compiler.assume_constant_result
-def _saved_for_backward(
-    program: str,
-    through_gemm: bool,
-    operands: Sequence[bool],
-    reusable: Sequence[bool],
-    is_mlp: bool,
-    rebuilds: bool,
-) -> tuple[Sequence[bool], ...]:
-    """Which operands, products and results the derived backward pass reads. A pure function."""
-    return _native.saved_for_backward(program, through_gemm, operands, reusable, is_mlp, rebuilds)
+def _forward(
+    call: Call, results: list[Result], inputs: Tensors, products: Sequence[Spec | None]
+) -> list[Any]:
+    return _runtime.run(
+        "linear", inputs, [*[(result.shape, result.dtype) for result in results], *products], *call
+    )
+
+
+@torch.compiler.allow_in_graph
+def _apply_in_graph(call: Call, results: list[tuple[Any, ...]], count: int, *inputs: Any) -> Sequence[Tensor]:
+    """Leaves the backward pass to the autograd engine. Dynamo's own tracing of it would give an unused
+    result a gradient of zeros instead of none, and zero times an infinite derivative is NaN."""
+    return _Linear.apply(call, [Result(*each) for each in results], count, *inputs)
 
 
 class _Linear(torch.autograd.Function):
     """The inputs are x, the weights, w_out and the operands, with None for a number or no w_out."""
 
     @staticmethod
-    def forward(
-        ctx: Any, traced: TracedEpilogue, results: list[Result], count: int, *inputs: Any
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: Call, results: list[Result], count: int, *inputs: Any) -> tuple[Tensor, ...]:
         x, w_out, operands = inputs[0], inputs[count + 1], inputs[count + 2 :]
         wanted = ctx.needs_input_grad[3:]
         is_mlp = w_out is not None
         reusable = [
-            not is_mlp and result.is_tile and result.dtype in (x.dtype, torch.float32) for result in results
+            not is_mlp
+            and result.is_tile
+            and not result.is_rounded
+            and result.dtype in (x.dtype, torch.float32)
+            for result in results
         ]
-        keep_operands, keep_products, keep_results = _saved_for_backward(
-            traced.program, any(wanted[: count + 1]), wanted[count + 2 :], reusable, is_mlp, wanted[count + 1]
+        keep_operands, keep_products, keep_results = _native.saved_for_backward(
+            call[1], any(wanted[: count + 1]), wanted[count + 2 :], reusable, is_mlp, wanted[count + 1]
         )
 
         product = ((*x.shape[:-1], inputs[1].shape[0]), x.dtype)
-        written = _forward(
-            traced, results, list(inputs), [product if keep else None for keep in keep_products]
-        )
+        written = _forward(call, results, list(inputs), [product if keep else None for keep in keep_products])
         outputs, products = written[: len(results)], written[len(results) :]
         ctx.save_for_backward(
             x if any(wanted[1 : count + 1]) else shape_only(x),
@@ -184,10 +185,9 @@ class _Linear(torch.autograd.Function):
             *[output if keep else None for output, keep in zip(outputs, keep_results, strict=True)],
         )
         ctx.shapes = [result.matrix_shape for result in results]
-        ctx.call = (traced.numbers, traced.program, traced.flags)
+        ctx.call = call
         ctx.gradients = [_runtime.like(tensor, want) for tensor, want in zip(inputs, wanted, strict=True)]
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod

@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from stretto import _native
 
 Tensors = list[Tensor | None]
 Spec = tuple[Sequence[int], torch.dtype]  # The shape and dtype of an output.
+_TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)
 
 # These are for the whole process, because autograd runs backward passes on threads of its own.
@@ -112,7 +115,7 @@ def run(
     flags: str = "",
 ) -> list[Any]:
     """Runs an operation of python/binding/operations.cpp, and returns a tensor or None for each spec."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and not isinstance(inputs[0], _TRACING_TENSORS):
         # The dispatcher would cost more than all the rest of the call.
         outputs = _allocate(inputs, specs)
         fill(operation, inputs, outputs, numbers, program, flags)

@@ -1,5 +1,7 @@
 #include "backend/backend.hpp"
 
+#include <limits>
+
 #include "backend/diagnostics.hpp"
 #include "support/arithmetic.hpp"
 
@@ -31,6 +33,12 @@ std::optional<int64_t> row_pitch(const Matrix& matrix) {
   if (matrix.columns > 1 && matrix.column_stride != 1) return std::nullopt;
   if (matrix.rows <= 1) return round_up(std::max<int64_t>(matrix.columns, 1), kRowAlignment);
   return matrix.row_stride >= matrix.columns ? std::optional(matrix.row_stride) : std::nullopt;
+}
+
+float identity(Combine combine) {
+  if (combine == Combine::Max) return -std::numeric_limits<float>::infinity();
+  if (combine == Combine::Min) return std::numeric_limits<float>::infinity();
+  return 0;
 }
 
 int64_t columns_of(const Product& product, int accumulators) {

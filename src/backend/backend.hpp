@@ -94,6 +94,9 @@ inline bool is_blas_layout(const Matrix& matrix) {
   return row_pitch(matrix) || row_pitch(matrix.transposed());
 }
 
+/// What a reduction of nothing gives.
+float identity(Combine combine);
+
 /// A product's N: the widths of one accumulator's matrices together.
 int64_t columns_of(const Product& product, int accumulators);
 

@@ -154,7 +154,7 @@ class CpuBackend final : public detail::Backend {
           node.over == Over::Row ? allocate_partials(call.rows, tiles)
                                  : allocate_partials(call.columns, ceil_div(call.rows, kPartialRows)));
       std::fill_n(static_cast<float*>(buffer.data), buffer.columns * buffer.column_stride,
-                  identity(node.combine));
+                  detail::identity(node.combine));
     }
     return partials;
   }

@@ -40,7 +40,7 @@ struct Float16 {
 
   explicit operator float() const {
     const uint32_t magnitude = bits & (kSign - 1);
-    float size = std::bit_cast<float>((magnitude << 13) + kRebias);
+    auto size = std::bit_cast<float>((magnitude << 13) + kRebias);
     if (magnitude < 0x400) size = static_cast<float>(magnitude) * kStep;
     if (magnitude == kInfinity) size = std::numeric_limits<float>::infinity();
     if (magnitude > kInfinity) size = std::numeric_limits<float>::quiet_NaN();

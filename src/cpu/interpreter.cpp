@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <limits>
 #include <numeric>
 
 #include "cpu/elements.hpp"
@@ -13,6 +12,7 @@
 namespace stretto::cpu {
 
 using detail::Bound;
+using detail::identity;
 using detail::Node;
 using detail::Op;
 
@@ -23,17 +23,11 @@ float larger(float x, float y) { return x > y || x != x ? x : y; }
 float smaller(float x, float y) { return x < y || x != x ? x : y; }
 
 float reduce_range(Combine how, const float* first, const float* last) {
-  if (how == Combine::Sum) return static_cast<float>(std::reduce(first, last, 0.0, std::plus<double>()));
+  if (how == Combine::Sum) return static_cast<float>(std::accumulate(first, last, 0.0));
   return std::accumulate(first, last, identity(how), [how](float x, float y) { return combine(how, x, y); });
 }
 
 }  // namespace
-
-float identity(Combine combine) {
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  if (combine == Combine::Sum) return 0;
-  return combine == Combine::Max ? -kInfinity : kInfinity;
-}
 
 float combine(Combine combine, float x, float y) {
   if (combine == Combine::Sum) return x + y;
@@ -147,10 +141,10 @@ void Interpreter::load(const Bound& operand, Extent extent, float* out, int64_t 
     return;
   }
   for (int64_t done = 0; done < count;) {
-    const int64_t column = has_columns(extent) ? (first_column_ + done) % matrix.columns : 0;
-    const int64_t stretch = std::min(count - done, matrix.columns - column);
-    load_row(matrix, row, column, stretch, out + done);
-    done += stretch;
+    const int64_t first = has_columns(extent) ? (first_column_ + done) % matrix.columns : 0;
+    const int64_t length = std::min(count - done, matrix.columns - first);
+    load_row(matrix, row, /*first_column=*/first, /*count=*/length, out + done);
+    done += length;
   }
 }
 

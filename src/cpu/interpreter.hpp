@@ -8,7 +8,6 @@
 
 namespace stretto::cpu {
 
-float identity(Combine combine);
 float combine(Combine combine, float x, float y);
 
 class Interpreter {

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <bit>
-#include <limits>
 
 #include "backend/diagnostics.hpp"
 #include "cuda/bindings.hpp"
@@ -29,12 +28,6 @@ constexpr int64_t kMaxGridY = 65535;
 // Without a row reduction, longer rows are shared among blocks.
 constexpr int64_t kBlockColumns = 16384;
 
-uint32_t identity_bits(Combine combine) {
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  return combine == Combine::Sum ? 0
-                                 : std::bit_cast<uint32_t>(combine == Combine::Max ? -kInfinity : kInfinity);
-}
-
 KernelSource add_rows_source(DType dtype) {
   return {"stretto_add_rows",
           text("#include <kernels/add_rows.cuh>\n\nusing namespace stretto;\n\n",
@@ -47,10 +40,13 @@ KernelSource add_rows_source(DType dtype) {
 class CudaBackend final : public detail::Backend {
  public:
   explicit CudaBackend(const Context& context) : Backend(context), reports_(detail::reports_of(context)) {
-    if (context.diagnostics != nullptr) tuning_ = context.diagnostics->tuning;
-    architecture_ = reports_ != nullptr ? context.diagnostics->architecture
-                                        : device_info(context.device_index).architecture;
-    if (reports_ == nullptr) scope_.emplace(context.device_index);
+    if (context.diagnostics != nullptr) {
+      tuning_ = context.diagnostics->tuning;
+      architecture_ = context.diagnostics->architecture;
+    }
+    if (reports_ != nullptr) return;
+    architecture_ = device_info(context.device_index).architecture;
+    scope_.emplace(context.device_index);
   }
 
   std::optional<std::string> obstacle(const StageCall& call) override {
@@ -78,12 +74,15 @@ class CudaBackend final : public detail::Backend {
     static Memo<KernelSource> sources;
     const KernelSource& source =
         sources.get(name_in_source(rows.dtype), [&] { return add_rows_source(rows.dtype); });
-    const Kernel* kernel = load(source, KernelReport::Kind::Map, "a warp for each stretch of a row");
+    const Kernel* kernel = load(source, KernelReport::Kind::Map, "a block for each stretch of a row");
     if (kernel == nullptr) return;
-    abi::Binding from = binding_of({.matrix = rows, .indices = indices});
-    abi::Binding to = binding_of({out});
-    std::array<void*, 2> arguments = {&from, &to};
-    kernel->launch(stream(), rows.rows, ceil_div(rows.columns, abi::kAddRowsColumns), arguments);
+    for (int64_t first = 0; first < rows.rows; first += abi::kAddRowsMost) {
+      const Matrix part = rows.row_range(first, std::min<int64_t>(abi::kAddRowsMost, rows.rows - first));
+      abi::Binding from = binding_of({.matrix = part, .indices = indices + first});
+      abi::Binding to = binding_of({out});
+      std::array<void*, 2> arguments = {&from, &to};
+      kernel->launch(stream(), part.rows, ceil_div(part.columns, abi::kAddRowsColumns), arguments);
+    }
   }
 
   std::optional<int32_t> read_count(const Matrix& count) override {
@@ -174,7 +173,7 @@ class CudaBackend final : public detail::Backend {
       shape.segment_start[segment] =
           shape.segment_start[segment - 1] + static_cast<int>(product.terms[0].b[segment - 1].rows);
     }
-    shape.group_rows = choose_group_rows(call, config, tuning_);
+    shape.group_rows = choose_group_rows(config, tuning_);
     shape.row_count = call.row_count;
     shape.depth_count = product.depth_count ? static_cast<const int*>(product.depth_count->data) : nullptr;
     return shape;
@@ -185,7 +184,8 @@ class CudaBackend final : public detail::Backend {
     for (int i = 0; i < count_of(partials); ++i) {
       const detail::Node& node = call.stage.graph[call.stage.partials[i].node];
       if (node.over != Over::Column) continue;
-      expect(driver().cuMemsetD32Async(address_of(partials[i].data), identity_bits(node.combine),
+      expect(driver().cuMemsetD32Async(address_of(partials[i].data),
+                                       std::bit_cast<uint32_t>(detail::identity(node.combine)),
                                        partials[i].columns * partials[i].column_stride, stream()),
              "clear partial sums");
     }

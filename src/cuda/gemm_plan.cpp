@@ -251,14 +251,10 @@ GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
                '+', config->output_slots, " x ", config->piece_width, " columns")};
 }
 
-int choose_group_rows(const StageCall& call, const abi::GemmConfig& config, const detail::Tuning& tuning) {
-  if (tuning.group_rows > 0) return tuning.group_rows;
-  // A group's rows of A should stay in L2 while B streams past. A wave that is about square loads least.
-  constexpr int64_t kResidentBytes = 8 << 20;
-  constexpr int64_t kSquareRows = 2048;
-  const int64_t rows =
-      std::max(kSquareRows, kResidentBytes / (depth_of(*call.product) * size_of(config.dtype)));
-  return static_cast<int>(std::min<int64_t>(rows, 4096) / (config.cluster * abi::kTileRows));
+int choose_group_rows(const abi::GemmConfig& config, const detail::Tuning& tuning) {
+  // Then a wave of tiles is about square, which loads the least. Half and twice as many were no faster.
+  constexpr int kGroupRows = 2048;
+  return tuning.group_rows > 0 ? tuning.group_rows : kGroupRows / (config.cluster * abi::kTileRows);
 }
 
 }  // namespace stretto::cuda

@@ -41,7 +41,6 @@ struct GemmPlan {
 GemmPlan plan_gemm(const detail::StageCall& call, const GemmProblem& problem);
 
 /// How many cluster rows sweep N together.
-int choose_group_rows(const detail::StageCall& call, const abi::GemmConfig& config,
-                      const detail::Tuning& tuning);
+int choose_group_rows(const abi::GemmConfig& config, const detail::Tuning& tuning);
 
 }  // namespace stretto::cuda

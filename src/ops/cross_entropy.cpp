@@ -146,23 +146,20 @@ class Loss {
         std::bit_floor(static_cast<uint64_t>(kChunkBytes / (vocabulary_ * size_of(all_.x.dtype))));
     const int64_t size = options_.chunk_tokens > 0
                              ? options_.chunk_tokens
-                             : std::clamp<int64_t>(fitting, kSmallestChunk, kLargestChunk);
+                             : std::clamp(static_cast<int64_t>(fitting), kSmallestChunk, kLargestChunk);
     for (int64_t first = 0; first == 0 || first < all_.count; first += size) {
       body(Tokens(problem_, first, std::min(size, all_.count - first)));
     }
   }
 
   void find_target_logits(const Matrix& first_shift) {
-    LabelFault* fault = label_fault(engine_.context());
+    const auto [bad_label, label_range] = index_fault(engine_.context(), all_.count);
     const auto bias_by_label = problem_.bias ? std::optional(problem_.bias->transposed()) : std::nullopt;
     engine_.run(programs_.target_logit, Shape{all_.count, all_.x.columns},
                 {all_.x, Operand::gathered(problem_.weight, all_.target),
                  Operand::gathered(bias_by_label, all_.target), all_.target, options_.ignore_index,
                  static_cast<double>(vocabulary_), cap_},
-                {all_.logit,
-                 first_shift,
-                 {for_every_token(&fault->label), Store::IfNonZero},
-                 {for_every_token(&fault->vocabulary), Store::IfNonZero}});
+                {all_.logit, first_shift, bad_label, label_range});
     throw_cpu_fault();
   }
 

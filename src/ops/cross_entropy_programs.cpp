@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "program/trace.hpp"
+
 namespace stretto::detail {
 namespace {
 
@@ -56,7 +58,7 @@ Program trace_exponentials(Softcap softcap) {
                         [=](Accumulator product, PerColumn bias, PerRow target, PerRow shift, Number cap) {
                           const Value logit = softcap.apply(product + bias, cap);
                           const Value exponential = where(column_index() == target, 0, exp(logit - shift));
-                          const Value largest = amax(logit);
+                          const Value largest = amax_as_shift(logit);
                           const Value overflows = largest - shift > kLargestExponent;
                           // All rows or none, because a count in between would leave the rows just past it
                           // unspecified.

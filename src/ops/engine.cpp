@@ -155,12 +155,8 @@ void Engine::matmul(const Product& product, const Matrix& out) {
 }
 
 void Engine::add_rows(const Buffer& rows, const Matrix& indices, const Matrix& out) {
-  // The GPU's work grows with the square of the rows in a launch.
-  constexpr int64_t kRowsAtOnce = 4096;
-  for (int64_t first = 0; first < rows.rows && rows.columns > 0; first += kRowsAtOnce) {
-    backend_->add_rows(rows.row_range(first, std::min(kRowsAtOnce, rows.rows - first)),
-                       static_cast<const int64_t*>(indices.data) + first, out);
-  }
+  if (rows.rows > 0 && rows.columns > 0)
+    backend_->add_rows(rows, static_cast<const int64_t*>(indices.data), out);
 }
 
 void Engine::copy(const Operand& from, const Result& to) {

@@ -19,40 +19,53 @@ void check(const Context& context) {
 namespace detail {
 namespace {
 
-thread_local LabelFault cpu_fault = {};
-std::atomic<LabelFault*> device_fault = nullptr;
+struct Fault {
+  float index;
+  float size;
+};
+
+thread_local Fault cpu_fault = {};
+std::atomic<Fault*> device_fault = nullptr;
 std::atomic<int> last_reporting_device = 0;
 
-void throw_if_set(LabelFault& fault, const char* call) {
-  const LabelFault found = std::exchange(fault, {});
-  if (found.label == 0) return;
-  throw std::out_of_range(text("`target` of ", call, " holds the label ", std::fixed, std::setprecision(0),
-                               found.label, ", but labels must be in [0, ", found.vocabulary,
-                               ") or equal ignore_index. ",
+Fault& fault_of(const Context& context) {
+  if (context.device == Device::Cpu || is_dry_run(context)) return cpu_fault;
+  static std::once_flag allocated;
+  std::call_once(allocated, [&] {
+    device_fault = static_cast<Fault*>(cuda::allocate_pinned(context.device_index, sizeof(Fault)));
+  });
+  last_reporting_device = context.device_index;
+  return *device_fault;
+}
+
+void throw_if_set(Fault& fault, const char* call) {
+  const Fault found = std::exchange(fault, {});
+  if (found.index == 0) return;
+  throw std::out_of_range(text("a loss's `target` or a gather's `index` in ", call, " holds ", std::fixed,
+                               std::setprecision(0), found.index, ", but must be in [0, ", found.size,
+                               "). A label may also equal ignore_index. ",
                                "Check that the tokenizer and the model's vocabulary match."));
 }
 
 }  // namespace
 
-LabelFault* label_fault(const Context& context) {
-  if (context.device == Device::Cpu || is_dry_run(context)) return &cpu_fault;
-  static std::once_flag allocated;
-  std::call_once(allocated, [&] {
-    device_fault = static_cast<LabelFault*>(cuda::allocate_pinned(context.device_index, sizeof(LabelFault)));
-  });
-  last_reporting_device = context.device_index;
-  return device_fault;
+std::array<Result, 2> index_fault(const Context& context, int64_t rows) {
+  Fault& fault = fault_of(context);
+  const auto from_every_row = [rows](float& word) {
+    return Result(Matrix{&word, DType::Float32, rows, 1, 0, 1}, Store::IfNonZero);
+  };
+  return {from_every_row(fault.index), from_every_row(fault.size)};
 }
 
 void throw_device_fault() {
-  LabelFault* fault = device_fault;
-  if (fault == nullptr || *static_cast<volatile float*>(&fault->label) == 0) return;
+  Fault* fault = device_fault;
+  if (fault == nullptr || *static_cast<volatile float*>(&fault->index) == 0) return;
   // The kernel may still be finding bad labels, which would raise the same fault again later.
   cuda::synchronize(last_reporting_device);
-  throw_if_set(*fault, "an earlier loss call, whose result is NaN,");
+  throw_if_set(*fault, "an earlier call, whose result is NaN,");
 }
 
-void throw_cpu_fault() { throw_if_set(cpu_fault, "the loss"); }
+void throw_cpu_fault() { throw_if_set(cpu_fault, "this call"); }
 
 }  // namespace detail
 }  // namespace stretto

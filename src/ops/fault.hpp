@@ -1,18 +1,15 @@
 // Faults that only a kernel can see. It writes them to host memory, where the next call finds them.
 #pragma once
 
-#include "stretto/context.hpp"
+#include <array>
+
+#include "stretto/run.hpp"
 
 namespace stretto::detail {
 
-/// A bad label is never zero, so it is its own flag.
-struct LabelFault {
-  float label;
-  float vocabulary;
-};
-
-/// Where kernels of this context report. On a GPU, all devices and threads share one in pinned memory.
-LabelFault* label_fault(const Context& context);
+/// Where a program's two per-row results report a label or index that is out of range: the index, which
+/// is then never zero, and the size of the range. On a GPU all devices and threads share one place.
+std::array<Result, 2> index_fault(const Context& context, int64_t rows);
 
 /// Throws and clears what a GPU has reported so far, if anything. Costs one read of host memory otherwise.
 void throw_device_fault();

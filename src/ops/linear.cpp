@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/engine.hpp"
+#include "ops/fault.hpp"
 #include "program/program_state.hpp"
 #include "stretto/linear.hpp"
 #include "support/arithmetic.hpp"
@@ -102,13 +103,15 @@ void linear_forward(const Context& context, const Linear& linear, const std::vec
   if (linear.w_out) hidden = engine.allocate(linear.x.dtype, linear.x.rows, linear.weights.at(0).rows);
   const std::vector<Matrix> targets = linear.w_out ? std::vector<Matrix>{hidden} : results;
 
-  if (any_present(saved_accumulators)) {
-    engine.run(with_accumulators_as_results(linear.epilogue), inner, linear.operands,
-               joined<Result>(targets, saved_accumulators));
-  } else if (graph.size() == 1 && targets.size() == 1) {
+  if (graph.size() == 1 && targets.size() == 1 && !any_present(saved_accumulators)) {
     engine.matmul(inner, targets[0]);
   } else {
-    engine.run(linear.epilogue, inner, linear.operands, joined<Result>(targets));
+    const std::array<Result, 2> fault = graph.picks.empty()
+                                            ? std::array<Result, 2>{std::nullopt, std::nullopt}
+                                            : index_fault(context, linear.x.rows);
+    engine.run(forward_program(linear.epilogue), inner, linear.operands,
+               joined<Result>(targets, saved_accumulators, fault));
+    throw_cpu_fault();
   }
   if (linear.w_out) engine.matmul(hidden, *linear.w_out, results.at(0));
 }

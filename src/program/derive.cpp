@@ -10,6 +10,25 @@
 namespace stretto::detail {
 namespace {
 
+Program trace_forward(const Graph& epilogue) {
+  const Trace trace(epilogue.name);
+  Graph& graph = Trace::graph() = epilogue;
+  for (int node = 0; node < epilogue.size(); ++node) {
+    if (epilogue[node].op == Op::Accumulator) graph.outputs.push_back({node, Extent::Tile});
+  }
+  Value bad_index = 0;
+  for (const Pick& pick : epilogue.picks) {
+    const Value index = Trace::value(pick.index);
+    const Value picked = Trace::value(pick.value);
+    // Such a pick is NaN. Testing that too puts this check in the same kernel as the pick.
+    bad_index = where(picked != picked && (index < 0 || index >= column_count()), index, bad_index);
+  }
+  for (const Value report : {bad_index, where(bad_index, column_count(), 0)}) {
+    graph.outputs.push_back({Trace::node(report), Extent::PerRow});
+  }
+  return ProgramState::intern(std::move(graph));
+}
+
 struct Backward {
   Graph graph;
   /// For each result of the epilogue: the node that computes it again and the one that reads it.
@@ -68,7 +87,9 @@ Graph reading_results(const Backward& backward, const Flags& reusable) {
   const std::vector<int> moved = graph.append(source, [&](int number) -> std::optional<int> {
     for (int i = 0; i < count_of(reusable); ++i) {
       const auto [recomputed, saved] = backward.recomputed_and_saved[i];
-      if (reusable[i] && number == recomputed) return operands[source[saved].index];
+      // A rounded maximum would equal none of the values that it was taken from.
+      if (reusable[i] && number == recomputed && source[number].op != Op::Reduce)
+        return operands[source[saved].index];
     }
     if (source[number].op == Op::Accumulator) return graph.add_accumulator();
     return source[number].op == Op::Operand ? std::optional(operands[source[number].index]) : std::nullopt;
@@ -107,18 +128,12 @@ Derivation make_derivation(const Graph& epilogue, const Training& training) {
 
 }  // namespace
 
-const Program& with_accumulators_as_results(const Program& epilogue) {
+const Program& forward_program(const Program& epilogue) {
   static Memo<Program> extended;
   const ProgramState& state = ProgramState::of(epilogue);
   std::string key;
   add_to_key(key, &state);
-  return extended.get(key, [&] {
-    Graph graph = state.graph();
-    for (int node = 0; node < graph.size(); ++node) {
-      if (graph[node].op == Op::Accumulator) graph.outputs.push_back({node, Extent::Tile});
-    }
-    return ProgramState::intern(std::move(graph));
-  });
+  return extended.get(key, [&] { return trace_forward(state.graph()); });
 }
 
 const Derivation& derive(const Program& epilogue, const Training& training) {

@@ -32,8 +32,9 @@ struct Derivation {
   Flags saved_results;
 };
 
-/// The epilogue, with each accumulator as a further result.
-const Program& with_accumulators_as_results(const Program& epilogue);
+/// The epilogue with further results: each accumulator, and for each row a bad index of `pick` and the
+/// number of columns, or else zeros.
+const Program& forward_program(const Program& epilogue);
 
 const Derivation& derive(const Program& epilogue, const Training& training);
 

@@ -16,12 +16,15 @@ namespace stretto::detail {
 constexpr int kMaxArguments = 4;
 constexpr int kMaxNodes = 2048;
 
+/// Marks a maximum that only keeps exp in range, so that its last bit does not matter.
+constexpr int kOnlyAShift = 1;
+
 struct Node {
   Op op = Op::Zero;
   Extent extent = Extent::Number;  // Given for operands and worked out for the rest.
   int arity = 0;
   std::array<int, kMaxArguments> argument = {};
-  int index = 0;  // Which accumulator, operand or custom operation.
+  int index = 0;  // Which accumulator, operand or custom operation. For a reduction, kOnlyAShift or 0.
   float constant = 0;
   Combine combine = Combine::Sum;
   Over over = Over::Row;
@@ -40,6 +43,12 @@ struct Node {
 struct Output {
   int node;
   Extent extent;
+};
+
+/// A use of `pick`, whose index only a kernel can check.
+struct Pick {
+  int index;
+  int value;
 };
 
 class Graph {
@@ -74,6 +83,7 @@ class Graph {
   std::vector<Node> nodes;
   std::vector<Output> outputs;
   std::vector<CustomOp> customs;
+  std::vector<Pick> picks;
   int head_size = 0;  // Zero without rotate-half or head reductions.
 
  private:

@@ -56,14 +56,14 @@ enum class Op : unsigned char {
 };
 
 struct ElementwiseOp {
-  Op op;
   std::string_view name;
   int arity;
+  Op op;
 };
 
 /// Indexed by Op.
 inline constexpr ElementwiseOp kElementwiseOps[] = {
-#define STRETTO_ENTRY(op, name, arity) {Op::op, #name, arity},
+#define STRETTO_ENTRY(op, name, arity) {#name, arity, Op::op},
     STRETTO_ELEMENTWISE_OPS(STRETTO_ENTRY)
 #undef STRETTO_ENTRY
 };

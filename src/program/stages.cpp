@@ -205,13 +205,13 @@ class Splitter {
   std::map<int, int> imported_;
 };
 
-bool compares_with_extreme(const Graph& graph) {
-  const auto is_extreme = [&](int node) {
-    return graph[node].op == Op::Reduce && graph[node].combine != Combine::Sum;
+bool uses_an_extreme(const Graph& graph) {
+  const auto is_extreme = [&](int number) {
+    const Node& node = graph[number];
+    return node.op == Op::Reduce && node.combine != Combine::Sum && node.index != kOnlyAShift;
   };
   return std::any_of(graph.nodes.begin(), graph.nodes.end(), [&](const Node& node) {
-    return node.op >= Op::Less && node.op <= Op::NotEqual &&
-           std::any_of(node.arguments().begin(), node.arguments().end(), is_extreme);
+    return std::any_of(node.arguments().begin(), node.arguments().end(), is_extreme);
   });
 }
 
@@ -240,7 +240,7 @@ Pipeline split(const Graph& graph, const std::vector<int>& result_numbers, Accum
     Pipeline other = Splitter(graph, result_numbers, has_gemm, /*gemm_reduces_rows=*/false).build();
     if (other.stages.size() <= pipeline.stages.size()) pipeline = std::move(other);
   }
-  for (Stage& stage : pipeline.stages) stage.bit_exact = compares_with_extreme(graph);
+  for (Stage& stage : pipeline.stages) stage.bit_exact = uses_an_extreme(graph);
   return pipeline;
 }
 

@@ -40,7 +40,7 @@ struct Stage {
   std::vector<Slot> operands;
   std::vector<Slot> results;
   std::vector<Partial> partials;
-  /// Values are compared with their own maximum or minimum, so every evaluation must round alike.
+  /// Values may meet their own maximum or minimum, as in `h - amin(h)`, so every evaluation must round alike.
   bool bit_exact = false;
 
   /// The reduction nodes, in the order in which kernels number them.

@@ -29,4 +29,7 @@ class Trace {
   Trace* outer_;
 };
 
+/// The maximum, without a gradient, for subtracting before exp.
+Value amax_as_shift(Value x, Axis axis = Axis::row());
+
 }  // namespace stretto::detail

@@ -17,9 +17,11 @@ using detail::Trace;
 
 namespace {
 
-Value reduce(Combine combine, Value x, Axis axis) {
+Value reduce(Combine combine, Value x, Axis axis, int mark = 0) {
   if (axis.over == Over::Head) Trace::graph().set_head_size(axis.head_size);
-  return Trace::add(Node::reduction(combine, axis.over, Trace::node(x)));
+  Node node = Node::reduction(combine, axis.over, Trace::node(x));
+  node.index = mark;
+  return Trace::add(node);
 }
 
 Value length_of(Axis axis) {
@@ -29,7 +31,7 @@ Value length_of(Axis axis) {
 
 /// What to subtract before exp. The result does not depend on it, so neither does the gradient.
 Value stabilising_shift(Value x, Axis axis) {
-  const Value largest = amax(detach(x), axis);
+  const Value largest = detail::amax_as_shift(x, axis);
   return where(abs(largest) == std::numeric_limits<double>::infinity(), 0, largest);
 }
 
@@ -138,6 +140,8 @@ Value mean(Value x, Axis axis) { return sum(x, axis) / length_of(axis); }
 Value amax(Value x, Axis axis) { return reduce(Combine::Max, x, axis); }
 Value amin(Value x, Axis axis) { return reduce(Combine::Min, x, axis); }
 
+Value detail::amax_as_shift(Value x, Axis axis) { return reduce(Combine::Max, detach(x), axis, kOnlyAShift); }
+
 Value logsumexp(Value x, Axis axis) {
   const Value shift = stabilising_shift(x, axis);
   return log(sum(exp(x - shift), axis)) + shift;
@@ -157,8 +161,10 @@ Value rms_norm(Value x, Value eps, Axis axis) { return x * rsqrt(mean(x * x, axi
 Value layer_norm(Value x, Value eps, Axis axis) { return rms_norm(x - mean(x, axis), eps, axis); }
 
 Value pick(Value x, Value index) {
-  return where(index >= 0 && index < column_count(), sum(where(column_index() == index, x, 0)),
-               std::numeric_limits<double>::quiet_NaN());
+  const Value picked = where(index >= 0 && index < column_count(), sum(where(column_index() == index, x, 0)),
+                             std::numeric_limits<double>::quiet_NaN());
+  Trace::graph().picks.push_back({Trace::node(index), Trace::node(picked)});
+  return picked;
 }
 
 Value rotate_half(Value x, int head_size) {

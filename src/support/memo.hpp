@@ -41,8 +41,8 @@ class Memo {
 template <class... Parts>
 void add_to_key(std::string& key, const Parts&... parts) {
   static_assert((std::is_scalar_v<Parts> && ...), "a struct may hold padding");
-  (key.append(reinterpret_cast<const char*>(&parts), sizeof(Parts)),
-   ...);  // NOLINT(bugprone-sizeof-expression)
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a pointer's own bytes are meant.
+  (key.append(reinterpret_cast<const char*>(&parts), sizeof(Parts)), ...);
 }
 
 }  // namespace stretto

@@ -101,7 +101,7 @@ def _check_broadcast(traits: int, trace: Trace) -> None:
     if traits & SQUEEZED and traits & UNSQUEEZED:
         raise unsupported(
             "A row's reduction has lost its last dimension, so it would broadcast along the wrong axis here.",
-            "Reduce with keepdim=True.",
+            "Reduce with keepdim=True, and give per-row operands a last dimension of 1.",
         )
     if traits & HEAD_WIDE and traits & FULL_WIDTH:
         raise unsupported(
@@ -127,9 +127,9 @@ def cast(value: Traced, dtype: torch.dtype) -> Any:
 
 def overwrite(target: Any, result: Traced) -> Any:
     """An in-place operation: every name for `target` now means `result`."""
-    if not isinstance(target, Traced) or target.is_aliased:
+    if not isinstance(target, Traced) or target.is_aliased or target.trace.is_in_no_grad():
         raise unsupported(
-            "An epilogue cannot change an operand, or a value that has a view, in place.",
+            "An epilogue cannot work in place on an operand, on a value with a view, or under no_grad.",
             "Write `a = a + b`.",
         )
     target.number, target.traits, target.ndim = result.number, result.traits, result.ndim

@@ -11,7 +11,7 @@ from stretto._arguments import autocast_dtype
 from stretto._tracing.errors import unsupported
 from stretto._tracing.fingerprint import fingerprint
 from stretto._tracing.proxy import Proxy
-from stretto._tracing.trace import COLUMNS, HEAD_WIDE, ROWS, TILE, Trace, Traced
+from stretto._tracing.trace import COLUMNS, HEAD_WIDE, NATIVE_DTYPES, ROWS, TILE, Trace, Traced
 
 
 class Result(NamedTuple):
@@ -19,6 +19,7 @@ class Result(NamedTuple):
     matrix_shape: tuple[int, int]
     dtype: torch.dtype
     is_tile: bool
+    is_rounded: bool = False  # To fewer bits than eager PyTorch would keep.
 
 
 class TracedEpilogue(NamedTuple):
@@ -48,7 +49,9 @@ def _describe(value: Any, trace: Trace, rows: int) -> Result:
     is_tile = traits & (ROWS | COLUMNS) == ROWS | COLUMNS
     matrix_shape = (rows if traits & ROWS else 1, trace.columns if traits & COLUMNS else 1)
     dtype = value.dtype if is_tile or value.dtype == torch.bool else torch.float32
-    return Result(value.shape, matrix_shape, dtype, is_tile)
+    if dtype not in NATIVE_DTYPES:
+        raise unsupported(f"An epilogue cannot return {dtype}.", "Cast the result to a floating dtype.")
+    return Result(tuple(value.shape), matrix_shape, dtype, is_tile)
 
 
 def _trace(
@@ -83,6 +86,7 @@ def _key(
         x.dtype,
         x.device,
         autocast_dtype(x) or 0,
+        torch.is_grad_enabled(),
         len(weights),
         weights[0].shape,
     ]

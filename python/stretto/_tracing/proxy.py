@@ -63,6 +63,9 @@ class Proxy(Traced):
     def where(self, condition: Any, other: Any) -> Any:
         return where(condition, self, other)
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
     def dim(self) -> int:
         return self.ndim
 

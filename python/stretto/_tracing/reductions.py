@@ -89,10 +89,10 @@ def unsqueeze(value: Traced, dim: int) -> Any:
     return value.alias(traits, value.ndim + 1, value.dtype)
 
 
-def squeeze(value: Traced, dim: int) -> Any:
-    if dim not in (-1, value.ndim - 1) or value.traits & SQUEEZED or value.shape[-1] != 1:
+def squeeze(value: Traced, dim: int | None = None) -> Any:
+    if dim not in (-1, value.ndim - 1) or value.traits & SQUEEZED or tuple(value.shape[-1:]) != (1,):
         raise unsupported(
-            "An epilogue can only squeeze a last dimension of 1.", "Reshape before or after the call."
+            "An epilogue can only squeeze(-1) a last dimension of 1.", "Reshape before or after the call."
         )
     return reduce("sum", 0, value, -1, keepdim=False)
 
@@ -106,7 +106,7 @@ def gather(value: Any, dim: int, index: Any) -> Any:
         not isinstance(value, Traced)
         or axes_of(value, _from_the_end(value, dim)) != ["row"]
         or index.traits & whole_rows != whole_rows
-        or index.shape != (*value.shape[:-1], 1)
+        or tuple(index.shape) != (*value.shape[:-1], 1)
     ):
         raise unsupported(
             "An epilogue can gather only one column of each row of a full-width value.",

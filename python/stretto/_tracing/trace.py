@@ -25,23 +25,22 @@ FULL_WIDTH = 64
 TILE = ROWS | COLUMNS | ALL_ROWS | UNSQUEEZED | FULL_WIDTH
 
 _EXTENTS = ("number", "per_row", "per_column", "tile")
-_NATIVE = (*FLOATING, torch.bool, torch.int32, torch.int64)
+NATIVE_DTYPES = (*FLOATING, torch.bool, torch.int32, torch.int64)
 
 
 class Traced:
     """A value of the program. proxy.py adds the methods and operators of a tensor."""
 
-    def __init__(self, trace: Trace, line: str, traits: int, ndim: int, dtype: torch.dtype) -> None:
+    def __init__(self, trace: Trace, number: int, traits: int, ndim: int, dtype: torch.dtype) -> None:
         self.trace = trace
-        self.number = len(trace.lines)
+        self.number = number
         self.traits = traits
         self.ndim = ndim
         self.dtype = dtype
         self.is_aliased = False
-        trace.lines.append(line)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> torch.Size:
         trace, traits = self.trace, self.traits
         if traits & ROWS and not traits & ALL_ROWS:
             raise unsupported(
@@ -51,13 +50,11 @@ class Traced:
         sizes = trace.lead if traits & ROWS else ()
         if not traits & SQUEEZED and self.ndim > 0:
             sizes += (trace.head_size if traits & HEAD_WIDE else trace.columns if traits & COLUMNS else 1,)
-        return ((1,) * self.ndim + sizes)[len(sizes) :]
+        return torch.Size(((1,) * self.ndim + sizes)[len(sizes) :])
 
     def alias(self, traits: int, ndim: int, dtype: torch.dtype) -> Any:
         """The same value under another shape or dtype."""
-        other = type(self)(self.trace, "", traits, ndim, dtype)
-        self.trace.lines.pop()
-        other.number = self.number
+        other = self.trace.wrap(self.number, traits, ndim, dtype)
         self.is_aliased = other.is_aliased = True
         return other
 
@@ -71,6 +68,7 @@ class Trace:
         self.lead = tuple(x.shape[:-1])
         self.columns = columns
         self.head_size = 0
+        self.had_gradients = torch.is_grad_enabled()
         self.promotes_to_fp32 = not x.is_cpu and autocast_dtype(x) is not None
         self.lines: list[str] = []
         self.flags = ""  # A letter for each operand; see read_operands in python/binding/operations.cpp.
@@ -80,14 +78,34 @@ class Trace:
         self.captured: list[tuple[Tensor, Traced]] = []
 
     def add(self, line: str, traits: int, ndim: int, dtype: torch.dtype) -> Any:
-        return self.value_type(self, line, traits, ndim, dtype)
+        return self.wrap(self._append(line), traits, ndim, dtype)
+
+    def wrap(self, number: int, traits: int, ndim: int, dtype: torch.dtype) -> Any:
+        if self.is_in_no_grad():
+            number = self._append(f"detach {number}")
+        return self.value_type(self, number, traits, ndim, dtype)
+
+    def is_in_no_grad(self) -> bool:
+        """Whether the epilogue itself has turned gradients off."""
+        if not self.had_gradients or torch.is_grad_enabled():
+            return False
+        # Of the ways to turn them off, only an autograd.Function also turns off forward-mode ones.
+        if not torch.compiler.is_compiling() and not torch._C._is_fwd_grad_enabled():
+            raise unsupported(
+                "An epilogue cannot use an autograd.Function, because its backward pass would be lost.",
+                "Write `x + (f(x) - x).detach()` for a straight-through gradient, or use stretto.fn.custom.",
+            )
+        return True
+
+    def _append(self, line: str) -> int:
+        self.lines.append(line)
+        return len(self.lines) - 1
 
     def add_number(self, value: float) -> int:
         self.flags += "n"
         self.operands.append(None)
         self.numbers.append(float(value))
-        self.lines.append("number")
-        return len(self.lines) - 1
+        return self._append("number")
 
     def value_of(self, tensor: Tensor) -> Any:
         """A tensor that the epilogue captured or made."""
@@ -103,7 +121,8 @@ class Trace:
         bound, traits, repeats = self._classify(self._converted(tensor, name), name)
         self.flags += "r" if repeats else "t"
         self.operands.append(bound)
-        value = self.add(_EXTENTS[traits & (ROWS | COLUMNS)], traits, tensor.dim(), tensor.dtype)
+        number = self._append(_EXTENTS[traits & (ROWS | COLUMNS)])
+        value = self.value_type(self, number, traits, tensor.dim(), tensor.dtype)
         value.is_aliased = True  # By the caller's tensor, which must not change.
         return value
 
@@ -123,7 +142,7 @@ class Trace:
             # PyTorch takes such a tensor as a number, whatever its device and precision.
             tensor = tensor.to(self.x.device, torch.float32)
         check_tensor(name, tensor, self.x)
-        if tensor.dtype in _NATIVE:
+        if tensor.dtype in NATIVE_DTYPES:
             return tensor
         if tensor.dtype in (torch.uint8, torch.int8, torch.int16):
             return tensor.to(torch.int32)

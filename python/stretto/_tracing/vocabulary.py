@@ -51,8 +51,15 @@ def _activation(name: str) -> Function:
 
 def _reduction(name: str, rule: int) -> Function:
     def apply(
-        input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+        input: Any,
+        dim: Dims = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        axis: Dims = None,
+        keepdims: bool = False,
     ) -> Any:
+        dim, keepdim = axis if dim is None else dim, keepdim or keepdims
         return reductions.reduce(name, rule, input if dtype is None else cast(input, dtype), dim, keepdim)
 
     return apply
@@ -116,7 +123,7 @@ def power(input: Any, exponent: Any) -> Any:
     if (
         isinstance(exponent, int | float)
         and exponent in _CHEAP_POWERS
-        and exponent not in trace.number_operands
+        and not any(exponent is each for each in trace.number_operands)
     ):
         exponent = trace.add(f"constant {exponent + 0}", 0, 0, input.dtype)
     return record("pow", (input, exponent), AUTOCAST_FP32)
@@ -177,11 +184,30 @@ def layer_norm(
     return _normalise("layer_norm", AUTOCAST_FP32, input, normalized_shape, weight, bias, eps)
 
 
-def to(input: Any, dtype: Any) -> Any:
-    wanted = dtype if isinstance(dtype, torch.dtype) else getattr(dtype, "dtype", None)
-    if wanted is None:
-        raise unsupported("An epilogue cannot move a value to another device.", "Pass only a dtype to `to`.")
-    return cast(input, wanted) if not isinstance(input, torch.Tensor) else input.to(wanted)
+def to(input: Any, *targets: Any, device: Any = None, dtype: torch.dtype | None = None) -> Any:
+    for target in targets:
+        if isinstance(target, str | torch.device):
+            device = target
+        else:
+            dtype = target if isinstance(target, torch.dtype) else target.dtype
+    if device is not None and torch.device(device).type != input.device.type:
+        raise unsupported(
+            "An epilogue cannot move a value to another device.", "Move the call's result instead."
+        )
+    if isinstance(input, torch.Tensor):
+        return input.to(dtype)
+    return input if dtype is None else cast(input, dtype)
+
+
+def masked_fill(input: Any, mask: Any, value: Any) -> Any:
+    if not input.dtype.is_floating_point:
+        raise unsupported(f"An epilogue cannot fill a {input.dtype} value.", "Use torch.where.")
+    return record("where", (mask, value, input), dtype=input.dtype)
+
+
+def take_along_dim(input: Any, indices: Any, dim: int) -> Any:
+    index = input.trace.value_of(indices) if isinstance(indices, torch.Tensor) else indices
+    return reductions.gather(input, dim, where(index < 0, index + input.shape[-1], index))
 
 
 def detach(input: Any) -> Any:
@@ -191,9 +217,11 @@ def detach(input: Any) -> Any:
 
 
 def _constant_like(value: int) -> Function:
-    return lambda input: record(
-        "where", (record("lt", (input, input), BOOL), input, value), dtype=input.dtype
-    )
+    def apply(input: Any, *, dtype: torch.dtype | None = None) -> Any:
+        never = record("lt", (input, input), BOOL)
+        return record("where", (never, value, value), dtype=dtype or input.dtype)
+
+    return apply
 
 
 FUNCTIONS: dict[str, Function] = {
@@ -219,7 +247,7 @@ FUNCTIONS: dict[str, Function] = {
     "bitwise_xor": _logical("ne"),
     "bitwise_not": _logical("logical_not"),
     "where": where,
-    "masked_fill": lambda input, mask, value: record("where", (mask, value, input), dtype=input.dtype),
+    "masked_fill": masked_fill,
     "zeros_like": _constant_like(0),
     "ones_like": _constant_like(1),
     "clamp": clamp,
@@ -238,7 +266,7 @@ FUNCTIONS: dict[str, Function] = {
     "rms_norm": rms_norm,
     "layer_norm": layer_norm,
     "gather": reductions.gather,
-    "take_along_dim": lambda input, indices, dim: reductions.gather(input, dim, indices),
+    "take_along_dim": take_along_dim,
     "unsqueeze": reductions.unsqueeze,
     "squeeze": reductions.squeeze,
     "to": to,

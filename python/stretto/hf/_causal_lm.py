@@ -11,14 +11,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from stretto._arguments import autocast_dtype
 from stretto._loss import linear_cross_entropy
 from stretto.hf._lazy_logits import lazy_logits
-from stretto.hf._obstacles import global_obstacle, module_obstacle
+from stretto.hf._obstacles import class_obstacle, global_obstacle, module_obstacle
 from stretto.hf._state import patch_of
 
 
 def loss_obstacle(model: Any) -> str | None:
     if model.loss_function is not ForCausalLMLoss:
         return "the model has its own loss_function"
-    return global_obstacle() or module_obstacle("lm_head", model.lm_head, nn.Linear)
+    return global_obstacle() or class_obstacle(model) or module_obstacle("lm_head", model.lm_head, nn.Linear)
 
 
 def rehearse(model: Any, tokens: int, get: Any) -> Tensor:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from stretto._norm import rms_norm
-from stretto.hf._obstacles import parameter_obstacle
+from stretto.hf._obstacles import class_obstacle, parameter_obstacle
 from stretto.hf._state import patch_of
 
 
 def obstacle(norm: Any) -> str | None:
-    return parameter_obstacle("weight", norm.weight)
+    return class_obstacle(norm) or parameter_obstacle("weight", norm.weight)
 
 
 def rehearse(norm: Any, tokens: int, get: Any) -> Tensor:

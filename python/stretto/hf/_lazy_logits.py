@@ -1,34 +1,21 @@
 """Logits that are computed only if someone reads them. To autograd they are the result of a linear layer."""
 
-import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 
-_unread: "weakref.WeakSet[_Source]" = weakref.WeakSet()
 
-
-@functools.cache
-def _watch_optimizers() -> None:
-    """A fused optimizer changes a weight without advancing its version, so steps are watched as well."""
-
-    def mark_stale(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if _unread:
-            stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-            for source in list(_unread):
-                source.is_stale |= any(id(each) in stepped for each in source.parameters)
-
-    register_optimizer_step_post_hook(mark_stale)
-
-
-def _fingerprint(tensor: Tensor) -> tuple[int, int]:
+def _identity(tensor: Tensor) -> tuple[int, int]:
     return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()
+
+
+def _sample(parameter: Tensor) -> Tensor:
+    """A value for each label. Fused optimizers and `.data` change a weight without advancing its version."""
+    return parameter.detach() if parameter.dim() == 1 else parameter.detach()[:, :1]
 
 
 class _Source:
@@ -37,15 +24,17 @@ class _Source:
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.hidden = hidden.detach()
         self.parameters = [weight] if bias is None else [weight, bias]
-        self.fingerprints = [_fingerprint(each) for each in (self.hidden, *self.parameters)]
-        self.is_stale = False
-        _watch_optimizers()
-        _unread.add(self)
+        self.identities = [_identity(each) for each in (self.hidden, *self.parameters)]
+        self.samples = [_sample(each).clone() for each in self.parameters]
+
+    def _is_fresh(self) -> bool:
+        return self.identities == [_identity(each) for each in (self.hidden, *self.parameters)] and all(
+            torch.allclose(_sample(each), sample, rtol=0, atol=0, equal_nan=True)
+            for each, sample in zip(self.parameters, self.samples, strict=True)
+        )
 
     def compute(self) -> Tensor:
-        if self.is_stale or self.fingerprints != [
-            _fingerprint(each) for each in (self.hidden, *self.parameters)
-        ]:
+        if not self._is_fresh():
             raise RuntimeError(
                 "output.logits was first read after the head's weights had been stepped, moved or "
                 "resharded, so it would be wrong. Read it before that, or use "
@@ -78,7 +67,7 @@ class LazyLogits(Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,
-        function: Callable[..., Any],
+        function: Any,
         types: Any,
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
@@ -92,27 +81,38 @@ class LazyLogits(Tensor):
             and kwargs.get("device", args[0].device) == args[0].device
         ):
             return LazyLogits(args[0]._source, torch.float32)
+        if torch.Tag.inplace_view in function.tags and function is not torch.ops.aten.detach_.default:
+            raise RuntimeError(
+                f"{function} cannot change the shape of output.logits in place. Use the form without `_`."
+            )
         args, kwargs = tree_map_only(LazyLogits, LazyLogits._read, (args, kwargs))
         return function(*args, **kwargs)
 
-    # These go around the dispatcher.
-    def data_ptr(self) -> int:
-        return self._read().data_ptr()
-
-    def tolist(self) -> Any:
-        return self._read().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._read().numpy(force=force)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._read())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._read().__reduce_ex__(protocol)
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        return self._read().__cuda_array_interface__
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self._read().clone()
+
+
+def _on_the_values(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self._read(), name)(*args, **kwargs)
+
+
+# These go around the dispatcher, straight to memory that the wrapper does not have.
+for _name in (
+    "data_ptr",
+    "tolist",
+    "numpy",
+    "untyped_storage",
+    "storage",
+    "share_memory_",
+    "__dlpack__",
+    "__repr__",
+    "__reduce_ex__",
+):
+    setattr(LazyLogits, _name, _on_the_values(_name))
 
 
 class _Head(torch.autograd.Function):
@@ -132,6 +132,8 @@ class _Head(torch.autograd.Function):
         )
 
 
-@torch.compiler.disable
+@torch.compiler.disable(
+    reason='Lazy logits end the graph. For fullgraph=True use stretto.patch(model, logits="eager").'
+)
 def lazy_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     return _Head.apply(hidden, weight, bias)

@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from stretto._arguments import needs_gradient
 from stretto._layer import AttentionInputs, after_attention, before_attention
-from stretto.hf._obstacles import global_obstacle, module_obstacle
+from stretto.hf._obstacles import class_obstacle, global_obstacle, is_replaced, module_obstacle
 from stretto.hf._state import patch_of
 
 LAYER = llama.LlamaDecoderLayer
@@ -24,6 +24,12 @@ def layer_obstacle(layer: Any) -> str | None:
     attention, mlp = layer.self_attn, layer.mlp
     return (
         global_obstacle()
+        or class_obstacle(layer)
+        or (
+            "apply_rotary_pos_emb is not the stock one"
+            if is_replaced(llama, "apply_rotary_pos_emb")
+            else None
+        )
         or module_obstacle("self_attn", attention, llama.LlamaAttention)
         or module_obstacle("mlp", mlp, llama.LlamaMLP)
         or module_obstacle("input_layernorm", layer.input_layernorm, llama.LlamaRMSNorm)

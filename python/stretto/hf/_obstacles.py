@@ -6,6 +6,7 @@ These checks run on every call, because adapters and hooks may be added after pa
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
@@ -15,6 +16,22 @@ from stretto._arguments import FLOATING
 def has_own_forward(module: nn.Module) -> bool:
     forward = module.__dict__.get("forward")
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
+@torch.compiler.assume_constant_result
+def is_replaced(owner: Any, name: str) -> bool:
+    """Whether someone has patched a function of a class or module for the whole process, as Liger does."""
+    function = getattr(owner, name)
+    home = function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
+    return not home.startswith(("transformers.", "torch.", "kernels."))
+
+
+def class_obstacle(module: nn.Module) -> str | None:
+    return (
+        f"{type(module).__name__}.forward is not the stock one"
+        if is_replaced(type(module), "forward")
+        else None
+    )
 
 
 def _is_users(hook: Callable[..., Any]) -> bool:
@@ -56,7 +73,7 @@ def module_obstacle(name: str, module: nn.Module, *stock_types: type) -> str | N
         return (
             f"{name} is a {type(module).__module__}.{type(module).__name__}, not a {stock_types[0].__name__}"
         )
-    if has_own_forward(module):
+    if has_own_forward(module) or is_replaced(type(module), "forward"):
         return f"{name} has a replaced forward"
     if _has_hooks(module):
         return f"{name} has a hook"

@@ -67,6 +67,19 @@ def _permanent_obstacle(module: nn.Module, target: Target, lazy_logits: bool) ->
     return None
 
 
+def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
+    """nn.DataParallel copies a module's attributes, which would leave our methods bound to the original."""
+    replica = type(self)._replicate_for_data_parallel(self)
+    for name in ("forward", _REPLICATE):
+        method = replica.__dict__.get(name)
+        if isinstance(method, types.MethodType) and method.__self__ is self:
+            replica.__dict__[name] = types.MethodType(method.__func__, replica)
+    return replica
+
+
+_REPLICATE = _replicate_for_data_parallel.__name__
+
+
 def patch_model(model: nn.Module, *, lazy_logits: bool) -> None:
     found = targets_in(model)
     if not found:
@@ -82,6 +95,7 @@ def patch_model(model: nn.Module, *, lazy_logits: bool) -> None:
         setattr(module, ATTRIBUTE, Patch(obstacle))
         if obstacle is None:
             module.forward = types.MethodType(target.forward, module)
+            setattr(module, _REPLICATE, types.MethodType(_replicate_for_data_parallel, module))
 
 
 def unpatch_model(model: nn.Module) -> None:
@@ -92,5 +106,6 @@ def unpatch_model(model: nn.Module) -> None:
 def _restore(module: nn.Module, target: Target) -> None:
     # If someone has wrapped our forward since, it stays in their chain, and without its Patch it runs stock.
     module.__dict__.pop(ATTRIBUTE, None)
+    module.__dict__.pop(_REPLICATE, None)
     if getattr(module.__dict__.get("forward"), "__func__", None) is target.forward:
         del module.forward
