@@ -38,6 +38,7 @@ def _call(name: str, trains: bool = False) -> Callable[[], Any]:
 
 def _first_call_seconds(name: str, cache: str) -> float:
     os.environ["STRETTO_CACHE_DIR"] = cache
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC keeps a cache of its own.
     call = _call(name)
     torch.cuda.synchronize()
     start = time.perf_counter()

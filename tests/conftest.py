@@ -24,9 +24,9 @@ def device(request):
 def poisoned_memory(monkeypatch):
     """Every output and all scratch memory starts as NaN, so an element that no kernel wrote shows."""
 
-    def poisoned(shape, dtype, device):
+    def poisoned(shape, dtype, device, empty=_runtime.empty):
         value = float("nan") if dtype.is_floating_point else 255 if dtype == torch.uint8 else 1
-        return torch.full(shape, value, dtype=dtype, device=device)
+        return empty(shape, dtype, device).fill_(value)
 
     monkeypatch.setattr(_runtime, "empty", poisoned)
     torch.manual_seed(0)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from accuracy import DTYPES, compare, randn, weight
 
 import stretto
-from stretto import _runtime
 
 BF16 = torch.bfloat16
 
@@ -191,9 +190,7 @@ def test_a_bad_label_raises_at_the_next_call():
 
 
 @pytest.mark.gpu
-def test_memory_does_not_grow_with_tokens_times_vocabulary(monkeypatch):
-    monkeypatch.undo()
-    assert _runtime.empty.__module__ == _runtime.__name__
+def test_memory_does_not_grow_with_tokens_times_vocabulary():
     x, w, target, _ = problem("cuda", BF16, tokens=(65536,), width=64, vocabulary=32768)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

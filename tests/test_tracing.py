@@ -1,5 +1,6 @@
 """How an epilogue is traced: what it may capture, what it may not do, and what is kept for backward."""
 
+import itertools
 import math
 import types
 
@@ -12,8 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stretto
-from stretto import fn
-from stretto._tracing import epilogue as tracing
+from stretto import _linear, fn
 
 BF16 = torch.bfloat16
 SCALE = 2.0
@@ -99,8 +99,26 @@ def test_an_unchanged_epilogue_is_not_traced_again(xw, monkeypatch):
     call(same, same, 3)
     call(same, same[:, None], 3)
     call(same, same, 4)
-    monkeypatch.setattr(tracing, "_trace", None)
+    monkeypatch.setattr(_linear, "trace_epilogue", None)
     call(same, other, 3)
+
+
+def test_a_remembered_call_follows_autocast_grad_mode_strides_and_frozen_tensors():
+    def epilogue(z, tile):
+        return z.tanh() * tile
+
+    for autocast, grad, trained, transposed in 2 * list(
+        itertools.product([False, True], [False, True], range(3), [False, True])
+    ):
+        tensors = [torch.randn(3, 3, 8), torch.randn(8, 8) / 3, torch.randn(3, 3, 8)]
+        x, w, tile = [each.transpose(0, 1) if transposed else each for each in tensors]
+        leaf = (x, w, tile)[trained].requires_grad_()
+        with torch.autocast("cpu", enabled=autocast), torch.set_grad_enabled(grad):
+            found, wanted = stretto.linear(x, w, epilogue, tile), epilogue(x @ w.T, tile)
+        assert found.requires_grad == grad and found.dtype == wanted.dtype
+        if grad:
+            found, wanted = (torch.autograd.grad(each.sum(), leaf)[0] for each in (found, wanted))
+        assert (found - wanted).norm() < (2e-2 if autocast else 1e-5) * wanted.norm()
 
 
 def test_numbers_and_token_counts_compile_nothing():

@@ -1,28 +1,32 @@
 """`linear` and `mlp`: a GEMM with the user's function as its epilogue, and the derived backward pass."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stretto import _native, _runtime
-from stretto._arguments import (
-    FLOATING,
-    autocast_dtype,
-    check_input,
-    gemm_weight,
-    needs_gradient,
-    shape_only,
-    with_even_rows,
-)
-from stretto._runtime import Spec, Tensors
-from stretto._tracing.epilogue import Result, TracedEpilogue, trace_epilogue
+from stretto._arguments import FLOATING, autocast_dtype, check_input, gemm_weight, with_even_rows
+from stretto._linear_plan import Plan, make_plan, run_in_graph, run_plan
+from stretto._tracing.epilogue import Result, trace_epilogue
 from stretto._tracing.errors import unsupported
+from stretto._tracing.fingerprint import fingerprint
 
 Weights = Tensor | Sequence[Tensor]
-Call = tuple[list[float], str, str]  # The numbers, program and flags of `_runtime.run`.
 OutDType = torch.dtype | Sequence[torch.dtype | None] | None
+
+
+class _Known(NamedTuple):
+    """A call that has been checked, traced and planned before."""
+
+    plan: Plan
+    is_single: bool
+    numbers: list[None]
+    autocast_to: torch.dtype | None
+
+
+_known_calls: dict[Hashable, _Known] = {}
+_MOST_KNOWN_CALLS = 1024
 
 
 def linear(
@@ -42,18 +46,9 @@ def linear(
         out_dtype: one for all results or one for each. By default a full result has the dtype that eager
             PyTorch would give it, and a reduced one is fp32.
     """
-    x, weights = _gemm_operands(x, weight, "weight")
-    if epilogue is None:
-        if operands:
-            raise TypeError(
-                f"`linear` was given {len(operands)} operand(s), but no epilogue to pass them to."
-            )
-        epilogue = _products
-    _check_callable("epilogue", epilogue)
-    traced, bound = trace_epilogue(epilogue, x, weights, operands)
-    results = traced.results if out_dtype is None else _with_dtypes(traced.results, out_dtype)
-    outputs = _run(traced, results, x, weights, None, bound)
-    return outputs[0] if traced.is_single else tuple(outputs)
+    if epilogue is None and operands:
+        raise TypeError(f"`linear` was given {len(operands)} operand(s), but no epilogue to pass them to.")
+    return _call(x, weight, _products if epilogue is None else epilogue, None, operands, out_dtype)
 
 
 def mlp(x: Tensor, w_in: Weights, activation: Callable[..., Any], w_out: Tensor, *operands: Any) -> Tensor:
@@ -62,18 +57,95 @@ def mlp(x: Tensor, w_in: Weights, activation: Callable[..., Any], w_out: Tensor,
     The activation's backward pass is the epilogue of `dy @ w_out`, which also computes the activation
     again, so only the products of `w_in` are kept for it.
     """
-    x, weights = _gemm_operands(x, w_in, "w_in")
-    w_out = gemm_weight("w_out", w_out, x, x.dtype, weights[0].shape[0])
-    _check_callable("activation", activation)
-    traced, bound = trace_epilogue(activation, x, weights, operands)
-    if not traced.is_single or not traced.results[0].is_tile:
+    if w_out is None:
+        raise TypeError("`w_out` must be a tensor, but is None. Without one, use stretto.linear.")
+    return _call(x, w_in, activation, w_out, operands, None)
+
+
+def _call(
+    x: Tensor,
+    weight: Weights,
+    epilogue: Any,
+    w_out: Tensor | None,
+    operands: Sequence[Any],
+    out_dtype: OutDType,
+) -> Any:
+    if torch.compiler.is_compiling():
+        return _first_call(None, x, weight, epilogue, w_out, operands, out_dtype)
+
+    # The key holds all that checking, tracing and planning depend on. None stands for something unknown.
+    factors = [x, *weight, w_out] if isinstance(weight, tuple | list) else [x, weight, w_out]
+    parts = [
+        fingerprint(epilogue),
+        len(factors),
+        torch.is_grad_enabled(),
+        out_dtype is None or fingerprint(out_dtype),
+    ]
+    for each in (*factors, *operands):
+        if isinstance(each, Tensor):
+            parts.append((each.shape, each.dtype, each.device, each.requires_grad, each.is_contiguous()))
+        else:
+            parts.append(each is None or fingerprint(each))
+    key = None if None in parts or not isinstance(x, Tensor) else (autocast_dtype(x), *parts)
+    known = _known_calls.get(key)
+    if known is None:
+        return _first_call(key, x, weight, epilogue, w_out, operands, out_dtype)
+
+    if known.autocast_to is not None:
+        factors = [each if each is None else each.to(known.autocast_to) for each in factors]
+    outputs = run_plan(
+        known.plan, [*factors, *[each for each in operands if isinstance(each, Tensor)], *known.numbers]
+    )
+    return outputs[0] if known.is_single else tuple(outputs)
+
+
+def _first_call(
+    key: Hashable,
+    given: Tensor,
+    weight: Weights,
+    epilogue: Any,
+    w_out: Tensor | None,
+    operands: Sequence[Any],
+    out_dtype: OutDType,
+) -> Any:
+    x, weights = _gemm_operands(given, weight, "weight" if w_out is None else "w_in")
+    _check_callable("epilogue" if w_out is None else "activation", epilogue)
+    traced = trace_epilogue(epilogue, x, weights, operands)
+    results = traced.results if out_dtype is None else _with_dtypes(traced.results, out_dtype)
+    if w_out is not None:
+        w_out = gemm_weight("w_out", w_out, x, x.dtype, weights[0].shape[0])
+        results = [_after_second_gemm(results, traced.is_single, x, w_out)]
+
+    bound = [each if each is None else with_even_rows(each) for each in traced.operands]
+    inputs = [with_even_rows(x), *weights, w_out, *bound]
+    call = (traced.numbers, traced.program, traced.flags)
+    if torch.compiler.is_compiling():
+        outputs = run_in_graph(call, [tuple(result) for result in results], len(weights), *inputs)
+    else:
+        plan = make_plan(call, results, len(weights), inputs)
+        outputs = run_plan(plan, inputs)
+        # A call is remembered only if its own tensors can be passed on as they are, but for autocast.
+        numbers = [None] * len(traced.numbers)
+        passed = [each for each in operands if isinstance(each, Tensor)]
+        if (
+            key is not None
+            and with_even_rows(given) is given
+            and list(map(id, bound)) == list(map(id, passed + numbers))
+        ):
+            if len(_known_calls) >= _MOST_KNOWN_CALLS:
+                _known_calls.clear()
+            _known_calls[key] = _Known(plan, traced.is_single, numbers, autocast_dtype(x))
+    return outputs[0] if traced.is_single else tuple(outputs)
+
+
+def _after_second_gemm(results: list[Result], is_single: bool, x: Tensor, w_out: Tensor) -> Result:
+    if not is_single or not results[0].is_tile:
         raise unsupported(
-            f"`activation` must return one tensor of shape {[*x.shape[:-1], weights[0].shape[0]]}.",
+            f"`activation` must return one tensor of shape {[*x.shape[:-1], w_out.shape[1]]}.",
             "Use stretto.linear for anything else.",
         )
-    shape = (*traced.results[0].shape[:-1], w_out.shape[0])
-    result = Result(shape, (traced.results[0].matrix_shape[0], shape[-1]), x.dtype, is_tile=True)
-    return _run(traced, [result], x, weights, w_out, bound)[0]
+    width = w_out.shape[0]
+    return Result((*results[0].shape[:-1], width), (results[0].matrix_shape[0], width), x.dtype, is_tile=True)
 
 
 def _check_callable(name: str, function: object) -> None:
@@ -116,92 +188,3 @@ def _with_dtypes(results: list[Result], out_dtype: OutDType) -> list[Result]:
         else Result(result.shape, result.matrix_shape, dtype, result.is_tile, dtype != torch.float32)
         for result, dtype in zip(results, dtypes, strict=True)
     ]
-
-
-def _run(
-    traced: TracedEpilogue,
-    results: list[Result],
-    x: Tensor,
-    weights: list[Tensor],
-    w_out: Tensor | None,
-    operands: Tensors,
-) -> Sequence[Tensor]:
-    inputs = [
-        with_even_rows(x),
-        *weights,
-        w_out,
-        *[each if each is None else with_even_rows(each) for each in operands],
-    ]
-    call = (traced.numbers, traced.program, traced.flags)
-    if not needs_gradient(*inputs):
-        return _forward(call, results, inputs, [None] * len(weights))[: len(results)]
-    if torch.compiler.is_compiling():
-        return _apply_in_graph(call, [tuple(result) for result in results], len(weights), *inputs)
-    return _Linear.apply(call, results, len(weights), *inputs)
-
-
-def _forward(
-    call: Call, results: list[Result], inputs: Tensors, products: Sequence[Spec | None]
-) -> list[Any]:
-    return _runtime.run(
-        "linear", inputs, [*[(result.shape, result.dtype) for result in results], *products], *call
-    )
-
-
-@torch.compiler.allow_in_graph
-def _apply_in_graph(call: Call, results: list[tuple[Any, ...]], count: int, *inputs: Any) -> Sequence[Tensor]:
-    """Leaves the backward pass to the autograd engine. Dynamo's own tracing of it would give an unused
-    result a gradient of zeros instead of none, and zero times an infinite derivative is NaN."""
-    return _Linear.apply(call, [Result(*each) for each in results], count, *inputs)
-
-
-class _Linear(torch.autograd.Function):
-    """The inputs are x, the weights, w_out and the operands, with None for a number or no w_out."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, results: list[Result], count: int, *inputs: Any) -> tuple[Tensor, ...]:
-        x, w_out, operands = inputs[0], inputs[count + 1], inputs[count + 2 :]
-        wanted = ctx.needs_input_grad[3:]
-        is_mlp = w_out is not None
-        reusable = [
-            not is_mlp
-            and result.is_tile
-            and not result.is_rounded
-            and result.dtype in (x.dtype, torch.float32)
-            for result in results
-        ]
-        keep_operands, keep_products, keep_results = _native.saved_for_backward(
-            call[1], any(wanted[: count + 1]), wanted[count + 2 :], reusable, is_mlp, wanted[count + 1]
-        )
-
-        product = ((*x.shape[:-1], inputs[1].shape[0]), x.dtype)
-        written = _forward(call, results, list(inputs), [product if keep else None for keep in keep_products])
-        outputs, products = written[: len(results)], written[len(results) :]
-        ctx.save_for_backward(
-            x if any(wanted[1 : count + 1]) else shape_only(x),
-            *inputs[1 : count + 2],
-            *[operand if keep else None for operand, keep in zip(operands, keep_operands, strict=True)],
-            *products,
-            *[output if keep else None for output, keep in zip(outputs, keep_results, strict=True)],
-        )
-        ctx.shapes = [result.matrix_shape for result in results]
-        ctx.call = call
-        ctx.gradients = [_runtime.like(tensor, want) for tensor, want in zip(inputs, wanted, strict=True)]
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        _runtime.refuse_double_backward("linear")
-        if all(gradient is None for gradient in upstream):
-            return (None,) * (3 + len(ctx.gradients))
-        matrices = [
-            each if each is None else each.reshape(shape)
-            for each, shape in zip(upstream, ctx.shapes, strict=True)
-        ]
-        return (
-            None,
-            None,
-            None,
-            *_runtime.run("linear_backward", [*ctx.saved_tensors, *matrices], ctx.gradients, *ctx.call),
-        )

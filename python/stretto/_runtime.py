@@ -1,7 +1,9 @@
 """The one way from PyTorch into the native library: Python allocates the outputs and C++ fills them."""
 
 import contextlib
+import functools
 import importlib.util
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -38,9 +40,21 @@ def _add_pip_library_folders() -> None:
 _add_pip_library_folders()
 
 
+# What Inductor's generated code allocates with. It skips the dispatcher, but only knows the current device.
+_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | int) -> Tensor:
-    """Every output and all scratch memory comes from here."""
-    return torch.empty(shape, dtype=dtype, device=device)
+    """Every output and all scratch memory comes from here. A number for `device` is that of a GPU."""
+    if type(device) is not int or _empty_on_current_gpu is None or device != torch._C._cuda_getDevice():
+        return torch.empty(shape, dtype=dtype, device=device)
+    sizes = tuple(shape)
+    return _empty_on_current_gpu(sizes, _row_major_strides(sizes), dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def like(tensor: Tensor | None, wanted: bool = True) -> Spec | None:
@@ -52,8 +66,7 @@ def _scratch(size: int, device: int) -> Tensor:
     return empty((size,), torch.uint8, device)
 
 
-def _allocate(inputs: Sequence[Any], specs: Sequence[Spec | None]) -> list[Any]:
-    device = inputs[0].device
+def _allocate(specs: Sequence[Spec | None], device: torch.device | int) -> list[Any]:
     return [None if spec is None else empty(spec[0], spec[1], device) for spec in specs]
 
 
@@ -94,16 +107,20 @@ def _operator(
     program: str,
     flags: str,
 ) -> list[Tensor]:
-    outputs = _allocate(inputs, _unpack_specs(ranks, sizes, dtypes))
+    outputs = _allocate(_unpack_specs(ranks, sizes, dtypes), inputs[0].device)  # type: ignore[union-attr]
     fill(operation, inputs, outputs, numbers, program, flags)
     return [output for output in outputs if output is not None]
 
 
 @_operator.register_fake
 def _(
-    operation: str, inputs: Tensors, ranks: list[int], sizes: list[int], dtypes: list[int], *_: Any
+    operation: str, inputs: list[Any], ranks: list[int], sizes: list[int], dtypes: list[int], *_: Any
 ) -> list[Tensor]:
-    return [output for output in _allocate(inputs, _unpack_specs(ranks, sizes, dtypes)) if output is not None]
+    return [
+        output
+        for output in _allocate(_unpack_specs(ranks, sizes, dtypes), inputs[0].device)
+        if output is not None
+    ]
 
 
 def run(
@@ -115,9 +132,10 @@ def run(
     flags: str = "",
 ) -> list[Any]:
     """Runs an operation of python/binding/operations.cpp, and returns a tensor or None for each spec."""
-    if not torch.compiler.is_compiling() and not isinstance(inputs[0], _TRACING_TENSORS):
+    first = inputs[0]
+    if not torch.compiler.is_compiling() and not isinstance(first, _TRACING_TENSORS):
         # The dispatcher would cost more than all the rest of the call.
-        outputs = _allocate(inputs, specs)
+        outputs = _allocate(specs, first.get_device() if first.is_cuda else first.device)
         fill(operation, inputs, outputs, numbers, program, flags)
         return outputs
     ranks = [-1 if spec is None else len(spec[0]) for spec in specs]

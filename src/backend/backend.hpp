@@ -42,6 +42,13 @@ struct StageCall {
   std::vector<Bound> results = {};
 };
 
+struct Outcome {
+  /// Each has a row for each value that its reduction keeps, and a column for each block.
+  std::vector<Buffer> partials;
+  /// Why a stage with accumulators cannot run as one kernel. If set, nothing ran.
+  std::optional<std::string> obstacle = std::nullopt;
+};
+
 class Backend {
  public:
   explicit Backend(const Context& context) : context_(context) {}
@@ -52,12 +59,7 @@ class Backend {
   /// Row-major, with each row of a matrix aligned to 16 bytes.
   Buffer allocate(DType dtype, int64_t rows, int64_t columns);
 
-  /// Why a stage with accumulators cannot run as one kernel, if it cannot.
-  virtual std::optional<std::string> obstacle(const StageCall& call) = 0;
-
-  /// Returns the stage's partials. Each has a row for each value that its reduction keeps, and a column
-  /// for each block.
-  virtual std::vector<Buffer> run(const StageCall& call) = 0;
+  virtual Outcome run(const StageCall& call) = 0;
 
   /// Overwrites `out` with `a` times the transpose of `b`, or adds that to it. All are `is_blas_layout`,
   /// `out` is row-major and no size is zero. `a` and `b` share a dtype, and `out` has that or fp32.

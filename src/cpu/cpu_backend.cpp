@@ -75,9 +75,7 @@ class CpuBackend final : public detail::Backend {
  public:
   using Backend::Backend;
 
-  std::optional<std::string> obstacle(const StageCall& /*call*/) override { return std::nullopt; }
-
-  std::vector<Buffer> run(const StageCall& call) override {
+  detail::Outcome run(const StageCall& call) override {
     const detail::Graph& graph = call.stage.graph;
     const int64_t rows = live_count(call.rows, call.row_count);
     const int64_t columns = live_count(call.columns, call.column_count);
@@ -112,7 +110,7 @@ class CpuBackend final : public detail::Backend {
         }
       }
     }
-    return partials;
+    return {std::move(partials)};
   }
 
   void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) override {

@@ -49,16 +49,15 @@ class CudaBackend final : public detail::Backend {
     scope_.emplace(context.device_index);
   }
 
-  std::optional<std::string> obstacle(const StageCall& call) override {
-    if (architecture_ != kHopper) return text("the GPU is sm_", architecture_, ", not Hopper");
+  detail::Outcome run(const StageCall& call) override {
+    if (call.product == nullptr) return {run_map(call)};
+    if (architecture_ != kHopper) return {{}, text("the GPU is sm_", architecture_, ", not Hopper")};
     const DType dtype = call.product->terms[0].a.dtype;
-    if (!is_half(dtype)) return text("the operands are ", dtype);
-    if (auto found = layout_obstacle(call)) return found;
-    return gemm_plan(call).obstacle;
-  }
-
-  std::vector<Buffer> run(const StageCall& call) override {
-    return call.product != nullptr ? run_gemm(call) : run_map(call);
+    if (!is_half(dtype)) return {{}, text("the operands are ", dtype)};
+    if (auto obstacle = layout_obstacle(call)) return {{}, std::move(obstacle)};
+    const GemmPlan& plan = gemm_plan(call);
+    if (plan.obstacle) return {{}, plan.obstacle};
+    return {run_gemm(call, plan)};
   }
 
   void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) override {
@@ -142,8 +141,7 @@ class CudaBackend final : public detail::Backend {
     return partials;
   }
 
-  std::vector<Buffer> run_gemm(const StageCall& call) {
-    const GemmPlan& plan = gemm_plan(call);
+  std::vector<Buffer> run_gemm(const StageCall& call, const GemmPlan& plan) {
     const abi::GemmConfig& config = plan.config;
     const int64_t tile_columns = ceil_div(call.columns, config.tile_width / call.stage.graph.accumulators);
     std::vector<Buffer> partials =

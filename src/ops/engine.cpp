@@ -71,9 +71,12 @@ void Engine::run(const Program& program, const Product& product, const std::vect
     obstacle = "the result is empty";
   } else {
     std::vector<Buffer> copies;
-    const std::vector<Operand> fusable = with_whole_periods(program, shape, operands, copies);
+    const bool repeats = std::any_of(operands.begin(), operands.end(), std::mem_fn(&Operand::repeats));
+    const std::vector<Operand> lengthened =
+        repeats ? with_whole_periods(program, shape, operands, copies) : std::vector<Operand>();
     const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InRegisters);
-    obstacle = Execution(*backend_, pipeline, {shape, fusable, results, &product}).run();
+    obstacle =
+        Execution(*backend_, pipeline, {shape, repeats ? lengthened : operands, results, &product}).run();
     if (!obstacle) return;
   }
 

@@ -33,11 +33,8 @@ StageCall call_over(const Stage& stage, Shape shape, const int32_t* row_count) {
 
 std::optional<std::string> Execution::run() {
   for (const Stage& stage : pipeline_.stages) {
-    const StageCall call = bind(stage);
-    if (call.product != nullptr) {
-      if (std::optional<std::string> obstacle = backend_.obstacle(call)) return obstacle;
-    }
-    std::vector<Buffer> partials = backend_.run(call);
+    auto [partials, obstacle] = backend_.run(bind(stage));
+    if (obstacle) return obstacle;  // Only the first stage can have one.
     for (int i = 0; i < count_of(partials); ++i)
       temporaries_[stage.partials[i].temporary] = std::move(partials[i]);
   }

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <atomic>
+#include <cstring>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -16,9 +19,11 @@ class Memo {
   template <class Make>
   Entry& get(const std::string& key, const Make& make) {
     Slot& slot = find(key);
+    if (slot.is_made) return *slot.entry;
     const std::lock_guard lock(slot.mutex);
     if (!slot.entry)
       slot.entry.reset(new Entry(make()));  // NOLINT(modernize-make-unique): Entry may not move.
+    slot.is_made = true;
     return *slot.entry;
   }
 
@@ -26,6 +31,7 @@ class Memo {
   struct Slot {
     std::mutex mutex;
     std::unique_ptr<Entry> entry;
+    std::atomic<bool> is_made = false;
   };
 
   Slot& find(const std::string& key) {
@@ -41,8 +47,12 @@ class Memo {
 template <class... Parts>
 void add_to_key(std::string& key, const Parts&... parts) {
   static_assert((std::is_scalar_v<Parts> && ...), "a struct may hold padding");
-  // NOLINTNEXTLINE(bugprone-sizeof-expression): a pointer's own bytes are meant.
-  (key.append(reinterpret_cast<const char*>(&parts), sizeof(Parts)), ...);
+  // NOLINTBEGIN(bugprone-sizeof-expression): a pointer's own bytes are meant.
+  std::array<char, (sizeof(Parts) + ...)> bytes;
+  char* next = bytes.data();
+  ((std::memcpy(next, &parts, sizeof(Parts)), next += sizeof(Parts)), ...);
+  // NOLINTEND(bugprone-sizeof-expression)
+  key.append(bytes.data(), bytes.size());
 }
 
 }  // namespace stretto

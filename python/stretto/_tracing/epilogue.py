@@ -1,15 +1,13 @@
 """Calls a user's function on proxies, and describes the native call that it amounts to."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stretto._arguments import autocast_dtype
 from stretto._tracing.errors import unsupported
-from stretto._tracing.fingerprint import fingerprint
 from stretto._tracing.proxy import Proxy
 from stretto._tracing.trace import COLUMNS, HEAD_WIDE, NATIVE_DTYPES, ROWS, TILE, Trace, Traced
 
@@ -28,11 +26,7 @@ class TracedEpilogue(NamedTuple):
     numbers: list[float]
     results: list[Result]
     is_single: bool
-
-
-# Each with the position, among the call's operands, of what each of the program's is bound to.
-_traced_before: dict[Hashable, tuple[TracedEpilogue, list[int | None]]] = {}
-_MOST_REMEMBERED = 1024
+    operands: list[Tensor | None]  # The tensors that were passed, then those captured, and None for numbers.
 
 
 def _describe(value: Any, trace: Trace, rows: int) -> Result:
@@ -54,9 +48,9 @@ def _describe(value: Any, trace: Trace, rows: int) -> Result:
     return Result(tuple(value.shape), matrix_shape, dtype, is_tile)
 
 
-def _trace(
+def trace_epilogue(
     epilogue: Callable[..., Any], x: Tensor, weights: Sequence[Tensor], operands: Sequence[Any]
-) -> tuple[TracedEpilogue, Trace]:
+) -> TracedEpilogue:
     trace = Trace(Proxy, x, weights[0].shape[0])
     arguments = [trace.add("accumulator", TILE, x.dim(), x.dtype) for _ in weights]
     for position, operand in enumerate(operands):
@@ -73,49 +67,6 @@ def _trace(
     rows = math.prod(trace.lead)
     results = [_describe(value, trace, rows) for value in values]
     trace.lines.append("return " + " ".join([str(value.number) for value in values]))
-    return TracedEpilogue("\n".join(trace.lines), trace.flags, trace.numbers, results, is_single), trace
-
-
-def _key(
-    epilogue: Callable[..., Any], x: Tensor, weights: Sequence[Tensor], operands: Sequence[Any]
-) -> Hashable | None:
-    """Everything that a trace depends on, or None if that is not known."""
-    parts = [
-        fingerprint(epilogue),
-        x.shape,
-        x.dtype,
-        x.device,
-        autocast_dtype(x) or 0,
-        torch.is_grad_enabled(),
-        len(weights),
-        weights[0].shape,
-    ]
-    for each in operands:
-        parts.append(
-            (each.shape, each.dtype, each.device, each.requires_grad)
-            if isinstance(each, Tensor)
-            else fingerprint(each)
-        )
-    return None if None in parts else tuple(parts)
-
-
-def trace_epilogue(
-    epilogue: Callable[..., Any], x: Tensor, weights: Sequence[Tensor], operands: Sequence[Any]
-) -> tuple[TracedEpilogue, list[Tensor | None]]:
-    """The program, and the tensor for each of its operands that is not a number."""
-    key = None if torch.compiler.is_compiling() else _key(epilogue, x, weights, operands)
-    known = None if key is None else _traced_before.get(key)
-    if known is not None:
-        return known[0], [None if position is None else operands[position] for position in known[1]]
-
-    traced, trace = _trace(epilogue, x, weights, operands)
-    if key is not None and not trace.captured:
-        # The call's tensors are the program's first operands. One that had to be converted is not remembered.
-        positions = [position for position, each in enumerate(operands) if isinstance(each, Tensor)]
-        if all(
-            operands[position] is bound for position, bound in zip(positions, trace.operands, strict=False)
-        ):
-            if len(_traced_before) >= _MOST_REMEMBERED:
-                _traced_before.clear()
-            _traced_before[key] = traced, [*positions, *[None] * len(trace.numbers)]
-    return traced, trace.operands
+    return TracedEpilogue(
+        "\n".join(trace.lines), trace.flags, trace.numbers, results, is_single, trace.operands
+    )

@@ -1,0 +1,102 @@
+"""Everything about a call of `linear` or `mlp` that its tensors' values do not change, and running it.
+
+The inputs of a call are x, the weights, w_out and the operands, with None for a number or no w_out.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stretto import _native, _runtime
+from stretto._arguments import needs_gradient, shape_only
+from stretto._runtime import Spec, Tensors
+from stretto._tracing.epilogue import Result
+
+Call = tuple[list[float], str, str]  # The numbers, program and flags of `_runtime.run`.
+
+
+class Backward(NamedTuple):
+    # What to save: positions among the inputs followed by the outputs. Position -1 gives None.
+    saved: list[int]
+    needs_x: bool
+    upstream_shapes: list[tuple[int, int]]
+    gradients: list[Spec | None]
+
+
+class Plan(NamedTuple):
+    call: Call
+    results: int
+    outputs: list[Spec | None]  # The results, then each product if the backward pass reads it.
+    backward: Backward | None
+
+
+def make_plan(call: Call, results: Sequence[Result], count: int, inputs: Sequence[Any]) -> Plan:
+    """`count` is the number of weights."""
+    specs: list[Spec | None] = [(result.shape, result.dtype) for result in results]
+    if not needs_gradient(*inputs):
+        return Plan(call, len(results), specs + [None] * count, None)
+
+    x, first_operand = inputs[0], count + 2
+    wanted = [each is not None and each.requires_grad for each in inputs]
+    is_mlp = inputs[count + 1] is not None
+    reusable = [
+        not is_mlp and each.is_tile and not each.is_rounded and each.dtype in (x.dtype, torch.float32)
+        for each in results
+    ]
+    operands, products, kept_results = _native.saved_for_backward(
+        call[1], any(wanted[: count + 1]), wanted[first_operand:], reusable, is_mlp, wanted[count + 1]
+    )
+
+    def positions(first: int, flags: list[bool]) -> list[int]:
+        return [first + offset if flag else -1 for offset, flag in enumerate(flags)]
+
+    saved = [*range(first_operand), *positions(first_operand, operands)]
+    saved += positions(len(inputs) + len(results), products) + positions(len(inputs), kept_results)
+    gradients = [_runtime.like(tensor, want) for tensor, want in zip(inputs, wanted, strict=True)]
+    backward = Backward(saved, any(wanted[1 : count + 1]), [each.matrix_shape for each in results], gradients)
+    product = ((*x.shape[:-1], inputs[1].shape[0]), x.dtype)
+    return Plan(call, len(results), specs + [product if keep else None for keep in products], backward)
+
+
+def run_plan(plan: Plan, inputs: Tensors) -> Sequence[Tensor]:
+    if plan.backward is None:
+        return _runtime.run("linear", inputs, plan.outputs, *plan.call)[: plan.results]
+    return _Linear.apply(plan, *inputs)
+
+
+@torch.compiler.allow_in_graph
+def run_in_graph(call: Call, results: list[tuple[Any, ...]], count: int, *inputs: Any) -> Sequence[Tensor]:
+    """For torch.compile. It leaves the backward pass to the autograd engine, because Dynamo's own tracing
+    would give an unused result a gradient of zeros instead of none, and zero times infinity is NaN."""
+    return run_plan(make_plan(call, [Result(*each) for each in results], count, inputs), list(inputs))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, *inputs: Any) -> tuple[Tensor, ...]:
+        assert plan.backward is not None
+        outputs = _runtime.run("linear", list(inputs), plan.outputs, *plan.call)
+        at_hand = [*inputs, *outputs, None]
+        if not plan.backward.needs_x:
+            at_hand[0] = shape_only(inputs[0])
+        ctx.save_for_backward(*[at_hand[position] for position in plan.backward.saved])
+        ctx.plan = plan
+        ctx.set_materialize_grads(False)
+        return tuple(outputs[: plan.results])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        _runtime.refuse_double_backward("linear")
+        call, backward = ctx.plan.call, ctx.plan.backward
+        if all(gradient is None for gradient in upstream):
+            return (None,) * (1 + len(backward.gradients))
+        matrices = [
+            each if each is None else each.reshape(shape)
+            for each, shape in zip(upstream, backward.upstream_shapes, strict=True)
+        ]
+        return (
+            None,
+            *_runtime.run("linear_backward", [*ctx.saved_tensors, *matrices], backward.gradients, *call),
+        )
