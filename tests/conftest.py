@@ -24,9 +24,13 @@ def device(request):
 def poisoned_memory(monkeypatch):
     """Every output and all scratch memory starts as NaN, so an element that no kernel wrote shows."""
 
-    def poisoned(shape, dtype, device, empty=_runtime.empty):
-        value = float("nan") if dtype.is_floating_point else 255 if dtype == torch.uint8 else 1
-        return empty(shape, dtype, device).fill_(value)
+    def poison(tensor):
+        return tensor.fill_(
+            float("nan") if tensor.is_floating_point() else 255 if tensor.dtype == torch.uint8 else 1
+        )
 
-    monkeypatch.setattr(_runtime, "empty", poisoned)
+    def poisoned(specs, device, allocate=_runtime.allocate):
+        return [each if each is None else poison(each) for each in allocate(specs, device)]
+
+    monkeypatch.setattr(_runtime, "allocate", poisoned)
     torch.manual_seed(0)

@@ -74,7 +74,7 @@ def _call(
         return _first_call(None, x, weight, epilogue, w_out, operands, out_dtype)
 
     # The key holds all that checking, tracing and planning depend on. None stands for something unknown.
-    factors = [x, *weight, w_out] if isinstance(weight, tuple | list) else [x, weight, w_out]
+    factors: list[Any] = [x, *weight, w_out] if isinstance(weight, tuple | list) else [x, weight, w_out]
     parts = [
         fingerprint(epilogue),
         len(factors),

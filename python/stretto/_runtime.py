@@ -17,7 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from stretto import _native
 
 Tensors = list[Tensor | None]
-Spec = tuple[Sequence[int], torch.dtype]  # The shape and dtype of an output.
+Spec = tuple[tuple[int, ...], torch.dtype]  # The shape and dtype of an output.
 _TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)
 
@@ -44,17 +44,18 @@ _add_pip_library_folders()
 _empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | int) -> Tensor:
+def allocate(specs: Sequence[Spec | None], device: torch.device | int) -> list[Any]:
     """Every output and all scratch memory comes from here. A number for `device` is that of a GPU."""
-    if type(device) is not int or _empty_on_current_gpu is None or device != torch._C._cuda_getDevice():
-        return torch.empty(shape, dtype=dtype, device=device)
-    sizes = tuple(shape)
-    return _empty_on_current_gpu(sizes, _row_major_strides(sizes), dtype)
+    if type(device) is int and _empty_on_current_gpu is not None and device == torch._C._cuda_getDevice():
+        return [spec and _empty_on_current_gpu(*_row_major(spec)) for spec in specs]
+    return [spec and torch.empty(spec[0], dtype=spec[1], device=device) for spec in specs]
 
 
 @functools.lru_cache(maxsize=1024)
-def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+def _row_major(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    shape, dtype = spec
+    strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(shape), strides, dtype
 
 
 def like(tensor: Tensor | None, wanted: bool = True) -> Spec | None:
@@ -63,34 +64,40 @@ def like(tensor: Tensor | None, wanted: bool = True) -> Spec | None:
 
 
 def _scratch(size: int, device: int) -> Tensor:
-    return empty((size,), torch.uint8, device)
-
-
-def _allocate(specs: Sequence[Spec | None], device: torch.device | int) -> list[Any]:
-    return [None if spec is None else empty(spec[0], spec[1], device) for spec in specs]
+    return allocate([((size,), torch.uint8)], device)[0]
 
 
 def fill(
-    operation: str, inputs: list[Any], outputs: list[Any], numbers: list[float], program: str, flags: str
-) -> None:
+    operation: str,
+    inputs: list[Any],
+    outputs: list[Any] | None,
+    numbers: list[float],
+    program: str,
+    flags: str,
+    specs: Sequence[Spec | None] = (),
+) -> list[Any]:
+    """Runs an operation into `outputs`, or if that is None into new tensors as `specs` describe them."""
     first = inputs[0]
+    device = place = first.get_device()
     if first.is_cuda:
-        device = first.get_device()
         stream = torch._C._cuda_getCurrentRawStream(device)
         _devices_used.add(device)
     else:
-        device, stream = (_native.META if first.is_meta else _native.CPU), 0
+        device, place, stream = (_native.META if first.is_meta else _native.CPU), first.device, 0
+    if outputs is None:
+        outputs = allocate(specs, place)
     reports = _native.call(
         operation, program, flags, inputs, outputs, numbers, device, stream, _scratch, settings
     )
     if reports and dry_runs:
         dry_runs[-1].extend(reports)
+    return outputs
 
 
 def _unpack_specs(ranks: list[int], sizes: list[int], dtypes: list[int]) -> list[Spec | None]:
     remaining = iter(sizes)
     return [
-        None if rank < 0 else ([next(remaining) for _ in range(rank)], _DTYPES[dtype])
+        None if rank < 0 else (tuple(next(remaining) for _ in range(rank)), _DTYPES[dtype])
         for rank, dtype in zip(ranks, dtypes, strict=True)
     ]
 
@@ -107,8 +114,7 @@ def _operator(
     program: str,
     flags: str,
 ) -> list[Tensor]:
-    outputs = _allocate(_unpack_specs(ranks, sizes, dtypes), inputs[0].device)  # type: ignore[union-attr]
-    fill(operation, inputs, outputs, numbers, program, flags)
+    outputs = fill(operation, inputs, None, numbers, program, flags, _unpack_specs(ranks, sizes, dtypes))
     return [output for output in outputs if output is not None]
 
 
@@ -118,7 +124,7 @@ def _(
 ) -> list[Tensor]:
     return [
         output
-        for output in _allocate(_unpack_specs(ranks, sizes, dtypes), inputs[0].device)
+        for output in allocate(_unpack_specs(ranks, sizes, dtypes), inputs[0].device)
         if output is not None
     ]
 
@@ -132,12 +138,9 @@ def run(
     flags: str = "",
 ) -> list[Any]:
     """Runs an operation of python/binding/operations.cpp, and returns a tensor or None for each spec."""
-    first = inputs[0]
-    if not torch.compiler.is_compiling() and not isinstance(first, _TRACING_TENSORS):
+    if not torch.compiler.is_compiling() and type(inputs[0]) not in _TRACING_TENSORS:
         # The dispatcher would cost more than all the rest of the call.
-        outputs = _allocate(specs, first.get_device() if first.is_cuda else first.device)
-        fill(operation, inputs, outputs, numbers, program, flags)
-        return outputs
+        return fill(operation, inputs, None, numbers, program, flags, specs)
     ranks = [-1 if spec is None else len(spec[0]) for spec in specs]
     sizes = [size for spec in specs if spec is not None for size in spec[0]]
     dtypes = [0 if spec is None else _DTYPES.index(spec[1]) for spec in specs]

@@ -78,9 +78,9 @@ def _reads_of(code: CodeType) -> tuple[_Read, ...] | None:
 
 def fingerprint(value: Any, depth: int = 0) -> Hashable | None:
     """Equal for two values only if an epilogue cannot tell them apart. None if that cannot be promised."""
-    kind: Any = type(value)
     if id(value) in _STATELESS_BY_ID:
         return id(value)
+    kind: Any = type(value)
     if kind in _CONSTANTS:
         return kind, value or repr(value)  # 0.0 equals -0.0.
     if depth > _DEEPEST_CALL:
