@@ -6,7 +6,9 @@ export PATH := $(BIN):$(PATH)
 
 NATIVE := CMakeLists.txt $(shell find cmake include kernels src python/binding -type f -not -name '*.pyc')
 CPP = $(shell find examples include kernels src python/binding -name '*.[ch]pp' -o -name '*.cuh')
-BUILD_REQUIRES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+HEADERS := $(abspath $(VENV))/headers
+BUILD_REQUIRES := $(BIN)/python -c \
+	'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")'
 
 .PHONY: install demo test bench lint format clean
 
@@ -38,15 +40,18 @@ format: install
 clean:
 	rm -rf $(VENV) build
 
-# PyTorch comes first, because it pins the NVIDIA packages that the build takes its headers from.
+# NVIDIA's headers get a folder of their own, because PyTorch asks for other versions of those packages.
 $(VENV)/.tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -c '$(BUILD_REQUIRES)' > $(VENV)/build-requirements.txt
-	$(BIN)/pip install --quiet "torch>=2.11" cmake ninja -r $(VENV)/build-requirements.txt
+	$(BIN)/pip install --quiet cmake ninja $$($(BUILD_REQUIRES) | grep -v ^nvidia-)
+	rm -rf $(HEADERS)
+	$(BIN)/pip install --quiet --no-deps --target $(HEADERS) $$($(BUILD_REQUIRES) | grep ^nvidia-)
 	touch $@
 
 # Without build isolation the build folder stays valid, so a change recompiles only what it touches.
 $(VENV)/.built: $(VENV)/.tools $(NATIVE)
+	@echo "Installing PyTorch and building Stretto. The first time, this takes a few minutes."
 	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build/python \
+		--config-settings=cmake.define.STRETTO_HEADER_PACKAGES=$(HEADERS) \
 		--config-settings=cmake.define.STRETTO_WERROR=$(if $(CI),ON,OFF) --editable ".[test,lint]"
 	touch $@

@@ -1,11 +1,14 @@
 # Finds NVIDIA's headers in their pip packages, and embeds those that kernels need in the library.
 
+set(STRETTO_HEADER_PACKAGES "" CACHE PATH "A folder to search for those packages before Python's own")
+
 # Sets `variable` to the path of the first file of a pip package that matches `pattern`.
 function(stretto_find_in_package variable package pattern)
   execute_process(
     COMMAND
       ${Python_EXECUTABLE} -c
-      "import importlib.metadata as m; print(next(f.locate() for f in m.files('${package}') if f.match('${pattern}')))"
+      "import sys, importlib.metadata as m; sys.path[:0] = sys.argv[1:]; print(next(f.locate() for f in m.files('${package}') if f.match('${pattern}')))"
+      ${STRETTO_HEADER_PACKAGES}
     OUTPUT_VARIABLE path
     OUTPUT_STRIP_TRAILING_WHITESPACE
     RESULT_VARIABLE failed

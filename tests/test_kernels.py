@@ -122,6 +122,19 @@ def test_the_vocabulary_compiles(name):
     assert all(kernel.registers > 0 for kernel in found.forward + found.backward if kernel.kind != "library")
 
 
+def test_the_helpers_of_a_derived_backward():
+    found = stretto.kernels(
+        stretto.linear,
+        meta(2, 32, 64),
+        (meta(128, 64), meta(128, 64)),
+        lambda a, b, t: a * b * t,
+        meta(32, 128),
+    )
+    assert {"stretto_map_sum_of_repeats", "stretto_gemm_sum_of_products"} <= {
+        kernel.name for kernel in compiled(found)
+    }
+
+
 def test_mlp_backward_is_the_epilogue_of_a_gemm():
     found = stretto.kernels(
         stretto.mlp, meta(64, 64), (meta(256, 64), meta(256, 64)), CASES["swiglu"], meta(64, 256)

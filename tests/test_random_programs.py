@@ -1,13 +1,12 @@
 """Seeded random epilogues, which reach ways of splitting and deriving that no one thought to write down."""
 
-import contextlib
 import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import randn, weight
+from accuracy import TILES, randn, tuning, weight
 from epilogue_cases import eager_linear
 
 import stretto
@@ -57,8 +56,12 @@ def random_epilogue(generator, products, inputs):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STRETTO_RANDOM_PROGRAMS", "60"))))
 def test_random_program(device, seed):
     generator = random.Random(seed)
-    m, k = generator.choice(SIZES), generator.choice([8, 40, 67])
+    # A third of the seeds keep to sizes that fuse on Hopper, and take the tiles in turn.
+    fuses = seed % 3 == 1
+    m, k = generator.choice(SIZES), generator.choice([8, 200] if fuses else [8, 40, 67])
     n = m if generator.random() < 0.2 else generator.choice(SIZES)
+    n += -n % 8 if fuses else 0
+    tile = list(TILES.values())[seed // 3 % len(TILES)]
     products = generator.choice([1, 1, 2])
     shapes = generator.choices([(), (n,), (1, n), (m, 1), (m, n)], k=generator.randint(0, 4))
     epilogue = random_epilogue(generator, products, products + len(shapes))
@@ -78,7 +81,7 @@ def test_random_program(device, seed):
         *[make(randn, *s) for s in shapes],
     ]
     exact = [each.detach().double().requires_grad_(each.requires_grad) for each in ours]
-    with stretto.general_path() if generator.random() < 0.2 else contextlib.nullcontext():
+    with stretto.general_path() if not fuses and generator.random() < 0.3 else tuning(**tile):
         results = stretto.linear(ours[0], ours[1 : 1 + products], epilogue, *ours[1 + products :])
         upstream = [torch.randn(each.shape).to(device, torch.float16) for each in results]
         torch.autograd.backward(
