@@ -190,6 +190,7 @@ CORNERS = {
     "leaky_relu": F.leaky_relu,
     "abs": torch.abs,
     "clamp": lambda z: z.clamp(-1, 1),
+    "clamp to a tensor": lambda z: z.clamp(min=z * z),
     "maximum": lambda z: torch.maximum(z, z * z),
     "minimum": lambda z: torch.min(z, -z),
     "amax": lambda z: z.amax(-1),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import io
 import subprocess
 import sys
@@ -106,6 +107,7 @@ def test_loss_arguments(pair, items):
     assert_same_training(*pair, ids, num_items_in_batch=items)
     assert_same_training(*pair, ids, shift_labels=tokens(), ignore_index=int(ids[0, 0]))
     assert_same_training(*pair, ids, labels=ids[:, -9:], logits_to_keep=9)
+    assert_same_training(*pair, ids, labels=ids[:, :3], logits_to_keep=torch.tensor([0, 5, 7]))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -124,6 +126,17 @@ def test_generate_with_a_cache(device):
         "pad_token_id": 0,
     }
     assert torch.equal(patched.generate(prompt, **options), stock.generate(prompt, **options))
+
+
+def test_signatures_positional_arguments_and_a_returned_cache(pair):
+    ids, outputs = tokens(), []
+    for model in pair:
+        first = model(ids[:, :60], torch.ones_like(ids[:, :60]), labels=ids[:, :60], use_cache=True)
+        second = model(ids[:, 60:], past_key_values=first.past_key_values, labels=ids[:, 60:])
+        outputs.append((first.loss, second.loss))
+    torch.testing.assert_close(*outputs)
+    assert list(first.keys()) == list(pair[0](ids, labels=ids, use_cache=True).keys())
+    assert inspect.signature(pair[0].forward) == inspect.signature(pair[1].forward)
 
 
 def test_hidden_states_attentions_and_tuples(operations):

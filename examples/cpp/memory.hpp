@@ -12,6 +12,7 @@
 #include <cuda_runtime_api.h>
 #endif
 
+// NOLINTBEGIN(readability-convert-member-functions-to-static): only without CUDA could they be.
 class Memory {
  public:
 #ifdef WITH_CUDA
@@ -64,3 +65,4 @@ class Memory {
   stretto::Context context_;
   std::vector<std::shared_ptr<void>> blocks_;
 };
+// NOLINTEND(readability-convert-member-functions-to-static)

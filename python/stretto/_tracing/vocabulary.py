@@ -33,6 +33,18 @@ _RMS_NORM_RULE = (
 )
 
 
+def _clamp_passes_gradient_at_bound() -> bool:
+    """So it is in PyTorch 2.11. In 2.16 a number as the bound passes none, and a tensor half."""
+    with torch.inference_mode(False), torch.enable_grad():
+        one = torch.ones((), device="cpu", requires_grad=True)
+        # Calling the node by hand leaves autograd's threads unstarted, so the process can still fork.
+        node: Any = one.clamp(min=1).grad_fn
+        return bool(node(one.detach()) == 1)
+
+
+_CLAMP_PASSES_GRADIENT_AT_BOUND = _clamp_passes_gradient_at_bound()
+
+
 def _unary(name: str, rule: int) -> Function:
     return lambda input: record(name, (input,), rule)
 
@@ -132,8 +144,16 @@ def power(input: Any, exponent: Any) -> Any:
 def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         raise unsupported("`clamp` has no bound.", "Pass min, max or both.")
-    raised = input if min is None else record("clamp_min", (input, min))
-    return raised if max is None else record("clamp_max", (raised, max))
+    raised = input if min is None else _bound(input, min, "clamp_min", "maximum", "le")
+    return raised if max is None else _bound(raised, max, "clamp_max", "minimum", "ge")
+
+
+def _bound(input: Any, bound: Any, clamp: str, extreme: str, reaches: str) -> Any:
+    if _CLAMP_PASSES_GRADIENT_AT_BOUND:
+        return record(clamp, (input, bound))
+    if hasattr(bound, "dtype"):
+        return record(extreme, (input, bound))
+    return where(record(reaches, (input, bound), BOOL), bound, input)
 
 
 def where(condition: Any, input: Any, other: Any) -> Any:

@@ -11,14 +11,24 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from stretto._arguments import autocast_dtype
 from stretto._loss import linear_cross_entropy
 from stretto.hf._lazy_logits import lazy_logits
+from stretto.hf._llama import CAUSAL_LM
 from stretto.hf._obstacles import class_obstacle, global_obstacle, module_obstacle
+from stretto.hf._signatures import COMMON, by_name, parameters_of, unknown_parameter
 from stretto.hf._state import patch_of
+
+_PARAMETERS = parameters_of(CAUSAL_LM.forward)
+_TOO_NEW = unknown_parameter(_PARAMETERS, (*COMMON, "input_ids", "inputs_embeds", "labels", "logits_to_keep"))
 
 
 def loss_obstacle(model: Any) -> str | None:
     if model.loss_function is not ForCausalLMLoss:
         return "the model has its own loss_function"
-    return global_obstacle() or class_obstacle(model) or module_obstacle("lm_head", model.lm_head, nn.Linear)
+    return (
+        _TOO_NEW
+        or global_obstacle()
+        or class_obstacle(model)
+        or module_obstacle("lm_head", model.lm_head, nn.Linear)
+    )
 
 
 def rehearse(model: Any, tokens: int, get: Any) -> Tensor:
@@ -50,47 +60,29 @@ def _loss(
     return loss / (items.to(loss.device) if isinstance(items, Tensor) else items)
 
 
-def forward(
-    self: Any,
-    input_ids: Tensor | None = None,
-    attention_mask: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    past_key_values: Any = None,
-    inputs_embeds: Tensor | None = None,
-    labels: Tensor | None = None,
-    use_cache: bool | None = None,
-    logits_to_keep: int | Tensor = 0,
-    **kwargs: Any,
-) -> Any:
-    """Takes the place of the model's forward on one instance. Trainers read this signature."""
-    inputs = {
-        "input_ids": input_ids,
-        "attention_mask": attention_mask,
-        "position_ids": position_ids,
-        "past_key_values": past_key_values,
-        "inputs_embeds": inputs_embeds,
-        "use_cache": use_cache,
-    }
+def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of the model's forward on one instance."""
+    options = by_name(_PARAMETERS, args, kwargs)
+    labels, keep = options.pop("labels", None), options.pop("logits_to_keep", 0)
     patch = patch_of(self)
-    if labels is None or patch is None or patch.falls_back(loss_obstacle(self)):
-        return type(self).forward(self, **inputs, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
+    if (
+        labels is None
+        or patch is None
+        or patch.falls_back(
+            loss_obstacle(self) or (None if isinstance(keep, int) else "logits_to_keep is a tensor")
+        )
+    ):
+        return type(self).forward(self, *args, **kwargs)
 
-    return_dict = kwargs.pop("return_dict", None)
-    outputs = self.model(**inputs, **kwargs, return_dict=True)
-    hidden = outputs.last_hidden_state
-    if not isinstance(logits_to_keep, int):
-        hidden = hidden[:, logits_to_keep]
-    elif logits_to_keep != 0:
-        hidden = hidden[:, -logits_to_keep:]
+    return_dict = options.pop("return_dict", None)
+    outputs = dict(self.model(**options, return_dict=True).items())
+    hidden = outputs.pop("last_hidden_state")
+    if keep != 0:
+        hidden = hidden[:, -keep:]
 
     # Casting here lets the loss and the logits share one copy.
     head, dtype = self.lm_head, autocast_dtype(hidden)
     hidden, weight = (hidden, head.weight) if dtype is None else (hidden.to(dtype), head.weight.to(dtype))
-    output = CausalLMOutputWithPast(
-        loss=_loss(hidden, weight, head.bias, labels, kwargs),  # type: ignore[arg-type]
-        logits=lazy_logits(hidden, weight, head.bias),
-        past_key_values=outputs.past_key_values,  # type: ignore[call-arg]
-        hidden_states=outputs.hidden_states,
-        attentions=outputs.attentions,
-    )
+    loss: Any = _loss(hidden, weight, head.bias, labels, options)
+    output = CausalLMOutputWithPast(loss=loss, logits=lazy_logits(hidden, weight, head.bias), **outputs)
     return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()

@@ -11,6 +11,7 @@ from transformers.models.llama import modeling_llama as llama
 from stretto._arguments import needs_gradient
 from stretto._layer import AttentionInputs, after_attention, before_attention
 from stretto.hf._obstacles import class_obstacle, global_obstacle, is_replaced, module_obstacle
+from stretto.hf._signatures import COMMON, by_name, parameters_of, unknown_parameter
 from stretto.hf._state import patch_of
 
 LAYER = llama.LlamaDecoderLayer
@@ -18,12 +19,15 @@ BACKBONE = llama.LlamaModel
 NORM = llama.LlamaRMSNorm
 CAUSAL_LM = llama.LlamaForCausalLM
 _SILU: Any = ACT2CLS["silu"]
+_PARAMETERS = parameters_of(LAYER.forward)
+_TOO_NEW = unknown_parameter(_PARAMETERS, (*COMMON, "hidden_states", "position_embeddings"))
 
 
 def layer_obstacle(layer: Any) -> str | None:
     attention, mlp = layer.self_attn, layer.mlp
     return (
-        global_obstacle()
+        _TOO_NEW
+        or global_obstacle()
         or class_obstacle(layer)
         or (
             "apply_rotary_pos_emb is not the stock one"
@@ -45,10 +49,10 @@ def layer_obstacle(layer: Any) -> str | None:
     )
 
 
-def _call_obstacle(layer: Any, position_embeddings: Any, options: dict[str, Any]) -> str | None:
+def _call_obstacle(layer: Any, options: dict[str, Any]) -> str | None:
     if options.get("output_attentions", layer.self_attn.config.output_attentions):
         return "attention weights were asked for"
-    if position_embeddings is None or needs_gradient(*position_embeddings):
+    if options.get("position_embeddings") is None or needs_gradient(*options["position_embeddings"]):
         return "cos and sin are missing or need gradients"
     return None
 
@@ -83,41 +87,25 @@ def rehearse(layer: Any, tokens: int, get: Any) -> Tensor:
     return _second_half(layer, q.contiguous(), residual, get)
 
 
-def forward(
-    self: Any,
-    hidden_states: Tensor,
-    attention_mask: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    past_key_values: Any = None,
-    use_cache: bool | None = False,
-    position_embeddings: Any = None,
-    **kwargs: Any,
-) -> Any:
+def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Takes the place of LlamaDecoderLayer.forward on one instance."""
-    options = {"position_ids": position_ids, "use_cache": use_cache, **kwargs}
+    options = by_name(_PARAMETERS, args, kwargs)
     patch = patch_of(self)
-    if patch is None or patch.falls_back(
-        layer_obstacle(self) or _call_obstacle(self, position_embeddings, kwargs)
-    ):
-        return type(self).forward(
-            self,
-            hidden_states,
-            attention_mask=attention_mask,
-            past_key_values=past_key_values,
-            position_embeddings=position_embeddings,
-            **options,
-        )
+    if patch is None or patch.falls_back(layer_obstacle(self) or _call_obstacle(self, options)):
+        return type(self).forward(self, *args, **kwargs)
 
     attention = self.self_attn
-    q, k, v, residual = _first_half(self, hidden_states, *position_embeddings)
+    mask, cache, old_cache = (
+        options.pop(name, None) for name in ("attention_mask", "cache", "past_key_values")
+    )
+    cache = old_cache if cache is None else cache
+    q, k, v, residual = _first_half(self, options.pop("hidden_states"), *options.pop("position_embeddings"))
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if past_key_values is not None:
-        k, v = past_key_values.update(k, v, attention.layer_idx)
+    if cache is not None:
+        k, v = cache.update(k, v, attention.layer_idx, kwargs=options)
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(
         attention.config._attn_implementation, llama.eager_attention_forward
     )
     dropout = attention.attention_dropout if attention.training else 0.0
-    attended, _ = attend(
-        attention, q, k, v, attention_mask, dropout=dropout, scaling=attention.scaling, **options
-    )
+    attended, _ = attend(attention, q, k, v, mask, dropout=dropout, scaling=attention.scaling, **options)
     return _second_half(self, attended, residual)

@@ -1,6 +1,7 @@
 """Puts our forward functions on a model's instances, and takes them off. No class or module is changed."""
 
 import dataclasses
+import inspect
 import types
 import warnings
 from collections.abc import Callable
@@ -22,6 +23,10 @@ class Target:
     forward: Callable[..., Any]
     obstacle: Callable[[Any], str | None]
     rehearse: Callable[[Any, int, Any], Tensor]
+
+    def __post_init__(self) -> None:
+        # Trainers and `generate` read the signature to decide what to pass.
+        self.forward.__signature__ = inspect.signature(self.stock_type.forward)  # type: ignore[attr-defined]
 
 
 LOSS = Target(

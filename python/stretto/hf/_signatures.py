@@ -1,0 +1,27 @@
+"""Our forward functions take whatever arguments the installed transformers gives the stock ones."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def parameters_of(stock: Callable[..., Any]) -> list[str]:
+    """The names of a method's parameters, without `self` and `**kwargs`."""
+    parameters = list(inspect.signature(stock).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def unknown_parameter(names: Sequence[str], known: Sequence[str]) -> str | None:
+    """A newer transformers may have added one that changes the result, so it must not be ignored."""
+    for name in names:
+        if name not in known:
+            return f"this version of transformers has an argument, `{name}`, that Stretto does not know"
+    return None
+
+
+# The arguments of a Llama and of its layers, where transformers renamed `past_key_values` to `cache`.
+COMMON = ("attention_mask", "position_ids", "past_key_values", "cache", "use_cache")
