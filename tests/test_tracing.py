@@ -292,7 +292,7 @@ def test_errors_name_the_way_out(xw, epilogue, message):
 def test_a_reduction_over_some_leading_dimensions_is_refused():
     with pytest.raises(stretto.EpilogueError, match="over all the others"):
         stretto.linear(torch.ones(2, 3, 8), torch.ones(8, 8), lambda z: z.sum(1))
-    with pytest.raises(stretto.EpilogueError, match="some leading dimensions"):
+    with pytest.raises(stretto.EpilogueError, match=r"some leading dimensions.*matrix product"):
         stretto.linear(
             torch.ones(2, 3, 8), torch.ones(8, 8), lambda z, t: z + t.sum((0, 1)), torch.ones(1, 3, 8)
         )

@@ -252,7 +252,7 @@ GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
 }
 
 int choose_group_rows(const abi::GemmConfig& config, const detail::Tuning& tuning) {
-  // Then a wave of tiles is about square, which loads the least. Half and twice as many were no faster.
+  // Then a wave of tiles is about square, which loads the least. Twice as many makes little difference.
   constexpr int kGroupRows = 2048;
   return tuning.group_rows > 0 ? tuning.group_rows : kGroupRows / (config.cluster * abi::kTileRows);
 }

@@ -45,7 +45,7 @@ class Traced:
         if traits & ROWS and not traits & ALL_ROWS:
             raise unsupported(
                 "This value is broadcast over some leading dimensions but not others.",
-                "Combine it with the bound product first, or work on it before the call.",
+                "Combine it with the matrix product first, or work on it before the call.",
             )
         sizes = trace.lead if traits & ROWS else ()
         if not traits & SQUEEZED and self.ndim > 0:
