@@ -21,6 +21,7 @@ namespace stretto::binding {
 namespace {
 
 using detail::Diagnostics;
+using detail::GemmRun;
 using detail::KernelReport;
 using detail::Tuning;
 
@@ -28,6 +29,7 @@ struct Settings {
   bool force_general_path = false;
   Tuning tuning;
   int dry_run_architecture = 90;
+  std::optional<nb::callable> observer;
 };
 
 // Where the tensors are, for those that are not on a CUDA device.
@@ -56,6 +58,13 @@ std::optional<std::vector<KernelReport>> call(std::string_view operation, std::s
   Diagnostics diagnostics{
       .tuning = settings.tuning, .dry_run = std::nullopt, .architecture = settings.dry_run_architecture};
   if (device == kMeta) diagnostics.dry_run.emplace();
+  const std::optional<nb::callable> observer = settings.observer;
+  if (observer) {
+    diagnostics.observer = [&observer](const GemmRun& run) {
+      const nb::gil_scoped_acquire interpreter;
+      (*observer)(&run);
+    };
+  }
   Context context{.device = device == kCpu ? Device::Cpu : Device::Cuda,
                   .device_index = device,
                   .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
@@ -82,7 +91,16 @@ void bind_diagnostics(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("force_general_path", &Settings::force_general_path)
       .def_rw("tuning", &Settings::tuning)
-      .def_rw("dry_run_architecture", &Settings::dry_run_architecture);
+      .def_rw("dry_run_architecture", &Settings::dry_run_architecture)
+      .def_rw("observer", &Settings::observer, nb::arg().none());
+  nb::class_<GemmRun>(module, "GemmRun")
+      .def_ro("program", &GemmRun::program)
+      .def_ro("rows", &GemmRun::rows)
+      .def_ro("columns", &GemmRun::columns)
+      .def_ro("depth", &GemmRun::depth)
+      .def_ro("transposed_weights", &GemmRun::transposed_weights)
+      .def("repeat", [](const GemmRun& run, const Tuning& tuning) { run.repeat(tuning); })
+      .def("kernels", [](const GemmRun& run, const Tuning& tuning) { return run.kernels(tuning); });
   nb::class_<KernelReport>(module, "KernelReport")
       .def_prop_ro("kind",
                    [](const KernelReport& report) {

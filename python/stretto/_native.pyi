@@ -18,6 +18,18 @@ class Settings:
     force_general_path: bool
     tuning: Tuning
     dry_run_architecture: int
+    observer: Callable[[GemmRun], None] | None
+
+class GemmRun:
+    """Valid only during the observer's call."""
+
+    program: str
+    rows: int
+    columns: int
+    depth: int
+    transposed_weights: bool
+    def repeat(self, tuning: Tuning, /) -> None: ...
+    def kernels(self, tuning: Tuning, /) -> list[KernelReport]: ...
 
 class KernelReport:
     kind: str

@@ -48,4 +48,10 @@ int64_t columns_of(const Product& product, int accumulators) {
   return columns;
 }
 
+int64_t depth_of(const Product& product) {
+  int64_t depth = 0;
+  for (const Term& term : product.terms) depth += term.a.columns;
+  return depth;
+}
+
 }  // namespace stretto::detail

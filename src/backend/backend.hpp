@@ -102,4 +102,7 @@ float identity(Combine combine);
 /// A product's N: the widths of one accumulator's matrices together.
 int64_t columns_of(const Product& product, int accumulators);
 
+/// A product's K, all terms together.
+int64_t depth_of(const Product& product);
+
 }  // namespace stretto::detail

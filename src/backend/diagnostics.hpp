@@ -1,6 +1,8 @@
 // Looking at what a call would run, and overriding the planner, for reports, tests and benchmarks.
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -31,11 +33,26 @@ struct KernelReport {
   std::string obstacle = {};
 };
 
+/// A GEMM with an epilogue that has just run, while its operands still exist.
+struct GemmRun {
+  std::string program;
+  int64_t rows;
+  int64_t columns;          // Of all accumulators together.
+  int64_t depth;            // Of all terms together.
+  bool transposed_weights;  // As in a data gradient, whose weights are contiguous along N.
+  /// Queues it once more, with the kernels that finish its reductions.
+  std::function<void(const Tuning&)> repeat;
+  /// Its kernels under a tuning, as a dry run reports them.
+  std::function<std::vector<KernelReport>(const Tuning&)> kernels;
+};
+
 struct Diagnostics {
   Tuning tuning;
+  /// Lets a benchmark time an operation's own kernels on their real operands. A GemmRun ends with the call.
+  std::function<void(const GemmRun&)> observer = nullptr;
   /// If set, nothing is allocated, compiled or launched, and pointers matter only for their alignment.
   /// A call adds here the kernels that it would run on a GPU of `architecture`.
-  std::optional<std::vector<KernelReport>> dry_run;
+  std::optional<std::vector<KernelReport>> dry_run = std::nullopt;
   int architecture = 90;
 };
 

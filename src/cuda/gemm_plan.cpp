@@ -33,12 +33,6 @@ struct TileChoice {
 };
 constexpr TileChoice kTiles[] = {{192, true}, {256, false}, {128, true}, {192, false}, {128, false}};
 
-int64_t depth_of(const Product& product) {
-  int64_t depth = 0;
-  for (const Term& term : product.terms) depth += term.a.columns;
-  return depth;
-}
-
 /// What one element of the output moves through the rings.
 struct Traffic {
   int input_bytes = 0;
@@ -215,7 +209,7 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
   const int segments = count_of(b) / call.stage.graph.accumulators;
   int64_t alignment = 256;
   for (int segment = 0; segment + 1 < segments; ++segment) alignment = std::gcd(alignment, b[segment].rows);
-  const auto depth = static_cast<unsigned>(std::clamp<int64_t>(depth_of(product), 1024, 16384));
+  const auto depth = static_cast<unsigned>(std::clamp<int64_t>(detail::depth_of(product), 1024, 16384));
   return {b[0].dtype,
           is_k_major(product, false),
           is_k_major(product, true),

@@ -77,7 +77,7 @@ void Engine::run(const Program& program, const Product& product, const std::vect
     const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InRegisters);
     obstacle =
         Execution(*backend_, pipeline, {shape, repeats ? lengthened : operands, results, &product}).run();
-    if (!obstacle) return;
+    if (!obstacle) return show_to_observer(program, product, operands, results);
   }
 
   // The general path: the library multiplies into memory, and the program runs without a GEMM.
@@ -87,6 +87,31 @@ void Engine::run(const Program& program, const Product& product, const std::vect
   }
   const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InMemory);
   Execution(*backend_, pipeline, {shape, operands, results, &product, accumulators}).run();
+}
+
+void Engine::show_to_observer(const Program& program, const Product& product,
+                              const std::vector<Operand>& operands,
+                              const std::vector<Result>& results) const {
+  const Diagnostics* diagnostics = context().diagnostics;
+  if (diagnostics == nullptr || !diagnostics->observer || diagnostics->dry_run) return;
+  const auto run_under = [&](Diagnostics changed) {
+    Context other = context();
+    other.diagnostics = &changed;
+    Engine(other).run(program, product, operands, results);
+    return changed;
+  };
+  const Term& first = product.terms.front();
+  diagnostics->observer(
+      {.program = ProgramState::of(program).graph().name,
+       .rows = first.a.rows,
+       .columns = columns_of(product, 1),
+       .depth = depth_of(product),
+       .transposed_weights = !row_pitch(first.b.front()),
+       .repeat = [&](const Tuning& tuning) { run_under({tuning}); },
+       .kernels =
+           [&](const Tuning& tuning) {
+             return run_under({.tuning = tuning, .dry_run = std::vector<KernelReport>()}).dry_run.value();
+           }});
 }
 
 /// Writes out enough of each repeating tile that the back end can take it, as for RoPE at a ragged length.

@@ -40,6 +40,8 @@ class Engine {
   void copy(const Operand& from, const Result& to);
 
  private:
+  void show_to_observer(const Program& program, const Product& product, const std::vector<Operand>& operands,
+                        const std::vector<Result>& results) const;
   std::vector<Buffer> multiply_into_memory(const Product& product, int accumulators, Shape shape);
   std::vector<Operand> with_whole_periods(const Program& program, Shape shape, std::vector<Operand> operands,
                                           std::vector<Buffer>& copies);
