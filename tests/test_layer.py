@@ -18,11 +18,13 @@ def rms_norm(x, gain):
     return gain * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS)).to(x.dtype)
 
 
-def eager_before(x, gain, weights, biases, cos, sin):
+def eager_before(x, gain, weights, biases, cos, sin, q_gain=None, k_gain=None):
     head = cos.shape[-1]
     normalised = rms_norm(x, gain)
     q, k, v = (F.linear(normalised, w, b) for w, b in zip(weights, biases, strict=True))
     q, k, v = (each.unflatten(-1, (each.shape[-1] // head, head)) for each in (q, k, v))
+    if q_gain is not None:
+        q, k = rms_norm(q, q_gain), rms_norm(k, k_gain)
 
     def rotate(heads):
         first, second = heads.chunk(2, -1)
@@ -32,8 +34,9 @@ def eager_before(x, gain, weights, biases, cos, sin):
     return rotate(q).to(v.dtype), rotate(k).to(v.dtype), v, x
 
 
-def fused_before(x, gain, weights, biases, cos, sin):
-    return tuple(stretto.before_attention(x, gain, *weights, cos, sin, eps=EPS, biases=biases))
+def fused_before(x, gain, weights, biases, cos, sin, q_gain=None, k_gain=None):
+    options = {"eps": EPS, "biases": biases, "q_gain": q_gain, "k_gain": k_gain}
+    return tuple(stretto.before_attention(x, gain, *weights, cos, sin, **options))
 
 
 def eager_after(attention, residual, gain, weights, biases):
@@ -85,20 +88,19 @@ def test_both_halves(device, dtype, bias):
     compare(fused_after, eager_after, after_arguments(device, dtype, bias=bias), dtype)
 
 
-@pytest.mark.parametrize(
-    "sizes",
-    [
-        {"length": 64},
-        {"length": 1},
-        {"length": 0},
-        {"table_batch": 2},
-        {"head": 128, "heads": (3, 1, 1)},
-        {"head": 32},
-        {"head": 10, "width": 37},
-        {"batch": 3, "length": 1001, "width": 520, "heads": (8, 2, 2)},
-    ],
-    ids=str,
-)
+BEFORE_SIZES = [
+    {"length": 64},
+    {"length": 1},
+    {"length": 0},
+    {"table_batch": 2},
+    {"head": 128, "heads": (3, 1, 1)},
+    {"head": 32},
+    {"head": 10, "width": 37},
+    {"batch": 3, "length": 1001, "width": 520, "heads": (8, 2, 2)},
+]
+
+
+@pytest.mark.parametrize("sizes", BEFORE_SIZES, ids=str)
 def test_sizes_before_attention(device, sizes):
     compare(fused_before, eager_before, before_arguments(device, BF16, **sizes), BF16)
 

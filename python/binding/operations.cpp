@@ -100,6 +100,12 @@ void norm_gradients(const Context& context, Arguments& arguments) {
   rms_norm_backward(context, in[0], in[1], eps_of(arguments), in[2], out[0], out[1]);
 }
 
+std::optional<std::array<Matrix, 2>> read_head_gains(Tensors& in) {
+  const std::optional<Matrix> q = in.optional();
+  const std::optional<Matrix> k = in.optional();
+  return q && k ? std::optional(std::array{*q, *k}) : std::nullopt;
+}
+
 /// `state` is the outputs of a forward call and further inputs of a backward call.
 BeforeAttention read_before_attention(Arguments& arguments, Tensors& state) {
   Tensors& in = arguments.inputs;
@@ -109,13 +115,15 @@ BeforeAttention read_before_attention(Arguments& arguments, Tensors& state) {
           .bias = in.optional(),
           .cos = in.next(),
           .sin = in.next(),
+          .head_gains = read_head_gains(in),
           .eps = eps_of(arguments),
           .qkv = state.next(),
           .scale = state.next()};
 }
 
 void before_attention(const Context& context, Arguments& arguments) {
-  before_attention_forward(context, read_before_attention(arguments, arguments.outputs));
+  const BeforeAttention half = read_before_attention(arguments, arguments.outputs);
+  before_attention_forward(context, half, arguments.outputs.optional());
 }
 
 void before_attention_gradients(const Context& context, Arguments& arguments) {
@@ -128,6 +136,7 @@ void before_attention_gradients(const Context& context, Arguments& arguments) {
                              .x = out.optional(),
                              .gain = out.optional(),
                              .bias = out.optional(),
+                             .head_gains = {out.optional(), out.optional()},
                              .weights = out.optional()});
 }
 

@@ -44,6 +44,8 @@ def before_attention(
     *,
     eps: float = 1e-6,
     biases: Biases = (None, None, None),
+    q_gain: Tensor | None = None,
+    k_gain: Tensor | None = None,
 ) -> AttentionInputs:
     """RMS norm of x, its q, k and v projections, and rotate-half RoPE on q and k.
 
@@ -52,8 +54,10 @@ def before_attention(
         gain: [H], the norm's weight.
         w_q, w_k, w_v: [heads x head size, H].
         cos, sin: [..., head size], broadcast to the tokens. They get no gradient.
-        eps: added to the mean square.
+        eps: added to the mean square, in every norm.
         biases: those of q, k and v.
+        q_gain, k_gain: [head size], both or neither. With them, each head of q and k gets an RMS norm before
+            RoPE, as in Qwen3.
     """
     check_input("x", x)
     check_floating("w_q", w_q, x)
@@ -77,13 +81,16 @@ def before_attention(
             f"an even number that divides the widths of q, k and v, {widths}."
         )
     _check_biases(biases, widths, x)
+    _check_head_gains(q_gain, k_gain, head_size, x)
     bias = None
     if any(each is not None for each in biases):
         bias = torch.cat(
             [gain.new_zeros(n) if each is None else each for each, n in zip(biases, widths, strict=True)]
         )
 
-    q, k, v, residual = _runtime.apply(_BeforeAttention, eps, as_matrix(x), gain, *weights, bias, cos, sin)
+    inputs = (as_matrix(x), gain, *weights, bias, cos, sin, q_gain, k_gain)
+    keeps_z = q_gain is not None and needs_gradient(*inputs)
+    q, k, v, residual = _runtime.apply(_BeforeAttention, eps, keeps_z, *inputs)
     q, k, v = (part.view(*lead, part.shape[-1] // head_size, head_size) for part in (q, k, v))
     return AttentionInputs(q, k, v, residual.view(x.shape))
 
@@ -141,6 +148,17 @@ def _check_biases(biases: Biases, widths: Sequence[int], first: Tensor) -> None:
         check_vector(f"biases[{position}]", biases[position], width, first, "its projection's output width")
 
 
+def _check_head_gains(q_gain: Tensor | None, k_gain: Tensor | None, head_size: int, x: Tensor) -> None:
+    if (q_gain is None) != (k_gain is None):
+        given, missing = ("q_gain", "k_gain") if k_gain is None else ("k_gain", "q_gain")
+        raise ValueError(
+            f"`{given}` is given but `{missing}` is None. Pass both or neither; for a norm without a "
+            f"weight, pass {head_size} ones."
+        )
+    for name, gain in (("q_gain", q_gain), ("k_gain", k_gain)):
+        check_vector(name, gain, head_size, x, "the head size, which is the width of `cos`")
+
+
 def _rope_table(name: str, table: Tensor, x: Tensor) -> Tensor:
     check_input(name, table, x)
     if needs_gradient(table):
@@ -170,25 +188,34 @@ def _packed_gradient(weights: Sequence[Tensor], wanted: Sequence[bool]) -> Spec 
 
 class _BeforeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, eps: float, *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, eps: float, keeps_z: bool, *inputs: Any) -> tuple[Tensor, ...]:
         x, weights = inputs[0], inputs[2:5]
         widths = [weight.shape[0] for weight in weights]
-        specs = [((x.shape[0], sum(widths)), weights[0].dtype), ((x.shape[0], 1), torch.float32)]
-        qkv, scale = _runtime.run("before_attention", list(inputs), specs, [eps])
+        tokens, dtype = x.shape[0], weights[0].dtype
+        qk_spec = ((tokens, widths[0] + widths[1]), dtype) if keeps_z else None
+        specs = [((tokens, sum(widths)), dtype), ((tokens, 1), torch.float32), qk_spec]
+        qkv, scale, separate_qk = _runtime.run("before_attention", list(inputs), specs, [eps])
         ctx.save_for_backward(*inputs, qkv, scale)
         ctx.eps = eps
-        return (*qkv.split(widths, dim=1), x.view_as(x))
+        q, k, v = qkv.split(widths, dim=1)
+        if keeps_z:
+            q, k = separate_qk.split(widths[:2], dim=1)
+        return q, k, v, x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         _runtime.refuse_double_backward("before_attention")
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         weights = saved[2:5]
-        specs = [*[like(saved[i], wanted[i]) for i in (0, 1, 5)], _packed_gradient(weights, wanted[2:5])]
-        dx, d_gain, d_bias, d_weights = _runtime.run(
+        specs = [
+            *[like(saved[i], wanted[i]) for i in (0, 1, 5, 8, 9)],
+            _packed_gradient(weights, wanted[2:5]),
+        ]
+        dx, d_gain, d_bias, d_q_gain, d_k_gain, d_packed = _runtime.run(
             "before_attention_backward", [*saved, *upstream], specs, [ctx.eps]
         )
-        return (None, dx, d_gain, *_split_rows(d_weights, weights, wanted[2:5]), d_bias, None, None)
+        d_weights = _split_rows(d_packed, weights, wanted[2:5])
+        return (None, None, dx, d_gain, *d_weights, d_bias, None, None, d_q_gain, d_k_gain)
 
 
 class _AfterAttention(torch.autograd.Function):

@@ -1,4 +1,5 @@
-// The half of a decoder layer before attention: RMS norm, the q, k and v projections, and RoPE.
+// The half of a decoder layer before attention: RMS norm, the q, k and v projections, and on q and k an
+// optional RMS norm of each head, then RoPE.
 #pragma once
 
 #include <array>
@@ -17,6 +18,7 @@ struct BeforeAttention {
   std::optional<Matrix> bias;     // 1 x N
   Matrix cos;                     // Positions x head size. The positions repeat down the tokens.
   Matrix sin;
+  std::optional<std::array<Matrix, 2>> head_gains;  // q, k: 1 x head size
   float eps;
 
   /// Written by forward and read by backward.
@@ -24,7 +26,10 @@ struct BeforeAttention {
   Matrix scale;  // T x 1 fp32
 };
 
-void before_attention_forward(const Context& context, const BeforeAttention& half);
+/// With head gains, backward needs q and k as they were before their norm, which a gain of zero erases. Given
+/// `separate_qk`, the results for q and k go there, and `qkv` gets those earlier values in their place.
+void before_attention_forward(const Context& context, const BeforeAttention& half,
+                              const std::optional<Matrix>& separate_qk);
 
 struct BeforeAttentionGradients {
   /// Given. An absent one is zero.
@@ -35,6 +40,7 @@ struct BeforeAttentionGradients {
   std::optional<Matrix> x;
   std::optional<Matrix> gain;
   std::optional<Matrix> bias;
+  std::array<std::optional<Matrix>, 2> head_gains;
   std::optional<Matrix> weights;  // N x H
 };
 

@@ -24,7 +24,7 @@ void rms_norm_backward(const Context& context, const Matrix& input, const Matrix
 /// For z = normalised * W^T, before any bias.
 struct NormUpstream {
   Product dz_times_w;
-  Matrix z_dot_dz;                 // T x 1: the sum of z * dz over each row
+  std::optional<Matrix> z_dot_dz;  // T x 1: each row's sum of z * dz, for the input's gradient
   std::optional<Matrix> residual;  // The gradient that bypasses the norm.
 };
 
