@@ -28,7 +28,6 @@ using detail::Tuning;
 struct Settings {
   bool force_general_path = false;
   Tuning tuning;
-  int dry_run_architecture = 90;
   std::optional<nb::callable> observer;
 };
 
@@ -52,11 +51,11 @@ std::optional<std::vector<KernelReport>> call(std::string_view operation, std::s
                                               std::string flags, const nb::list& inputs,
                                               const nb::list& outputs, std::vector<double> numbers,
                                               int device, uintptr_t stream, nb::handle allocate,
-                                              const Settings& settings) {
+                                              const Settings& settings, int dry_run_architecture) {
   Arguments arguments{std::move(program), std::move(flags), Tensors(inputs, device == kMeta),
                       Tensors(outputs, device == kMeta), std::move(numbers)};
   Diagnostics diagnostics{
-      .tuning = settings.tuning, .dry_run = std::nullopt, .architecture = settings.dry_run_architecture};
+      .tuning = settings.tuning, .dry_run = std::nullopt, .architecture = dry_run_architecture};
   if (device == kMeta) diagnostics.dry_run.emplace();
   const std::optional<nb::callable> observer = settings.observer;
   if (observer) {
@@ -91,7 +90,6 @@ void bind_diagnostics(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("force_general_path", &Settings::force_general_path)
       .def_rw("tuning", &Settings::tuning)
-      .def_rw("dry_run_architecture", &Settings::dry_run_architecture)
       .def_rw("observer", &Settings::observer, nb::arg().none());
   nb::class_<GemmRun>(module, "GemmRun")
       .def_ro("program", &GemmRun::program)

@@ -14,8 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stretto import _native, _runtime
 from stretto._arguments import on_meta
-
-HOPPER = 90
+from stretto._runtime import HOPPER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,20 +77,29 @@ def compile_all(found: Sequence[Kernel]) -> None:
         list(pool.map(lambda kernel: kernel.compiler_log, distinct.values()))
 
 
+def architecture_of(tensor: Tensor) -> int:
+    """Meta tensors stand in for those of a Hopper GPU."""
+    if not tensor.is_cuda:
+        return HOPPER
+    major, minor = torch.cuda.get_device_capability(tensor.device)
+    return 10 * major + minor
+
+
 @contextlib.contextmanager
 def recording(architecture: int = HOPPER) -> Iterator[list[Kernel]]:
-    """Once it ends, the list holds the kernels of all calls on meta tensors that were made inside."""
+    """Once it ends, the list holds the kernels of the calls on meta tensors that this thread made inside."""
     found: list[Kernel] = []
-    before = _runtime.settings.dry_run_architecture
-    _runtime.settings.dry_run_architecture = architecture
-    _runtime.dry_runs.append([])
+    reports: list[_native.KernelReport] = []
+    dry_run = _runtime.dry_run
+    before = dry_run.architecture, dry_run.reports
+    dry_run.architecture, dry_run.reports = architecture, reports
     try:
         yield found
     finally:
-        _runtime.settings.dry_run_architecture = before
+        dry_run.architecture, dry_run.reports = before
         found += [
             Kernel(each.kind, each.name, each.configuration, each.source, each.obstacle, architecture)
-            for each in _runtime.dry_runs.pop()
+            for each in reports
         ]
 
 

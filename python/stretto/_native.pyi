@@ -17,7 +17,6 @@ class Tuning:
 class Settings:
     force_general_path: bool
     tuning: Tuning
-    dry_run_architecture: int
     observer: Callable[[GemmRun], None] | None
 
 class GemmRun:
@@ -49,6 +48,7 @@ def call(
     stream: int,
     allocate: Callable[[int, int], torch.Tensor],
     settings: Settings,
+    dry_run_architecture: int,
     /,
 ) -> list[KernelReport] | None: ...
 def add_library_folder(folder: str, /) -> None: ...

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import math
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,24 @@ from stretto import _native
 
 Tensors = list[Tensor | None]
 Spec = tuple[tuple[int, ...], torch.dtype]  # The shape and dtype of an output.
+HOPPER = 90
 _TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)
 
 # These are for the whole process, because autograd runs backward passes on threads of its own.
 settings = _native.Settings()
 settings.force_general_path = os.environ.get("STRETTO_GENERAL_PATH") == "1"
-dry_runs: list[list[_native.KernelReport]] = []
 _devices_used: set[int] = set()
+
+
+class _DryRun(threading.local):
+    """For calls on meta tensors, whose backward passes autograd runs on the caller's thread."""
+
+    architecture = HOPPER
+    reports: list[_native.KernelReport] | None = None
+
+
+dry_run = _DryRun()
 
 
 def _add_pip_library_folders() -> None:
@@ -86,11 +97,12 @@ def fill(
         device, place, stream = (_native.META if first.is_meta else _native.CPU), first.device, 0
     if outputs is None:
         outputs = allocate(specs, place)
+    architecture = dry_run.architecture
     reports = _native.call(
-        operation, program, flags, inputs, outputs, numbers, device, stream, _scratch, settings
+        operation, program, flags, inputs, outputs, numbers, device, stream, _scratch, settings, architecture
     )
-    if reports and dry_runs:
-        dry_runs[-1].extend(reports)
+    if reports and dry_run.reports is not None:
+        dry_run.reports.extend(reports)
     return outputs
 
 
@@ -129,6 +141,10 @@ def _(
     ]
 
 
+def is_traced(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling() or type(tensor) in _TRACING_TENSORS
+
+
 def run(
     operation: str,
     inputs: list[Any],
@@ -138,7 +154,7 @@ def run(
     flags: str = "",
 ) -> list[Any]:
     """Runs an operation of python/binding/operations.cpp, and returns a tensor or None for each spec."""
-    if not torch.compiler.is_compiling() and type(inputs[0]) not in _TRACING_TENSORS:
+    if not is_traced(inputs[0]):
         # The dispatcher would cost more than all the rest of the call.
         return fill(operation, inputs, None, numbers, program, flags, specs)
     ranks = [-1 if spec is None else len(spec[0]) for spec in specs]
