@@ -1,4 +1,4 @@
-"""`patch`, `unpatch` and `explain` on a small Llama."""
+"""`patch`, `unpatch` and `explain` on a small model of each family."""
 
 import contextlib
 import copy
@@ -10,10 +10,11 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import assert_as_accurate
+from accuracy import DRAWS, assert_as_accurate
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AttentionInterface, LlamaForCausalLM, Qwen3ForCausalLM
 from transformers.models.llama import modeling_llama
+from transformers.models.qwen3 import modeling_qwen3
 
 import stretto
 from stretto import _runtime
@@ -21,17 +22,35 @@ from stretto import _runtime
 BF16 = torch.bfloat16
 
 
-def llama(device="cpu", dtype=torch.float32, **changes):
+def small_model(kind, device="cpu", dtype=torch.float32, **changes):
     sizes = {"hidden_size": 256, "intermediate_size": 520, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = LlamaConfig(
+    config = kind.config_class(
         **{"vocab_size": 1001, "num_hidden_layers": 2, "initializer_range": 0.05, **sizes, **changes}
     )
-    model = LlamaForCausalLM(config)
+    model = kind(config)
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
         parameter.data = parameter.data.to(dtype)
     return model.to(device)
+
+
+def llama(*place, **changes):
+    return small_model(LlamaForCausalLM, *place, **changes)
+
+
+def qwen3(*place, **changes):
+    model = small_model(Qwen3ForCausalLM, *place, **{"head_dim": 64, **changes})
+    for name, gain in model.named_parameters():
+        if name.endswith(("q_norm.weight", "k_norm.weight")):
+            gain.data[::5] *= -1
+            gain.data[::7] = 0
+    return model
+
+
+@pytest.fixture(params=[llama, qwen3])
+def family(request):
+    return request.param
 
 
 def tokens(device="cpu", shape=(3, 67)):
@@ -56,15 +75,21 @@ def assert_same_training(patched, stock, ids, **options):
 
 @pytest.fixture
 def operations(monkeypatch):
-    """The native operations that have run."""
+    """The native operations that have run, rehearsals aside."""
     names, run = [], _runtime.fill
-    monkeypatch.setattr(_runtime, "fill", lambda name, *rest: (names.append(name), run(name, *rest))[1])
+
+    def noted(name, inputs, *rest):
+        if not inputs[0].is_meta:
+            names.append(name)
+        return run(name, inputs, *rest)
+
+    monkeypatch.setattr(_runtime, "fill", noted)
     return names
 
 
 @pytest.fixture
-def pair():
-    stock = llama()
+def pair(family):
+    stock = family()
     return stretto.patch(copy.deepcopy(stock)), stock
 
 
@@ -79,17 +104,26 @@ def pair():
     ],
     ids=str,
 )
-def test_every_gradient_is_as_close_to_fp64_as_stock(device, operations, precision, changes):
+def test_every_gradient_is_as_close_to_fp64_as_stock(device, family, operations, precision, changes):
     dtype = torch.float16 if precision == "fp16" else BF16
-    stock = llama(device, torch.float32 if precision == "autocast" else dtype, **changes)
+    stock = family(device, torch.float32 if precision == "autocast" else dtype, **changes)
     around = (lambda: torch.autocast(device, BF16)) if precision == "autocast" else contextlib.nullcontext
-    ids = tokens(device)
-    exact = loss_and_gradients(copy.deepcopy(stock).double(), ids)
-    found = loss_and_gradients(stretto.patch(copy.deepcopy(stock)), ids, around)
-    for name, eager in loss_and_gradients(stock, ids, around).items():
+    batches = [tokens(device) for _ in range(DRAWS)]
+
+    def on_all_batches(model, *around):
+        steps = [loss_and_gradients(model, ids, *around) for ids in batches]
+        return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+
+    exact = on_all_batches(copy.deepcopy(stock).double())
+    found = on_all_batches(stretto.patch(copy.deepcopy(stock)), around)
+    for name, eager in on_all_batches(stock, around).items():
         assert found[name].dtype == eager.dtype
         assert_as_accurate(found[name], eager, exact[name], dtype, name)
-    assert operations.count("before_attention_backward") == operations.count("after_attention_backward") == 2
+    assert (
+        operations.count("before_attention_backward")
+        == operations.count("after_attention_backward")
+        == 2 * DRAWS
+    )
     assert {"cross_entropy_backward", "rms_norm_backward"} <= set(operations)
 
 
@@ -116,8 +150,8 @@ def test_checkpointing(pair, reentrant):
     assert_same_training(*pair, tokens(), use_cache=False)
 
 
-def test_generate_with_a_cache(device):
-    stock = llama(device).eval()
+def test_generate_with_a_cache(device, family):
+    stock = family(device).eval()
     patched, prompt = stretto.patch(copy.deepcopy(stock)), tokens(device, (2, 5))
     options = {
         "max_new_tokens": 6,
@@ -126,6 +160,23 @@ def test_generate_with_a_cache(device):
         "pad_token_id": 0,
     }
     assert torch.equal(patched.generate(prompt, **options), stock.generate(prompt, **options))
+
+
+def test_sliding_windows(monkeypatch, operations):
+    stock = qwen3(use_sliding_window=True, sliding_window=9, max_window_layers=1)
+    patched, ids, calls = stretto.patch(copy.deepcopy(stock)), tokens(), []
+    sdpa = AttentionInterface._global_mapping["sdpa"]
+
+    def noted(*args, **options):
+        calls.append((options["sliding_window"], sorted(options)))
+        return sdpa(*args, **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", noted)
+    assert_same_training(patched, stock, ids)
+    assert calls[:2] == calls[2:] and [window for window, _ in calls[:2]] == [None, 9]
+    assert operations.count("before_attention") == 2
+    options = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(patched.generate(ids[:1, :7], **options), stock.generate(ids[:1, :7], **options))
 
 
 def test_signatures_positional_arguments_and_a_returned_cache(pair):
@@ -139,8 +190,8 @@ def test_signatures_positional_arguments_and_a_returned_cache(pair):
     assert inspect.signature(pair[0].forward) == inspect.signature(pair[1].forward)
 
 
-def test_hidden_states_attentions_and_tuples(operations):
-    stock = llama(attn_implementation="eager")
+def test_hidden_states_attentions_and_tuples(family, operations):
+    stock = family(attn_implementation="eager")
     patched, ids = stretto.patch(copy.deepcopy(stock)), tokens()
     for options in ({"output_hidden_states": True}, {"output_attentions": True}, {}):
         operations.clear()
@@ -203,15 +254,18 @@ def test_a_data_parallel_replica_uses_its_own_weights(pair):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "replacement"),
+    ("family", "owner", "name", "replacement"),
     [
-        (modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k)),
+        (llama, modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k)),
+        (qwen3, modeling_qwen3, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k)),
         (
+            llama,
             modeling_llama.LlamaMLP,
             "forward",
             lambda self, x: self.down_proj(self.up_proj(x) * self.gate_proj(x)),
         ),
-        (modeling_llama.LlamaRMSNorm, "forward", lambda self, x: self.weight * x),
+        (llama, modeling_llama.LlamaRMSNorm, "forward", lambda self, x: self.weight * x),
+        (qwen3, modeling_qwen3.Qwen3RMSNorm, "forward", lambda self, x: self.weight * x),
     ],
 )
 def test_a_patch_of_the_whole_process_is_honoured(pair, monkeypatch, owner, name, replacement):
@@ -267,20 +321,37 @@ OBSTACLES = {
 }
 
 
-@pytest.mark.parametrize("reason", OBSTACLES)
+HEAD_NORM_OBSTACLES = {
+    "q_norm has a hook": lambda model: model.model.layers[0].self_attn.q_norm.register_forward_hook(
+        lambda module, args, out: out * 3
+    ),
+    "k_norm is a torch": lambda model: setattr(model.model.layers[1].self_attn, "k_norm", nn.Identity()),
+    "q_norm has a replaced forward": lambda model: setattr(
+        model.model.layers[1].self_attn.q_norm, "forward", torch.tanh
+    ),
+    "k_norm has another eps": lambda model: setattr(
+        model.model.layers[0].self_attn.k_norm, "variance_epsilon", 0.5
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [*[(llama, each) for each in OBSTACLES], *[(qwen3, each) for each in HEAD_NORM_OBSTACLES]],
+)
 def test_what_cannot_be_fused_runs_stock_and_says_so(pair, reason):
     for model in pair:
-        OBSTACLES[reason](model)
+        (OBSTACLES | HEAD_NORM_OBSTACLES)[reason](model)
     assert_same_training(*pair, tokens())
     report = stretto.explain(pair[0])
     assert [reason in part.detail for part in report.parts if not part.fused] == [True]
     assert reason in str(report)
 
 
-def test_explain_names_the_general_path():
+def test_explain_names_the_general_path(family):
     with torch.device("meta"):
-        wide, half = stretto.patch(llama("meta")), stretto.patch(llama("meta", BF16))
-        odd = stretto.patch(llama("meta", BF16, intermediate_size=101))
+        wide, half = stretto.patch(family("meta")), stretto.patch(family("meta", BF16))
+        odd = stretto.patch(family("meta", BF16, intermediate_size=101))
     assert "general path (cuBLAS, then a separate kernel), because the operands are float32" in str(
         stretto.explain(wide)
     )
@@ -289,8 +360,8 @@ def test_explain_names_the_general_path():
     assert "general path" not in str(stretto.explain(half))
 
 
-def test_unpatch_restores_everything(operations):
-    model, other = llama(), llama()
+def test_unpatch_restores_everything(family, operations):
+    model, other = family(), family()
     before = (
         [set(vars(module)) for module in model.modules()],
         list(model.state_dict()),
@@ -338,7 +409,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="`precision` is 'fp4'"):
         stretto.patch(model, precision="fp4")
     assert not any(part.fused for part in stretto.explain(model).parts)
-    with pytest.warns(UserWarning, match="found no Llama layer in Linear"):
+    with pytest.warns(UserWarning, match="found no Llama or Qwen3 layer in Linear"):
         stretto.patch(nn.Linear(2, 2))
 
 

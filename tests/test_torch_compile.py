@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from accuracy import randn, weight
 from epilogue_cases import CASES, arguments_for
-from test_patch import llama, loss_and_gradients, tokens
+from test_patch import llama, loss_and_gradients, qwen3, tokens
 from torch.utils._pytree import tree_leaves
 
 import stretto
@@ -72,8 +72,9 @@ def test_an_unused_result_has_no_say_in_the_gradients():
     assert_same(function, torch.compile(function, fullgraph=True, backend="aot_eager"), arguments)
 
 
-def test_a_whole_model():
-    model, ids = stretto.patch(llama()), tokens()
+@pytest.mark.parametrize("family", [llama, qwen3])
+def test_a_whole_model(family):
+    model, ids = stretto.patch(family()), tokens()
     wanted = loss_and_gradients(model, ids, use_cache=False)
     for logits, fullgraph in (("lazy", False), ("eager", True)):
         compiled = copy.deepcopy(stretto.patch(model, logits=logits))
@@ -127,8 +128,9 @@ def test_a_changed_global_or_closure_is_seen(monkeypatch):
         torch.testing.assert_close(compiled(x, w, shift), activation(x @ w.T * scale + shift))
 
 
-def test_patched_layers(device):
-    model = stretto.patch(llama(device, BF16))
+@pytest.mark.parametrize("family", [llama, qwen3])
+def test_patched_layers(device, family):
+    model = stretto.patch(family(device, BF16))
     batches = [tokens(device, (2, length)) for length in (128, 200)]
     wanted = [loss_and_gradients(model, ids, use_cache=False) for ids in batches]
     for layer in model.model.layers:

@@ -24,7 +24,7 @@ def patch(model: Model, *, precision: str | None = None, logits: str = "lazy") -
     `explain` says why.
 
     Args:
-        model: a `LlamaForCausalLM`, or a module that contains one.
+        model: a `LlamaForCausalLM` or `Qwen3ForCausalLM`, or a module that contains one.
         precision: None, to compute in the model's own dtype or that of autocast.
         logits: with labels, "lazy" computes `output.logits` only if it is read. "eager" always computes
             them, and the loss from them, as the stock model does.

@@ -1,71 +1,46 @@
 """Puts our forward functions on a model's instances, and takes them off. No class or module is changed."""
 
-import dataclasses
-import inspect
 import types
 import warnings
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from stretto.hf import _causal_lm, _final_norm, _llama
+from stretto.hf import _causal_lm, _decoder_layer, _final_norm
+from stretto.hf._families import FAMILIES, FAMILY_NAMES
 from stretto.hf._obstacles import has_own_forward
 from stretto.hf._state import ATTRIBUTE, Patch, patch_of
+from stretto.hf._target import Target
+
+_LAYERS = {family.layer: _decoder_layer.target_for(family) for family in FAMILIES}
+# A final norm is told from the other norms by the backbone that holds it.
+_FINAL_NORMS = {family.backbone: _final_norm.target_for(family) for family in FAMILIES}
+_LOSSES = {family.causal_lm: _causal_lm.target_for(family) for family in FAMILIES}
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """A kind of module that can be fused."""
-
-    stock_type: type[nn.Module]
-    work: str
-    forward: Callable[..., Any]
-    obstacle: Callable[[Any], str | None]
-    rehearse: Callable[[Any, int, Any], Tensor]
-
-    def __post_init__(self) -> None:
-        # Trainers and `generate` read the signature to decide what to pass.
-        self.forward.__signature__ = inspect.signature(self.stock_type.forward)  # type: ignore[attr-defined]
-
-
-LOSS = Target(
-    _llama.CAUSAL_LM, "head and loss", _causal_lm.forward, _causal_lm.loss_obstacle, _causal_lm.rehearse
-)
-LAYER = Target(
-    _llama.LAYER,
-    "norms, projections, RoPE, SwiGLU, residuals",
-    _llama.forward,
-    _llama.layer_obstacle,
-    _llama.rehearse,
-)
-FINAL_NORM = Target(
-    _llama.NORM, "final norm", _final_norm.forward, _final_norm.obstacle, _final_norm.rehearse
-)
+def _instances(model: nn.Module, targets: dict[type, Target]) -> list[tuple[str, Any, Target]]:
+    return [
+        (name, module, target)
+        for name, module in model.named_modules()
+        for kind, target in targets.items()
+        if isinstance(module, kind)
+    ]
 
 
 def targets_in(model: nn.Module) -> list[tuple[str, nn.Module, Target]]:
     """In the order in which they run."""
-    modules = list(model.named_modules())
+    backbones, models = _instances(model, _FINAL_NORMS), _instances(model, _LOSSES)
     return [
-        *[(name, module, LAYER) for name, module in modules if isinstance(module, LAYER.stock_type)],
-        *[
-            (f"{name}.norm".lstrip("."), module.norm, FINAL_NORM)
-            for name, module in modules
-            if isinstance(module, _llama.BACKBONE)
-        ],
-        *[
-            (f"{name}.lm_head".lstrip("."), module, LOSS)
-            for name, module in modules
-            if isinstance(module, LOSS.stock_type)
-        ],
+        *_instances(model, _LAYERS),
+        *[(f"{name}.norm".lstrip("."), module.norm, target) for name, module, target in backbones],
+        *[(f"{name}.lm_head".lstrip("."), module, target) for name, module, target in models],
     ]
 
 
-def _permanent_obstacle(module: nn.Module, target: Target, lazy_logits: bool) -> str | None:
+def _permanent_obstacle(module: nn.Module, target: Target, keeps_stock_head: bool) -> str | None:
     if type(module).forward is not target.stock_type.forward:
         return f"{type(module).__name__} overrides forward"
-    if target is LOSS and not lazy_logits:
+    if keeps_stock_head:
         return 'it was patched with logits="eager"'
     if has_own_forward(module):
         return "its forward had been replaced already; call stretto.patch before anything else wraps it"
@@ -89,14 +64,15 @@ def patch_model(model: nn.Module, *, lazy_logits: bool) -> None:
     found = targets_in(model)
     if not found:
         warnings.warn(
-            f"stretto.patch found no Llama layer in {type(model).__name__}, which runs stock.", stacklevel=3
+            f"stretto.patch found no {FAMILY_NAMES} layer in {type(model).__name__}, which runs stock.",
+            stacklevel=3,
         )
     for _, module, target in found:
-        before = patch_of(module)
-        if before is not None and before.obstacle is None and (lazy_logits or target is not LOSS):
+        before, keeps_stock_head = patch_of(module), not lazy_logits and target in _LOSSES.values()
+        if before is not None and before.obstacle is None and not keeps_stock_head:
             continue
         _restore(module, target)
-        obstacle = _permanent_obstacle(module, target, lazy_logits)
+        obstacle = _permanent_obstacle(module, target, keeps_stock_head)
         setattr(module, ATTRIBUTE, Patch(obstacle))
         if obstacle is None:
             module.forward = types.MethodType(target.forward, module)

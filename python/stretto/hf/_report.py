@@ -5,12 +5,13 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from stretto._arguments import on_meta
-from stretto._inspect import HOPPER, kernels
-from stretto.hf._patching import Target, targets_in
+from stretto._inspect import architecture_of, kernels
+from stretto.hf._families import FAMILY_NAMES
+from stretto.hf._patching import targets_in
 from stretto.hf._state import patch_of
+from stretto.hf._target import Target
 
 _TOKENS = 256  # Which path a GEMM takes does not depend on it.
 
@@ -30,7 +31,7 @@ class Report:
 
     def __str__(self) -> str:
         if not self.parts:
-            return f"{self.model}: nothing is fused, because it has no Llama layer or head."
+            return f"{self.model}: nothing is fused, because it has no {FAMILY_NAMES} layer or head."
         lines = [
             f"{self.model}: {sum(part.fused for part in self.parts)} of {len(self.parts)} parts are fused."
         ]
@@ -50,17 +51,8 @@ def _where_it_runs(module: nn.Module, target: Target) -> str:
     first = next(module.parameters())
     if first.is_cpu:
         return "on the CPU back end"
-    architecture = HOPPER
-    if first.is_cuda:
-        major, minor = torch.cuda.get_device_capability(first.device)
-        architecture = 10 * major + minor
-
-    def stand_in(owner: nn.Module, name: str) -> Tensor | None:
-        parameter = getattr(owner, name)
-        return None if parameter is None else on_meta(parameter)
-
     with torch.enable_grad():
-        found = kernels(lambda: target.rehearse(module, _TOKENS, stand_in), architecture=architecture)
+        found = kernels(target.rehearse, module, _TOKENS, architecture=architecture_of(first))
     obstacles = sorted({kernel.obstacle for kernel in found.forward + found.backward} - {""})
     if obstacles:
         return "but on the general path (cuBLAS, then a separate kernel), because " + " and ".join(obstacles)

@@ -23,5 +23,5 @@ def unknown_parameter(names: Sequence[str], known: Sequence[str]) -> str | None:
     return None
 
 
-# The arguments of a Llama and of its layers, where transformers renamed `past_key_values` to `cache`.
+# The arguments of a model and of its layers, where transformers renamed `past_key_values` to `cache`.
 COMMON = ("attention_mask", "position_ids", "past_key_values", "cache", "use_cache")

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 ATTRIBUTE = "_stretto"
+Mode = tuple[bool, torch.dtype | None]  # Whether gradients are enabled, and the dtype of autocast.
 
 
 @dataclasses.dataclass
@@ -15,6 +16,7 @@ class Patch:
     obstacle: str | None = None
     # Why the last call ran stock, if it did.
     last_fallback: str | None = None
+    rehearsed_modes: set[Mode] = dataclasses.field(default_factory=set)
 
     def falls_back(self, reason: str | None) -> bool:
         """Notes why this call cannot be fused, if it cannot, so that `explain` can tell."""

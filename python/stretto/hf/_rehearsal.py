@@ -1,0 +1,65 @@
+"""Compiles all the kernels of a module's first call side by side, which it would compile one after another.
+
+The call is rehearsed on meta tensors that are like the real ones in all that selects a kernel.
+"""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stretto._arguments import autocast_dtype, on_meta
+from stretto._inspect import architecture_of, compile_all, kernels
+from stretto._runtime import is_traced
+from stretto.hf._state import Mode, Patch
+
+# All the layers of a model make the same call.
+_rehearsed_calls: set[tuple[Any, ...]] = set()
+
+
+def stand_in(owner: nn.Module, name: str) -> Tensor | None:
+    """As `getattr`, for a parameter's twin on the meta device."""
+    parameter = getattr(owner, name)
+    return None if parameter is None else on_meta(parameter)
+
+
+def compile_ahead(patch: Patch, rehearse: Callable[..., Any], module: nn.Module, *inputs: Any) -> None:
+    """Prepares for the call that `rehearse(module, *inputs)` imitates. The first input is a tensor."""
+    first = inputs[0]
+    if is_traced(first) or not _needs_kernels(first):
+        return
+    mode = (torch.is_grad_enabled(), autocast_dtype(first))
+    if mode in patch.rehearsed_modes:
+        return
+    patch.rehearsed_modes.add(mode)
+    architecture = architecture_of(first)
+    call = (rehearse, mode, architecture, *map(_traits, (*inputs, *module.parameters())))
+    if call in _rehearsed_calls:
+        return
+    _rehearsed_calls.add(call)
+    # A new thread has none of the caller's saved-tensor hooks, dispatch modes or stream capture.
+    with ThreadPoolExecutor(1) as helper:
+        helper.submit(_compile, mode, architecture, rehearse, module, *inputs).result()
+
+
+def _needs_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _traits(value: Any) -> Any:
+    return (value.shape, value.dtype, value.requires_grad) if isinstance(value, Tensor) else value
+
+
+def _compile(mode: Mode, architecture: int, rehearse: Callable[..., Any], *arguments: Any) -> None:
+    has_gradients, autocast = mode
+    torch.set_grad_enabled(has_gradients)
+    if autocast is not None:
+        torch.set_autocast_enabled("cuda", True)
+        torch.set_autocast_dtype("cuda", autocast)
+    # The real call compiles whatever is missing, and raises any error in terms of the real tensors.
+    with contextlib.suppress(Exception):
+        found = kernels(rehearse, *arguments, architecture=architecture)
+        compile_all(found.forward + found.backward)
