@@ -21,6 +21,7 @@ test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 bench: install
+	$(BIN)/pip install --quiet $$(grep -o 'liger-kernel==[0-9.]*' pyproject.toml)
 	$(BIN)/python -m bench $(ARGS)
 
 # Needs clang-format and clang-tidy from the system. Older ones do not know one of nanobind's flags.

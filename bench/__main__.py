@@ -1,57 +1,104 @@
 """Runs benchmarks on the GPU and prints a table for each section."""
 
 import argparse
-import gc
-import importlib
-import json
+import dataclasses
+import importlib.metadata
+import sys
+import time
+import traceback
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-SECTIONS = ("step", "mlp", "latency")
+from bench.results import Row, Workloads, merge_into
+from bench.rig import Rig
+from bench.sections import SECTIONS, module_of
+from bench.tables import markdown
+
+_LIBRARIES = ("stretto", "transformers", "triton", "liger-kernel")
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    lines = [list(rows[0]), ["---"] * len(rows[0])]
-    lines += [
-        [f"{value:.4g}" if isinstance(value, float) else value for value in row.values()] for row in rows
-    ]
-    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+def _versions() -> dict[str, str]:
+    versions = {"torch": str(torch.__version__)}
+    for library in _LIBRARIES:
+        for installed in importlib.metadata.distributions(name=library):
+            versions.setdefault(library, installed.version)
+    return versions
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", metavar="SECTION[:WORKLOAD]", help=f"of {', '.join(SECTIONS)}; all by default"
-    )
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    arguments = parser.parse_args()
-
-    chosen = []
-    for name in arguments.names or SECTIONS:
+def _choose(names: Sequence[str]) -> dict[str, list[str]]:
+    """The workloads of each section, in the order in which they were named."""
+    chosen: dict[str, list[str]] = {}
+    for name in names or [name for name, section in SECTIONS.items() if section.by_default]:
         section, _, workload = name.partition(":")
         if section not in SECTIONS:
-            parser.error(f"there is no section {section!r}; choose from {', '.join(SECTIONS)}")
-        module = importlib.import_module(f"bench.{section}")
-        if workload and workload not in module.WORKLOADS:
-            parser.error(f"{section} has no workload {workload!r}; choose from {', '.join(module.WORKLOADS)}")
-        chosen.append((name, module.measure, [workload] if workload else module.WORKLOADS))
-    if not torch.cuda.is_available():
-        parser.error("the benchmarks need a GPU")
+            raise ValueError(f"there is no section {section!r}; choose from {', '.join(SECTIONS)}")
+        known = module_of(section).WORKLOADS
+        if workload and workload not in known:
+            raise ValueError(f"{section} has no workload {workload!r}; choose from {', '.join(known)}")
+        chosen[section] = list(
+            dict.fromkeys([*chosen.get(section, ()), *([workload] if workload else known)])
+        )
+    return chosen
 
-    report: dict[str, Any] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
-    print(f"{report['card']}, PyTorch {report['torch']}")
-    for name, measure, workloads in chosen:
-        report[name] = []
+
+def _measure(rig: Rig, section: str, workload: str, rounds: int | None) -> list[Row]:
+    module, usual_rounds = module_of(section), SECTIONS[section].rounds
+    rounds = usual_rounds and (rounds or usual_rounds)
+    rig.release_memory()
+    torch.manual_seed(0)
+    rows = module.measure(dataclasses.replace(rig, rounds=rounds or 1), module.WORKLOADS[workload])
+    conditions = {"card": rig.card(), "versions": _versions(), "rounds": rounds}
+    return [row | conditions for row in rows]
+
+
+def _run(rig: Rig, chosen: dict[str, list[str]], rounds: int | None, path: Path | None) -> list[str]:
+    """Returns the workloads that failed."""
+    failed = []
+    for section, workloads in chosen.items():
+        measured: Workloads = {}
         for workload in workloads:
-            report[name].append(measure(workload))
-            gc.collect()
-            torch.cuda.empty_cache()
-        print(f"\n{name}\n{table(report[name])}", flush=True)
+            start = time.perf_counter()
+            try:
+                measured[workload] = _measure(rig, section, workload, rounds)
+            except Exception:
+                failed.append(f"{section}:{workload}")
+                print(f"{failed[-1]} failed.\n{traceback.format_exc()}", file=sys.stderr)
+                continue
+            print(f"{section}:{workload} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
+            if path:
+                merge_into(path, {section: measured})
+        if measured:
+            print(f"\n{markdown(section, measured)}", flush=True)
+    return failed
+
+
+def main(rig: Rig, argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    optional = ", ".join(name for name, section in SECTIONS.items() if not section.by_default)
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="SECTION[:WORKLOAD]",
+        help=f"of {', '.join(SECTIONS)}; by default all but {optional}",
+    )
+    parser.add_argument("--json", type=Path, help="also merge the figures into this file, by workload")
+    parser.add_argument("--rounds", type=int, help="in each race; by default 15, or 5 for steps and tiles")
+    arguments = parser.parse_intermixed_args(argv)
+    try:
+        chosen = _choose(arguments.names)
+        if arguments.rounds is not None and arguments.rounds < 1:
+            raise ValueError("--rounds must be at least 1")
+        if not torch.get_device_module(rig.device).is_available():
+            raise ValueError("the benchmarks need a GPU")
         if arguments.json:
-            arguments.json.write_text(json.dumps(report, indent=2))
+            merge_into(arguments.json, {})  # A file that cannot take the figures should not cost a run.
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if failed := _run(rig, chosen, arguments.rounds, arguments.json):
+        sys.exit(f"These failed, and were not saved: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
-    main()
+    main(Rig())

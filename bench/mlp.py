@@ -1,15 +1,19 @@
 """`stretto.mlp` with an activation that is not built in, forward and backward, against torch.compile."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import stretto
-from bench.race import peak_gib, race, require_close
-from bench.workloads import MLPS, TOKENS
+from bench.checks import require_close
+from bench.race import race
+from bench.results import Row
+from bench.rig import Rig
+from bench.workloads import MODELS, Layer
+
+WORKLOADS = {name.removesuffix("-8-layers"): model for name, model in MODELS.items()}
 
 
 def activation(gate: Tensor, up: Tensor) -> Tensor:
@@ -24,27 +28,23 @@ def in_stretto(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tenso
     return stretto.mlp(x, (w_gate, w_up), activation, w_down)
 
 
-def measure(name: str) -> dict[str, Any]:
-    width, inner = MLPS[name]
-    x, dy = (torch.randn(TOKENS, width, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    shapes = [(inner, width), (inner, width), (width, inner)]
-    weights = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) * shape[1] ** -0.5 for shape in shapes]
+def measure(rig: Rig, layer: Layer) -> list[Row]:
+    width, inner = layer.width, layer.mlp_width
+    x, dy = rig.randn(layer.tokens, width), rig.randn(layer.tokens, width)
+    weights = [rig.weight(inner, width), rig.weight(inner, width), rig.weight(width, inner)]
     inputs = [each.requires_grad_() for each in (x, *weights)]
 
     def stepper(function: Callable[..., Tensor]) -> Callable[[], tuple[Tensor, ...]]:
         return lambda: (y := function(*inputs), *torch.autograd.grad(y, inputs, dy))
 
-    steps = {"compiled": stepper(torch.compile(in_pytorch, dynamic=False)), "stretto": stepper(in_stretto)}
-    for found, reference in zip(steps["stretto"](), steps["compiled"](), strict=True):
-        require_close(f"{name}: result or gradient", found, reference, 0.01)
-    times = race({**steps, "compiled again": steps["compiled"]})
-    return {
-        "workload": name,
-        **{f"{contender} ms": times[contender] for contender in steps},
-        "speed-up over compiled": times["compiled"] / times["stretto"],
-        "noise": times["compiled"] / times["compiled again"],
-        **{f"{contender} GiB": peak_gib(step) for contender, step in steps.items()},
-    }
-
-
-WORKLOADS = tuple(MLPS)
+    steps = {"compiled": stepper(rig.compile(in_pytorch)), "stretto": stepper(in_stretto)}
+    require_close("the result and gradients", steps["stretto"](), steps["compiled"](), 0.01)
+    times = race(rig, steps, "compiled")
+    return [
+        {
+            **times.columns(),
+            "speed-up over compiled": times.speed("stretto", over="compiled"),
+            "noise": times.noise,
+            **{f"{contender} GiB": rig.peak_gib(step) for contender, step in steps.items()},
+        }
+    ]

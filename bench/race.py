@@ -1,58 +1,56 @@
 """Timing on a card that runs at its power limit, where the clock depends on what ran just before."""
 
+import dataclasses
 import math
 import random
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-import torch
+from bench.rig import Rig, Work
 
-Work = Callable[[], object]
-
-
-def _milliseconds(work: Work, calls: int) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    for _ in range(calls):
-        work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / calls
+# What the host can queue while `Rig.keep_busy` lasts.
+_MOST_CALLS_AHEAD = 90
 
 
-def race(contenders: Mapping[str, Work], rounds: int = 15, window_ms: float = 150) -> dict[str, float]:
-    """Each contender's median milliseconds a call.
+@dataclasses.dataclass(frozen=True)
+class Times:
+    ms: dict[str, float]  # Each contender's median for a call.
+    noise: float  # The ratio of the baseline's two times.
 
-    Every round runs them in a new random order, each for a third of a window untimed and then for a window.
-    """
-    calls = {}
-    for name, work in contenders.items():
-        _milliseconds(work, 2)
-        calls[name] = math.ceil(window_ms / _milliseconds(work, 2))
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name in random.sample(list(contenders), len(contenders)):
-            for _ in range(math.ceil(calls[name] / 3)):
-                contenders[name]()
-            times[name].append(_milliseconds(contenders[name], calls[name]))
-    return {name: statistics.median(found) for name, found in times.items()}
+    def speed(self, contender: str, over: str) -> float:
+        return self.ms[over] / self.ms[contender]
+
+    def columns(self) -> dict[str, float]:
+        return {f"{contender} ms": ms for contender, ms in self.ms.items()}
 
 
-def peak_gib(work: Work) -> float:
-    """The most memory that one call holds at once, above what was held before it."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+def _calls_per_window(rig: Rig, work: Work) -> int:
     work()
-    return (torch.cuda.max_memory_allocated() - before) / 2**30
+    calls = 1
+    while (ms := rig.milliseconds(work, calls)) < rig.window_ms / 10:
+        calls *= 4
+    return math.ceil(calls * rig.window_ms / ms)
 
 
-def relative_error(found: torch.Tensor, reference: torch.Tensor) -> float:
-    return ((found.float() - reference.float()).norm() / reference.float().norm()).item()
+def race(rig: Rig, contenders: Mapping[str, Work], baseline: str, *, queue_ahead: bool = False) -> Times:
+    """Every round runs them in a new random order, each for a third of a window untimed, then for a window.
 
-
-def require_close(name: str, found: torch.Tensor, reference: torch.Tensor, tolerance: float) -> float:
-    """A time means nothing if the result is wrong."""
-    error = relative_error(found, reference)
-    if not error <= tolerance:
-        raise AssertionError(f"{name} differs from its reference by {error:.3g}, more than {tolerance}")
-    return error
+    `queue_ahead` is for kernels that may take less time than their launch. The host then queues each window
+    while the card is busy, and a window has no more calls than that allows.
+    """
+    calls = {name: _calls_per_window(rig, work) for name, work in contenders.items()}
+    if queue_ahead:
+        calls = {name: min(count, _MOST_CALLS_AHEAD) for name, count in calls.items()}
+    entries = [*contenders, baseline]
+    windows: list[list[float]] = [[] for _ in entries]
+    for _ in range(rig.rounds):
+        for entry in random.sample(range(len(entries)), len(entries)):
+            work, count = contenders[entries[entry]], calls[entries[entry]]
+            if queue_ahead:
+                rig.keep_busy()
+            for _ in range(math.ceil(count / 3)):
+                work()
+            windows[entry].append(rig.milliseconds(work, count) / count)
+    *medians, baseline_again = map(statistics.median, windows)
+    ms = dict(zip(contenders, medians, strict=True))
+    return Times(ms, ms[baseline] / baseline_again)

@@ -1,84 +1,57 @@
-"""A whole model's forward and backward pass, against torch.compile on each layer and head plus loss."""
-
-import copy
-from collections.abc import Callable
-from typing import Any
-
-import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModelForCausalLM, LlamaConfig
+"""A whole model's forward and backward pass, against eager PyTorch, torch.compile, Liger and the floor."""
 
 import stretto
-from bench.race import peak_gib, race, require_close
-from bench.workloads import BATCH, LLAMAS, SEQUENCE
+from bench import compiled
+from bench.checks import require_fused_model, require_same_step
+from bench.floor import Recording
+from bench.liger import liger_loss, note_if_absent
+from bench.models import MODEL_TOLERANCE, Step, build, own_loss, random_ids, stepper, twin
+from bench.race import race
+from bench.results import Row
+from bench.rig import Rig
+from bench.workloads import MODELS, Model
 
-Loss = Callable[[Tensor], Tensor]
-
-
-def build(name: str) -> Any:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(
-            LlamaConfig(**LLAMAS[name], use_cache=False), dtype=torch.bfloat16
-        )
-
-
-def own_loss(model: Any) -> Loss:
-    return lambda ids: model(ids, labels=ids).loss
+WORKLOADS = MODELS
 
 
-def compiled_loss(model: Any) -> Loss:
-    for module in (*model.model.layers, model.model.norm):
-        module.compile(dynamic=False)
-
-    @torch.compile(dynamic=False)
-    def head_and_loss(hidden: Tensor, labels: Tensor) -> Tensor:
-        return model.loss_function(model.lm_head(hidden), labels, model.config.vocab_size)
-
-    return lambda ids: head_and_loss(model.model(ids).last_hidden_state, ids)
+def _difference_from_compiled(steps: dict[str, Step]) -> float:
+    """Checks all that have kernels of their own, and returns the largest difference in our gradients."""
+    reference = steps["compiled"]()
+    if "liger" in steps:
+        require_same_step("liger", steps["liger"](), reference, MODEL_TOLERANCE)
+    return require_same_step("stretto", steps["stretto"](), reference, MODEL_TOLERANCE)
 
 
-def stepper(model: Any, loss_of: Loss, ids: Tensor) -> Callable[[], list[Tensor]]:
-    """The step returns the loss and the gradients, and leaves none on the model."""
+def measure(rig: Rig, shape: Model) -> list[Row]:
+    model, ids = build(rig, shape), random_ids(rig, shape)
+    patched = stretto.patch(twin(model))
+    losses = {"eager": own_loss(model), "compiled": compiled.VARIANTS[compiled.STRONGEST](rig, twin(model))}
+    if liger := rig.liger():
+        losses["liger"] = liger_loss(liger, twin(model))
+    losses["stretto"] = own_loss(patched)
+    steps = {name: stepper(rig, model, loss_of, ids) for name, loss_of in losses.items()}
 
-    def step() -> list[Tensor]:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            loss = loss_of(ids)
-        loss.backward()
-        found = [loss.detach(), *(parameter.grad for parameter in model.parameters())]
-        model.zero_grad()
-        return found
+    difference = _difference_from_compiled(steps)
+    require_fused_model(patched)
+    # Eager nearly fills the card, so it starts from an empty pool, and the floor's buffers split no block.
+    rig.release_memory()
+    with Recording() as recording:
+        steps["eager"]()
+    rig.release_memory()
 
-    return step
-
-
-def measure(name: str) -> dict[str, Any]:
-    eager = build(name)
-    compiled, patched = copy.deepcopy(eager), stretto.patch(copy.deepcopy(eager))
-    ids = torch.randint(eager.config.vocab_size, (BATCH, SEQUENCE), device="cuda")
-    steps = {
-        "eager": stepper(eager, own_loss(eager), ids),
-        "compiled": stepper(compiled, compiled_loss(compiled), ids),
-        "stretto": stepper(patched, own_loss(patched), ids),
-    }
-    # Two bf16 runs differ by a few percent in their gradients. The tests compare with fp64.
-    pairs = zip(steps["stretto"](), steps["compiled"](), strict=True)
-    errors = [
-        require_close(f"{name}: loss or gradient {i}", *pair, 0.1 if i else 1e-3)
-        for i, pair in enumerate(pairs)
+    times = race(rig, {**steps, "floor": recording.replayer(rig.device)}, "compiled")
+    require_fused_model(patched)
+    peaks = {name: rig.peak_gib(step) for name, step in steps.items()}
+    return [
+        {
+            **times.columns(),
+            **note_if_absent(steps),
+            "speed-up over compiled": times.speed("stretto", over="compiled"),
+            "floor's speed-up": times.speed("floor", over="compiled"),
+            "noise": times.noise,
+            **{f"{name} GiB": peak for name, peak in peaks.items()},
+            "memory over compiled": peaks["stretto"] / peaks["compiled"],
+            "largest gradient difference": difference,
+            "compiled as": compiled.STRONGEST,
+        }
     ]
-    del pairs
-
-    times = race({**steps, "compiled again": steps["compiled"]}, rounds=5)
-    return {
-        "workload": name,
-        **{f"{contender} ms": times[contender] for contender in steps},
-        "speed-up over compiled": times["compiled"] / times["stretto"],
-        "noise": times["compiled"] / times["compiled again"],
-        **{f"{contender} GiB": peak_gib(step) for contender, step in steps.items()},
-        "largest gradient difference": max(errors),
-    }
-
-
-WORKLOADS = tuple(LLAMAS)

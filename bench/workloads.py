@@ -1,31 +1,102 @@
 """The shapes that are measured."""
 
-from typing import Any
+import dataclasses
+from typing import NamedTuple
 
-BATCH = 8
-SEQUENCE = 2048
-TOKENS = BATCH * SEQUENCE
 
-LLAMAS: dict[str, dict[str, Any]] = {
-    "llama-1b": {
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-        "tie_word_embeddings": True,
-    },
-    "llama-8b-8-layers": {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 8,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-        "tie_word_embeddings": False,
-    },
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layer:
+    """A decoder layer, and the tokens that go through it."""
+
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    family: str = "llama"
+    batch: int = 8
+    sequence: int = 2048
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.sequence
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Model(Layer):
+    layers: int
+    vocabulary: int
+    tied: bool
+
+
+class Gemm(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+
+MODELS = {
+    "llama-1b": Model(
+        width=2048,
+        mlp_width=8192,
+        heads=32,
+        kv_heads=8,
+        head_size=64,
+        layers=16,
+        vocabulary=128256,
+        tied=True,
+    ),
+    "qwen3-0.6b": Model(
+        family="qwen3",
+        width=1024,
+        mlp_width=3072,
+        heads=16,
+        kv_heads=8,
+        head_size=128,
+        layers=28,
+        vocabulary=151936,
+        tied=True,
+    ),
+    "llama-8b-8-layers": Model(
+        width=4096,
+        mlp_width=14336,
+        heads=32,
+        kv_heads=8,
+        head_size=128,
+        layers=8,
+        vocabulary=128256,
+        tied=False,
+    ),
 }
 
-# Width and MLP width.
-MLPS = {"llama-1b": (2048, 8192), "qwen3-0.6b": (1024, 3072), "llama-8b": (4096, 14336)}
+SMALL_MODELS = {name: MODELS[name] for name in ("llama-1b", "qwen3-0.6b")}
+
+GEMMS = [
+    Gemm(16384, 3072, 2048),
+    Gemm(16384, 2048, 2048),
+    Gemm(16384, 2048, 8192),
+    Gemm(16384, 16384, 2048),
+    Gemm(16384, 4096, 1024),
+    Gemm(8192, 8192, 8192),
+    Gemm(16384, 4096, 14336),
+]
+
+# Keep these out of any fitting of the planner's cost model: they are its test.
+HELD_OUT_LAYERS = [
+    Layer(width=896, mlp_width=4864, heads=14, kv_heads=2, head_size=64),
+    Layer(width=2560, mlp_width=9728, heads=32, kv_heads=8, head_size=128),
+    Layer(width=3584, mlp_width=18944, heads=28, kv_heads=4, head_size=128),
+    Layer(width=5120, mlp_width=13824, heads=40, kv_heads=8, head_size=128),
+]
+RAGGED_TOKENS = (3001, 11111)

@@ -1,0 +1,84 @@
+"""All that the sections ask of the machine. The tests replace it, to run them without a GPU."""
+
+import dataclasses
+import functools
+import gc
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from stretto._inspect import Kernel, compile_all
+
+Work = Callable[[], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rig:
+    device: str = "cuda"
+    rounds: int = 15
+    window_ms: float = 150
+    # Not a field, because a rig is sent to new processes and this cannot be pickled.
+    attention: ClassVar[SDPBackend] = SDPBackend.CUDNN_ATTENTION
+
+    def card(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=torch.bfloat16)
+
+    def weight(self, rows: int, columns: int) -> Tensor:
+        """Scaled so that its products have unit variance."""
+        return self.randn(rows, columns) * columns**-0.5
+
+    def gain(self, width: int) -> Tensor:
+        return 1 + 0.1 * self.randn(width)
+
+    def milliseconds(self, work: Work, calls: int) -> float:
+        """For all the calls together."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(calls):
+            work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    def keep_busy(self) -> None:
+        """Queues about 5 ms of work."""
+        torch.mm(self._ballast, self._ballast)
+
+    @functools.cached_property
+    def _ballast(self) -> Tensor:
+        return self.randn(12288, 12288)
+
+    def peak_gib(self, work: Work) -> float:
+        """The most memory that one call holds at once, above what was held before it."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 2**30
+
+    def release_memory(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def compile(self, function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
+        # Past the limit a baseline would silently run eagerly.
+        torch._dynamo.config.fail_on_recompile_limit_hit = True
+        torch._dynamo.config.recompile_limit = 64
+        return torch.compile(function, dynamic=False, mode=mode)
+
+    def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
+        """In parallel, where their first launches would compile them one by one."""
+        compile_all(kernels)
+
+    def liger(self) -> Any:
+        """`liger_kernel.transformers`, or None if it is not installed."""
+        if importlib.util.find_spec("liger_kernel") is None:
+            return None
+        return importlib.import_module("liger_kernel.transformers")
