@@ -56,11 +56,12 @@ struct MapConfig {
   int vector;          // Adjacent columns that a thread loads at once.
   bool rows_adjacent;  // Neighbouring threads take neighbouring rows, for column-major operands.
   int row_passes;      // A row is swept once more for each level of reductions that it depends on.
-  bool column_pass;    // One further pass, numbered `row_passes`, walks down columns.
+  int column_lanes;    // Threads that share a band of rows in a last pass, which walks down columns, or 0.
 
   [[nodiscard]] constexpr int rows_at_once() const { return kMapThreads / lanes; }
+  [[nodiscard]] constexpr int bands() const { return column_lanes > 0 ? kMapThreads / column_lanes : 0; }
   [[nodiscard]] constexpr int block_rows() const {
-    return column_pass && rows_at_once() < kBandRows ? kBandRows : rows_at_once();
+    return bands() > 0 ? bands() * kBandRows : rows_at_once();
   }
 };
 
@@ -81,7 +82,8 @@ constexpr int kAddRowsColumns = 8 * kMapThreads;
 constexpr int kTileRows = 128;
 constexpr int kTileDepth = 64;
 constexpr int kSwizzleBytes = 128;
-constexpr int kPieceRows = 16;  // The rows of one warp in one wgmma.
+constexpr int kBlockRows = 64;  // The rows of one wgmma.
+constexpr int kWarpRows = 16;   // Each warp's share of them.
 constexpr int kConsumerGroups = 2;
 constexpr int kConsumerWarps = 4 * kConsumerGroups;
 constexpr int kGemmThreads = (4 + kConsumerWarps) * kWarpLanes;
@@ -109,27 +111,22 @@ struct GemmConfig {
   bool ping_pong;  // The consumer groups take turns at whole tiles instead of halving each.
   int cluster;     // Blocks along M that share a B tile.
   int stages;
-  int piece_width;  // The epilogue moves 16 rows by this many columns at a time.
-  int input_slots;
-  int input_slot_bytes;
-  int output_slots;
-  int output_slot_bytes;
+  int piece_width;    // The epilogue moves a block of rows by this many columns at a time.
+  int step_bytes;     // The room that one group's pieces of one step take.
+  int slots;          // Steps in the ring of pieces.
   int column_values;  // Per-column operands times the tile's columns.
 
-  // Shared memory holds the stages, each warp's two rings, the per-column values and the barriers.
+  // Shared memory holds the stages, the ring of pieces, the per-column values and the barriers.
   [[nodiscard]] constexpr int stage_bytes() const { return (kTileRows + tile_width) * kSwizzleBytes; }
-  [[nodiscard]] constexpr int warp_bytes() const {
-    return input_slots * input_slot_bytes + output_slots * output_slot_bytes;
-  }
-  [[nodiscard]] constexpr int rings_offset() const { return stages * stage_bytes(); }
-  [[nodiscard]] constexpr int columns_offset() const {
-    return rings_offset() + kConsumerWarps * warp_bytes();
-  }
+  [[nodiscard]] constexpr int slot_parts() const { return ping_pong ? 1 : kConsumerGroups; }
+  [[nodiscard]] constexpr int slot_bytes() const { return slot_parts() * step_bytes; }
+  [[nodiscard]] constexpr int ring_offset() const { return stages * stage_bytes(); }
+  [[nodiscard]] constexpr int columns_offset() const { return ring_offset() + slots * slot_bytes(); }
   [[nodiscard]] constexpr int barriers_offset() const {
     return columns_offset() + kConsumerGroups * column_values * size_of(DType::Float32);
   }
   [[nodiscard]] constexpr int shared_bytes() const {
-    return barriers_offset() + (2 * stages + kConsumerWarps * input_slots) * size_of(DType::Int64);
+    return barriers_offset() + (2 * stages + (1 + kConsumerGroups) * slots) * size_of(DType::Int64);
   }
 };
 

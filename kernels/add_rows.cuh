@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/elements.cuh"
+#include "kernels/launch.cuh"
 
 namespace stretto::device {
 
@@ -15,6 +16,7 @@ STRETTO_DEVICE void add_rows(const abi::Binding& rows, const abi::Binding& out) 
   const int own = static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
   const int lane = thread % abi::kWarpLanes;
+  wait_for_earlier_kernels();
   const long long index = rows.indices[own];
   if (index < 0 || index >= out.rows) return;
 

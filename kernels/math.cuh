@@ -19,6 +19,7 @@ struct PreciseMath {
   static STRETTO_DEVICE float log1p(float x) { return log1pf(x); }
   static STRETTO_DEVICE float sqrt(float x) { return sqrtf(x); }
   static STRETTO_DEVICE float rsqrt(float x) { return rsqrtf(x); }
+  static STRETTO_DEVICE float reciprocal(float x) { return 1.0F / x; }
   static STRETTO_DEVICE float tanh(float x) { return tanhf(x); }
   static STRETTO_DEVICE float erf(float x) { return erff(x); }
   static STRETTO_DEVICE float sin(float x) { return sinf(x); }
@@ -62,11 +63,12 @@ struct FastMath : PreciseMath {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * kLog2E));
     return power;
   }
-  static STRETTO_DEVICE float sigmoid(float x) {
-    float reciprocal;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0F + exp(-x)));
-    return reciprocal;
+  static STRETTO_DEVICE float reciprocal(float x) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    return inverse;
   }
+  static STRETTO_DEVICE float sigmoid(float x) { return reciprocal(1.0F + exp(-x)); }
   static STRETTO_DEVICE float div(float x, float y) {
     float quotient;
     asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(x), "f"(y));
@@ -107,6 +109,13 @@ STRETTO_DEVICE float combine(float x, float y) {
 }
 
 constexpr unsigned kAllLanes = 0xffffffffU;
+
+/// The mask of this thread's own run of `kCount` lanes.
+template <int kCount>
+STRETTO_DEVICE unsigned own_lanes() {
+  constexpr int kWarpLanes = 32;
+  return kAllLanes >> (kWarpLanes - kCount) << (threadIdx.x % kWarpLanes / kCount * kCount);
+}
 
 /// Combines the lanes that differ only in the bits from `kFirstBit` up to, but without, `kEndBit`.
 template <Combine kCombine, int kFirstBit, int kEndBit>

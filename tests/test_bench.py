@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import json
 import os
 import pickle
@@ -126,9 +125,6 @@ def test_a_cold_start_is_in_a_new_process_with_a_cache_of_its_own():
     assert cold_start._in_new_process("its own", read_cache) == "its own" != read_cache()
 
 
-@pytest.mark.skipif(
-    "q_gain" not in inspect.signature(stretto.before_attention).parameters, reason="Qwen3 is not fused"
-)
 def test_qwen3():
     rows = module_of("kernels").measure(CpuRig(), QWEN3)
     assert [row["kernel"] for row in rows] == ["qk_norm_rope", *LATER_KERNELS]

@@ -1,12 +1,19 @@
 """Every built-in kernel compiles for sm_90a, and calls split into the right kernels, with no GPU."""
 
+import dataclasses
+
+import machine_code
 import pytest
 import torch
 from accuracy import TILES, tuning
 from epilogue_cases import CASES, arguments_for
 
 import stretto
-from stretto._inspect import compile_all
+from bench.layer import RandomLayer
+from bench.rig import Rig
+from bench.workloads import MODELS
+from stretto import _native
+from stretto._inspect import Kernels, compile_all
 from stretto._norm import rms_norm
 
 BF16 = torch.bfloat16
@@ -46,6 +53,14 @@ def compiled(found):
     return kernels
 
 
+def assert_clean_mainloops(kernels):
+    for kernel in kernels:
+        if kernel.kind == "gemm":
+            mainloop = machine_code.mainloop(kernel)
+            assert not machine_code.spills(mainloop), f"{kernel} spills in its mainloop"
+            assert len(machine_code.waits_for_wgmma(mainloop)) == 1, f"{kernel} waits for each wgmma"
+
+
 def gemm_names(kernels):
     return [kernel.name.removeprefix("stretto_gemm_") for kernel in kernels if kernel.kind == "gemm"]
 
@@ -60,8 +75,39 @@ def test_the_layer(variant, monkeypatch):
     kernels = compiled(stretto.kernels(llama_1b_layer, dtype, "biases" in variant))
     forward = ["qkv_rope", "out_residual_norm", "gate_up_swiglu", "down_residual"]
     assert gemm_names(kernels) == [*forward, "swiglu_backward", "norm_backward", "norm_backward"]
+    assert_clean_mainloops(kernels)
     if variant == "bf16":
         assert max(kernel.spill_bytes for kernel in kernels) <= 64
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_default_tiles_of_the_benchmark_models(model):
+    shape = MODELS[model]
+    layer = RandomLayer(Rig("meta"), shape).kernels(_native.Tuning())
+    inputs = (
+        meta(4096, shape.width),
+        meta(shape.vocabulary, shape.width),
+        meta(4096, dtype=torch.long, grad=False),
+    )
+    loss = stretto.kernels(stretto.linear_cross_entropy, *inputs)
+    assert_clean_mainloops(compiled(Kernels(layer + loss.forward, loss.backward)))
+
+
+def test_a_spill_in_the_mainloop_would_be_seen():
+    kernel = kernels_of("swiglu").forward[0]
+    spilling = """struct Spilling : HalfMultiply<Program> {
+      static __device__ void wait_for_previous() {
+        volatile int local[64];
+        local[threadIdx.x % 64] = local[threadIdx.x % 63];
+        HalfMultiply::wait_for_previous();
+      }
+    };
+    extern "C" """
+    source = kernel.source.replace('extern "C" ', spilling).replace(
+        "GemmKernel<Program>", "GemmKernel<Program, DenseSchedule<Program>, TmaLoader<Program>, Spilling>"
+    )
+    with pytest.raises(AssertionError, match="spills in its mainloop"):
+        assert_clean_mainloops([dataclasses.replace(kernel, source=source)])
 
 
 @pytest.mark.parametrize(
@@ -84,6 +130,7 @@ def test_the_loss(dtype, options, last):
     )
     kernels = compiled(stretto.kernels(stretto.linear_cross_entropy, *inputs, **options))
     assert gemm_names(kernels) == ["loss_exponentials", "loss_exponentials", last]
+    assert_clean_mainloops(kernels)
 
 
 def kernels_of(name, n=768, dtype=BF16, **options):

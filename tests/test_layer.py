@@ -119,6 +119,29 @@ def test_sizes_after_attention(device, sizes):
     compare(fused_after, eager_after, after_arguments(device, BF16, **sizes), BF16)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("gate", ["tiny", "huge", "some zero"])
+def test_gates_from_which_up_is_hard_to_recover(device, dtype, gate):
+    arguments = after_arguments(device, dtype)
+    w_gate = arguments[3][1]
+    with torch.no_grad():
+        rows = w_gate[::3] if gate == "some zero" else w_gate
+        rows *= {"tiny": 1e-4 if dtype == torch.float16 else 1e-12, "huge": 60}.get(gate, 0)
+    compare(fused_after, eager_after, arguments, dtype)
+
+
+def test_a_gate_of_zero_learns_and_lets_next_to_nothing_through(device):
+    attention, residual, gain, weights, biases = after_arguments(device, BF16)
+    weights[1] = torch.zeros_like(weights[1], requires_grad=True)
+    upstream = torch.randn_like(residual)
+    ours, eager = (
+        torch.autograd.grad(half(attention, residual, gain, weights, biases), weights[1:], upstream)
+        for half in (fused_after, eager_after)
+    )
+    assert (ours[0] - eager[0]).norm() < 0.01 * eager[0].norm()
+    assert max(gradient.abs().max() for gradient in ours[1:]) < 1e-15
+
+
 @pytest.mark.parametrize("way", ["autocast", "general"])
 def test_autocast_and_the_general_path(device, way):
     dtype = torch.float32 if way == "autocast" else BF16

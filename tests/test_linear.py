@@ -92,6 +92,23 @@ def test_every_tile(tile):
         check_linear(rope, arguments_for(rope, (5, 333), 1984, 200, BF16, "cuda"), BF16)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("tile", TILES)
+def test_results_that_overwrite_operands_in_the_ring(tile):
+    """Both element sizes in and out, and enough tiles that the two groups take many turns at each slot."""
+
+    def mixed(z, narrow, wide):
+        return (z + wide).to(BF16), z.float() * narrow, narrow
+
+    x, w = (torch.randint(-2, 3, (rows, 64), device="cuda").to(BF16) for rows in (9001, 2056))
+    narrow, wide = (
+        torch.randint(-9, 9, (9001, 2056), device="cuda").to(dtype) for dtype in (BF16, torch.float32)
+    )
+    with tuning(**TILES[tile]):
+        found = stretto.linear(x, w, mixed, narrow, wide)
+    assert all(map(torch.equal, found, mixed(x @ w.T, narrow, wide)))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "sizes",

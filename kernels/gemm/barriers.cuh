@@ -17,6 +17,10 @@ constexpr int kGroupThreads = 4 * abi::kWarpLanes;
 class Barrier {
  public:
   STRETTO_DEVICE void init(int arrivals) { cute::initialize_barrier(state_, arrivals); }
+  STRETTO_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(cute::cast_smem_ptr_to_uint(&state_))
+                 : "memory");
+  }
   STRETTO_DEVICE void arrive_expecting(int bytes) { cute::set_barrier_transaction_bytes(state_, bytes); }
   STRETTO_DEVICE uint64_t* for_tma() { return &state_; }
 

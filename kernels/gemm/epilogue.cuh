@@ -1,7 +1,7 @@
 // Runs a program over one warp's share of a tile's accumulators, a 16 x 16 square at a time.
 #pragma once
 
-#include "kernels/gemm/tile_rings.cuh"
+#include "kernels/gemm/piece_ring.cuh"
 #include "kernels/gemm/vector_operands.cuh"
 
 namespace stretto::device {
@@ -9,77 +9,82 @@ namespace stretto::device {
 template <class P>
 class Epilogue {
   using L = Layout<P>;
-  using Rings = TileRings<P>;
+  using Ring = PieceRing<P>;
 
  public:
   using Accumulators = typename L::Accumulators;
 
-  STRETTO_DEVICE Epilogue(const typename L::Maps& maps, const Bindings<P>& bindings, int warp, int rows,
-                          int columns)
-      : bindings_(bindings),
-        rings_(maps, bindings, warp),
-        vectors_(bindings, warp / 4),
-        rows_(rows),
-        columns_(columns) {}
+  STRETTO_DEVICE Epilogue(const Bindings<P>& bindings, int warp, int rows, int columns)
+      : bindings_(bindings), pieces_(warp), vectors_(bindings, warp / 4), rows_(rows), columns_(columns) {}
 
   /// Starts the loads for a tile, given the warp's first row and the tile's first column.
   STRETTO_DEVICE void begin_tile(Tile corner) {
     corner_ = corner;
-    rings_.begin_tile(corner);
     vectors_.fetch(corner, rows_, columns_);
   }
 
-  STRETTO_DEVICE void finish_tile(const Accumulators& accumulators) {
+  /// One copy of the code serves all row blocks, which halves its size and its time to compile.
+  /// Registers cannot be indexed, so the next block moves up instead.
+  STRETTO_DEVICE void finish_tile(Accumulators& accumulators) {
     vectors_.share_columns();
-    Totals totals_by_block[L::kRowBlocks] = {};
+#pragma unroll 1
+    for (int block = 0; block < L::kRowBlocks; ++block) {
+      finish_block(accumulators[0]);
 #pragma unroll
-    for (int step = 0; step < Rings::kSteps; ++step) {
-      Totals& totals = totals_by_block[Rings::block_of(step)];
-      if (step < L::kRowBlocks) start_rows(totals);
-      if (step / L::kRowBlocks % kStepsPerHead == 0) reduce_head(accumulators, step, totals);
-      rings_.begin_step(step);
-#pragma unroll
-      for (int square = 0; square < kSquares; ++square) {
-        Points points;
-        evaluate<true>(accumulators, step, square, totals, points);
-        write_results(step, square, points);
-        add_to_rows(step, square, points, totals);
-        write_column_partials(step, square, points);
-      }
-      rings_.end_step(corner_, step);
-      if (step >= Rings::kSteps - L::kRowBlocks) write_row_partials(step, totals);
+      for (int i = 0; i < P::kGemm.tile_width / 2; ++i)
+        accumulators[0][i] = accumulators[L::kRowBlocks - 1][i];
+      vectors_.next_block();
+      corner_.row += abi::kBlockRows;
     }
   }
 
-  STRETTO_DEVICE void drain() const { rings_.drain(); }
-
  private:
-  static constexpr int kSquares = Rings::kWidth / Fragment::kWidth;
-  static constexpr int kStepsPerHead = abi::at_least_one(P::kHeadSize / (Rings::kWidth * P::kSides));
+  static constexpr int kSquares = Ring::kWidth / Fragment::kWidth;
+  static constexpr int kStepsPerHead = abi::at_least_one(P::kHeadSize / (Ring::kWidth * P::kSides));
+  using Block = float[P::kGemm.tile_width / 2];
   using Points = Point<P>[Fragment::kValues];
   /// Each row or head reduction so far, for the thread's two rows.
   using Totals = float[abi::at_least_one(P::kReductions)][2];
 
   static constexpr int column_of(int step, int square, int side) {
-    return Rings::column_of(step, side) + square * Fragment::kWidth;
+    return Ring::column_of(step, side) + square * Fragment::kWidth;
   }
-  [[nodiscard]] STRETTO_DEVICE int row(int step, int half) const {
-    return corner_.row + Fragment::lane_row() + Rings::row_of(step) + 8 * half;
+  [[nodiscard]] STRETTO_DEVICE int row(int half) const {
+    return corner_.row + Fragment::lane_row() + 8 * half;
+  }
+
+  STRETTO_DEVICE void finish_block(const Block& accumulators) {
+    Totals totals = {};
+    start_rows(totals);
+#pragma unroll
+    for (int step = 0; step < Ring::kSteps; ++step) {
+      if (step % kStepsPerHead == 0) reduce_head(accumulators, step, totals);
+      pieces_.begin_step(step);
+#pragma unroll
+      for (int square = 0; square < kSquares; ++square) {
+        Points points;
+        evaluate<true>(accumulators, step, square, totals, points);
+        write_results(step, square, points);
+        if (square == kSquares - 1) pieces_.end_step(step);
+        add_to_rows(step, square, points, totals);
+        write_column_partials(step, square, points);
+      }
+    }
+    write_row_partials(totals);
   }
 
   template <bool kReadTiles>
-  STRETTO_DEVICE void evaluate(const Accumulators& accumulators, int step, int square, const Totals& totals,
+  STRETTO_DEVICE void evaluate(const Block& accumulators, int step, int square, const Totals& totals,
                                Points& points) const {
-    const int block = Rings::block_of(step);
 #pragma unroll
     for (int side = 0; side < P::kSides; ++side) {
       const int column = column_of(step, square, side);
       for_each<P::kOperands>([&]<int kIndex>() {
         Fragment fragment = {};
         if constexpr (P::kOperand[kIndex].extent != Extent::Tile) {
-          fragment = vectors_.template read<kIndex>(block, column);
+          fragment = vectors_.template read<kIndex>(column);
         } else if constexpr (kReadTiles) {
-          fragment = rings_.template read<kIndex>(step, side, square);
+          fragment = pieces_.template read<kIndex>(step, side, square);
         }
 #pragma unroll
         for (int i = 0; i < Fragment::kValues; ++i) points[i].operand[kIndex][side] = fragment.at[i];
@@ -90,13 +95,13 @@ class Epilogue {
                                  static_cast<float>(column + Fragment::column_step(i));
 #pragma unroll
         for (int part = 0; part < P::kAccumulators; ++part) {
-          points[i].accumulator[part][side] = accumulators[block][(part * L::kColumns + column) / 2 + i];
+          points[i].accumulator[part][side] = accumulators[(part * L::kColumns + column) / 2 + i];
         }
       }
     }
 #pragma unroll
     for (int i = 0; i < Fragment::kValues; ++i) {
-      points[i].row = static_cast<float>(row(step, Fragment::half(i)));
+      points[i].row = static_cast<float>(row(Fragment::half(i)));
       for_each<P::kReductions>(
           [&]<int kIndex>() { points[i].reduced[kIndex] = totals[kIndex][Fragment::half(i)]; });
       P::evaluate(points[i]);
@@ -110,7 +115,7 @@ class Epilogue {
         Fragment fragment;
 #pragma unroll
         for (int i = 0; i < Fragment::kValues; ++i) fragment.at[i] = points[i].result[kIndex][side];
-        rings_.template write<kIndex>(step, side, square, fragment);
+        pieces_.template write<kIndex>(step, side, square, fragment);
       }
     });
   }
@@ -122,14 +127,13 @@ class Epilogue {
   }
 
   /// A head lies within four lanes' registers. The planner admits only summands without tile operands.
-  STRETTO_DEVICE void reduce_head(const Accumulators& accumulators, int first_step, Totals& totals) const {
+  STRETTO_DEVICE void reduce_head(const Block& accumulators, int first_step, Totals& totals) const {
     for_each_reduction<P, Over::Head>([&]<int kIndex, Combine kCombine>() {
       float head[2] = {identity<kCombine>(), identity<kCombine>()};
 #pragma unroll
       for (int square = 0; square < kStepsPerHead * kSquares; ++square) {
         Points points;
-        evaluate<false>(accumulators, first_step + square / kSquares * L::kRowBlocks, square % kSquares,
-                        totals, points);
+        evaluate<false>(accumulators, first_step + square / kSquares, square % kSquares, totals, points);
 #pragma unroll
         for (int i = 0; i < Fragment::kValues * P::kSides; ++i) {
           float& total = head[Fragment::half(i)];
@@ -158,13 +162,13 @@ class Epilogue {
     });
   }
 
-  STRETTO_DEVICE void write_row_partials(int step, const Totals& totals) const {
+  STRETTO_DEVICE void write_row_partials(const Totals& totals) const {
     for_each_reduction<P, Over::Row>([&]<int kIndex, Combine kCombine>() {
       const float upper = combine_lanes<kCombine, 1, 4>(totals[kIndex][0]);
       const float lower = combine_lanes<kCombine, 1, 4>(totals[kIndex][1]);
       const int half = Fragment::lane() % 4;
-      if (half < 2 && row(step, half) < rows_) {
-        bindings_.partial(kIndex, row(step, half), corner_.column / L::kColumns) = half == 0 ? upper : lower;
+      if (half < 2 && row(half) < rows_) {
+        bindings_.partial(kIndex, row(half), corner_.column / L::kColumns) = half == 0 ? upper : lower;
       }
     });
   }
@@ -175,8 +179,8 @@ class Epilogue {
       for (int side = 0; side < P::kSides; ++side) {
         const auto both_rows = [&](int i) {
           return combine<kCombine>(
-              row(step, 0) < rows_ ? points[i].summand[kIndex][side] : identity<kCombine>(),
-              row(step, 1) < rows_ ? points[i + 2].summand[kIndex][side] : identity<kCombine>());
+              row(0) < rows_ ? points[i].summand[kIndex][side] : identity<kCombine>(),
+              row(1) < rows_ ? points[i + 2].summand[kIndex][side] : identity<kCombine>());
         };
         // Eight lanes hold the same four columns. Trading halves leaves each lane one column, in four
         // shuffles rather than twelve.
@@ -187,9 +191,8 @@ class Epilogue {
         const int lane = Fragment::lane();
         const int column = corner_.column + column_of(step, square, side) + Fragment::lane_column() +
                            lane / 16 * 8 + lane / 8 % 2;
-        const int first_row = corner_.row + Rings::row_of(step);
-        if ((lane & 4) == 0 && column < columns_ && first_row < rows_) {
-          bindings_.partial(kIndex, column, first_row / abi::kPieceRows) = total;
+        if ((lane & 4) == 0 && column < columns_ && corner_.row < rows_) {
+          bindings_.partial(kIndex, column, corner_.row / abi::kWarpRows) = total;
         }
       }
     });
@@ -204,7 +207,7 @@ class Epilogue {
   }
 
   const Bindings<P>& bindings_;
-  Rings rings_;
+  WarpPieces<P> pieces_;
   VectorOperands<P> vectors_;
   int rows_;
   int columns_;

@@ -1,13 +1,16 @@
 // The one GEMM mainloop: persistent and warp-specialised.
 //
-// One thread of the first warp group keeps a ring of stages full. Two consumer groups multiply from it.
+// One thread of the first warp group keeps a ring of stages full, and others move the epilogue's tiles.
+// Two consumer groups multiply from the stages.
 // In ping-pong they take turns at whole tiles, so one's epilogue runs under the other's products. In
 // cooperative mode each takes half the rows of every tile, which allows a wider tile.
 #pragma once
 
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/loader.cuh"
+#include "kernels/gemm/mover.cuh"
 #include "kernels/gemm/multiply.cuh"
+#include "kernels/launch.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -24,15 +27,21 @@ class GemmKernel {
     // The shuffle tells the compiler that the value is the same across the warp.
     const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / abi::kWarpLanes), 0);
     if (threadIdx.x == 0) init_barriers();
+    if (warp == 1) prefetch(maps);
     __syncwarp();
     cute::cluster_sync();
+    wait_for_earlier_kernels();
 
     if (warp < kProducerWarps) {
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (warp == 0 && cute::elect_one_sync()) produce(maps, shape);
+      if constexpr (Movers::kCount > 0) {
+        if (warp > 0 && warp <= Movers::kCount && cute::elect_one_sync())
+          Movers(maps, bindings).run(shape, warp - 1);
+      }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-      consume(maps, bindings, shape, warp - kProducerWarps);
+      consume(bindings, shape, warp - kProducerWarps);
     }
 
     // No block may exit while its neighbour can still arrive at its barriers.
@@ -47,14 +56,21 @@ class GemmKernel {
   static constexpr int kConsumerRegisters = 240;
   static constexpr int kBothGroups = abi::kConsumerGroups * kGroupThreads;
   using Position = RingPosition<kConfig.stages>;
+  using Movers = Mover<P, Schedule>;
+
+  static STRETTO_DEVICE void prefetch(const typename L::Maps& maps) {
+    if (!cute::elect_one_sync()) return;
+    for (const abi::TensorMap& map : maps.at) asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+  }
 
   static STRETTO_DEVICE void init_barriers() {
     for (int stage = 0; stage < kConfig.stages; ++stage) {
       L::stage_full(stage).init(1);
       L::stage_empty(stage).init(kConfig.cluster * (kConfig.ping_pong ? 1 : abi::kConsumerGroups));
     }
-    for (int warp = 0; warp < abi::kConsumerWarps; ++warp) {
-      for (int slot = 0; slot < kConfig.input_slots; ++slot) L::input_full(warp, slot).init(1);
+    for (int slot = 0; slot < kConfig.slots; ++slot) {
+      L::slot_done(slot).init(4 * kConfig.slot_parts());
+      for (int group = 0; group < abi::kConsumerGroups; ++group) L::slot_ready(group, slot).init(1);
     }
     publish_barriers();
   }
@@ -77,12 +93,11 @@ class GemmKernel {
     }
   }
 
-  static STRETTO_DEVICE void consume(const typename L::Maps& maps, const Bindings<P>& bindings,
-                                     const abi::GemmShape& shape, int warp) {
+  static STRETTO_DEVICE void consume(const Bindings<P>& bindings, const abi::GemmShape& shape, int warp) {
     const int group = warp / 4;
-    const int group_row = kConfig.ping_pong ? 0 : group * L::kWgmmaRows;
+    const int group_row = kConfig.ping_pong ? 0 : group * abi::kBlockRows;
     Schedule schedule(shape);
-    Epilogue<P> epilogue(maps, bindings, warp, schedule.rows(), shape.columns);
+    Epilogue<P> epilogue(bindings, warp, schedule.rows(), shape.columns);
     Position position;
     const auto leave_tile_to_other_group = [&] {
       if (schedule.has_tile()) position.skip(schedule.depth_blocks());
@@ -97,7 +112,7 @@ class GemmKernel {
       const Tile tile = schedule.tile();
       const int blocks = schedule.depth_blocks();
       schedule.advance();
-      epilogue.begin_tile({tile.row + group_row + warp % 4 * abi::kPieceRows, tile.column});
+      epilogue.begin_tile({tile.row + group_row + warp % 4 * abi::kWarpRows, tile.column});
 
       typename L::Accumulators accumulators;
       if constexpr (kConfig.ping_pong) arrive_and_wait(GroupBarrier::Turn, group, kBothGroups);
@@ -118,7 +133,6 @@ class GemmKernel {
       epilogue.finish_tile(accumulators);
       if constexpr (kConfig.ping_pong) leave_tile_to_other_group();
     }
-    epilogue.drain();
   }
 
   /// Tells every producer of the cluster, as each of them writes part of this stage's B tile.

@@ -12,7 +12,6 @@ struct Layout {
 
   /// Output columns of a tile. Paired weights share the B tile, so partners meet in one thread.
   static constexpr int kColumns = kConfig.tile_width / P::kAccumulators;
-  static constexpr int kWgmmaRows = 64;
   /// The blocks of 64 rows that one consumer group holds.
   static constexpr int kRowBlocks = kConfig.ping_pong ? 2 : 1;
   using Accumulators = float[kRowBlocks][kConfig.tile_width / 2];
@@ -46,26 +45,23 @@ struct Layout {
   static STRETTO_DEVICE char* b_tile(int stage) {
     return a_tile(stage) + abi::kTileRows * abi::kSwizzleBytes;
   }
-  static STRETTO_DEVICE char* input_slot(int warp, int slot) {
-    return shared() + kRingsOffset + warp * kWarpBytes + slot * kConfig.input_slot_bytes;
-  }
-  static STRETTO_DEVICE char* output_slot(int warp, int slot) {
-    return input_slot(warp, kConfig.input_slots) + slot * kConfig.output_slot_bytes;
-  }
+  static STRETTO_DEVICE char* slot(int index) { return shared() + kRingOffset + index * kSlotBytes; }
   static STRETTO_DEVICE float* column_values(int group) {
     return reinterpret_cast<float*>(shared() + kColumnsOffset) + group * kConfig.column_values;
   }
   static STRETTO_DEVICE Barrier& stage_full(int stage) { return barriers()[stage]; }
   static STRETTO_DEVICE Barrier& stage_empty(int stage) { return barriers()[kConfig.stages + stage]; }
-  static STRETTO_DEVICE Barrier& input_full(int warp, int slot) {
-    return barriers()[2 * kConfig.stages + warp * kConfig.input_slots + slot];
+  static STRETTO_DEVICE Barrier& slot_done(int slot) { return barriers()[2 * kConfig.stages + slot]; }
+  /// In ping-pong each group has its own, or one that is early would take the other's phase for its own.
+  static STRETTO_DEVICE Barrier& slot_ready(int group, int slot) {
+    return slot_done((1 + group) * kConfig.slots + slot);
   }
 
   static constexpr int kStageBytes = kConfig.stage_bytes();
 
  private:
-  static constexpr int kWarpBytes = kConfig.warp_bytes();
-  static constexpr int kRingsOffset = kConfig.rings_offset();
+  static constexpr int kSlotBytes = kConfig.slot_bytes();
+  static constexpr int kRingOffset = kConfig.ring_offset();
   static constexpr int kColumnsOffset = kConfig.columns_offset();
   static constexpr int kBarriersOffset = kConfig.barriers_offset();
 

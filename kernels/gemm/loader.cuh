@@ -38,7 +38,7 @@ class TmaLoader {
       copy<1>(maps, full, a_tile, depth, row_);
     } else {
 #pragma unroll
-      for (int row = 0; row < abi::kTileRows; row += Layout<P>::kWgmmaRows) {
+      for (int row = 0; row < abi::kTileRows; row += abi::kBlockRows) {
         copy<1>(maps, full, a_tile + row * abi::kSwizzleBytes, row_ + row, depth);
       }
     }

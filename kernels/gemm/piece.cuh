@@ -28,7 +28,7 @@ template <DType kDType, int kWidth>
 class Piece {
  public:
   static constexpr int kRowBytes = kWidth * size_of(kDType);
-  static constexpr int kBytes = abi::kPieceRows * kRowBytes;
+  static constexpr int kBytes = abi::kWarpRows * kRowBytes;
 
   static STRETTO_DEVICE Fragment read(const char* piece, int square) {
     Fragment fragment;

@@ -26,7 +26,7 @@ class VectorOperands {
       } else if constexpr (kAccess.extent == Extent::PerRow) {
 #pragma unroll
         for (int i = 0; i < 2 * L::kRowBlocks; ++i) {
-          int row = min(corner.row + i / 2 * L::kWgmmaRows + i % 2 * 8 + Fragment::lane_row(), rows - 1);
+          int row = min(corner.row + i / 2 * abi::kBlockRows + i % 2 * 8 + Fragment::lane_row(), rows - 1);
           if constexpr (kAccess.repeats_rows) row %= binding.rows;
           held_[kIndex][i] = hold<kAccess.dtype>(binding.data, row * binding.row_stride);
         }
@@ -57,9 +57,19 @@ class VectorOperands {
     }
   }
 
-  /// This thread's values in the square that starts at `column` of the tile, in row block `block`.
+  STRETTO_DEVICE void next_block() {
+    for_each<P::kOperands>([&]<int kIndex>() {
+      if constexpr (P::kOperand[kIndex].extent == Extent::PerRow) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          held_[kIndex][half] = held_[kIndex][2 * (L::kRowBlocks - 1) + half];
+      }
+    });
+  }
+
+  /// This thread's values in the square that starts at `column` of the tile, in the current row block.
   template <int kIndex>
-  [[nodiscard]] STRETTO_DEVICE Fragment read(int block, int column) const {
+  [[nodiscard]] STRETTO_DEVICE Fragment read(int column) const {
     constexpr abi::Access kAccess = P::kOperand[kIndex];
     Fragment fragment;
 #pragma unroll
@@ -69,7 +79,7 @@ class VectorOperands {
       } else if constexpr (kAccess.extent == Extent::Number) {
         fragment.at[i] = held<kIndex>(0);
       } else if constexpr (kAccess.extent == Extent::PerRow) {
-        fragment.at[i] = held<kIndex>(2 * block + Fragment::half(i));
+        fragment.at[i] = held<kIndex>(Fragment::half(i));
       } else {
         const float2 pair = *reinterpret_cast<const float2*>(
             column_values<kIndex>() + column + Fragment::lane_column() + Fragment::column_step(i & ~1));

@@ -6,6 +6,22 @@
 
 namespace stretto::device {
 
+/// The part of the problem that one block takes.
+struct Share {
+  int first_row;
+  int rows;
+  int first_position;
+  int end_position;
+};
+
+/// Calls `body.operator()<index, combine>()` for each reduction over `kOver` that a pass takes.
+template <class P, Over kOver, int kPass, class Body>
+STRETTO_DEVICE void for_pass(const Body& body) {
+  for_each_reduction<P, kOver>([&]<int kIndex, Combine kCombine>() {
+    if constexpr (P::kReduction[kIndex].pass == kPass) body.template operator()<kIndex, kCombine>();
+  });
+}
+
 template <class P>
 class Row {
  public:
@@ -105,8 +121,9 @@ class Row {
   static constexpr int kHeadPositions = abi::at_least_one(P::kHeadSize / kPositionColumns);
   // Adjacent lanes hold adjacent positions. Where a head is not a power-of-two group of them within a
   // warp, each thread sums the whole head for itself.
-  static constexpr bool kHeadsByShuffle =
-      !P::kMap.rows_adjacent && kHeadPositions <= abi::kWarpLanes && P::kMap.lanes % kHeadPositions == 0;
+  static constexpr bool kHeadsByShuffle = !P::kMap.rows_adjacent && kHeadPositions <= abi::kWarpLanes &&
+                                          P::kMap.lanes % kHeadPositions == 0 &&
+                                          P::kMap.column_lanes % kHeadPositions == 0;
 
   static STRETTO_DEVICE long long column_offset(const abi::Binding& binding, int column) {
     return kVector > 1 ? column : column * binding.column_stride;
@@ -117,10 +134,9 @@ class Row {
     constexpr Combine kCombine = P::kReduction[kIndex].combine;
     float total = identity<kCombine>();
     if constexpr (kHeadsByShuffle) {
-      const unsigned first_lane = threadIdx.x % abi::kWarpLanes / kHeadPositions * kHeadPositions;
-      const unsigned lanes = kAllLanes >> (abi::kWarpLanes - kHeadPositions) << first_lane;
       evaluate_each(points);
-      return combine_lanes<kCombine, 1, kHeadPositions>(add_summands<kIndex>(total, points), lanes);
+      return combine_lanes<kCombine, 1, kHeadPositions>(add_summands<kIndex>(total, points),
+                                                        own_lanes<kHeadPositions>());
     } else {
       const int first = position / kHeadPositions * kHeadPositions;
 #pragma unroll 1

@@ -28,6 +28,7 @@ using detail::Tuning;
 struct Settings {
   bool force_general_path = false;
   Tuning tuning;
+  bool tunes = false;
   std::optional<nb::callable> observer;
 };
 
@@ -55,7 +56,7 @@ std::optional<std::vector<KernelReport>> call(std::string_view operation, std::s
   Arguments arguments{std::move(program), std::move(flags), Tensors(inputs, device == kMeta),
                       Tensors(outputs, device == kMeta), std::move(numbers)};
   Diagnostics diagnostics{
-      .tuning = settings.tuning, .dry_run = std::nullopt, .architecture = dry_run_architecture};
+      .tuning = settings.tuning, .tunes = settings.tunes, .architecture = dry_run_architecture};
   if (device == kMeta) diagnostics.dry_run.emplace();
   const std::optional<nb::callable> observer = settings.observer;
   if (observer) {
@@ -90,6 +91,7 @@ void bind_diagnostics(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("force_general_path", &Settings::force_general_path)
       .def_rw("tuning", &Settings::tuning)
+      .def_rw("tunes", &Settings::tunes)
       .def_rw("observer", &Settings::observer, nb::arg().none());
   nb::class_<GemmRun>(module, "GemmRun")
       .def_ro("program", &GemmRun::program)
@@ -114,6 +116,10 @@ void bind_diagnostics(nb::module_& module) {
       "compile",
       [](const std::string& source, int architecture) { return cuda::compile(source, architecture).log; },
       nb::call_guard<nb::gil_scoped_release>());
+  module.def("cubin", [](const std::string& source, int architecture) {
+    const std::string& cubin = cuda::compile(source, architecture).cubin;
+    return nb::bytes(cubin.data(), cubin.size());
+  });
   module.def("compile_counts", [] {
     const auto [compiled, read_from_disk] = cuda::compile_counts();
     return std::tuple(compiled, read_from_disk);

@@ -155,7 +155,7 @@ AfterAttention read_after_attention(Arguments& arguments, Tensors& state) {
           .eps = eps_of(arguments),
           .h = state.next(),
           .scale = state.next(),
-          .gate_up = state.optional()};
+          .kept = state.optional()};
 }
 
 void after_attention(const Context& context, Arguments& arguments) {

@@ -6,12 +6,13 @@ from stretto._layer import after_attention, before_attention
 from stretto._linear import linear, mlp
 from stretto._loss import linear_cross_entropy
 from stretto._patch import explain, patch, unpatch
-from stretto._runtime import check, general_path
+from stretto._runtime import autotune, check, general_path
 from stretto._tracing.errors import EpilogueError
 
 __all__ = [
     "EpilogueError",
     "after_attention",
+    "autotune",
     "before_attention",
     "check",
     "explain",

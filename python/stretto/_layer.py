@@ -224,8 +224,8 @@ class _AfterAttention(torch.autograd.Function):
         w_gate, w_up, attention, *rest = inputs
         tokens = residual.shape[0]
         stream = (residual.shape, torch.promote_types(residual.dtype, attention.dtype))
-        gate_up = ((tokens, 2 * w_gate.shape[0]), attention.dtype) if trains else None
-        specs = [stream, ((tokens, 1), torch.float32), gate_up, stream]
+        kept = ((tokens, 2 * w_gate.shape[0]), attention.dtype) if trains else None
+        specs = [stream, ((tokens, 1), torch.float32), kept, stream]
         *state, y = _runtime.run("after_attention", [*inputs, residual], specs, [eps])
         if trains:
             trains_w_out = ctx.needs_input_grad[6]

@@ -191,11 +191,28 @@ def check() -> None:
 
 
 @contextlib.contextmanager
-def general_path() -> Iterator[None]:
-    """Inside, and on all threads, each GEMM runs in a library and its epilogue as a separate kernel."""
-    before = settings.force_general_path
-    settings.force_general_path = True
+def _turned_on(setting: str) -> Iterator[None]:
+    before = getattr(settings, setting)
+    setattr(settings, setting, True)
     try:
         yield
     finally:
-        settings.force_general_path = before
+        setattr(settings, setting, before)
+
+
+@contextlib.contextmanager
+def general_path() -> Iterator[None]:
+    """Inside, and on all threads, each GEMM runs in a library and its epilogue as a separate kernel."""
+    with _turned_on("force_general_path"):
+        yield
+
+
+@contextlib.contextmanager
+def autotune() -> Iterator[None]:
+    """Inside, and on all threads, each fused GEMM of a new shape is timed with every tile, for some seconds.
+
+    The fastest is saved in the kernel cache, and from then on used for that shape by this process and by
+    those that start later. Calls inside give their usual results, so a real training step will do.
+    """
+    with _turned_on("tunes"):
+        yield

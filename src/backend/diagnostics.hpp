@@ -20,6 +20,8 @@ struct Tuning {
   int stages = 0;
   int piece_width = 0;
   int group_rows = 0;
+
+  bool operator==(const Tuning&) const = default;
 };
 
 struct KernelReport {
@@ -48,6 +50,8 @@ struct GemmRun {
 
 struct Diagnostics {
   Tuning tuning;
+  /// Measures the choices for each GEMM that has none saved yet, and saves the fastest.
+  bool tunes = false;
   /// Lets a benchmark time an operation's own kernels on their real operands. A GemmRun ends with the call.
   std::function<void(const GemmRun&)> observer = nullptr;
   /// If set, nothing is allocated, compiled or launched, and pointers matter only for their alignment.

@@ -96,6 +96,7 @@ void Interpreter::elementwise(const Node& node, float* out, int64_t count) const
     case Op::Log: return unary([](float x) { return std::log(x); });
     case Op::Log1p: return unary([](float x) { return std::log1p(x); });
     case Op::Sqrt: return unary([](float x) { return std::sqrt(x); });
+    case Op::Reciprocal: return unary([](float x) { return 1 / x; });
     case Op::Rsqrt: return unary([](float x) { return 1 / std::sqrt(x); });
     case Op::Tanh: return unary([](float x) { return std::tanh(double{x}); });
     case Op::Erf: return unary([](float x) { return std::erf(x); });

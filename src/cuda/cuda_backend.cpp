@@ -11,6 +11,8 @@
 #include "cuda/gemm_operands.hpp"
 #include "cuda/gemm_plan.hpp"
 #include "cuda/map_plan.hpp"
+#include "cuda/saved_tuning.hpp"
+#include "cuda/tuner.hpp"
 #include "support/arithmetic.hpp"
 #include "support/memo.hpp"
 #include "support/text.hpp"
@@ -20,10 +22,10 @@ namespace stretto::cuda {
 using detail::Buffer;
 using detail::KernelReport;
 using detail::StageCall;
+using detail::Tuning;
 
 namespace {
 
-constexpr int kHopper = 90;
 constexpr int64_t kMaxGridY = 65535;
 // Without a row reduction, longer rows are shared among blocks.
 constexpr int64_t kBlockColumns = 16384;
@@ -42,6 +44,7 @@ class CudaBackend final : public detail::Backend {
   explicit CudaBackend(const Context& context) : Backend(context), reports_(detail::reports_of(context)) {
     if (context.diagnostics != nullptr) {
       tuning_ = context.diagnostics->tuning;
+      tunes_ = context.diagnostics->tunes;
       architecture_ = context.diagnostics->architecture;
     }
     if (reports_ != nullptr) return;
@@ -55,9 +58,10 @@ class CudaBackend final : public detail::Backend {
     const DType dtype = call.product->terms[0].a.dtype;
     if (!is_half(dtype)) return {{}, text("the operands are ", dtype)};
     if (auto obstacle = layout_obstacle(call)) return {{}, std::move(obstacle)};
-    const GemmPlan& plan = gemm_plan(call);
+    const GemmPlan& plan = gemm_plan(call, tuning_);
     if (plan.obstacle) return {{}, plan.obstacle};
-    return {run_gemm(call, plan)};
+    const Tuning tuning = tuning_ == Tuning{} ? saved_tuning(call, plan) : tuning_;
+    return {run_gemm(call, tuning == tuning_ ? plan : gemm_plan(call, tuning), tuning)};
   }
 
   void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) override {
@@ -85,10 +89,7 @@ class CudaBackend final : public detail::Backend {
   }
 
   std::optional<int32_t> read_count(const Matrix& count) override {
-    if (reports_ != nullptr) return std::nullopt;
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    expect(driver().cuStreamIsCapturing(stream(), &capture), "query the stream");
-    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
+    if (!can_wait()) return std::nullopt;
     int32_t value = 0;
     expect(driver().cuMemcpyDtoHAsync(&value, address_of(count.data), sizeof(value), stream()),
            "read a count");
@@ -96,15 +97,32 @@ class CudaBackend final : public detail::Backend {
     return value;
   }
 
-  [[nodiscard]] int64_t repeat_granularity() const override { return abi::kPieceRows; }
+  [[nodiscard]] int64_t repeat_granularity() const override { return abi::kBlockRows; }
 
  private:
   static CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
   [[nodiscard]] CUstream stream() const { return static_cast<CUstream>(context().stream); }
 
-  const GemmPlan& gemm_plan(const StageCall& call) {
+  [[nodiscard]] bool can_wait() const {
+    if (reports_ != nullptr) return false;
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    expect(driver().cuStreamIsCapturing(stream(), &capture), "query the stream");
+    return capture == CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  Tuning saved_tuning(const StageCall& call, const GemmPlan& untuned) {
+    SavedTuning& saved = SavedTuning::of(call, untuned);
+    if (tunes_ && !saved.get() && can_repeat(call) && can_wait()) {
+      saved.set(find_fastest(
+          stream(), [&](const Tuning& tuning) -> const GemmPlan& { return gemm_plan(call, tuning); },
+          [&](const Tuning& tuning) { run_gemm(call, gemm_plan(call, tuning), tuning); }));
+    }
+    return saved.get().value_or(Tuning{});
+  }
+
+  static const GemmPlan& gemm_plan(const StageCall& call, const Tuning& tuning) {
     static Memo<GemmPlan> plans;
-    const GemmProblem problem = GemmProblem::of(call, tuning_);
+    const GemmProblem problem = GemmProblem::of(call, tuning);
     std::string key = key_of(call);
     problem.add_to(key);
     return plans.get(key, [&] { return plan_gemm(call, problem); });
@@ -114,7 +132,7 @@ class CudaBackend final : public detail::Backend {
     static Memo<MapPlan> plans;
     const MapLayout layout = choose_map_layout(call);
     std::string key = key_of(call);
-    add_to_key(key, layout.lanes, layout.vector, layout.rows_adjacent);
+    add_to_key(key, layout.lanes, layout.vector, layout.rows_adjacent, layout.column_lanes);
     return plans.get(key, [&] { return plan_map(call, layout); });
   }
 
@@ -141,26 +159,26 @@ class CudaBackend final : public detail::Backend {
     return partials;
   }
 
-  std::vector<Buffer> run_gemm(const StageCall& call, const GemmPlan& plan) {
+  std::vector<Buffer> run_gemm(const StageCall& call, const GemmPlan& plan, const Tuning& tuning) {
     const abi::GemmConfig& config = plan.config;
     const int64_t tile_columns = ceil_div(call.columns, config.tile_width / call.stage.graph.accumulators);
     std::vector<Buffer> partials =
-        allocate_all_partials(call, ceil_div(call.rows, abi::kPieceRows), tile_columns);
+        allocate_all_partials(call, ceil_div(call.rows, abi::kWarpRows), tile_columns);
     const Kernel* kernel = load(plan.source, KernelReport::Kind::Gemm, plan.description);
     if (kernel == nullptr) return partials;
     if (call.row_count != nullptr) clear_column_partials(call, partials);
 
     std::vector<abi::TensorMap> maps = tensor_maps_of(call, config);
     std::vector<abi::Binding> bindings = bindings_of(call, partials);
-    abi::GemmShape shape = shape_of(call, config);
+    abi::GemmShape shape = shape_of(call, config, tuning);
     std::array<void*, 3> arguments = {maps.data(), bindings.data(), &shape};
     const int64_t tiles = ceil_div(call.rows, int64_t{config.cluster} * abi::kTileRows) * tile_columns;
-    kernel->launch(stream(), std::min<int64_t>(tiles, kernel->resident_clusters()) * config.cluster, 1,
+    kernel->launch(stream(), choose_clusters(tiles, kernel->resident_clusters()) * config.cluster, 1,
                    arguments);
     return partials;
   }
 
-  [[nodiscard]] abi::GemmShape shape_of(const StageCall& call, const abi::GemmConfig& config) const {
+  static abi::GemmShape shape_of(const StageCall& call, const abi::GemmConfig& config, const Tuning& tuning) {
     const Product& product = *call.product;
     abi::GemmShape shape{};
     shape.rows = static_cast<int>(call.rows);
@@ -171,7 +189,7 @@ class CudaBackend final : public detail::Backend {
       shape.segment_start[segment] =
           shape.segment_start[segment - 1] + static_cast<int>(product.terms[0].b[segment - 1].rows);
     }
-    shape.group_rows = choose_group_rows(config, tuning_);
+    shape.group_rows = choose_group_rows(config, tuning);
     shape.row_count = call.row_count;
     shape.depth_count = product.depth_count ? static_cast<const int*>(product.depth_count->data) : nullptr;
     return shape;
@@ -191,9 +209,9 @@ class CudaBackend final : public detail::Backend {
 
   std::vector<Buffer> run_map(const StageCall& call) {
     const MapPlan& plan = map_plan(call);
-    const int64_t bands = ceil_div(call.rows, plan.config.block_rows());
-    std::vector<Buffer> partials = allocate_all_partials(call, bands, 1);
-    if (bands == 0) return partials;
+    const int64_t row_blocks = ceil_div(call.rows, plan.config.block_rows());
+    std::vector<Buffer> partials = allocate_all_partials(call, row_blocks * plan.config.bands(), 1);
+    if (row_blocks == 0) return partials;
     const Kernel* kernel = load(plan.source, KernelReport::Kind::Map, plan.description);
     if (kernel == nullptr) return partials;
 
@@ -207,7 +225,7 @@ class CudaBackend final : public detail::Backend {
     abi::MapShape shape{static_cast<int>(call.rows), static_cast<int>(call.columns),
                         static_cast<int>(block_positions), call.row_count, call.column_count};
     std::array<void*, 2> arguments = {bindings.data(), &shape};
-    kernel->launch(stream(), bands, ceil_div(positions, block_positions), arguments);
+    kernel->launch(stream(), row_blocks, ceil_div(positions, block_positions), arguments);
     return partials;
   }
 
@@ -220,7 +238,8 @@ class CudaBackend final : public detail::Backend {
   }
 
   std::vector<KernelReport>* reports_;
-  detail::Tuning tuning_;
+  Tuning tuning_;
+  bool tunes_ = false;
   int architecture_ = 0;
   std::optional<DeviceScope> scope_;
 };

@@ -17,6 +17,8 @@ Driver load_driver() {
   STRETTO_DRIVER_FUNCTIONS(STRETTO_LOAD)
 #undef STRETTO_LOAD
 #undef STRETTO_QUOTED
+  loaded.cuEventElapsedTime =
+      library.function<decltype(::cuEventElapsedTime)>({"cuEventElapsedTime_v2", "cuEventElapsedTime"});
   return loaded;
 }
 

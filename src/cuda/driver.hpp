@@ -28,6 +28,10 @@ namespace stretto::cuda {
   X(cuMemHostAlloc)                 \
   X(cuMemsetD32Async)               \
   X(cuMemcpyDtoHAsync)              \
+  X(cuEventCreate)                  \
+  X(cuEventDestroy)                 \
+  X(cuEventRecord)                  \
+  X(cuEventSynchronize)             \
   X(cuStreamIsCapturing)            \
   X(cuStreamSynchronize)            \
   X(cuThreadExchangeStreamCaptureMode)
@@ -37,6 +41,7 @@ struct Driver {
 #define STRETTO_DRIVER_MEMBER(function) decltype(&::function) function;  // NOLINT(bugprone-macro-parentheses)
   STRETTO_DRIVER_FUNCTIONS(STRETTO_DRIVER_MEMBER)
 #undef STRETTO_DRIVER_MEMBER
+  decltype(&::cuEventElapsedTime) cuEventElapsedTime;  // Drivers before 12.8 have only its first version.
 };
 
 const Driver& driver();

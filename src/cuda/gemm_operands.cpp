@@ -32,7 +32,7 @@ std::optional<std::string> tile_obstacle(const Bound& bound, int head_size) {
   if (bound.store == Store::IfNonZero) return "a tile is stored conditionally";
   if (bound.repeats_columns && matrix.columns != head_size)
     return "a tile repeats at other than the head size";
-  if (bound.repeats_rows && matrix.rows % abi::kPieceRows != 0)
+  if (bound.repeats_rows && matrix.rows % abi::kBlockRows != 0)
     return text("a tile repeats every ", matrix.rows, " rows");
   return std::nullopt;
 }
@@ -111,10 +111,10 @@ std::vector<abi::TensorMap> tensor_maps_of(const StageCall& call, const abi::Gem
   }
   for (int i = 0; i < count_of(call.operands); ++i) {
     if (call.stage.graph.operands[i] != Extent::Tile) continue;
-    maps.push_back(encode(call.operands[i].matrix, abi::kPieceRows, config.piece_width));
+    maps.push_back(encode(call.operands[i].matrix, abi::kBlockRows, config.piece_width));
   }
   for (const Bound& result : call.results)
-    maps.push_back(encode(result.matrix, abi::kPieceRows, config.piece_width));
+    maps.push_back(encode(result.matrix, abi::kBlockRows, config.piece_width));
   return maps;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <numeric>
 
 #include "cuda/codegen.hpp"
@@ -20,37 +21,40 @@ namespace {
 
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kMaxStages = 8;
-// With fewer stages the mainloop stalls on memory. One more still pays; past that, deeper rings pay more.
+// With fewer stages the mainloop stalls on memory. One more still pays; past that, wider pieces pay more.
 constexpr int kEnoughStages = 4;
-constexpr int kMaxSlots = 4;
+constexpr int kPlentyOfStages = 5;
+constexpr int kMaxSlots = 8;
+constexpr int kDepthInCache = 2048;
 // A 128-byte swizzle repeats every 8 rows of a K-major tile, and spans 64 columns of an N-major one.
 constexpr int kKMajorBoxStep = 8;
 constexpr int kNMajorBoxWidth = 64;
 
-struct TileChoice {
-  int width;
-  bool ping_pong;
-};
-constexpr TileChoice kTiles[] = {{192, true}, {256, false}, {128, true}, {192, false}, {128, false}};
-
-/// What one element of the output moves through the rings.
+/// What one element of the output moves through the ring.
 struct Traffic {
   int input_bytes = 0;
   int output_bytes = 0;
   int widest_element = 2;
   int column_operands = 0;
+  int ring_bytes = 0;  // Less than their sum, as results overwrite operands.
 
   explicit Traffic(const StageCall& call) {
-    const auto add = [this](int& total, const detail::Bound& bound) {
-      total += size_of(bound.matrix.dtype);
-      widest_element = std::max(widest_element, size_of(bound.matrix.dtype));
-    };
+    std::map<int, int> unclaimed;  // Operands that no result overwrites yet, by element size.
     for (int i = 0; i < count_of(call.operands); ++i) {
       const Extent extent = call.stage.graph.operands[i];
-      if (extent == Extent::Tile) add(input_bytes, call.operands[i]);
       if (extent == Extent::PerColumn) ++column_operands;
+      if (extent != Extent::Tile) continue;
+      const int bytes = size_of(call.operands[i].matrix.dtype);
+      input_bytes += bytes;
+      ++unclaimed[bytes];
     }
-    for (const detail::Bound& result : call.results) add(output_bytes, result);
+    ring_bytes = input_bytes;
+    for (const detail::Bound& result : call.results) {
+      const int bytes = size_of(result.matrix.dtype);
+      output_bytes += bytes;
+      if (--unclaimed[bytes] < 0) ring_bytes += bytes;
+    }
+    if (!unclaimed.empty()) widest_element = unclaimed.rbegin()->first;
   }
 };
 
@@ -73,15 +77,18 @@ class Planner {
   }
 
  private:
-  /// Time for one row of tiles, in arbitrary units.
+  /// Time for one row of tiles, in arbitrary units. The constants fit the models of bench/workloads.py.
   [[nodiscard]] double cost(const abi::GemmConfig& config) const {
-    // Narrow tiles load more for each product.
-    double factor = config.tile_width == 256 ? 1.0 : (config.tile_width == 192 ? 1.02 : 1.08);
+    // Narrow tiles load more for each product, which counts once a wave's operands outgrow L2.
+    double factor = 1;
+    if (config.tile_width == 128) factor = 1.09;
+    if (config.tile_width == 192) factor = 0.995;
+    if (config.tile_width < 256 && problem_.depth_class > kDepthInCache) factor += 0.025;
     if (config.stages < kEnoughStages) factor *= 1.1;
     if (!config.ping_pong) {
       // Nothing hides a cooperative epilogue. It costs about as much as this much more K.
       const double epilogue_depth =
-          (40.0 * traffic_.input_bytes + 30.0 * traffic_.output_bytes + 4.0 * graph_.size()) /
+          (50.0 * traffic_.input_bytes + 20.0 * traffic_.output_bytes + 6.0 * graph_.size()) /
           graph_.accumulators;
       factor *= (1 + epilogue_depth / problem_.depth_class) * (config.tile_width == 256 ? 1.0 : 1.05);
     }
@@ -111,7 +118,7 @@ class Planner {
     config.box_width = problem_.b_k_major ? std::gcd(whole, tile.width / config.cluster) : kNMajorBoxWidth;
     if (whole % config.box_width != 0 || config.box_width % kKMajorBoxStep != 0) return std::nullopt;
 
-    std::optional<abi::GemmConfig> shallow;
+    std::optional<abi::GemmConfig> deepest;
     for (const int piece_width : {tuning_.piece_width, 32, 16}) {
       const int span = graph_.head_size > 0 ? graph_.head_size / sides_ : columns;
       const bool usable = (piece_width == 16 || piece_width == 32 || piece_width == 64) &&
@@ -119,44 +126,24 @@ class Planner {
                           piece_width * traffic_.widest_element <= abi::kSwizzleBytes;
       config.piece_width = piece_width;
       if (!usable || !divide_memory(config)) continue;
-      if (config.stages >= kEnoughStages || piece_width == tuning_.piece_width) return config;
-      if (!shallow || config.stages > shallow->stages) shallow = config;
+      if (piece_width == tuning_.piece_width) return config;
+      if (!deepest || std::min(config.stages, kPlentyOfStages) > deepest->stages) deepest = config;
     }
-    return shallow;
+    return deepest;
   }
 
-  /// As many stages as leave the epilogue room to overlap its own loads and stores; the rest goes to its
-  /// rings.
+  /// As many stages as leave the ring two slots, so that moving overlaps computing. It gets the rest.
   bool divide_memory(abi::GemmConfig& config) const {
-    const int elements = abi::kPieceRows * config.piece_width * sides_;
-    config.input_slot_bytes = elements * traffic_.input_bytes;
-    config.output_slot_bytes = elements * traffic_.output_bytes;
-    const int steps =
-        (config.ping_pong ? 2 : 1) * config.tile_width / graph_.accumulators / (config.piece_width * sides_);
-    const int most_inputs = traffic_.input_bytes > 0 ? std::min(steps, kMaxSlots) : 0;
-    const int most_outputs = traffic_.output_bytes > 0 ? std::min(steps, kMaxSlots) : 0;
-    const auto fits = [&config] { return config.shared_bytes() <= kSharedBytes; };
-    const auto grow = [&](int& slots, int most) {
-      while (slots < most) {
-        ++slots;
-        if (!fits()) {
-          --slots;
-          return;
-        }
-      }
-    };
-
+    config.step_bytes = abi::kBlockRows * config.piece_width * sides_ * traffic_.ring_bytes;
+    const int steps = config.tile_width / graph_.accumulators / (config.piece_width * sides_);
+    const int most_slots = traffic_.ring_bytes > 0 ? std::min(steps, kMaxSlots) : 0;
     for (config.stages = tuning_.stages > 0 ? tuning_.stages : kMaxStages; config.stages >= 2;
          --config.stages) {
-      const bool can_spare_stage = config.stages > kEnoughStages + 1 && tuning_.stages == 0;
-      config.input_slots = std::min(most_inputs, can_spare_stage ? 2 : 1);
-      config.output_slots = std::min(most_outputs, 1);
-      if (!fits()) continue;
-      for (int slots = 2; slots <= kMaxSlots; ++slots) {
-        grow(config.input_slots, std::min(slots, most_inputs));
-        grow(config.output_slots, std::min(slots, most_outputs));
+      const int fewest_slots = std::min(most_slots, config.stages > 2 ? 2 : 1);
+      for (config.slots = most_slots; config.slots >= fewest_slots; --config.slots) {
+        if (steps % abi::at_least_one(config.slots) == 0 && config.shared_bytes() <= kSharedBytes)
+          return true;
       }
-      return true;
     }
     return false;
   }
@@ -183,16 +170,14 @@ KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
   const KernelText kernel{
       .header = "kernels/gemm/kernel.cuh",
       .math = call.stage.bit_exact ? "PreciseMath" : "FastMath",
-      .configuration = text(
-          "abi::GemmConfig kGemm = {\n      .dtype = ", name_in_source(config.dtype),
-          ", .a_k_major = ", config.a_k_major, ", .b_k_major = ", config.b_k_major,
-          ", .terms = ", config.terms, ", .segments = ", config.segments,
-          ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
-          ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster, ", .stages = ", config.stages,
-          ",\n      .piece_width = ", config.piece_width, ", .input_slots = ", config.input_slots,
-          ", .input_slot_bytes = ", config.input_slot_bytes, ", .output_slots = ", config.output_slots,
-          ",\n      .output_slot_bytes = ", config.output_slot_bytes,
-          ", .column_values = ", config.column_values, "}"),
+      .configuration = text("abi::GemmConfig kGemm = {\n      .dtype = ", name_in_source(config.dtype),
+                            ", .a_k_major = ", config.a_k_major, ", .b_k_major = ", config.b_k_major,
+                            ", .terms = ", config.terms, ", .segments = ", config.segments,
+                            ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
+                            ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster,
+                            ", .stages = ", config.stages, ",\n      .piece_width = ", config.piece_width,
+                            ", .step_bytes = ", config.step_bytes, ", .slots = ", config.slots,
+                            ", .column_values = ", config.column_values, "}"),
       .entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kGemmThreads, 1) ", name,
                           "(\n", "    const __grid_constant__ Layout<Program>::Maps maps,\n",
                           "    const __grid_constant__ Bindings<Program> bindings,\n",
@@ -241,12 +226,17 @@ GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
   }
   return {std::nullopt, *config, source_of(call, *config),
           text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative",
-               ", cluster ", config->cluster, ", ", config->stages, " stages, rings of ", config->input_slots,
-               '+', config->output_slots, " x ", config->piece_width, " columns")};
+               ", cluster ", config->cluster, ", ", config->stages, " stages, a ring of ", config->slots,
+               " x ", config->piece_width, " columns")};
+}
+
+int64_t choose_clusters(int64_t tiles, int resident_clusters) {
+  // The fewest that need no more waves. Even waves tend to line up with the groups of rows, and load less.
+  return ceil_div(tiles, ceil_div(tiles, int64_t{resident_clusters}));
 }
 
 int choose_group_rows(const abi::GemmConfig& config, const detail::Tuning& tuning) {
-  // Then a wave of tiles is about square, which loads the least. Twice as many makes little difference.
+  // Then a wave of tiles is about square, which loads the least. Half or twice as many is a little slower.
   constexpr int kGroupRows = 2048;
   return tuning.group_rows > 0 ? tuning.group_rows : kGroupRows / (config.cluster * abi::kTileRows);
 }

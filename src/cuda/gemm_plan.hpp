@@ -12,6 +12,12 @@
 
 namespace stretto::cuda {
 
+struct TileChoice {
+  int width;
+  bool ping_pong;
+};
+constexpr TileChoice kTiles[] = {{192, true}, {256, false}, {128, true}, {192, false}, {128, false}};
+
 /// What the plan depends on besides the stage and its bindings. M is not among it, and K only coarsely,
 /// so token counts compile nothing.
 struct GemmProblem {
@@ -39,6 +45,9 @@ struct GemmPlan {
 };
 
 GemmPlan plan_gemm(const detail::StageCall& call, const GemmProblem& problem);
+
+/// The size of the grid, given how many tiles there are for clusters to take.
+int64_t choose_clusters(int64_t tiles, int resident_clusters);
 
 /// How many cluster rows sweep N together.
 int choose_group_rows(const abi::GemmConfig& config, const detail::Tuning& tuning);

@@ -1,5 +1,6 @@
 #include "cuda/kernel.hpp"
 
+#include <array>
 #include <stdexcept>
 
 #include "cuda/jit/compile.hpp"
@@ -8,9 +9,16 @@ namespace stretto::cuda {
 
 template <class Use>
 void Kernel::with_configuration(void* stream, int64_t blocks_x, int64_t blocks_y, const Use& use) const {
-  CUlaunchAttribute cluster{};
-  cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-  cluster.value.clusterDim = {static_cast<unsigned>(cluster_), 1, 1};
+  std::array<CUlaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (cluster_ > 0) {
+    attributes.at(count).id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes.at(count++).value.clusterDim = {static_cast<unsigned>(cluster_), 1, 1};
+  }
+  if (starts_early_) {
+    attributes.at(count).id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes.at(count++).value.programmaticStreamSerializationAllowed = 1;
+  }
   const CUlaunchConfig configuration{.gridDimX = static_cast<unsigned>(blocks_x),
                                      .gridDimY = static_cast<unsigned>(blocks_y),
                                      .gridDimZ = 1,
@@ -19,13 +27,16 @@ void Kernel::with_configuration(void* stream, int64_t blocks_x, int64_t blocks_y
                                      .blockDimZ = 1,
                                      .sharedMemBytes = static_cast<unsigned>(shared_bytes_),
                                      .hStream = static_cast<CUstream>(stream),
-                                     .attrs = &cluster,
-                                     .numAttrs = cluster_ > 0 ? 1U : 0U};
+                                     .attrs = attributes.data(),
+                                     .numAttrs = count};
   use(configuration);
 }
 
 Kernel::Kernel(const KernelSource& source, int architecture)
-    : threads_(source.threads), shared_bytes_(source.shared_bytes), cluster_(source.cluster) {
+    : threads_(source.threads),
+      shared_bytes_(source.shared_bytes),
+      cluster_(source.cluster),
+      starts_early_(architecture >= kHopper) {
   CUmodule module = nullptr;
   expect(driver().cuModuleLoadData(&module, compile(source.text, architecture).cubin.data()),
          "load a kernel");

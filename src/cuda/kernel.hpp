@@ -8,6 +8,8 @@
 
 namespace stretto::cuda {
 
+constexpr int kHopper = 90;
+
 struct KernelSource {
   std::string name;
   std::string text;
@@ -35,6 +37,7 @@ class Kernel {
   int threads_;
   int shared_bytes_;
   int cluster_;
+  bool starts_early_;  // See kernels/launch.cuh.
   int resident_clusters_ = 0;
 };
 

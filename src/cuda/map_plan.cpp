@@ -21,6 +21,13 @@ namespace {
 constexpr int kVector = 8;
 // Enough loads in flight to hide latency, and few enough that the second pass finds its row in cache.
 constexpr int kColumnsPerLane = 32;
+// Fewer would split a cache line between warps, except in rows that are shorter still.
+constexpr int kFewestLanes = 16;
+
+int lanes_for(int64_t columns, int columns_each, int fewest) {
+  const auto wanted = std::bit_ceil(static_cast<uint64_t>(ceil_div(columns, columns_each)));
+  return static_cast<int>(std::clamp<uint64_t>(wanted, fewest, abi::kMapThreads));
+}
 
 bool can_vectorise(const StageCall& call) {
   const Graph& graph = call.stage.graph;
@@ -49,6 +56,16 @@ std::vector<int> passes_before(const Graph& graph) {
   return passes;
 }
 
+/// Whether a tile result or a column reduction has to wait for the last of `passes` along the row.
+bool tiles_wait_for(const Graph& graph, const std::vector<int>& before, int passes) {
+  for (int node = 0; node < graph.size(); ++node) {
+    if (has_columns(graph[node].extent) && before[node] == passes) return true;
+  }
+  return std::any_of(graph.outputs.begin(), graph.outputs.end(), [&](const detail::Output& output) {
+    return output.extent == Extent::Tile && before[output.node] == passes;
+  });
+}
+
 }  // namespace
 
 MapLayout choose_map_layout(const StageCall& call) {
@@ -60,12 +77,13 @@ MapLayout choose_map_layout(const StageCall& call) {
     case Domain::AllColumns: return {.lanes = abi::kMapThreads, .vector = 1, .rows_adjacent = false};
     case Domain::Whole: break;
   }
-  const auto wanted = std::bit_ceil(static_cast<uint64_t>(ceil_div(call.columns, kColumnsPerLane)));
-  // Fewer than 16 lanes would split a cache line between warps, except in rows that are shorter still.
-  const int fewest = call.columns > kVector ? 16 : 1;
-  return {.lanes = static_cast<int>(std::clamp<uint64_t>(wanted, fewest, abi::kMapThreads)),
-          .vector = can_vectorise(call) ? kVector : 1,
-          .rows_adjacent = false};
+  const int vector = can_vectorise(call) ? kVector : 1;
+  const int position_columns = vector * sides_of(call.stage.graph);
+  return {.lanes = lanes_for(call.columns, kColumnsPerLane, call.columns > kVector ? kFewestLanes : 1),
+          .vector = vector,
+          .rows_adjacent = false,
+          .column_lanes =
+              call.stage.partials.empty() ? 0 : lanes_for(call.columns, position_columns, kFewestLanes)};
 }
 
 MapPlan plan_map(const StageCall& call, const MapLayout& layout) {
@@ -75,8 +93,10 @@ MapPlan plan_map(const StageCall& call, const MapLayout& layout) {
                         .vector = layout.vector,
                         .rows_adjacent = layout.rows_adjacent,
                         .row_passes = before.empty() ? 0 : *std::max_element(before.begin(), before.end()),
-                        .column_pass = !call.stage.partials.empty()};
+                        .column_lanes = layout.column_lanes};
   const bool reduces_rows = config.row_passes > 0;
+  const bool column_pass = config.column_lanes > 0;
+  if (column_pass && reduces_rows && !tiles_wait_for(graph, before, config.row_passes)) --config.row_passes;
 
   // Everything happens as early as it can. What comes after the last row reduction goes into the column
   // pass if there is one, and otherwise into one more pass along the row.
@@ -88,7 +108,7 @@ MapPlan plan_map(const StageCall& call, const MapLayout& layout) {
   }
   for (const detail::Output& output : graph.outputs) {
     kernel.result_passes.push_back(before[output.node]);
-    if (output.extent == Extent::Tile && !config.column_pass) {
+    if (output.extent == Extent::Tile && !column_pass) {
       config.row_passes = std::max(config.row_passes, before[output.node] + 1);
     }
   }
@@ -98,12 +118,12 @@ MapPlan plan_map(const StageCall& call, const MapLayout& layout) {
   kernel.configuration =
       text("abi::MapConfig kMap = {.lanes = ", config.lanes, ", .vector = ", config.vector,
            ", .rows_adjacent = ", config.rows_adjacent, ", .row_passes = ", config.row_passes,
-           ", .column_pass = ", config.column_pass, "}");
+           ", .column_lanes = ", config.column_lanes, "}");
   kernel.entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kMapThreads) ", name, "(\n",
                             "    const __grid_constant__ Bindings<Program> bindings,\n",
                             "    const __grid_constant__ abi::MapShape shape) {\n",
                             "  MapKernel<Program>::run(bindings, shape);\n}\n");
-  const int passes = config.row_passes + (config.column_pass ? 1 : 0);
+  const int passes = config.row_passes + (column_pass ? 1 : 0);
   return {config,
           sides_of(graph),
           reduces_rows,

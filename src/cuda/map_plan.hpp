@@ -12,6 +12,7 @@ struct MapLayout {
   int lanes;
   int vector;
   bool rows_adjacent;
+  int column_lanes = 0;
 };
 
 struct MapPlan {

@@ -25,8 +25,8 @@ struct AfterAttention {
   /// Written by forward and read by backward.
   Matrix h;      // T x H: the residual stream between attention and the MLP
   Matrix scale;  // T x 1 fp32
-  /// T x 2I: gate and up before their biases. Without it there can be no backward.
-  std::optional<Matrix> gate_up;
+  /// T x 2I: the gate, then the activation or in fp16 up. Without it there can be no backward.
+  std::optional<Matrix> kept;
 };
 
 void after_attention_forward(const Context& context, const AfterAttention& half, const Matrix& residual,

@@ -107,7 +107,7 @@ void Engine::show_to_observer(const Program& program, const Product& product,
        .columns = columns_of(product, 1),
        .depth = depth_of(product),
        .transposed_weights = !row_pitch(first.b.front()),
-       .repeat = [&](const Tuning& tuning) { run_under({tuning}); },
+       .repeat = [&](const Tuning& tuning) { run_under({.tuning = tuning}); },
        .kernels =
            [&](const Tuning& tuning) {
              return run_under({.tuning = tuning, .dry_run = std::vector<KernelReport>()}).dry_run.value();

@@ -43,6 +43,7 @@ Value through(const Node& node, int position, Value result, Value g) {
     case Op::Log: return g / x;
     case Op::Log1p: return g / (1 + x);
     case Op::Sqrt: return g * 0.5 / result;
+    case Op::Reciprocal: return -g * result * result;
     case Op::Rsqrt: return g * (-0.5 * result) * (result * result);
     case Op::Tanh: return g * (1 - result * result);
     case Op::Erf: return g * (2 * std::numbers::inv_sqrtpi * exp(-(x * x)));

@@ -16,6 +16,7 @@ namespace stretto::detail {
   X(Log1p, log1p, 1)                  \
   X(Sqrt, sqrt, 1)                    \
   X(Rsqrt, rsqrt, 1)                  \
+  X(Reciprocal, reciprocal, 1)        \
   X(Tanh, tanh, 1)                    \
   X(Erf, erf, 1)                      \
   X(Sin, sin, 1)                      \

@@ -29,6 +29,9 @@ class Trace {
   Trace* outer_;
 };
 
+/// 1 / x. Inside a GEMM it is much cheaper than a division, but flushes subnormal numbers to zero.
+inline Value reciprocal(Value x) { return Trace::add(Op::Reciprocal, {x}); }
+
 /// The maximum, without a gradient, for subtracting before exp.
 Value amax_as_shift(Value x, Axis axis = Axis::row());
 

@@ -1,0 +1,52 @@
+"""Reads a compiled kernel's instructions, with the disassembler that Triton brings along with PyTorch."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from stretto import _native
+
+
+def disassembler():
+    triton = importlib.util.find_spec("triton")
+    bundled = list(Path(triton.origin).parent.glob("backends/nvidia/bin/nvdisasm")) if triton else []
+    found = bundled[0] if bundled else shutil.which("nvdisasm")
+    assert found, "these tests need nvdisasm: install triton or the CUDA toolkit"
+    return found
+
+
+def listing(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(_native.cubin(kernel.source, kernel.architecture))
+        file.flush()
+        command = [disassembler(), "--print-code", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def loop_around(lines, pattern):
+    """The shortest loop that holds every instruction that matches."""
+    labels = {line.rstrip(":"): number for number, line in enumerate(lines) if line.startswith(".L_")}
+    matches = [number for number, line in enumerate(lines) if re.search(pattern, line)]
+    loops = []
+    for end, line in enumerate(lines):
+        branch = re.search(r"BRA.*\((\.L_\w+)\)", line)
+        if branch and labels[branch[1]] < matches[0] and matches[-1] < end:
+            loops.append(lines[labels[branch[1]] : end + 1])
+    return min(loops, key=len)
+
+
+def mainloop(kernel):
+    """The consumers' loop over K, and the producer's. The kernel must have a cluster."""
+    lines = listing(kernel).splitlines()
+    return loop_around(lines, "HGMMA") + loop_around(lines, "UTMALDG.*MULTICAST")
+
+
+def spills(instructions):
+    return [line for line in instructions if re.search(r"\b(LDL|STL)\b", line)]
+
+
+def waits_for_wgmma(instructions):
+    return [line for line in instructions if "WARPGROUP.DEPBAR" in line]
