@@ -1,6 +1,6 @@
 """What must follow cuBLAS to do the work of each fused GEMM. Each writes only what a step cannot do without.
 
-Ours write more: the activation again in `swiglu_backward`, and the norm's output in `norm_backward`.
+Our `norm_backward` writes more: the norm's output, which the forward pass did not keep.
 """
 
 from collections.abc import Callable

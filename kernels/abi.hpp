@@ -11,12 +11,17 @@ constexpr int kWarpLanes = 32;
 constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
 constexpr int ceil_div(int count, int step) { return count / step + (count % step != 0 ? 1 : 0); }
 
+/// The fraction 1 / period in 64 bits, rounded up. With it a remainder takes two multiplications.
+constexpr unsigned long long inverse_of(int period) { return ~0ULL / at_least_one(period) + 1; }
+
 /// Where one operand, result or set of partial reductions lives. Strides count elements.
 struct Binding {
   void* data;
   const long long* indices;
   long long row_stride;
   long long column_stride;
+  unsigned long long inverse_rows;  // These two are set only where the operand repeats.
+  unsigned long long inverse_columns;
   int rows;
   int columns;
   float number;

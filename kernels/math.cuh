@@ -4,7 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "stretto/kinds.hpp"
+#include "kernels/abi.hpp"
 
 #define STRETTO_DEVICE __device__ __forceinline__
 
@@ -113,8 +113,7 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 /// The mask of this thread's own run of `kCount` lanes.
 template <int kCount>
 STRETTO_DEVICE unsigned own_lanes() {
-  constexpr int kWarpLanes = 32;
-  return kAllLanes >> (kWarpLanes - kCount) << (threadIdx.x % kWarpLanes / kCount * kCount);
+  return kAllLanes >> (abi::kWarpLanes - kCount) << (threadIdx.x % abi::kWarpLanes / kCount * kCount);
 }
 
 /// Combines the lanes that differ only in the bits from `kFirstBit` up to, but without, `kEndBit`.

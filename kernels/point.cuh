@@ -39,6 +39,15 @@ struct Bindings : abi::Bindings<P::kOperands + P::kResults + P::kReductions> {
   }
 };
 
+/// Where a row or column of the problem lies in an operand that repeats.
+STRETTO_DEVICE int repeated_row(const abi::Binding& binding, unsigned row) {
+  return static_cast<int>(__umul64hi(binding.inverse_rows * row, static_cast<unsigned>(binding.rows)));
+}
+STRETTO_DEVICE int repeated_column(const abi::Binding& binding, unsigned column) {
+  return static_cast<int>(
+      __umul64hi(binding.inverse_columns * column, static_cast<unsigned>(binding.columns)));
+}
+
 /// Calls `body.operator()<i>()` for i below `kCount`, where the body needs i as a constant.
 template <int kCount, class Body>
 STRETTO_DEVICE void for_each(const Body& body) {

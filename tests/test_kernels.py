@@ -1,6 +1,7 @@
 """Every built-in kernel compiles for sm_90a, and calls split into the right kernels, with no GPU."""
 
 import dataclasses
+import re
 
 import machine_code
 import pytest
@@ -167,6 +168,26 @@ def test_fewest_kernels(name, kinds):
 def test_the_vocabulary_compiles(name):
     found = kernels_of(name)
     assert all(kernel.registers > 0 for kernel in found.forward + found.backward if kernel.kind != "library")
+
+
+def test_every_kind_of_kernel_waits_for_the_one_before():
+    inputs = (meta(64, 64), meta(256, 64), meta(64, dtype=torch.long, grad=False))
+    for kernel in compiled(stretto.kernels(stretto.linear_cross_entropy, *inputs)):
+        if kernel.kind != "library":
+            first = re.search(r"\b(ACQBULK|LDG|STG|UTMALDG|UTMASTG)\b", machine_code.listing(kernel))
+            assert first[1] == "ACQBULK", f"{kernel.name} touches memory before griddepcontrol.wait"
+
+
+@pytest.mark.parametrize("width", [8, 128])
+def test_many_reductions_fit_in_shared_memory(width):
+    def moments(z):
+        return z.sum(0), *[(z + shift).square().sum(-1) for shift in range(60)]
+
+    with stretto.general_path():
+        found = stretto.kernels(
+            stretto.linear, meta(64, 64, grad=False), meta(width, 64, grad=False), moments, architecture=80
+        )
+    assert all(kernel.registers > 0 for kernel in found.forward if kernel.kind == "map")
 
 
 def test_the_helpers_of_a_derived_backward():

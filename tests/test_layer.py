@@ -91,6 +91,8 @@ def test_both_halves(device, dtype, bias):
 BEFORE_SIZES = [
     {"length": 64},
     {"length": 1},
+    {"batch": 1, "length": 1},
+    {"batch": 1, "length": 333},
     {"length": 0},
     {"table_batch": 2},
     {"head": 128, "heads": (3, 1, 1)},
@@ -120,13 +122,24 @@ def test_sizes_after_attention(device, sizes):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("gate", ["tiny", "huge", "some zero"])
+@pytest.mark.parametrize("gate", ["tiny", "large", "huge", "some zero"])
 def test_gates_from_which_up_is_hard_to_recover(device, dtype, gate):
     arguments = after_arguments(device, dtype)
     w_gate = arguments[3][1]
     with torch.no_grad():
         rows = w_gate[::3] if gate == "some zero" else w_gate
-        rows *= {"tiny": 1e-4 if dtype == torch.float16 else 1e-12, "huge": 60}.get(gate, 0)
+        tiny, huge = (1e-4, 100) if dtype == torch.float16 else (1e-12, 1e8)
+        rows *= {"tiny": tiny, "large": 60, "huge": huge}.get(gate, 0)
+    compare(fused_after, eager_after, arguments, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_biases_that_dwarf_gate_and_up(device, dtype):
+    arguments = after_arguments(device, dtype, bias=True)
+    with torch.no_grad():
+        arguments[3][1].mul_(0.1)
+        arguments[4][1].sub_(5)
+        arguments[4][2].mul_(30)
     compare(fused_after, eager_after, arguments, dtype)
 
 

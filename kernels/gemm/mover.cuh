@@ -67,7 +67,7 @@ class Mover {
         constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
         constexpr int kMap = L::operand_map(kIndex);
         for_each_piece(block, step, [&](int part, int side, unsigned row, unsigned column) {
-          if constexpr (P::kOperand[kIndex].repeats_rows) row %= bindings_.operand(kIndex).rows;
+          if constexpr (P::kOperand[kIndex].repeats_rows) row = repeated_row(bindings_.operand(kIndex), row);
           // An operand that repeats along a row is one head wide.
           if constexpr (P::kOperand[kIndex].repeats_columns) column %= abi::at_least_one(P::kHeadSize);
           cute::SM90_TMA_LOAD_2D::copy(&maps_.at[kMap], ready.for_tma(), kHint,

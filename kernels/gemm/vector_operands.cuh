@@ -27,14 +27,14 @@ class VectorOperands {
 #pragma unroll
         for (int i = 0; i < 2 * L::kRowBlocks; ++i) {
           int row = min(corner.row + i / 2 * abi::kBlockRows + i % 2 * 8 + Fragment::lane_row(), rows - 1);
-          if constexpr (kAccess.repeats_rows) row %= binding.rows;
+          if constexpr (kAccess.repeats_rows) row = repeated_row(binding, row);
           held_[kIndex][i] = hold<kAccess.dtype>(binding.data, row * binding.row_stride);
         }
       } else if constexpr (kAccess.extent == Extent::PerColumn) {
 #pragma unroll
         for (int i = 0; i < kColumnsPerThread; ++i) {
           int column = min(corner.column + own_column(i), columns - 1);
-          if constexpr (kAccess.repeats_columns) column %= binding.columns;
+          if constexpr (kAccess.repeats_columns) column = repeated_column(binding, column);
           held_[kIndex][i] = hold<kAccess.dtype>(binding.data, column * binding.column_stride);
         }
       }

@@ -45,7 +45,7 @@ class Row {
       constexpr abi::Access kAccess = P::kOperand[kIndex];
       const abi::Binding& binding = bindings.operand(kIndex);
       long long source = has_rows(kAccess.extent) ? row : 0;
-      if constexpr (kAccess.repeats_rows) source = row % binding.rows;
+      if constexpr (kAccess.repeats_rows && has_rows(kAccess.extent)) source = repeated_row(binding, row);
       if constexpr (kAccess.indexed) source = binding.indices[row];
       exists_[kIndex] = !kAccess.indexed || (source >= 0 && source < binding.rows);
       offset_[kIndex] = source * binding.row_stride;
@@ -167,7 +167,7 @@ class Row {
         constexpr abi::Access kAccess = P::kOperand[kIndex];
         if constexpr (has_columns(kAccess.extent)) {
           const abi::Binding& binding = bindings_.operand(kIndex);
-          const int source = kAccess.repeats_columns ? column % binding.columns : column;
+          const int source = kAccess.repeats_columns ? repeated_column(binding, column) : column;
           float values[kVector] = {};
           if (exists_[kIndex]) {
             load<kAccess.dtype>(binding.data, offset_[kIndex] + column_offset(binding, source), values);

@@ -99,8 +99,7 @@ void bind_diagnostics(nb::module_& module) {
       .def_ro("columns", &GemmRun::columns)
       .def_ro("depth", &GemmRun::depth)
       .def_ro("transposed_weights", &GemmRun::transposed_weights)
-      .def("repeat", [](const GemmRun& run, const Tuning& tuning) { run.repeat(tuning); })
-      .def("kernels", [](const GemmRun& run, const Tuning& tuning) { return run.kernels(tuning); });
+      .def("repeat", [](const GemmRun& run, const Tuning& tuning) { run.repeat(tuning); });
   nb::class_<KernelReport>(module, "KernelReport")
       .def_prop_ro("kind",
                    [](const KernelReport& report) {

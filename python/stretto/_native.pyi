@@ -29,7 +29,6 @@ class GemmRun:
     depth: int
     transposed_weights: bool
     def repeat(self, tuning: Tuning, /) -> None: ...
-    def kernels(self, tuning: Tuning, /) -> list[KernelReport]: ...
 
 class KernelReport:
     kind: str

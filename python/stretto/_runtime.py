@@ -212,7 +212,7 @@ def autotune() -> Iterator[None]:
     """Inside, and on all threads, each fused GEMM of a new shape is timed with every tile, for some seconds.
 
     The fastest is saved in the kernel cache, and from then on used for that shape by this process and by
-    those that start later. Calls inside give their usual results, so a real training step will do.
+    those that start later. Results are right inside too, so a real training step will do.
     """
     with _turned_on("tunes"):
         yield

@@ -72,7 +72,8 @@ class Backend {
   /// Waits for a count on the device and returns it. Gives nothing where waiting is impossible.
   virtual std::optional<int32_t> read_count(const Matrix& count) = 0;
 
-  /// A GEMM stage takes an operand that repeats its rows only if their number is a multiple of this.
+  /// A GEMM stage takes an operand that repeats its rows only if their number is a multiple of this, or at
+  /// least M.
   [[nodiscard]] virtual int64_t repeat_granularity() const { return 1; }
 
   [[nodiscard]] const Context& context() const { return context_; }

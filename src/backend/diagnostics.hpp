@@ -44,8 +44,6 @@ struct GemmRun {
   bool transposed_weights;  // As in a data gradient, whose weights are contiguous along N.
   /// Queues it once more, with the kernels that finish its reductions.
   std::function<void(const Tuning&)> repeat;
-  /// Its kernels under a tuning, as a dry run reports them.
-  std::function<std::vector<KernelReport>(const Tuning&)> kernels;
 };
 
 struct Diagnostics {

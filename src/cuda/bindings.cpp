@@ -15,6 +15,8 @@ abi::Binding binding_of(const Bound& bound) {
           .indices = reinterpret_cast<const long long*>(bound.indices.value_or(nullptr)),
           .row_stride = matrix.row_stride,
           .column_stride = matrix.column_stride,
+          .inverse_rows = bound.repeats_rows ? abi::inverse_of(static_cast<int>(matrix.rows)) : 0,
+          .inverse_columns = bound.repeats_columns ? abi::inverse_of(static_cast<int>(matrix.columns)) : 0,
           .rows = static_cast<int>(matrix.rows),
           .columns = static_cast<int>(matrix.columns),
           .number = bound.number.value_or(0)};

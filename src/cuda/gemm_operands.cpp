@@ -24,15 +24,15 @@ bool all_addressable(const Product& product, bool of_b, bool k_major) {
   });
 }
 
-std::optional<std::string> tile_obstacle(const Bound& bound, int head_size) {
+std::optional<std::string> tile_obstacle(const Bound& bound, const StageCall& call) {
   const Matrix& matrix = bound.matrix;
   if (!is_floating(matrix.dtype)) return text("a tile is ", matrix.dtype);
   if (!aligned_pitch(matrix))
     return text("the rows of a ", matrix, " tile are not contiguous and 16-byte aligned");
   if (bound.store == Store::IfNonZero) return "a tile is stored conditionally";
-  if (bound.repeats_columns && matrix.columns != head_size)
+  if (bound.repeats_columns && matrix.columns != call.stage.graph.head_size)
     return "a tile repeats at other than the head size";
-  if (bound.repeats_rows && matrix.rows % abi::kBlockRows != 0)
+  if (bound.repeats_rows && matrix.rows % abi::kBlockRows != 0 && matrix.rows < call.rows)
     return text("a tile repeats every ", matrix.rows, " rows");
   return std::nullopt;
 }
@@ -82,10 +82,10 @@ std::optional<std::string> layout_obstacle(const StageCall& call) {
   for (int i = 0; i < count_of(call.operands); ++i) {
     if (call.operands[i].indices) return "an operand's rows are gathered";
     if (graph.operands[i] != Extent::Tile) continue;
-    if (auto obstacle = tile_obstacle(call.operands[i], graph.head_size)) return obstacle;
+    if (auto obstacle = tile_obstacle(call.operands[i], call)) return obstacle;
   }
   for (const Bound& result : call.results) {
-    if (auto obstacle = tile_obstacle(result, graph.head_size)) return obstacle;
+    if (auto obstacle = tile_obstacle(result, call)) return obstacle;
     // TMA clips a load at the last element, but a store only at the end of that element's 16 bytes.
     const Matrix& matrix = result.matrix;
     const int64_t written = round_up(matrix.columns, kAlignmentBytes / size_of(matrix.dtype));

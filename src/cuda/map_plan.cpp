@@ -24,9 +24,25 @@ constexpr int kColumnsPerLane = 32;
 // Fewer would split a cache line between warps, except in rows that are shorter still.
 constexpr int kFewestLanes = 16;
 
+// The pass down the columns takes shared memory for each reduction and row. With more than these, a block
+// has one band, and rows are reduced in passes of their own.
+constexpr int kFewReductions = 8;
+
+bool has_few_reductions(const StageCall& call) {
+  const std::vector<Node>& nodes = call.stage.graph.nodes;
+  const auto reduces = [](const Node& node) { return node.op == detail::Op::Reduce; };
+  return std::count_if(nodes.begin(), nodes.end(), reduces) <= kFewReductions;
+}
+
 int lanes_for(int64_t columns, int columns_each, int fewest) {
   const auto wanted = std::bit_ceil(static_cast<uint64_t>(ceil_div(columns, columns_each)));
   return static_cast<int>(std::clamp<uint64_t>(wanted, fewest, abi::kMapThreads));
+}
+
+int column_lanes_for(const StageCall& call, int vector) {
+  if (call.stage.partials.empty()) return 0;
+  return lanes_for(call.columns, vector * sides_of(call.stage.graph),
+                   has_few_reductions(call) ? kFewestLanes : abi::kMapThreads);
 }
 
 bool can_vectorise(const StageCall& call) {
@@ -77,13 +93,13 @@ MapLayout choose_map_layout(const StageCall& call) {
     case Domain::AllColumns: return {.lanes = abi::kMapThreads, .vector = 1, .rows_adjacent = false};
     case Domain::Whole: break;
   }
+  // A block with a pass down the columns may have only one band, so it takes no more rows at once.
+  const bool is_short = call.columns <= kVector && call.stage.partials.empty();
   const int vector = can_vectorise(call) ? kVector : 1;
-  const int position_columns = vector * sides_of(call.stage.graph);
-  return {.lanes = lanes_for(call.columns, kColumnsPerLane, call.columns > kVector ? kFewestLanes : 1),
+  return {.lanes = lanes_for(call.columns, kColumnsPerLane, is_short ? 1 : kFewestLanes),
           .vector = vector,
           .rows_adjacent = false,
-          .column_lanes =
-              call.stage.partials.empty() ? 0 : lanes_for(call.columns, position_columns, kFewestLanes)};
+          .column_lanes = column_lanes_for(call, vector)};
 }
 
 MapPlan plan_map(const StageCall& call, const MapLayout& layout) {
@@ -96,7 +112,9 @@ MapPlan plan_map(const StageCall& call, const MapLayout& layout) {
                         .column_lanes = layout.column_lanes};
   const bool reduces_rows = config.row_passes > 0;
   const bool column_pass = config.column_lanes > 0;
-  if (column_pass && reduces_rows && !tiles_wait_for(graph, before, config.row_passes)) --config.row_passes;
+  if (column_pass && reduces_rows && has_few_reductions(call) &&
+      !tiles_wait_for(graph, before, config.row_passes))
+    --config.row_passes;
 
   // Everything happens as early as it can. What comes after the last row reduction goes into the column
   // pass if there is one, and otherwise into one more pass along the row.

@@ -22,7 +22,8 @@ using Run = std::function<void(const Tuning&)>;
 // and each settles for a third of a window before it is timed.
 constexpr int kRounds = 5;
 constexpr double kWindowMs = 40;
-constexpr int kMostCalls = 1000;
+// A faster kernel may be done before the host has queued the next, so its time would be the host's.
+constexpr double kShortestMs = 0.025;
 constexpr double kNoise = 1.015;
 
 using Event = std::unique_ptr<CUevent_st, decltype(Driver::cuEventDestroy)>;
@@ -48,8 +49,9 @@ double milliseconds_each(CUstream stream, const Run& run, const Tuning& tuning, 
 
 /// The first candidate wins a tie.
 Tuning race(CUstream stream, const Run& run, const std::vector<Tuning>& candidates) {
-  const double fitting = kWindowMs / milliseconds_each(stream, run, candidates.front(), 2);
-  const int calls = static_cast<int>(std::clamp<double>(std::ceil(fitting), 1, kMostCalls));
+  const double estimate = milliseconds_each(stream, run, candidates.front(), 10);
+  if (estimate < kShortestMs) return candidates.front();
+  const int calls = static_cast<int>(std::ceil(kWindowMs / estimate));
   std::vector<std::vector<double>> times(candidates.size());
   std::vector<size_t> order(candidates.size());
   std::iota(order.begin(), order.end(), 0);

@@ -1,17 +1,18 @@
 #include "ops/after_attention.hpp"
 
 #include "ops/norm.hpp"
-#include "program/trace.hpp"
+#include "ops/swiglu_programs.hpp"
 
 namespace stretto::detail {
 namespace {
 
-// A gate nearer to zero is moved here, so that the activation still tells what up was.
-constexpr double kSmallestGate = 0x1p-60;
+std::optional<Matrix> half_of(const std::optional<Matrix>& pair, int which) {
+  if (!pair) return std::nullopt;
+  return pair->column_range(which * (pair->columns / 2), pair->columns / 2);
+}
 
-std::optional<Matrix> half_of(const std::optional<Matrix>& gate_up, int which) {
-  if (!gate_up) return std::nullopt;
-  return gate_up->column_range(which * (gate_up->columns / 2), gate_up->columns / 2);
+const SwigluPrograms& swiglu_of(const AfterAttention& half) {
+  return swiglu_programs(half.w_gate.dtype, half.b_gate || half.b_up);
 }
 
 /// What the gate and up projections multiply, and the row scale that they must still apply.
@@ -43,62 +44,29 @@ MlpInput project_out(Engine& engine, const AfterAttention& half, const Matrix& r
   return {gained, half.scale};
 }
 
-/// The backward pass needs up only as up * sigmoid(gate), which is the activation over the gate. So keeping
-/// the activation instead of up saves writing one of them in each direction. In fp16 it would underflow.
-bool keeps_activation(const AfterAttention& half) { return half.w_gate.dtype != DType::Float16; }
-
-Program trace_swiglu(bool keeps_activation) {
-  return Program::trace("gate_up_swiglu", [=](Accumulator gate_product, Accumulator up_product, PerRow scale,
-                                              PerColumn b_gate, PerColumn b_up) {
-    const Value exact_gate = gate_product * scale + b_gate;
-    const Value up = up_product * scale + b_up;
-    const Value gate =
-        keeps_activation ? where(abs(exact_gate) < kSmallestGate, kSmallestGate, exact_gate) : exact_gate;
-    return Values{silu(gate) * up, gate, up};
-  });
-}
-
-Program trace_swiglu_backward(bool keeps_activation) {
-  return Program::trace("swiglu_backward", [=](Accumulator d_activation, Tile gate, Tile other,
-                                               PerColumn b_gate, PerColumn b_up) {
-    const Value open = sigmoid(gate);
-    const Value passed = keeps_activation ? other * reciprocal(gate) : other * open;
-    const Value activation = keeps_activation ? Value(other) : gate * passed;
-    const Value gated = gate * open;
-    const Value d_gate = d_activation * passed * (1 + gate - gated);
-    const Value d_up = d_activation * gated;
-    // up * d_up is activation * d_activation. The norm's backward wants z without the biases.
-    const Value z_dot_dz = sum(d_activation * activation + gate * d_gate - b_gate * d_gate - b_up * d_up);
-    return Values{d_gate, d_up, z_dot_dz, activation, sum(d_gate, Axis::column()), sum(d_up, Axis::column())};
-  });
-}
-
 Buffer activate(Engine& engine, const AfterAttention& half, const MlpInput& input) {
-  static const Program for_activation = trace_swiglu(true);
-  static const Program for_up = trace_swiglu(false);
-  const bool keeps = half.kept && keeps_activation(half);
+  const SwigluPrograms& swiglu = swiglu_of(half);
+  const bool keeps = half.kept && swiglu.keeps_activation;
   Buffer activation = keeps ? Buffer{half_of(half.kept, 1).value()}
                             : engine.allocate(input.values.dtype, half.h.rows, half.w_gate.rows);
-  engine.run(keeps_activation(half) ? for_activation : for_up,
-             product(input.values, {half.w_gate, half.w_up}), {input.scale, half.b_gate, half.b_up},
+  engine.run(swiglu.forward, product(input.values, {half.w_gate, half.w_up}),
+             {input.scale, half.b_gate, half.b_up},
              {activation, half_of(half.kept, 0), keeps ? std::nullopt : half_of(half.kept, 1)});
   return activation;
 }
 
 void down_backward(Engine& engine, const AfterAttention& half, const AfterAttentionGradients& d,
                    const Matrix& dy, const Matrix& d_gate_up, const Matrix& z_dot_dz) {
-  static const Program from_activation = trace_swiglu_backward(true);
-  static const Program from_up = trace_swiglu_backward(false);
   static const Program bias_program =
       Program::trace("bias_backward", [](Tile dy) { return sum(dy, Axis::column()); });
 
+  const SwigluPrograms& swiglu = swiglu_of(half);
   const Matrix other = half_of(half.kept, 1).value();
   std::optional<Buffer> rebuilt;
-  if (d.w_down && !keeps_activation(half))
+  if (d.w_down && !swiglu.keeps_activation)
     rebuilt = engine.allocate(d_gate_up.dtype, dy.rows, half.w_gate.rows);
   const Buffer narrow_dy = engine.packed(d_gate_up.dtype, dy);
-  engine.run(keeps_activation(half) ? from_activation : from_up,
-             product(narrow_dy, {half.w_down.transposed()}),
+  engine.run(swiglu.backward, product(narrow_dy, {half.w_down.transposed()}),
              {half_of(half.kept, 0), other, half.b_gate, half.b_up},
              {half_of(d_gate_up, 0), half_of(d_gate_up, 1), z_dot_dz, std::optional<Matrix>(rebuilt),
               d.b_gate, d.b_up});

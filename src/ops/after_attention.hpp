@@ -25,7 +25,7 @@ struct AfterAttention {
   /// Written by forward and read by backward.
   Matrix h;      // T x H: the residual stream between attention and the MLP
   Matrix scale;  // T x 1 fp32
-  /// T x 2I: the gate, then the activation or in fp16 up. Without it there can be no backward.
+  /// T x 2I: the gate, then the activation or up. Without it there can be no backward.
   std::optional<Matrix> kept;
 };
 

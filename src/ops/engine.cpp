@@ -94,24 +94,19 @@ void Engine::show_to_observer(const Program& program, const Product& product,
                               const std::vector<Result>& results) const {
   const Diagnostics* diagnostics = context().diagnostics;
   if (diagnostics == nullptr || !diagnostics->observer || diagnostics->dry_run) return;
-  const auto run_under = [&](Diagnostics changed) {
+  const auto repeat = [&](const Tuning& tuning) {
+    Diagnostics unobserved{.tuning = tuning};
     Context other = context();
-    other.diagnostics = &changed;
+    other.diagnostics = &unobserved;
     Engine(other).run(program, product, operands, results);
-    return changed;
   };
   const Term& first = product.terms.front();
-  diagnostics->observer(
-      {.program = ProgramState::of(program).graph().name,
-       .rows = first.a.rows,
-       .columns = columns_of(product, 1),
-       .depth = depth_of(product),
-       .transposed_weights = !row_pitch(first.b.front()),
-       .repeat = [&](const Tuning& tuning) { run_under({.tuning = tuning}); },
-       .kernels =
-           [&](const Tuning& tuning) {
-             return run_under({.tuning = tuning, .dry_run = std::vector<KernelReport>()}).dry_run.value();
-           }});
+  diagnostics->observer({.program = ProgramState::of(program).graph().name,
+                         .rows = first.a.rows,
+                         .columns = columns_of(product, 1),
+                         .depth = depth_of(product),
+                         .transposed_weights = !row_pitch(first.b.front()),
+                         .repeat = repeat});
 }
 
 /// Writes out enough of each repeating tile that the back end can take it, as for RoPE at a ragged length.
@@ -121,7 +116,7 @@ std::vector<Operand> Engine::with_whole_periods(const Program& program, Shape sh
   for (int i = 0; i < count_of(operands); ++i) {
     const std::optional<Matrix>& tile = operands[i].matrix;
     if (!tile || !operands[i].repeats || program.operands()[i] != Extent::Tile ||
-        tile->rows % granularity == 0)
+        tile->rows % granularity == 0 || tile->rows >= shape.rows)
       continue;
     const int64_t rows = std::min(std::lcm(tile->rows, granularity), round_up(shape.rows, granularity));
     copies.push_back(allocate(tile->dtype, rows, tile->columns));
