@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stretto import _native
+from stretto._parallel_compile import compile_sources
 
 SOURCE = 'extern "C" __global__ void fill(float* out) { out[0] = 1; }'
 # Loads the extension alone, because importing PyTorch in each process would be most of this file's time.
@@ -86,3 +87,21 @@ def test_a_compiler_error_is_an_exception_every_time():
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"(?s)could not compile.*nonsense"):
             _native.compile("nonsense", 90)
+
+
+@pytest.mark.parametrize("trouble", [None, "no cache folder", "no interpreter"])
+def test_other_processes_compile_where_they_can(tmp_path, monkeypatch, trouble):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv(
+        "STRETTO_CACHE_DIR", str(tmp_path / ("file" if trouble == "no cache folder" else "cache"))
+    )
+    if trouble == "no interpreter":
+        monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+    compiled, from_disk = _native.compile_counts()
+    compile_sources([(f"{SOURCE} // {uuid.uuid4()}", 90) for _ in range(3)] * 2)
+    assert _native.compile_counts() == ((compiled + 3, from_disk) if trouble else (compiled, from_disk + 3))
+
+
+def test_an_error_in_another_process_is_raised_here():
+    with pytest.raises(RuntimeError, match="undeclared_name"):
+        compile_sources([(SOURCE.replace("= 1", "= undeclared_name"), 90)])

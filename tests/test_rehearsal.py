@@ -163,9 +163,9 @@ from stretto.hf import _rehearsal
 ahead, compile_all = [], _rehearsal.compile_all
 
 def counted(kernels):
-    before = _native.compile_counts()[0]
+    before = sum(_native.compile_counts())
     compile_all(kernels)
-    ahead.append(_native.compile_counts()[0] - before)
+    ahead.append(sum(_native.compile_counts()) - before)
 
 _rehearsal.compile_all = counted
 autocast = sys.argv[2] == "autocast"
@@ -174,7 +174,7 @@ ids = test_patch.tokens("cuda", (3, 1501))
 around = lambda: torch.autocast("cuda", torch.bfloat16, enabled=autocast)
 for _ in range(2):
     test_patch.loss_and_gradients(model, ids, around)
-print(len(ahead), sum(ahead), _native.compile_counts()[0])
+print(len(ahead), sum(ahead), sum(_native.compile_counts()))
 """
 
 

@@ -119,6 +119,8 @@ void bind_diagnostics(nb::module_& module) {
     const std::string& cubin = cuda::compile(source, architecture).cubin;
     return nb::bytes(cubin.data(), cubin.size());
   });
+  module.def("could_be_delivered", cuda::could_be_delivered);
+  module.def("nvrtc_path", cuda::nvrtc_path);
   module.def("compile_counts", [] {
     const auto [compiled, read_from_disk] = cuda::compile_counts();
     return std::tuple(compiled, read_from_disk);

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stretto import _native, _runtime
 from stretto._arguments import on_meta
+from stretto._parallel_compile import compile_sources
 from stretto._runtime import HOPPER
 
 
@@ -72,9 +71,7 @@ class Kernels:
 
 
 def compile_all(found: Sequence[Kernel]) -> None:
-    distinct = {kernel.source: kernel for kernel in found}
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(lambda kernel: kernel.compiler_log, distinct.values()))
+    compile_sources((kernel.source, kernel.architecture) for kernel in found if kernel.source)
 
 
 def architecture_of(tensor: Tensor) -> int:

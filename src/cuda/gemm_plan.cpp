@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <map>
 #include <numeric>
 
@@ -25,7 +26,7 @@ constexpr int kMaxStages = 8;
 constexpr int kEnoughStages = 4;
 constexpr int kPlentyOfStages = 5;
 constexpr int kMaxSlots = 8;
-constexpr int kDepthInCache = 2048;
+constexpr double kDepthInCache = 2048;
 // A 128-byte swizzle repeats every 8 rows of a K-major tile, and spans 64 columns of an N-major one.
 constexpr int kKMajorBoxStep = 8;
 constexpr int kNMajorBoxWidth = 64;
@@ -83,7 +84,8 @@ class Planner {
     double factor = 1;
     if (config.tile_width == 128) factor = 1.09;
     if (config.tile_width == 192) factor = 0.995;
-    if (config.tile_width < 256 && problem_.depth_class > kDepthInCache) factor += 0.025;
+    if (config.tile_width < 256)
+      factor += 0.035 * std::max(0.0, std::log2(problem_.depth_class / kDepthInCache));
     if (config.stages < kEnoughStages) factor *= 1.1;
     if (!config.ping_pong) {
       // Nothing hides a cooperative epilogue. It costs about as much as this much more K.

@@ -27,15 +27,18 @@ std::vector<std::string> options_for(const std::string& source, int architecture
   return options;
 }
 
+std::string key_for(const std::string& source, const std::vector<std::string>& options) {
+  std::string key = text("nvrtc ", nvrtc_version(), "\nheaders ", embedded_headers().digest, '\n');
+  for (const std::string& option : options) key += option + '\n';
+  return key + source;
+}
+
 }  // namespace
 
 const Binary& compile(const std::string& source, int architecture) {
   static Memo<Binary> binaries;
   const std::vector<std::string> options = options_for(source, architecture);
-  std::string key = text("nvrtc ", nvrtc_version(), "\nheaders ", embedded_headers().digest, '\n');
-  for (const std::string& option : options) key += option + '\n';
-  key += source;
-
+  const std::string key = key_for(source, options);
   return binaries.get(key, [&] {
     const DiskCache cache(DiskCache::default_folder());
     if (std::optional<Binary> stored = cache.find(key)) {
@@ -47,6 +50,11 @@ const Binary& compile(const std::string& source, int architecture) {
     cache.store(key, binary);
     return binary;
   });
+}
+
+bool could_be_delivered(const std::string& source, int architecture) {
+  const DiskCache cache(DiskCache::default_folder());
+  return !cache.find(key_for(source, options_for(source, architecture))) && cache.prepare_to_store();
 }
 
 CompileCounts compile_counts() { return {compiled, read_from_disk}; }

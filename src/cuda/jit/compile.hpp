@@ -14,6 +14,9 @@ constexpr std::string_view kBitExactMarker = "// stretto: bit-exact\n";
 /// With STRETTO_DEBUG=1 in the environment, a barrier that waits for seconds traps instead of hanging.
 const Binary& compile(const std::string& source, int architecture);
 
+/// Whether the disk cache lacks this kernel, and another process could put it there.
+bool could_be_delivered(const std::string& source, int architecture);
+
 struct CompileCounts {
   int compiled;
   int read_from_disk;

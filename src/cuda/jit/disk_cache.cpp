@@ -55,12 +55,16 @@ std::optional<Binary> DiskCache::find(const std::string& key) const {
   return encode(key, binary) == entry ? std::optional(std::move(binary)) : std::nullopt;
 }
 
-void DiskCache::store(const std::string& key, const Binary& binary) const {
-  if (folder_.empty()) return;
+bool DiskCache::prepare_to_store() const {
+  if (folder_.empty()) return false;
   std::error_code ignored;
   // Entries are code that this user will run, so nobody else may write them.
   if (fs::create_directories(folder_, ignored)) fs::permissions(folder_, fs::perms::owner_all, ignored);
+  return fs::is_directory(folder_, ignored) && access(folder_.c_str(), W_OK) == 0;
+}
 
+void DiskCache::store(const std::string& key, const Binary& binary) const {
+  if (!prepare_to_store()) return;
   const fs::path path = entry_path(key);
   std::string draft = path.string() + ".XXXXXX";
   const int descriptor = mkstemp(draft.data());

@@ -18,6 +18,8 @@ class DiskCache {
   explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   [[nodiscard]] std::optional<Binary> find(const std::string& key) const;
+  /// Creates the folder if need be, and tells whether it can be written.
+  [[nodiscard]] bool prepare_to_store() const;
   void store(const std::string& key, const Binary& binary) const;
 
  private:

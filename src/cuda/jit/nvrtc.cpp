@@ -67,6 +67,8 @@ std::string fetch(void* program, Nvrtc::GetSize* get_size, Nvrtc::Get* get) {
 
 std::string nvrtc_version() { return nvrtc().version; }
 
+std::string nvrtc_path() { return nvrtc().library.path(); }
+
 Binary nvrtc_compile(const std::string& source, const std::vector<std::string>& options) {
   const EmbeddedHeaders& headers = embedded_headers();
   void* program = nullptr;

@@ -13,6 +13,7 @@ struct Binary {
 };
 
 std::string nvrtc_version();
+std::string nvrtc_path();
 
 /// Compiles against the embedded headers.
 Binary nvrtc_compile(const std::string& source, const std::vector<std::string>& options);
