@@ -1,5 +1,7 @@
 #include "ops/swiglu_programs.hpp"
 
+#include <optional>
+
 #include "program/gradients.hpp"
 #include "program/trace.hpp"
 
@@ -11,11 +13,18 @@ constexpr double kSmallestGate = 0x1p-60;
 
 Value swiglu(Value gate, Value up) { return silu(gate) * up; }
 
-Program trace_forward(bool keeps_activation) {
+/// Backward divides the activation by the stored gate, so it must be made of exactly that value.
+Value as_stored(Value gate, DType dtype) {
+  return where(abs(gate) < kSmallestGate, kSmallestGate,
+               dtype == DType::Float32 ? gate : round_to(gate, dtype));
+}
+
+/// `activation_dtype` is set if the activation is kept.
+Program trace_forward(std::optional<DType> activation_dtype) {
   return Program::trace("gate_up_swiglu", [=](Accumulator gate_product, Accumulator up_product, PerRow scale,
                                               PerColumn b_gate, PerColumn b_up) {
     const Value exact = gate_product * scale;
-    const Value gate = keeps_activation ? where(abs(exact) < kSmallestGate, kSmallestGate, exact) : exact;
+    const Value gate = activation_dtype ? as_stored(exact, *activation_dtype) : exact;
     const Value up = up_product * scale;
     return Values{swiglu(gate + b_gate, up + b_up), gate, up};
   });
@@ -41,15 +50,20 @@ Values backward_from_activation(Accumulator d_activation, Tile gate, Tile activa
   return backward_results(d_gate, d_up, gate * d_gate + up_d_up, activation);
 }
 
+SwigluPrograms trace_programs(std::optional<DType> activation_dtype) {
+  return {activation_dtype.has_value(), trace_forward(activation_dtype),
+          Program::trace("swiglu_backward", activation_dtype ? backward_from_activation : backward_from_up)};
+}
+
 }  // namespace
 
 const SwigluPrograms& swiglu_programs(DType dtype, bool has_biases) {
-  static const SwigluPrograms from_up{false, trace_forward(false),
-                                      Program::trace("swiglu_backward", backward_from_up)};
-  static const SwigluPrograms from_activation{true, trace_forward(true),
-                                              Program::trace("swiglu_backward", backward_from_activation)};
+  static const SwigluPrograms keeping_up = trace_programs(std::nullopt);
+  static const SwigluPrograms in_bfloat16 = trace_programs(DType::BFloat16);
+  static const SwigluPrograms in_float32 = trace_programs(DType::Float32);
   // In fp16 the activation would underflow. And z * dz would cancel if biases had to be taken out of it.
-  return dtype == DType::Float16 || has_biases ? from_up : from_activation;
+  if (dtype == DType::Float16 || has_biases) return keeping_up;
+  return dtype == DType::BFloat16 ? in_bfloat16 : in_float32;
 }
 
 }  // namespace stretto::detail
