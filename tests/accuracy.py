@@ -13,13 +13,20 @@ DTYPES = [*HALF, torch.float32]
 DRAWS = 4
 
 
-def assert_as_accurate(ours, eager, exact, dtype, name="result"):
+def assert_as_accurate(ours, eager, exact, dtype, name="result", *, by_draw=False):
     """Our error is at most 1.25 times PyTorch's, by norm and by worst element.
 
     PyTorch's error on a few values can be small by luck, and the worst element is such a case. So the
     bounds have a floor of up to three roundings to `dtype`. In fp32 it is higher, because there the
     order in which a library sums is most of the error.
+
+    With `by_draw` the first axis counts independent runs, and their worst elements are averaged. That is
+    for whole models, where rounding upstream makes the two errors unrelated and their maxima luck.
     """
+
+    def worst(values):
+        return values.abs().reshape(len(values), -1).amax(1).mean() if by_draw else values.abs().max()
+
     assert ours.shape == exact.shape, f"{name} has shape {ours.shape}, not {exact.shape}"
     if exact.numel() == 0:
         return
@@ -29,7 +36,7 @@ def assert_as_accurate(ours, eager, exact, dtype, name="result"):
     few = exact.numel() < 256
     for measure, size, floor in (
         ("norm", torch.linalg.vector_norm, 3 if few else 0.5),
-        ("worst element", lambda values: values.abs().max(), 3),
+        ("worst element", worst, 3),
     ):
         error, allowed = size(ours - exact), size(eager - exact)
         bound = max(1.25 * allowed, floor * rounding * size(exact))

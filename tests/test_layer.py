@@ -113,12 +113,20 @@ def test_sizes_before_attention(device, sizes):
         {"tokens": 0},
         {"tokens": 1},
         {"width": 37, "inner": 53},
-        {"tokens": 1301, "width": 1032, "inner": 4104},
+        {"tokens": 301, "width": 520, "inner": 1032},
     ],
     ids=str,
 )
 def test_sizes_after_attention(device, sizes):
     compare(fused_after, eager_after, after_arguments(device, BF16, **sizes), BF16)
+
+
+@pytest.mark.gpu
+def test_sizes_of_several_waves():
+    """On a CPU without bf16 instructions, PyTorch's side of this takes minutes."""
+    compare(
+        fused_after, eager_after, after_arguments("cuda", BF16, tokens=1301, width=1032, inner=4104), BF16
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
