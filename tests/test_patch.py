@@ -118,7 +118,7 @@ def test_every_gradient_is_as_close_to_fp64_as_stock(device, family, operations,
     found = on_all_batches(stretto.patch(copy.deepcopy(stock)), around)
     for name, eager in on_all_batches(stock, around).items():
         assert found[name].dtype == eager.dtype
-        assert_as_accurate(found[name], eager, exact[name], dtype, name, by_draw=True)
+        assert_as_accurate(found[name], eager, exact[name], dtype, name, by_draw=precision == "autocast")
     assert (
         operations.count("before_attention_backward")
         == operations.count("after_attention_backward")
