@@ -24,7 +24,7 @@ def out_residual_norm(z: Tensor, residual: Tensor, gain: Tensor) -> tuple[Tensor
     return h, rms_norm(h, gain), norm_scale(h)
 
 
-def down_residual(z: Tensor, residual: Tensor) -> Tensor:
+def bias_residual(z: Tensor, residual: Tensor) -> Tensor:
     return z + residual
 
 
@@ -63,8 +63,8 @@ def epilogue_of(
             return out_residual_norm, [product, tile(), rig.gain(shape.width)]
         case "gate_up_swiglu":
             return swiglu, list(product.chunk(2, -1))
-        case "down_residual":
-            return down_residual, [product, tile()]
+        case "bias_residual":
+            return bias_residual, [product, tile()]
         case "swiglu_backward":
             return swiglu_backward, [product, tile(), tile()]
         case "norm_backward":

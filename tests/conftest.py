@@ -1,6 +1,9 @@
+import copy
+
 import pytest
 import torch
 
+import stretto
 from stretto import _runtime
 
 
@@ -18,6 +21,27 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def operations(monkeypatch):
+    """The native operations that have run, rehearsals aside."""
+    names, run = [], _runtime.fill
+
+    def noted(name, inputs, *rest):
+        if not inputs[0].is_meta:
+            names.append(name)
+        return run(name, inputs, *rest)
+
+    monkeypatch.setattr(_runtime, "fill", noted)
+    return names
+
+
+@pytest.fixture
+def pair(family):
+    """A patched model and its stock twin. The test, or its module, supplies `family`."""
+    stock = family()
+    return stretto.patch(copy.deepcopy(stock)), stock
 
 
 @pytest.fixture(autouse=True)

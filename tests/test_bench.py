@@ -46,7 +46,7 @@ TINY = {
 LATER_KERNELS = [
     "out_residual_norm",
     "gate_up_swiglu",
-    "down_residual",
+    "bias_residual",
     "swiglu_backward",
     "norm_backward (MLP)",
     "norm_backward (QKV)",

@@ -95,7 +95,7 @@ def qwen3_arguments(head, bias=False):
 @pytest.mark.parametrize(("head", "bias"), [(64, False), (128, False), (128, True)])
 def test_the_kernels_are_fused_and_hardly_spill(head, bias):
     kernels = compiled(stretto.kernels(fused_before, *qwen3_arguments(head, bias)))
-    assert gemm_names(kernels) == ["qk_norm_rope", *["value_bias"] * bias, "norm_backward"]
+    assert gemm_names(kernels) == ["qk_norm_rope", *["bias_residual"] * bias, "norm_backward"]
     assert max(kernel.spill_bytes for kernel in kernels) <= 64
 
 

@@ -74,7 +74,7 @@ def test_the_layer(variant, monkeypatch):
         monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind: True)
         monkeypatch.setattr(torch, "get_autocast_dtype", lambda kind: BF16)
     kernels = compiled(stretto.kernels(llama_1b_layer, dtype, "biases" in variant))
-    forward = ["qkv_rope", "out_residual_norm", "gate_up_swiglu", "down_residual"]
+    forward = ["qkv_rope", "out_residual_norm", "gate_up_swiglu", "bias_residual"]
     assert gemm_names(kernels) == [*forward, "swiglu_backward", "norm_backward", "norm_backward"]
     assert_clean_mainloops(kernels)
     if variant == "bf16":

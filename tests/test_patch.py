@@ -11,86 +11,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import DRAWS, assert_as_accurate
+from models import assert_same_training, llama, loss_and_gradients, qwen3, tokens
 from torch import nn
-from transformers import AttentionInterface, LlamaForCausalLM, Qwen3ForCausalLM
+from transformers import AttentionInterface
 from transformers.models.llama import modeling_llama
 from transformers.models.qwen3 import modeling_qwen3
 
 import stretto
-from stretto import _runtime
 
 BF16 = torch.bfloat16
-
-
-def small_model(kind, device="cpu", dtype=torch.float32, **changes):
-    sizes = {"hidden_size": 256, "intermediate_size": 520, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = kind.config_class(
-        **{"vocab_size": 1001, "num_hidden_layers": 2, "initializer_range": 0.05, **sizes, **changes}
-    )
-    model = kind(config)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-        parameter.data = parameter.data.to(dtype)
-    return model.to(device)
-
-
-def llama(*place, **changes):
-    return small_model(LlamaForCausalLM, *place, **changes)
-
-
-def qwen3(*place, **changes):
-    model = small_model(Qwen3ForCausalLM, *place, **{"head_dim": 64, **changes})
-    for name, gain in model.named_parameters():
-        if name.endswith(("q_norm.weight", "k_norm.weight")):
-            gain.data[::5] *= -1
-            gain.data[::7] = 0
-    return model
 
 
 @pytest.fixture(params=[llama, qwen3])
 def family(request):
     return request.param
-
-
-def tokens(device="cpu", shape=(3, 67)):
-    return torch.randint(1001, shape).to(device)
-
-
-def loss_and_gradients(model, ids, around=contextlib.nullcontext, **options):
-    model.zero_grad()
-    with around():
-        loss = model(ids, **{"labels": ids, **options}).loss
-    loss.backward()
-    return {
-        "loss": loss,
-        **{name: each.grad for name, each in model.named_parameters() if each.requires_grad},
-    }
-
-
-def assert_same_training(patched, stock, ids, **options):
-    found, wanted = loss_and_gradients(patched, ids, **options), loss_and_gradients(stock, ids, **options)
-    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-5)
-
-
-@pytest.fixture
-def operations(monkeypatch):
-    """The native operations that have run, rehearsals aside."""
-    names, run = [], _runtime.fill
-
-    def noted(name, inputs, *rest):
-        if not inputs[0].is_meta:
-            names.append(name)
-        return run(name, inputs, *rest)
-
-    monkeypatch.setattr(_runtime, "fill", noted)
-    return names
-
-
-@pytest.fixture
-def pair(family):
-    stock = family()
-    return stretto.patch(copy.deepcopy(stock)), stock
 
 
 @pytest.mark.parametrize(
@@ -127,14 +61,6 @@ def test_every_gradient_is_as_close_to_fp64_as_stock(device, family, operations,
     assert {"cross_entropy_backward", "rms_norm_backward"} <= set(operations)
 
 
-def test_padding_positions_and_ignored_labels(pair):
-    ids = tokens()
-    mask = torch.arange(67) >= torch.tensor([[0], [5], [40]])
-    positions = (mask.cumsum(1) - 1).clamp(min=0) + torch.tensor([[0], [8191], [40000]])
-    labels = ids.masked_fill(~mask.roll(1, 1) | ~mask, -100)
-    assert_same_training(*pair, ids, attention_mask=mask, position_ids=positions, labels=labels)
-
-
 @pytest.mark.parametrize("items", [26, torch.tensor(26)], ids=["int", "tensor"])
 def test_loss_arguments(pair, items):
     ids = tokens()
@@ -142,24 +68,6 @@ def test_loss_arguments(pair, items):
     assert_same_training(*pair, ids, shift_labels=tokens(), ignore_index=int(ids[0, 0]))
     assert_same_training(*pair, ids, labels=ids[:, -9:], logits_to_keep=9)
     assert_same_training(*pair, ids, labels=ids[:, :3], logits_to_keep=torch.tensor([0, 5, 7]))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(pair, reentrant):
-    pair[0].gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_same_training(*pair, tokens(), use_cache=False)
-
-
-def test_generate_with_a_cache(device, family):
-    stock = family(device).eval()
-    patched, prompt = stretto.patch(copy.deepcopy(stock)), tokens(device, (2, 5))
-    options = {
-        "max_new_tokens": 6,
-        "do_sample": False,
-        "attention_mask": torch.ones_like(prompt),
-        "pad_token_id": 0,
-    }
-    assert torch.equal(patched.generate(prompt, **options), stock.generate(prompt, **options))
 
 
 def test_sliding_windows(monkeypatch, operations):
@@ -409,7 +317,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="`precision` is 'fp4'"):
         stretto.patch(model, precision="fp4")
     assert not any(part.fused for part in stretto.explain(model).parts)
-    with pytest.warns(UserWarning, match="found no Llama or Qwen3 layer in Linear"):
+    with pytest.warns(UserWarning, match="found no Llama, .* or Olmo2 layer in Linear"):
         stretto.patch(nn.Linear(2, 2))
 
 

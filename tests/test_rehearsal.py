@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from test_patch import llama, qwen3, tokens
+from models import llama, qwen3, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stretto
@@ -156,7 +156,7 @@ def test_a_bad_call_raises_its_own_error(rehearsals):
 
 # In a new process, because compiled kernels are remembered.
 FIRST_STEP = """
-import sys, torch, stretto, test_patch
+import sys, torch, stretto, models
 from stretto import _native
 from stretto.hf import _rehearsal
 
@@ -169,11 +169,11 @@ def counted(kernels):
 
 _rehearsal.compile_all = counted
 autocast = sys.argv[2] == "autocast"
-model = stretto.patch(getattr(test_patch, sys.argv[1])("cuda", torch.float32 if autocast else torch.bfloat16))
-ids = test_patch.tokens("cuda", (3, 1501))
+model = stretto.patch(getattr(models, sys.argv[1])("cuda", torch.float32 if autocast else torch.bfloat16))
+ids = models.tokens("cuda", (3, 1501))
 around = lambda: torch.autocast("cuda", torch.bfloat16, enabled=autocast)
 for _ in range(2):
-    test_patch.loss_and_gradients(model, ids, around)
+    models.loss_and_gradients(model, ids, around)
 print(len(ahead), sum(ahead), sum(_native.compile_counts()))
 """
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from accuracy import randn, weight
 from epilogue_cases import CASES, arguments_for
-from test_patch import llama, loss_and_gradients, qwen3, tokens
+from models import llama, loss_and_gradients, qwen3, tokens
 from torch.utils._pytree import tree_leaves
 
 import stretto

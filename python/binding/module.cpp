@@ -10,6 +10,7 @@
 #include "binding/operations.hpp"
 #include "cuda/jit/compile.hpp"
 #include "ops/fault.hpp"
+#include "ops/projections.hpp"
 #include "program/derive.hpp"
 #include "program/parse.hpp"
 #include "support/library.hpp"
@@ -140,6 +141,7 @@ NB_MODULE(_native, module) {
   module.attr("CPU") = kCpu;
   module.attr("META") = kMeta;
   module.attr("LOSS_STATISTICS") = detail::kLossStatistics;
+  module.attr("RANK_ALIGNMENT") = detail::kRankAlignment;
   module.def("call", call);
   module.def("add_library_folder", add_library_folder);
   module.def("raise_device_fault", detail::throw_device_fault);

@@ -3,10 +3,8 @@
 
 #include <map>
 
-#include "ops/after_attention.hpp"
-#include "ops/before_attention.hpp"
+#include "binding/layer.hpp"
 #include "ops/linear.hpp"
-#include "ops/norm.hpp"
 #include "program/parse.hpp"
 #include "support/text.hpp"
 
@@ -85,99 +83,6 @@ void linear_gradients(const Context& context, Arguments& arguments) {
                             .w_out = out.optional()};
   gradients.operands = out.optional(call.operands.size());
   linear_backward(context, call, upstream, gradients);
-}
-
-float eps_of(const Arguments& arguments) { return static_cast<float>(arguments.numbers.at(0)); }
-
-void norm(const Context& context, Arguments& arguments) {
-  const std::vector<Matrix> in = arguments.inputs.next(2);
-  rms_norm_forward(context, in[0], in[1], eps_of(arguments), arguments.outputs.next());
-}
-
-void norm_gradients(const Context& context, Arguments& arguments) {
-  const std::vector<Matrix> in = arguments.inputs.next(3);
-  const OptionalMatrices out = arguments.outputs.optional(2);
-  rms_norm_backward(context, in[0], in[1], eps_of(arguments), in[2], out[0], out[1]);
-}
-
-std::optional<std::array<Matrix, 2>> read_head_gains(Tensors& in) {
-  const std::optional<Matrix> q = in.optional();
-  const std::optional<Matrix> k = in.optional();
-  return q && k ? std::optional(std::array{*q, *k}) : std::nullopt;
-}
-
-/// `state` is the outputs of a forward call and further inputs of a backward call.
-BeforeAttention read_before_attention(Arguments& arguments, Tensors& state) {
-  Tensors& in = arguments.inputs;
-  return {.x = in.next(),
-          .gain = in.next(),
-          .weights = {in.next(), in.next(), in.next()},
-          .bias = in.optional(),
-          .cos = in.next(),
-          .sin = in.next(),
-          .head_gains = read_head_gains(in),
-          .eps = eps_of(arguments),
-          .qkv = state.next(),
-          .scale = state.next()};
-}
-
-void before_attention(const Context& context, Arguments& arguments) {
-  const BeforeAttention half = read_before_attention(arguments, arguments.outputs);
-  before_attention_forward(context, half, arguments.outputs.optional());
-}
-
-void before_attention_gradients(const Context& context, Arguments& arguments) {
-  Tensors& in = arguments.inputs;
-  Tensors& out = arguments.outputs;
-  const BeforeAttention half = read_before_attention(arguments, in);
-  before_attention_backward(context, half,
-                            {.qkv = {in.optional(), in.optional(), in.optional()},
-                             .residual = in.optional(),
-                             .x = out.optional(),
-                             .gain = out.optional(),
-                             .bias = out.optional(),
-                             .head_gains = {out.optional(), out.optional()},
-                             .weights = out.optional()});
-}
-
-AfterAttention read_after_attention(Arguments& arguments, Tensors& state) {
-  Tensors& in = arguments.inputs;
-  return {.w_gate = in.next(),
-          .w_up = in.next(),
-          .attention = in.next(),
-          .w_out = in.next(),
-          .gain = in.next(),
-          .w_down = in.next(),
-          .b_out = in.optional(),
-          .b_gate = in.optional(),
-          .b_up = in.optional(),
-          .b_down = in.optional(),
-          .eps = eps_of(arguments),
-          .h = state.next(),
-          .scale = state.next(),
-          .kept = state.optional()};
-}
-
-void after_attention(const Context& context, Arguments& arguments) {
-  const AfterAttention half = read_after_attention(arguments, arguments.outputs);
-  after_attention_forward(context, half, arguments.inputs.next(), arguments.outputs.next());
-}
-
-void after_attention_gradients(const Context& context, Arguments& arguments) {
-  Tensors& out = arguments.outputs;
-  const AfterAttention half = read_after_attention(arguments, arguments.inputs);
-  after_attention_backward(context, half,
-                           {.y = arguments.inputs.next(),
-                            .residual = out.next(),
-                            .w_gate_up = out.optional(),
-                            .attention = out.optional(),
-                            .w_out = out.optional(),
-                            .gain = out.optional(),
-                            .w_down = out.optional(),
-                            .b_out = out.optional(),
-                            .b_gate = out.optional(),
-                            .b_up = out.optional(),
-                            .b_down = out.optional()});
 }
 
 CrossEntropy read_cross_entropy(Arguments& arguments, Tensors& state) {

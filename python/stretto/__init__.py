@@ -1,8 +1,9 @@
 """Stretto runs transformers as one tuned Hopper GEMM plus fused epilogues."""
 
 from stretto import fn
+from stretto._after_attention import after_attention
+from stretto._before_attention import before_attention
 from stretto._inspect import kernels
-from stretto._layer import after_attention, before_attention
 from stretto._linear import linear, mlp
 from stretto._loss import linear_cross_entropy
 from stretto._patch import explain, patch, unpatch

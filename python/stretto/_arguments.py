@@ -61,20 +61,24 @@ def check_vector(name: str, value: Tensor | None, size: int, like: Tensor, meani
         check_shape(name, value, (size,), meaning)
 
 
-def gemm_weight(
+def check_weight(
     name: str, weight: Tensor, like: Tensor, dtype: torch.dtype, depth: int, rows: int | None = None
-) -> Tensor:
-    """Checks an [N, K] weight and returns it in `dtype`, to which only autocast may convert it."""
+) -> None:
+    """For an [N, K] weight that is multiplied in `dtype`, to which only autocast may convert it."""
     check_floating(name, weight, like)
     if weight.dim() != 2 or weight.shape[1] != depth or (rows is not None and weight.shape[0] != rows):
         check_shape(name, weight, (rows, depth), "output width by input width, as in nn.Linear")
-    if weight.dtype == dtype:
-        return weight
-    if autocast_dtype(like) is None:
+    if weight.dtype != dtype and autocast_dtype(like) is None:
         raise TypeError(
             f"`{name}` is {weight.dtype}, but what it multiplies is {dtype}. Cast one, or use autocast."
         )
-    return weight.to(dtype)
+
+
+def gemm_weight(
+    name: str, weight: Tensor, like: Tensor, dtype: torch.dtype, depth: int, rows: int | None = None
+) -> Tensor:
+    check_weight(name, weight, like, dtype, depth, rows)
+    return weight if weight.dtype == dtype else weight.to(dtype)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 CPU: int
 META: int
 LOSS_STATISTICS: int
+RANK_ALIGNMENT: int
 
 class Tuning:
     tile_width: int

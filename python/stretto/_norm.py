@@ -9,20 +9,20 @@ from stretto import _runtime
 from stretto._arguments import as_matrix, check_input, check_vector
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, gain: Tensor, eps: float, gain_offset: float = 0.0) -> Tensor:
     check_input("x", x)
     check_vector("gain", gain, x.shape[-1], x, "the width of x")
-    return _runtime.apply(_RmsNorm, as_matrix(x), gain, eps).view(x.shape)
+    return _runtime.apply(_RmsNorm, as_matrix(x), gain, [eps, gain_offset]).view(x.shape)
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, gain: Tensor, numbers: list[float]) -> Tensor:
         (output,) = _runtime.run(
-            "rms_norm", [x, gain], [(x.shape, torch.promote_types(x.dtype, gain.dtype))], [eps]
+            "rms_norm", [x, gain], [(x.shape, torch.promote_types(x.dtype, gain.dtype))], numbers
         )
         ctx.save_for_backward(x, gain)
-        ctx.eps = eps
+        ctx.numbers = numbers
         return output
 
     @staticmethod
@@ -30,4 +30,4 @@ class _RmsNorm(torch.autograd.Function):
         _runtime.refuse_double_backward("patch")
         saved = ctx.saved_tensors
         specs = [_runtime.like(saved[i], ctx.needs_input_grad[i]) for i in range(2)]
-        return (*_runtime.run("rms_norm_backward", [*saved, d_output], specs, [ctx.eps]), None)
+        return (*_runtime.run("rms_norm_backward", [*saved, d_output], specs, ctx.numbers), None)

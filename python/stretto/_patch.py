@@ -17,17 +17,21 @@ def _check_model(model: object) -> None:
         )
 
 
-def patch(model: Model, *, precision: str | None = None, logits: str = "lazy") -> Model:
+def patch(
+    model: Model, *, precision: str | None = None, logits: str = "lazy", recompute: str | None = None
+) -> Model:
     """Makes a transformers model run its decoder layers and its loss on Stretto. In place; returns `model`.
 
     Parameters, their names and the state dict stay as they are. Whatever cannot be fused runs stock, and
     `explain` says why.
 
     Args:
-        model: a `LlamaForCausalLM` or `Qwen3ForCausalLM`, or a module that contains one.
+        model: a Llama, Mistral, Qwen2, Qwen3, Gemma2, Gemma3 or OLMo2, or a module that contains one.
         precision: None, to compute in the model's own dtype or that of autocast.
         logits: with labels, "lazy" computes `output.logits` only if it is read. "eager" always computes
             them, and the loss from them, as the stock model does.
+        recompute: "mlp" keeps no gate and up, a layer's largest saved tensor, and repeats their GEMM in the
+            backward pass.
     """
     _check_model(model)
     if precision is not None:
@@ -36,9 +40,11 @@ def patch(model: Model, *, precision: str | None = None, logits: str = "lazy") -
         )
     if logits not in ("lazy", "eager"):
         raise ValueError(f'`logits` is {logits!r}, but must be "lazy" or "eager".')
+    if recompute not in (None, "mlp"):
+        raise ValueError(f'`recompute` is {recompute!r}, but must be "mlp" or None.')
     from stretto.hf._patching import patch_model
 
-    patch_model(model, lazy_logits=logits == "lazy")
+    patch_model(model, lazy_logits=logits == "lazy", recomputes_mlp=recompute == "mlp")
     return model
 
 

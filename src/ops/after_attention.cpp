@@ -1,8 +1,5 @@
 #include "ops/after_attention.hpp"
 
-#include "ops/norm.hpp"
-#include "ops/swiglu_programs.hpp"
-
 namespace stretto::detail {
 namespace {
 
@@ -11,108 +8,183 @@ std::optional<Matrix> half_of(const std::optional<Matrix>& pair, int which) {
   return pair->column_range(which * (pair->columns / 2), pair->columns / 2);
 }
 
-const SwigluPrograms& swiglu_of(const AfterAttention& half) {
-  return swiglu_programs(half.w_gate.dtype, half.b_gate || half.b_up);
+const std::optional<Matrix>& bias_of(const Projections& projections, int part = 0) {
+  return projections.parts.at(part).bias;
+}
+
+const GatedPrograms& programs_for(const AfterAttention& half) {
+  return gated_programs(half.gating, half.gate_up.dtype(), half.gate_up.has_bias());
+}
+
+/// `out` is `residual` plus the block's output.
+void join_stream(Engine& engine, const BlockOutput& block, const Matrix& input, const Matrix& residual,
+                 const Matrix& out) {
+  const OwnedProduct product = project(engine, block.projection, input);
+  if (!block.norm) return add_to_product(engine, product, bias_of(block.projection), residual, out);
+  add_to_product(engine, product, bias_of(block.projection), std::nullopt, block.before_norm.value());
+  normalise(engine, *block.norm, block.before_norm.value(), out, std::nullopt, residual);
 }
 
 /// What the gate and up projections multiply, and the row scale that they must still apply.
 struct MlpInput {
   Buffer values;
-  Operand scale;
+  Operand scale = 1.0;
 };
 
-MlpInput project_out(Engine& engine, const AfterAttention& half, const Matrix& residual) {
-  // The norm's scale commutes with the next GEMM, so this epilogue applies only the gain.
-  static const Program program =
-      Program::trace("out_residual_norm",
-                     [](Accumulator product, PerColumn bias, Tile residual, PerColumn gain, Number eps) {
-                       const Value h = product + bias + residual;
-                       return Values{h, h * gain, rsqrt(mean(h * h) + eps)};
-                     });
-  const DType dtype = half.w_out.dtype;
-  const auto project = [&](const Result& gained, const Result& scale) {
-    engine.run(program, product(half.attention, {half.w_out}), {half.b_out, residual, half.gain, half.eps},
-               {half.h, gained, scale});
-  };
-  if (dtype == DType::Float16) {
-    // h * gain can overflow fp16 where the normalised value would not, so there the norm is not delayed.
-    project(std::nullopt, std::nullopt);
-    return {normalise(engine, {half.h, half.gain, half.scale}, half.eps, dtype), 1.0};
-  }
-  const Buffer gained = engine.allocate(dtype, half.h.rows, half.h.columns);
-  project(gained, half.scale);
-  return {gained, half.scale};
+/// The norm's scale commutes with the next GEMM, so this epilogue applies only the gain.
+MlpInput project_out_delaying_norm(Engine& engine, const AfterAttention& half, const Matrix& residual) {
+  static const Program program = Program::trace(
+      "out_residual_norm",
+      [](Accumulator product, PerColumn bias, Tile residual, PerColumn gain, Number offset, Number eps) {
+        const Value h = product + bias + residual;
+        return Values{h, h * (gain + offset), rsqrt(mean(h * h) + eps)};
+      });
+  const Norm& norm = half.h.norm.value();
+  const Buffer gained = engine.allocate(half.gate_up.dtype(), residual.rows, residual.columns);
+  engine.run(program, project(engine, half.out.projection, half.attention),
+             {bias_of(half.out.projection), residual, norm.gain, norm.offset(), norm.eps},
+             {half.h.stream, gained, half.h.scale});
+  return {gained, half.h.scale};
 }
 
-Buffer activate(Engine& engine, const AfterAttention& half, const MlpInput& input) {
-  const SwigluPrograms& swiglu = swiglu_of(half);
-  const bool keeps = half.kept && swiglu.keeps_activation;
-  Buffer activation = keeps ? Buffer{half_of(half.kept, 1).value()}
-                            : engine.allocate(input.values.dtype, half.h.rows, half.w_gate.rows);
-  engine.run(swiglu.forward, product(input.values, {half.w_gate, half.w_up}),
-             {input.scale, half.b_gate, half.b_up},
-             {activation, half_of(half.kept, 0), keeps ? std::nullopt : half_of(half.kept, 1)});
+/// One pass for the norm after attention and the norm before the MLP.
+MlpInput project_out_between_norms(Engine& engine, const AfterAttention& half, const Matrix& residual) {
+  static const Program program = Program::trace(
+      "norm_residual_norm", [](Tile z, Tile residual, PerColumn first_gain, Number first_offset,
+                               Number first_eps, PerColumn gain, Number offset, Number eps) {
+        const Value h = rms_norm(z, first_eps) * (first_gain + first_offset) + residual;
+        const Value scale = rsqrt(mean(h * h) + eps);
+        return Values{h, h * scale * (gain + offset), scale};
+      });
+  const Norm& first = half.out.norm.value();
+  const Norm& second = half.h.norm.value();
+  const Matrix& z = half.out.before_norm.value();
+  add_to_product(engine, project(engine, half.out.projection, half.attention), bias_of(half.out.projection),
+                 std::nullopt, z);
+  const Buffer normalised = engine.allocate(half.gate_up.dtype(), z.rows, z.columns);
+  engine.run(program, Shape{z.rows, z.columns},
+             {z, residual, first.gain, first.offset(), first.eps, second.gain, second.offset(), second.eps},
+             {half.h.stream, normalised, half.h.scale});
+  return {normalised};
+}
+
+MlpInput project_out(Engine& engine, const AfterAttention& half, const Matrix& residual) {
+  const DType dtype = half.gate_up.dtype();
+  if (half.h.norm && half.out.norm) return project_out_between_norms(engine, half, residual);
+  // h * gain can overflow fp16 where the normalised value would not. And adapters keep a product of the
+  // input for their gradients, which would lack the scale.
+  if (half.h.norm && dtype != DType::Float16 && !half.gate_up.low_rank)
+    return project_out_delaying_norm(engine, half, residual);
+  join_stream(engine, half.out, half.attention, residual, half.h.stream);
+  return {projection_input(engine, half.h, dtype)};
+}
+
+/// Fills `kept`, if given, and the activation, if that is given or part of `kept`.
+void activate(Engine& engine, const AfterAttention& half, const Product& product, const Operand& scale,
+              const std::optional<Matrix>& kept, const std::optional<Matrix>& activation) {
+  const GatedPrograms& programs = programs_for(half);
+  const bool keeps = kept && programs.keeps_activation;
+  engine.run(
+      programs.forward, product, {scale, bias_of(half.gate_up, 0), bias_of(half.gate_up, 1)},
+      {keeps ? half_of(kept, 1) : activation, half_of(kept, 0), keeps ? std::nullopt : half_of(kept, 1)});
+}
+
+Buffer find_activation(Engine& engine, const AfterAttention& half, const MlpInput& input) {
+  Buffer activation =
+      half.kept && programs_for(half).keeps_activation
+          ? Buffer{half_of(half.kept, 1).value()}
+          : engine.allocate(input.values.dtype, input.values.rows, half.gate_up.parts.front().weight.rows);
+  activate(engine, half, project(engine, half.gate_up, input.values), input.scale, half.kept, activation);
   return activation;
 }
 
-void down_backward(Engine& engine, const AfterAttention& half, const AfterAttentionGradients& d,
-                   const Matrix& dy, const Matrix& d_gate_up, const Matrix& z_dot_dz) {
+/// Returns the gradient of the projection's output, in its dtype. Also finds those of the gain and the bias.
+Buffer leave_stream(Engine& engine, const BlockOutput& block, const BlockOutputGradients& d,
+                    const Matrix& d_stream) {
   static const Program bias_program =
-      Program::trace("bias_backward", [](Tile dy) { return sum(dy, Axis::column()); });
-
-  const SwigluPrograms& swiglu = swiglu_of(half);
-  const Matrix other = half_of(half.kept, 1).value();
-  std::optional<Buffer> rebuilt;
-  if (d.w_down && !swiglu.keeps_activation)
-    rebuilt = engine.allocate(d_gate_up.dtype, dy.rows, half.w_gate.rows);
-  const Buffer narrow_dy = engine.packed(d_gate_up.dtype, dy);
-  engine.run(swiglu.backward, product(narrow_dy, {half.w_down.transposed()}),
-             {half_of(half.kept, 0), other, half.b_gate, half.b_up},
-             {half_of(d_gate_up, 0), half_of(d_gate_up, 1), z_dot_dz, std::optional<Matrix>(rebuilt),
-              d.b_gate, d.b_up});
-  const Matrix& activation = rebuilt ? *rebuilt : other;
-  if (d.w_down) engine.matmul(narrow_dy.transposed(), activation.transposed(), *d.w_down);
-  if (d.b_down) engine.run(bias_program, Shape{dy.rows, dy.columns}, {dy}, {d.b_down});
+      Program::trace("bias_backward", [](Tile dz) { return sum(dz, Axis::column()); });
+  const DType dtype = block.projection.dtype();
+  Buffer dz =
+      block.norm ? engine.allocate(dtype, d_stream.rows, d_stream.columns) : engine.packed(dtype, d_stream);
+  if (block.norm)
+    norm_backward(engine, *block.norm, block.before_norm.value(), d_stream, std::nullopt, {dz, d.gain});
+  if (const std::optional<Matrix>& d_bias = d.projection.front().bias)
+    engine.run(bias_program, Shape{dz.rows, dz.columns}, {block.norm ? dz : d_stream}, {d_bias});
+  return dz;
 }
 
-void mlp_backward(Engine& engine, const AfterAttention& half, const AfterAttentionGradients& d) {
-  const int64_t tokens = half.h.rows;
-  const int64_t width = half.w_gate.rows;
-  const DType dtype = half.w_down.dtype;
-  const Buffer dy = engine.packed(d.y.dtype, d.y);
-  const Buffer d_gate_up = engine.allocate(dtype, tokens, 2 * width);
-  const Buffer z_dot_dz = engine.allocate(DType::Float32, tokens, 1);
-  down_backward(engine, half, d, dy, d_gate_up, z_dot_dz);
+struct GateUpGradients {
+  std::optional<Buffer> dz;        // T x 2I
+  std::optional<Buffer> z_dot_dz;  // T x 1
+};
 
-  std::optional<Buffer> normalised;
-  if (d.w_gate_up) normalised = engine.allocate(dtype, tokens, half.h.columns);
-  const Product dz_times_w{{{d_gate_up.column_range(0, width), {half.w_gate.transposed()}},
-                            {d_gate_up.column_range(width, width), {half.w_up.transposed()}}}};
-  norm_backward(engine, {half.h, half.gain, half.scale}, {dz_times_w, z_dot_dz, dy},
-                {d.residual, d.gain, normalised, d.b_out});
-  if (d.w_gate_up && normalised)
-    engine.matmul(d_gate_up.transposed(), normalised->transposed(), *d.w_gate_up);
+void down_backward(Engine& engine, const AfterAttention& half, const AfterAttentionGradients& d,
+                   const Matrix& dy, const Matrix& kept, const GateUpGradients& found) {
+  const GatedPrograms& programs = programs_for(half);
+  const Matrix other = half_of(kept, 1).value();
+  const Buffer dz = leave_stream(engine, half.down, d.down, dy);
+  ProjectionsBackward backward(engine, half.down.projection, dz);
+  std::optional<Buffer> rebuilt;
+  if (needs_input(d.down.projection) && !programs.keeps_activation)
+    rebuilt = engine.allocate(other.dtype, other.rows, other.columns);
+  const std::optional<Buffer> rest = found.dz ? backward.masked_term() : std::nullopt;
+  if (found.dz || rebuilt) {
+    engine.run(programs.backward, backward.product(),
+               {std::optional<Matrix>(rest), half_of(kept, 0), other, bias_of(half.gate_up, 0),
+                bias_of(half.gate_up, 1)},
+               {half_of(found.dz, 0), half_of(found.dz, 1), std::optional<Matrix>(found.z_dot_dz),
+                std::optional<Matrix>(rebuilt), d.gate_up.at(0).bias, d.gate_up.at(1).bias});
+  }
+  backward.find_gradients(rebuilt ? *rebuilt : other, d.down.projection);
+}
+
+void mlp_backward(Engine& engine, const AfterAttention& half, const AfterAttentionGradients& d,
+                  const std::optional<Matrix>& dh) {
+  const int64_t tokens = d.y.rows;
+  const DType dtype = half.gate_up.dtype();
+  const Buffer dy = engine.packed(d.y.dtype, d.y);
+  GateUpGradients found;
+  if (dh || d.gain || wants_any(d.gate_up)) found.dz = engine.allocate(dtype, tokens, half.gate_up.width());
+  if (dh && half.h.norm) found.z_dot_dz = engine.allocate(DType::Float32, tokens, 1);
+
+  std::optional<Buffer> input;
+  if (half.kept) {
+    down_backward(engine, half, d, dy, *half.kept, found);
+  } else {
+    input = projection_input_again(engine, half.h, dtype);
+    const Buffer kept = engine.allocate(dtype, tokens, half.gate_up.width());
+    activate(engine, half, project_again(engine, half.gate_up, *input), 1.0, kept, std::nullopt);
+    down_backward(engine, half, d, dy, kept, found);
+  }
+  if (!found.dz) return;
+  normed_projections_backward(engine, half.h, half.gate_up, {*found.dz, found.z_dot_dz, dy, dh, d.gain},
+                              d.gate_up, input);
 }
 
 }  // namespace
 
 void after_attention_forward(const Context& context, const AfterAttention& half, const Matrix& residual,
                              const Matrix& y) {
-  static const Program down = Program::trace(
-      "down_residual", [](Accumulator product, PerColumn bias, Tile h) { return product + bias + h; });
   Engine engine(context);
-  const Buffer activation = activate(engine, half, project_out(engine, half, residual));
-  engine.run(down, product(activation, {half.w_down}), {half.b_down, half.h}, {y});
+  const Buffer activation = find_activation(engine, half, project_out(engine, half, residual));
+  join_stream(engine, half.down, activation, half.h.stream, y);
 }
 
 void after_attention_backward(const Context& context, const AfterAttention& half,
                               const AfterAttentionGradients& d) {
   Engine engine(context);
-  mlp_backward(engine, half, d);
-  if (!d.attention && !d.w_out) return;
-  const Buffer dh = engine.packed(half.w_out.dtype, d.residual);
-  if (d.attention) engine.matmul(dh, half.w_out.transposed(), *d.attention);
-  if (d.w_out) engine.matmul(dh.transposed(), half.attention.transposed(), *d.w_out);
+  const bool reaches_out = d.attention || d.out.gain || wants_any(d.out.projection);
+  std::optional<Buffer> dh;
+  if (d.residual) dh = Buffer{*d.residual};
+  if (!dh && reaches_out) dh = engine.allocate(half.h.stream.dtype, d.y.rows, d.y.columns);
+  mlp_backward(engine, half, d, dh);
+  if (!reaches_out || !dh) return;
+
+  const Buffer dz = leave_stream(engine, half.out, d.out, *dh);
+  ProjectionsBackward backward(engine, half.out.projection, dz);
+  if (d.attention)
+    add_to_product(engine, backward.product(), std::nullopt, backward.masked_term(), *d.attention);
+  backward.find_gradients(half.attention, d.out.projection);
 }
 
 }  // namespace stretto::detail

@@ -1,51 +1,53 @@
-// The half of a decoder layer after attention: output projection, residual, RMS norm, SwiGLU MLP, residual.
+// The half of a decoder layer after attention, where each of the three norms is optional:
+//
+//     h = residual + norm(out(attention))        y = h + norm(down(gated(gate_up(norm(h)))))
 #pragma once
 
 #include <optional>
 
-#include "stretto/context.hpp"
-#include "stretto/matrix.hpp"
+#include "ops/gated_programs.hpp"
+#include "ops/normed_input.hpp"
 
 namespace stretto::detail {
 
+/// A projection whose output joins the residual stream.
+struct BlockOutput {
+  Projections projection;
+  std::optional<Norm> norm;
+  std::optional<Matrix> before_norm;  // With a norm, T x H. Written by forward and read by backward.
+};
+
 /// T tokens of width H, and an MLP of width I. GEMMs run in the weights' dtype.
 struct AfterAttention {
-  Matrix w_gate;
-  Matrix w_up;
   Matrix attention;  // T x the heads' width
-  Matrix w_out;
-  Matrix gain;
-  Matrix w_down;
-  std::optional<Matrix> b_out;
-  std::optional<Matrix> b_gate;
-  std::optional<Matrix> b_up;
-  std::optional<Matrix> b_down;
-  float eps;
+  BlockOutput out;
+  NormedInput h;  // Its stream is written by forward and read by backward.
+  Projections gate_up;
+  Gating gating;
+  BlockOutput down;
 
-  /// Written by forward and read by backward.
-  Matrix h;      // T x H: the residual stream between attention and the MLP
-  Matrix scale;  // T x 1 fp32
-  /// T x 2I: the gate, then the activation or up. Without it there can be no backward.
+  /// T x 2I: the gate, then the activation or up. Without it, backward repeats the GEMM that gives them.
   std::optional<Matrix> kept;
 };
 
 void after_attention_forward(const Context& context, const AfterAttention& half, const Matrix& residual,
                              const Matrix& y);
 
+struct BlockOutputGradients {
+  GroupGradients projection;
+  std::optional<Matrix> gain;
+};
+
 struct AfterAttentionGradients {
   Matrix y;  // Given.
 
   /// Computed, unless absent.
-  Matrix residual;
-  std::optional<Matrix> w_gate_up;  // 2I x H
+  std::optional<Matrix> residual;
   std::optional<Matrix> attention;
-  std::optional<Matrix> w_out;
+  BlockOutputGradients out;
   std::optional<Matrix> gain;
-  std::optional<Matrix> w_down;
-  std::optional<Matrix> b_out;
-  std::optional<Matrix> b_gate;
-  std::optional<Matrix> b_up;
-  std::optional<Matrix> b_down;
+  GroupGradients gate_up;
+  BlockOutputGradients down;
 };
 
 void after_attention_backward(const Context& context, const AfterAttention& half,

@@ -1,58 +1,56 @@
 #include "ops/norm.hpp"
 
-#include "program/gradients.hpp"
-
 namespace stretto::detail {
 namespace {
 
-void run_norm(Engine& engine, const Matrix& input, const Matrix& gain, float eps, const Matrix& output,
-              const Result& scale) {
-  static const Program program = Program::trace("rms_norm", [](Tile h, PerColumn gain, Number eps) {
-    const Value scale = rsqrt(mean(h * h) + eps);
-    return Values{h * scale * gain, scale};
-  });
-  engine.run(program, Shape{input.rows, input.columns}, {input, gain, eps}, {output, scale});
+/// `along_unit` is each row's mean of the output times its gradient.
+Values backward_results(Value d_output, Value unit, Value gain, Value scale, Value along_unit,
+                        Value d_residual) {
+  return {(d_output * gain - unit * along_unit) * scale + d_residual, sum(d_output * unit, Axis::column()),
+          unit * gain};
 }
 
 }  // namespace
 
-Buffer normalise(Engine& engine, const Norm& norm, float eps, DType dtype) {
-  Buffer normalised = engine.allocate(dtype, norm.input.rows, norm.input.columns);
-  run_norm(engine, norm.input, norm.gain, eps, normalised, norm.scale);
-  return normalised;
-}
-
-void rms_norm_forward(const Context& context, const Matrix& input, const Matrix& gain, float eps,
-                      const Matrix& output) {
-  Engine engine(context);
-  run_norm(engine, input, gain, eps, output, std::nullopt);
-}
-
-void rms_norm_backward(const Context& context, const Matrix& input, const Matrix& gain, float eps,
-                       const Matrix& d_output, const std::optional<Matrix>& d_input,
-                       const std::optional<Matrix>& d_gain) {
+void normalise(Engine& engine, const Norm& norm, const Matrix& input, const Matrix& output,
+               const std::optional<Matrix>& scale, const std::optional<Matrix>& residual) {
   static const Program program =
-      Program::trace("rms_norm_backward", [](Tile h, PerColumn gain, Number eps, Tile d_output) {
-        return gradients({{rms_norm(h, eps) * gain, d_output}}, {h, gain});
+      Program::trace("rms_norm", [](Tile h, PerColumn gain, Number offset, Number eps, Tile residual) {
+        const Value scale = rsqrt(mean(h * h) + eps);
+        return Values{h * scale * (gain + offset) + residual, scale};
       });
-  Engine(context).run(program, Shape{input.rows, input.columns}, {input, gain, eps, d_output},
-                      {d_input, d_gain});
+  engine.run(program, Shape{input.rows, input.columns}, {input, norm.gain, norm.offset(), norm.eps, residual},
+             {output, scale});
 }
 
-void norm_backward(Engine& engine, const Norm& norm, const NormUpstream& upstream,
-                   const NormGradients& gradients) {
+void norm_backward(Engine& engine, const Norm& norm, const Matrix& input, const Matrix& d_output,
+                   const std::optional<Matrix>& d_residual, const NormGradients& gradients) {
+  // By hand, because the derived form takes its two sums in separate sweeps of the row.
+  static const Program program = Program::trace("rms_norm_backward", [](Tile h, PerColumn stored_gain,
+                                                                        Number offset, Number eps,
+                                                                        Tile d_output, Tile d_residual) {
+    const Value gain = stored_gain + offset;
+    const Value scale = rsqrt(mean(h * h) + eps);
+    return backward_results(d_output, h * scale, gain, scale, mean(d_output * gain * h) * scale, d_residual);
+  });
+  engine.run(program, Shape{input.rows, input.columns},
+             {input, norm.gain, norm.offset(), norm.eps, d_output, d_residual},
+             {gradients.input, gradients.gain, gradients.normalised});
+}
+
+void norm_backward(Engine& engine, const Norm& norm, const Matrix& input, const Matrix& scale,
+                   const NormUpstream& upstream, const NormGradients& gradients) {
   // A norm's backward needs the sum of normalised * d_normalised over a whole row, which no tile has.
   // But that sum equals the sum of z * dz, which whoever produced dz has taken already.
-  static const Program program = Program::trace(
-      "norm_backward",
-      [](Accumulator d_normalised, Tile h, PerColumn gain, PerRow scale, PerRow z_dot_dz, Tile d_residual) {
-        const Value unit = h * scale;
-        const Value dh = (d_normalised * gain - unit * (z_dot_dz / column_count())) * scale + d_residual;
-        return Values{dh, sum(d_normalised * unit, Axis::column()), unit * gain, sum(dh, Axis::column())};
+  static const Program program =
+      Program::trace("norm_backward", [](Accumulator product, Tile rest, Tile h, PerColumn gain,
+                                         Number offset, PerRow scale, PerRow z_dot_dz, Tile d_residual) {
+        return backward_results(product + rest, h * scale, gain + offset, scale, z_dot_dz / column_count(),
+                                d_residual);
       });
   engine.run(program, upstream.dz_times_w,
-             {norm.input, norm.gain, norm.scale, upstream.z_dot_dz, upstream.residual},
-             {gradients.input, gradients.gain, gradients.normalised, gradients.input_bias});
+             {upstream.rest, input, norm.gain, norm.offset(), scale, upstream.z_dot_dz, upstream.d_residual},
+             {gradients.input, gradients.gain, gradients.normalised});
 }
 
 }  // namespace stretto::detail

@@ -6,39 +6,42 @@
 namespace stretto::detail {
 
 struct Norm {
-  Matrix input;  // T x H
-  Matrix gain;   // 1 x H
-  Matrix scale;  // T x 1 fp32: one over the root mean square
+  Matrix gain;  // 1 x H
+  /// Added to the gain in fp32. Gemma stores its gains less one.
+  double gain_offset;
+  double eps;
+
+  /// Absent if zero, so that kernels do not add it.
+  [[nodiscard]] Operand offset() const { return gain_offset != 0 ? Operand(gain_offset) : std::nullopt; }
 };
 
-/// Writes `norm.scale`, and returns the normalised input in `dtype`.
-Buffer normalise(Engine& engine, const Norm& norm, float eps, DType dtype);
-
-/// The norm on its own. An absent gradient is not computed.
-void rms_norm_forward(const Context& context, const Matrix& input, const Matrix& gain, float eps,
-                      const Matrix& output);
-void rms_norm_backward(const Context& context, const Matrix& input, const Matrix& gain, float eps,
-                       const Matrix& d_output, const std::optional<Matrix>& d_input,
-                       const std::optional<Matrix>& d_gain);
-
-/// For z = normalised * W^T, before any bias.
-struct NormUpstream {
-  Product dz_times_w;
-  std::optional<Matrix> z_dot_dz;  // T x 1: each row's sum of z * dz, for the input's gradient
-  std::optional<Matrix> residual;  // The gradient that bypasses the norm.
-};
+/// `scale` is T x 1 fp32: one over the root mean square. `residual` is added to the output.
+void normalise(Engine& engine, const Norm& norm, const Matrix& input, const Matrix& output,
+               const std::optional<Matrix>& scale, const std::optional<Matrix>& residual = std::nullopt);
 
 /// An absent one is not computed.
 struct NormGradients {
   std::optional<Matrix> input;
   std::optional<Matrix> gain;
-  /// The normalised input again, for W's gradient. Writing it here is cheaper than having kept it.
-  std::optional<Matrix> normalised;
-  /// The gradient of a bias that was added to the input.
-  std::optional<Matrix> input_bias = std::nullopt;
+  /// The norm's output again, for the next weight's gradient. Writing it is cheaper than having kept it.
+  std::optional<Matrix> normalised = std::nullopt;
 };
 
-void norm_backward(Engine& engine, const Norm& norm, const NormUpstream& upstream,
-                   const NormGradients& gradients);
+/// As a pass of its own. `d_residual` is the gradient that bypasses the norm.
+void norm_backward(Engine& engine, const Norm& norm, const Matrix& input, const Matrix& d_output,
+                   const std::optional<Matrix>& d_residual, const NormGradients& gradients);
+
+/// For z, a linear function of the norm's output with no bias.
+struct NormUpstream {
+  /// The output's gradient is the sum of these two.
+  const Product& dz_times_w;
+  std::optional<Matrix> rest;
+  std::optional<Matrix> z_dot_dz;  // T x 1: each row's sum of z * dz, for the input's gradient
+  std::optional<Matrix> d_residual;
+};
+
+/// As the epilogue of `upstream.dz_times_w`.
+void norm_backward(Engine& engine, const Norm& norm, const Matrix& input, const Matrix& scale,
+                   const NormUpstream& upstream, const NormGradients& gradients);
 
 }  // namespace stretto::detail

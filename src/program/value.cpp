@@ -5,6 +5,7 @@
 #include <limits>
 #include <numbers>
 
+#include "program/gelu.hpp"
 #include "program/trace.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
@@ -116,13 +117,7 @@ Value relu(Value x) { return Trace::add(Op::Relu, {x}); }
 Value leaky_relu(Value x, Value slope) { return where(x > 0, x, x * slope); }
 Value silu(Value x) { return x * sigmoid(x); }
 Value gelu(Value x) { return x * (0.5 + 0.5 * erf(x * (1 / std::numbers::sqrt2))); }
-
-Value gelu_tanh(Value x) {
-  // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
-  constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  constexpr double kCubic = 0.044715;
-  return x * sigmoid(x * (kScale + kScale * kCubic * (x * x)));
-}
+Value gelu_tanh(Value x) { return x * sigmoid(detail::gelu_tanh_logit(x)); }
 
 Value softplus(Value x, Value beta, Value threshold) {
   const Value linear = x * beta > threshold;

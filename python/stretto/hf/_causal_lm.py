@@ -19,7 +19,9 @@ from stretto.hf._state import Patch, patch_of
 from stretto.hf._target import Target
 
 
-def _loss_obstacle(model: Any) -> str | None:
+def _loss_obstacle(family: Family, model: Any) -> str | None:
+    if family.softcap_of(model) is not None:
+        return "its logits have a softcap"
     if model.loss_function is not ForCausalLMLoss:
         return "the model has its own loss_function"
     return global_obstacle() or class_obstacle(model) or module_obstacle("lm_head", model.lm_head, nn.Linear)
@@ -77,7 +79,7 @@ def target_for(family: Family) -> Target:
     )
 
     def obstacle(model: Any) -> str | None:
-        return too_new or _loss_obstacle(model)
+        return too_new or _loss_obstacle(family, model)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         options = by_name(parameters, args, kwargs)

@@ -4,81 +4,43 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.activations import ACT2CLS
+from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from stretto._arguments import needs_gradient
-from stretto._layer import AttentionInputs, after_attention, before_attention
+from stretto._after_attention import Gains, second_half
+from stretto._before_attention import AttentionInputs, first_half
+from stretto._projections import Norms
 from stretto.hf._families import Family
-from stretto.hf._obstacles import class_obstacle, global_obstacle, is_replaced, module_obstacle
+from stretto.hf._layer_obstacles import call_obstacle, gating_of, layer_obstacle, norms_of_halves
+from stretto.hf._linears import projection_of
 from stretto.hf._rehearsal import compile_ahead, stand_in
 from stretto.hf._signatures import COMMON, by_name, parameters_of, unknown_parameter
 from stretto.hf._state import patch_of
 from stretto.hf._target import Target
 
-_SILU: Any = ACT2CLS["silu"]
+
+def _gain(layer: Any, name: str | None, get: Any) -> Tensor | None:
+    return None if name is None else get(getattr(layer, name), "weight")
 
 
-def _layer_obstacle(family: Family, layer: Any) -> str | None:
-    attention, mlp, input_norm = layer.self_attn, layer.mlp, layer.input_layernorm
-    return (
-        global_obstacle()
-        or class_obstacle(layer)
-        or (
-            "apply_rotary_pos_emb is not the stock one"
-            if is_replaced(family.source, "apply_rotary_pos_emb")
-            else None
-        )
-        or module_obstacle("self_attn", attention, family.attention)
-        or module_obstacle("mlp", mlp, family.mlp)
-        or module_obstacle("input_layernorm", input_norm, family.norm)
-        or module_obstacle("post_attention_layernorm", layer.post_attention_layernorm, family.norm)
-        or module_obstacle("self_attn.q_proj", attention.q_proj, nn.Linear)
-        or module_obstacle("self_attn.k_proj", attention.k_proj, nn.Linear)
-        or module_obstacle("self_attn.v_proj", attention.v_proj, nn.Linear)
-        or module_obstacle("self_attn.o_proj", attention.o_proj, nn.Linear)
-        or module_obstacle("mlp.gate_proj", mlp.gate_proj, nn.Linear)
-        or module_obstacle("mlp.up_proj", mlp.up_proj, nn.Linear)
-        or module_obstacle("mlp.down_proj", mlp.down_proj, nn.Linear)
-        or module_obstacle("mlp.act_fn", mlp.act_fn, _SILU, nn.SiLU)
-        or (
-            _head_norm_obstacle(family, attention, input_norm.variance_epsilon) if family.head_norms else None
-        )
-    )
-
-
-def _head_norm_obstacle(family: Family, attention: Any, eps: float) -> str | None:
-    for name, norm in (("self_attn.q_norm", attention.q_norm), ("self_attn.k_norm", attention.k_norm)):
-        obstacle = module_obstacle(name, norm, family.norm)
-        if obstacle is not None:
-            return obstacle
-        if norm.variance_epsilon != eps:
-            return f"{name} has another eps than input_layernorm"
-    return None
-
-
-def _call_obstacle(layer: Any, options: dict[str, Any]) -> str | None:
-    if options.get("output_attentions", layer.self_attn.config.output_attentions):
-        return "attention weights were asked for"
-    if options.get("position_embeddings") is None or needs_gradient(*options["position_embeddings"]):
-        return "cos and sin are missing or need gradients"
-    return None
+def _norms(family: Family, layer: Any, half: int) -> Norms:
+    _, first = norms_of_halves(family, layer)[half][0]
+    return Norms(family.eps_of(first), family.gain_offset)
 
 
 def _first_half(
     family: Family, layer: Any, x: Tensor, cos: Tensor, sin: Tensor, get: Any = getattr
 ) -> AttentionInputs:
-    norm, attention = layer.input_layernorm, layer.self_attn
-    projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-    w_q, w_k, w_v = (get(each, "weight") for each in projections)
-    biases = [get(each, "bias") for each in projections]
-    gain, eps = get(norm, "weight"), norm.variance_epsilon
-    q_gain = k_gain = None
-    if family.head_norms:
-        q_gain, k_gain = get(attention.q_norm, "weight"), get(attention.k_norm, "weight")
-    return before_attention(
-        x, gain, w_q, w_k, w_v, cos, sin, eps=eps, biases=biases, q_gain=q_gain, k_gain=k_gain
+    attention = layer.self_attn
+    return first_half(
+        x,
+        _gain(layer, family.norms.before_attention, get),
+        [projection_of(each, get) for each in (attention.q_proj, attention.k_proj, attention.v_proj)],
+        cos,
+        sin,
+        _norms(family, layer, 0),
+        [_gain(attention, name if family.qk_norms else None, get) for name in ("q_norm", "k_norm")],
+        norms_each_head=family.qk_norms != "projection",
     )
 
 
@@ -96,24 +58,34 @@ def _attend(
         attention.config._attn_implementation, family.source.eager_attention_forward
     )
     dropout = attention.attention_dropout if attention.training else 0.0
-    own = {name: getattr(attention, name) for name in family.attention_options}
+    own = {
+        keyword: functools.reduce(getattr, path.split("."), attention)
+        for keyword, path in family.attention_options.items()
+    }
     return attend(attention, q, k, v, mask, dropout=dropout, scaling=attention.scaling, **own, **options)[0]
 
 
-def _second_half(layer: Any, attended: Tensor, residual: Tensor, get: Any = getattr) -> Tensor:
-    norm, mlp = layer.post_attention_layernorm, layer.mlp
-    projections = (layer.self_attn.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
-    w_out, w_gate, w_up, w_down = (get(each, "weight") for each in projections)
-    biases = [get(each, "bias") for each in projections]
-    gain, eps = get(norm, "weight"), norm.variance_epsilon
-    return after_attention(
-        attended.flatten(2), residual, w_out, gain, w_gate, w_up, w_down, eps=eps, biases=biases
+def _second_half(
+    family: Family, layer: Any, attended: Tensor, residual: Tensor, recomputes: bool, get: Any = getattr
+) -> Tensor:
+    mlp = layer.mlp
+    return second_half(
+        attended.flatten(2),
+        residual,
+        [
+            projection_of(each, get)
+            for each in (layer.self_attn.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        ],
+        Gains(*[_gain(layer, name, get) for name in family.norms[1:]]),
+        _norms(family, layer, 1),
+        gating=gating_of(mlp),
+        recomputes=recomputes,
     )
 
 
-def _rehearse(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, *, family: Family) -> Tensor:
+def _rehearse(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, recomputes: bool, *, family: Family) -> Tensor:
     q, _, _, residual = _first_half(family, layer, x, cos, sin, stand_in)
-    return _second_half(layer, q.contiguous(), residual, stand_in)
+    return _second_half(family, layer, q.contiguous(), residual, recomputes, stand_in)
 
 
 def target_for(family: Family) -> Target:
@@ -122,24 +94,25 @@ def target_for(family: Family) -> Target:
     rehearse = functools.partial(_rehearse, family=family)
 
     def obstacle(layer: Any) -> str | None:
-        return too_new or _layer_obstacle(family, layer)
+        return too_new or layer_obstacle(family, layer)
 
     def rehearse_tokens(layer: Any, tokens: int) -> Tensor:
-        gain = layer.input_layernorm.weight
-        x = torch.empty(1, tokens, gain.shape[0], dtype=gain.dtype, device="meta", requires_grad=True)
+        weight = projection_of(layer.self_attn.q_proj).weight
+        x = torch.empty(1, tokens, weight.shape[1], dtype=weight.dtype, device="meta", requires_grad=True)
         table = x.new_empty(1, tokens, layer.self_attn.head_dim)
-        return rehearse(layer, x, table, table)
+        return rehearse(layer, x, table, table, False)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         options = by_name(parameters, args, kwargs)
         patch = patch_of(self)
-        if patch is None or patch.falls_back(obstacle(self) or _call_obstacle(self, options)):
+        if patch is None or patch.falls_back(obstacle(self) or call_obstacle(self, options)):
             return type(self).forward(self, *args, **kwargs)
         x, (cos, sin) = options.pop("hidden_states"), options.pop("position_embeddings")
-        compile_ahead(patch, rehearse, self, x, cos, sin)
+        compile_ahead(patch, rehearse, self, x, cos, sin, patch.recomputes_mlp)
         q, k, v, residual = _first_half(family, self, x, cos, sin)
-        return _second_half(self, _attend(family, self.self_attn, q, k, v, options), residual)
+        attended = _attend(family, self.self_attn, q, k, v, options)
+        return _second_half(family, self, attended, residual, patch.recomputes_mlp)
 
     return Target(
-        family.layer, "norms, projections, RoPE, SwiGLU, residuals", forward, obstacle, rehearse_tokens
+        family.layer, "norms, projections, RoPE, gated MLP, residuals", forward, obstacle, rehearse_tokens
     )

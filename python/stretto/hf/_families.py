@@ -1,32 +1,74 @@
 """The model families that can be patched, each described by how it differs from Llama."""
 
+import dataclasses
 import importlib
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 
+class NormNames(NamedTuple):
+    """A layer's attribute for the norm at each place, or None if it has none there."""
+
+    before_attention: str | None
+    after_attention: str | None
+    before_mlp: str | None
+    after_mlp: str | None
+
+
+_BEFORE = NormNames("input_layernorm", None, "post_attention_layernorm", None)
+_AFTER = NormNames(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
+_AROUND = _AFTER._replace(before_attention="input_layernorm", before_mlp="pre_feedforward_layernorm")
+
+
+@dataclasses.dataclass(eq=False)
 class Family:
-    """The classes that transformers has for one architecture.
+    """The classes that transformers has for one architecture, and what its layers do."""
 
-    Args:
-        name: what their names start with.
-        folder: their package in `transformers.models`.
-        head_norms: whether attention has a `q_norm` and a `k_norm` over each head, before RoPE.
-        attention_options: attributes that attention passes on to the attention function, by their names.
-    """
+    name: str  # What the classes' names start with.
+    _: dataclasses.KW_ONLY
+    backbone_suffix: str = "Model"
+    norms: NormNames = _BEFORE
+    # What attention's `q_norm` and `k_norm` span, if it has them.
+    qk_norms: Literal["head", "projection"] | None = None
+    gain_offset: float = 0.0
+    # Whether a norm's output is as wide as its gain, where that is wider than its input.
+    norms_promote: bool = True
+    eps_attribute: str = "variance_epsilon"
+    # Further keywords for the attention function, each with where the attention module finds its value.
+    attention_options: dict[str, str] = dataclasses.field(default_factory=dict)
+    caps_logits: bool = False
 
-    def __init__(
-        self, name: str, folder: str, *, head_norms: bool = False, attention_options: tuple[str, ...] = ()
-    ) -> None:
-        self.name, self.head_norms, self.attention_options = name, head_norms, attention_options
+    def __post_init__(self) -> None:
+        folder = self.name.lower()
         self.source: Any = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
         self.causal_lm, self.backbone, self.layer, self.attention, self.mlp, self.norm = (
-            getattr(self.source, name + part)
-            for part in ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm")
+            getattr(self.source, self.name + part)
+            for part in ("ForCausalLM", self.backbone_suffix, "DecoderLayer", "Attention", "MLP", "RMSNorm")
         )
 
+    def eps_of(self, norm: Any) -> float:
+        return getattr(norm, self.eps_attribute)
+
+    def softcap_of(self, model: Any) -> float | None:
+        """That of the head's logits."""
+        return model.config.final_logit_softcapping if self.caps_logits else None
+
+
+_WINDOW = {"sliding_window": "sliding_window"}
+_GEMMA: dict[str, Any] = {
+    "norms": _AROUND,
+    "gain_offset": 1.0,
+    "norms_promote": False,
+    "eps_attribute": "eps",
+    "caps_logits": True,
+}
 
 FAMILIES = (
-    Family("Llama", "llama"),
-    Family("Qwen3", "qwen3", head_norms=True, attention_options=("sliding_window",)),
+    Family("Llama"),
+    Family("Mistral", attention_options={"sliding_window": "config.sliding_window"}),
+    Family("Qwen2", attention_options=_WINDOW),
+    Family("Qwen3", qk_norms="head", attention_options=_WINDOW),
+    Family("Gemma2", attention_options={**_WINDOW, "softcap": "attn_logit_softcapping"}, **_GEMMA),
+    Family("Gemma3", backbone_suffix="TextModel", qk_norms="head", attention_options=_WINDOW, **_GEMMA),
+    Family("Olmo2", norms=_AFTER, qk_norms="projection", norms_promote=False),
 )
-FAMILY_NAMES = " or ".join(family.name for family in FAMILIES)
+FAMILY_NAMES = ", ".join(family.name for family in FAMILIES[:-1]) + f" or {FAMILIES[-1].name}"

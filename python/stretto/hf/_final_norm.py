@@ -18,20 +18,21 @@ def _obstacle(norm: Any) -> str | None:
     return class_obstacle(norm) or parameter_obstacle("weight", norm.weight)
 
 
-def _rehearse(norm: Any, x: Tensor) -> Tensor:
-    return rms_norm(x, on_meta(norm.weight), norm.variance_epsilon)
-
-
-def _rehearse_tokens(norm: Any, tokens: int) -> Tensor:
-    return _rehearse(norm, torch.empty(tokens, norm.weight.shape[0], dtype=norm.weight.dtype, device="meta"))
-
-
 def target_for(family: Family) -> Target:
-    def forward(self: Any, hidden_states: Tensor) -> Any:
+    def rehearse(norm: Any, x: Tensor) -> Tensor:
+        return rms_norm(x, on_meta(norm.weight), family.eps_of(norm), family.gain_offset)
+
+    def rehearse_tokens(norm: Any, tokens: int) -> Tensor:
+        gain = norm.weight
+        return rehearse(norm, torch.empty(tokens, gain.shape[0], dtype=gain.dtype, device="meta"))
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         patch = patch_of(self)
         if patch is None or patch.falls_back(_obstacle(self)):
-            return type(self).forward(self, hidden_states)
-        compile_ahead(patch, _rehearse, self, hidden_states)
-        return rms_norm(hidden_states, self.weight, self.variance_epsilon)
+            return type(self).forward(self, *args, **kwargs)
+        (x,) = *args, *kwargs.values()
+        compile_ahead(patch, rehearse, self, x)
+        output = rms_norm(x, self.weight, family.eps_of(self), family.gain_offset)
+        return output if family.norms_promote else output.to(x.dtype)
 
-    return Target(family.norm, "final norm", forward, _obstacle, _rehearse_tokens)
+    return Target(family.norm, "final norm", forward, _obstacle, rehearse_tokens)

@@ -23,7 +23,7 @@ def is_replaced(owner: Any, name: str) -> bool:
     """Whether someone has patched a function of a class or module for the whole process, as Liger does."""
     function = getattr(owner, name)
     home = function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
-    return not home.startswith(("transformers.", "torch.", "kernels."))
+    return not home.startswith(("transformers.", "torch.", "kernels.", "peft."))
 
 
 def class_obstacle(module: nn.Module) -> str | None:

@@ -60,7 +60,7 @@ def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
 _REPLICATE = _replicate_for_data_parallel.__name__
 
 
-def patch_model(model: nn.Module, *, lazy_logits: bool) -> None:
+def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool) -> None:
     found = targets_in(model)
     if not found:
         warnings.warn(
@@ -69,11 +69,13 @@ def patch_model(model: nn.Module, *, lazy_logits: bool) -> None:
         )
     for _, module, target in found:
         before, keeps_stock_head = patch_of(module), not lazy_logits and target in _LOSSES.values()
+        recomputes = recomputes_mlp and target in _LAYERS.values()
         if before is not None and before.obstacle is None and not keeps_stock_head:
+            before.recomputes_mlp = recomputes
             continue
         _restore(module, target)
         obstacle = _permanent_obstacle(module, target, keeps_stock_head)
-        setattr(module, ATTRIBUTE, Patch(obstacle))
+        setattr(module, ATTRIBUTE, Patch(obstacle, recomputes))
         if obstacle is None:
             module.forward = types.MethodType(target.forward, module)
             setattr(module, _REPLICATE, types.MethodType(_replicate_for_data_parallel, module))

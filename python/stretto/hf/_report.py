@@ -67,7 +67,8 @@ def _part(name: str, module: Any, target: Target) -> Part:
     if obstacle is not None:
         return Part(name, target.work, False, f"because {obstacle}")
     last_call = f"; its last call ran stock, because {patch.last_fallback}" if patch.last_fallback else ""
-    return Part(name, target.work, True, _where_it_runs(module, target) + last_call)
+    recomputes = "; gate and up are recomputed in backward" if patch.recomputes_mlp else ""
+    return Part(name, target.work, True, _where_it_runs(module, target) + recomputes + last_call)
 
 
 def report_on(model: nn.Module) -> Report:

@@ -14,6 +14,7 @@ Mode = tuple[bool, torch.dtype | None]  # Whether gradients are enabled, and the
 class Patch:
     # Why the module always runs stock, if it does.
     obstacle: str | None = None
+    recomputes_mlp: bool = False
     # Why the last call ran stock, if it did.
     last_fallback: str | None = None
     rehearsed_modes: set[Mode] = dataclasses.field(default_factory=set)
@@ -25,7 +26,7 @@ class Patch:
         return reason is not None
 
     def __deepcopy__(self, memo: Any) -> "Patch":
-        return Patch(self.obstacle)
+        return Patch(self.obstacle, self.recomputes_mlp)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle stores a bound method by name, so a pickled model comes back stock. It then needs no Stretto.

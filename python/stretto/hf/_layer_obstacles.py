@@ -1,0 +1,78 @@
+"""Why a decoder layer cannot be fused, as it is or for one call."""
+
+from typing import Any
+
+from torch import nn
+from transformers.activations import ACT2CLS
+
+from stretto._arguments import needs_gradient
+from stretto.hf._families import Family
+from stretto.hf._linears import linear_obstacle
+from stretto.hf._obstacles import class_obstacle, global_obstacle, is_replaced, module_obstacle
+
+_SILU: Any = ACT2CLS["silu"]
+_GELU_TANH: Any = ACT2CLS["gelu_pytorch_tanh"]
+
+
+def gating_of(mlp: Any) -> str:
+    return "gelu_tanh" if type(mlp.act_fn) is _GELU_TANH else "silu"
+
+
+def norms_of_halves(family: Family, layer: Any) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
+    """The names and modules of the norms before attention, and of those after it."""
+    before, *after = family.norms
+    first = [] if before is None else [(before, getattr(layer, before))]
+    if family.qk_norms:
+        first += [("self_attn.q_norm", layer.self_attn.q_norm), ("self_attn.k_norm", layer.self_attn.k_norm)]
+    return first, [(name, getattr(layer, name)) for name in after if name is not None]
+
+
+def _norms_obstacle(family: Family, norms: list[tuple[str, Any]]) -> str | None:
+    for name, norm in norms:
+        obstacle = module_obstacle(name, norm, family.norm)
+        if obstacle is not None:
+            return obstacle
+        if family.eps_of(norm) != family.eps_of(norms[0][1]):
+            return f"{name} has another eps than {norms[0][0]}"
+    return None
+
+
+def _rope_obstacle(family: Family) -> str | None:
+    for name in ("apply_rotary_pos_emb", "rotate_half"):
+        if is_replaced(family.source, name):
+            return f"{name} is not the stock one"
+    return None
+
+
+def layer_obstacle(family: Family, layer: Any) -> str | None:
+    attention, mlp = layer.self_attn, layer.mlp
+    obstacle = (
+        global_obstacle()
+        or class_obstacle(layer)
+        or _rope_obstacle(family)
+        or module_obstacle("self_attn", attention, family.attention)
+        or module_obstacle("mlp", mlp, family.mlp)
+        or linear_obstacle("self_attn.q_proj", attention.q_proj)
+        or linear_obstacle("self_attn.k_proj", attention.k_proj)
+        or linear_obstacle("self_attn.v_proj", attention.v_proj)
+        or linear_obstacle("self_attn.o_proj", attention.o_proj)
+        or linear_obstacle("mlp.gate_proj", mlp.gate_proj)
+        or linear_obstacle("mlp.up_proj", mlp.up_proj)
+        or linear_obstacle("mlp.down_proj", mlp.down_proj)
+        or module_obstacle("mlp.act_fn", mlp.act_fn, _SILU, nn.SiLU, _GELU_TANH)
+    )
+    if obstacle is not None:
+        return obstacle
+    first, second = norms_of_halves(family, layer)
+    return _norms_obstacle(family, first) or _norms_obstacle(family, second)
+
+
+def call_obstacle(layer: Any, options: dict[str, Any]) -> str | None:
+    if options.get("output_attentions", layer.self_attn.config.output_attentions):
+        return "attention weights were asked for"
+    tables = options.get("position_embeddings")
+    if tables is None or needs_gradient(*tables):
+        return "cos and sin are missing or need gradients"
+    if tables[0].shape[-1] != layer.self_attn.head_dim:
+        return "cos and sin are not as wide as a head"
+    return None

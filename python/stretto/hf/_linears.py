@@ -1,0 +1,75 @@
+"""What a model's linear module computes, through PEFT's wrappers. PEFT itself is never imported."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from stretto._projections import Adapter, Projection
+from stretto.hf._obstacles import module_obstacle
+
+_LORA = ("peft.tuners.lora.layer", "Linear")
+_TRAINED_COPY = ("peft.utils.other", "ModulesToSaveWrapper")
+
+
+def _kind_of(module: nn.Module) -> tuple[str, str]:
+    return type(module).__module__, type(module).__name__
+
+
+def _copy_in_use(wrapper: Any) -> Any:
+    active = [] if wrapper.disable_adapters else wrapper.active_adapters
+    is_trained = bool(active) and all(name in wrapper.modules_to_save for name in active)
+    return wrapper.modules_to_save[active[0]] if is_trained else wrapper.original_module
+
+
+def _adapters_in_use(lora: Any) -> list[str]:
+    if lora.disable_adapters or lora.merged:
+        return []
+    return [name for name in lora.active_adapters if name in lora.lora_A]
+
+
+def _dropout_of(module: Any) -> float:
+    return module.p if type(module) is nn.Dropout and module.training else 0.0
+
+
+def _adapter_obstacle(name: str, lora: Any) -> str | None:
+    if lora.disable_adapters and lora.merged:
+        return f"{name} has an adapter to unmerge"
+    active = _adapters_in_use(lora)
+    if not active:
+        return None
+    if len(active) > 1:
+        return f"{name} has {len(active)} active adapters"
+    a, b, dropout = lora.lora_A[active[0]], lora.lora_B[active[0]], lora.lora_dropout[active[0]]
+    if active[0] in lora.lora_variant:
+        return f"{name} has a variant of LoRA, {type(lora.lora_variant[active[0]]).__name__}"
+    return (
+        module_obstacle(f"{name}.lora_A", a, nn.Linear)
+        or module_obstacle(f"{name}.lora_B", b, nn.Linear)
+        or module_obstacle(f"{name}.lora_dropout", dropout, nn.Dropout, nn.Identity)
+        or (f"{name}'s adapter has a bias" if a.bias is not None or b.bias is not None else None)
+        or (f"{name}'s adapter drops everything" if _dropout_of(dropout) >= 1 else None)
+    )
+
+
+def linear_obstacle(name: str, module: Any) -> str | None:
+    """Why `projection_of(module)` would not be all that calling it does."""
+    if type(module) is nn.Linear or _kind_of(module) not in (_LORA, _TRAINED_COPY):
+        return module_obstacle(name, module, nn.Linear)
+    own = module_obstacle(name, module, type(module))
+    if _kind_of(module) == _TRAINED_COPY:
+        return own or linear_obstacle(name, _copy_in_use(module))
+    return own or module_obstacle(name, module.base_layer, nn.Linear) or _adapter_obstacle(name, module)
+
+
+def projection_of(module: Any, get: Callable[[Any, str], Any] = getattr) -> Projection:
+    """For a module without a `linear_obstacle`. `get` fetches its parameters."""
+    if type(module) is nn.Linear:
+        return Projection(get(module, "weight"), get(module, "bias"))
+    if _kind_of(module) == _TRAINED_COPY:
+        return projection_of(_copy_in_use(module), get)
+    adapter = None
+    for name in _adapters_in_use(module):
+        a, b = get(module.lora_A[name], "weight"), get(module.lora_B[name], "weight")
+        adapter = Adapter(a, b, float(module.scaling[name]), _dropout_of(module.lora_dropout[name]))
+    return Projection(get(module.base_layer, "weight"), get(module.base_layer, "bias"), adapter)

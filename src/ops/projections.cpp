@@ -1,0 +1,254 @@
+#include "ops/projections.hpp"
+
+#include <algorithm>
+
+#include "ops/validate.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace stretto::detail {
+namespace {
+
+/// Where one adapter lies in its group.
+struct Place {
+  const Adapter& adapter;
+  int part;
+  int64_t first_column;
+  int64_t first_rank;
+
+  [[nodiscard]] int64_t rank() const { return adapter.a.rows; }
+  [[nodiscard]] int64_t aligned_rank() const { return round_up(rank(), kRankAlignment); }
+  [[nodiscard]] Matrix columns_of(const Matrix& z) const {
+    return z.column_range(first_column, adapter.b.rows);
+  }
+  [[nodiscard]] Matrix ranks_of(const Matrix& low_rank) const {
+    return low_rank.column_range(first_rank, rank());
+  }
+  [[nodiscard]] Matrix aligned_ranks_of(const Matrix& low_rank) const {
+    return low_rank.column_range(first_rank, aligned_rank());
+  }
+};
+
+std::vector<Place> places_of(const Projections& projections) {
+  std::vector<Place> places;
+  int64_t column = 0;
+  int64_t rank = 0;
+  for (int part = 0; part < count_of(projections.parts); ++part) {
+    const auto& [weight, bias, adapter] = projections.parts[part];
+    if (adapter) {
+      require_shape("an adapter's A", adapter->a, adapter->a.rows, weight.columns);
+      require_shape("an adapter's B", adapter->b, weight.rows, adapter->a.rows);
+      rank += places.emplace_back(Place{*adapter, part, column, rank}).aligned_rank();
+    }
+    column += weight.rows;
+  }
+  const int64_t given = projections.low_rank ? projections.low_rank->columns : 0;
+  require(given == rank, "the adapters need ", rank, " low-rank columns, but were given ", given, ".");
+  return places;
+}
+
+bool has_dropout(const std::vector<Place>& places) {
+  return std::any_of(places.begin(), places.end(),
+                     [](const Place& place) { return place.adapter.keep.has_value(); });
+}
+
+void copy_scaled(Engine& engine, const Matrix& from, double scale, const Matrix& to) {
+  static const Program program =
+      Program::trace("adapter_weight", [](Tile values, Number scale) { return values * scale; });
+  engine.run(program, Shape{to.rows, to.columns}, {from, scale}, {to});
+}
+
+/// Zero but for the `filled` elements that the caller is about to write.
+Buffer zero_padded(Engine& engine, DType dtype, int64_t rows, int64_t columns, int64_t filled) {
+  Buffer buffer = engine.allocate(dtype, rows, columns);
+  if (filled != rows * columns) engine.copy(0.0, buffer);
+  return buffer;
+}
+
+// Forward has the scale in A and backward in B. Then neither adapter gradient needs it.
+Buffer stack_a(Engine& engine, const Projections& projections, const std::vector<Place>& places,
+               bool is_scaled) {
+  const int64_t depth = projections.parts.front().weight.columns;
+  int64_t filled = 0;
+  for (const Place& place : places) filled += place.rank() * depth;
+  Buffer stacked =
+      zero_padded(engine, projections.dtype(), projections.low_rank.value().columns, depth, filled);
+  for (const Place& place : places) {
+    copy_scaled(engine, place.adapter.a, is_scaled ? place.adapter.scale : 1,
+                stacked.row_range(place.first_rank, place.rank()));
+  }
+  return stacked;
+}
+
+void store_masked(Engine& engine, const Matrix& values, const Adapter& adapter, const Result& to) {
+  static const Program program =
+      Program::trace("dropout", [](Tile values, Tile keep) { return values * keep; });
+  engine.run(program, Shape{values.rows, values.columns},
+             {values, adapter.keep ? Operand(adapter.keep) : 1.0}, {to});
+}
+
+Buffer dropped(Engine& engine, const Matrix& input, const Adapter& adapter) {
+  if (!adapter.keep) return {input};
+  Buffer buffer = engine.allocate(input.dtype, input.rows, input.columns);
+  store_masked(engine, input, adapter, buffer);
+  return buffer;
+}
+
+bool follows(const Matrix& first, const std::optional<Matrix>& second) {
+  return second && second->data == first.row_range(first.rows, 0).data && second->dtype == first.dtype &&
+         second->row_stride == first.row_stride && second->column_stride == first.column_stride;
+}
+
+}  // namespace
+
+int64_t Projections::width() const {
+  int64_t columns = 0;
+  for (const Projection& part : parts) columns += part.weight.rows;
+  return columns;
+}
+
+bool Projections::has_bias() const {
+  return std::any_of(parts.begin(), parts.end(),
+                     [](const Projection& part) { return part.bias.has_value(); });
+}
+
+bool wants_any(const GroupGradients& d) {
+  return std::any_of(d.begin(), d.end(),
+                     [](const auto& part) { return part.weight || part.bias || part.a || part.b; });
+}
+
+bool needs_input(const GroupGradients& d) {
+  return std::any_of(d.begin(), d.end(), [](const auto& part) { return part.weight || part.a; });
+}
+
+OwnedProduct project(Engine& engine, const Projections& projections, const Matrix& input) {
+  if (projections.low_rank) {
+    const std::vector<Place> places = places_of(projections);
+    const Buffer a = stack_a(engine, projections, places, true);
+    if (has_dropout(places)) {
+      for (const Place& place : places) {
+        engine.matmul(dropped(engine, input, place.adapter),
+                      a.row_range(place.first_rank, place.aligned_rank()),
+                      place.aligned_ranks_of(*projections.low_rank));
+      }
+    } else {
+      engine.matmul(input, a, *projections.low_rank);
+    }
+  }
+  return project_again(engine, projections, input);
+}
+
+OwnedProduct project_again(Engine& engine, const Projections& projections, const Matrix& input) {
+  OwnedProduct product{{{{input, {}}}}};
+  for (const Projection& part : projections.parts) product.terms[0].b.push_back(part.weight);
+  const std::vector<Place> places = places_of(projections);
+  if (!projections.low_rank) return product;
+
+  // Block-diagonal, so that each part meets only its own columns of `low_rank`.
+  int64_t filled = 0;
+  for (const Place& place : places) filled += place.adapter.b.rows * place.rank();
+  const Buffer& b = product.owners.emplace_back(
+      zero_padded(engine, projections.dtype(), projections.width(), projections.low_rank->columns, filled));
+  for (const Place& place : places) {
+    copy_scaled(engine, place.adapter.b, 1,
+                place.ranks_of(b).row_range(place.first_column, place.adapter.b.rows));
+  }
+  Term& term = product.terms.emplace_back(Term{*projections.low_rank, {}});
+  int64_t first = 0;
+  for (const Projection& part : projections.parts) {
+    term.b.push_back(b.row_range(first, part.weight.rows));
+    first += part.weight.rows;
+  }
+  return product;
+}
+
+void add_to_product(Engine& engine, const Product& product, const std::optional<Matrix>& bias,
+                    const std::optional<Matrix>& addend, const Matrix& out) {
+  static const Program program = Program::trace(
+      "bias_residual",
+      [](Accumulator product, PerColumn bias, Tile addend) { return product + bias + addend; });
+  if (!bias && !addend) return engine.matmul(product, out);
+  engine.run(program, product, {bias, addend}, {out});
+}
+
+ProjectionsBackward::ProjectionsBackward(Engine& engine, const Projections& projections, const Matrix& dz)
+    : engine_(engine), projections_(projections), dz_(dz) {
+  int64_t first = 0;
+  for (const Projection& part : projections.parts) {
+    product_.terms.push_back({dz.column_range(first, part.weight.rows), {part.weight.transposed()}});
+    first += part.weight.rows;
+  }
+  if (!projections.low_rank) return;
+
+  const std::vector<Place> places = places_of(projections);
+  stacked_a_ = stack_a(engine, projections, places, false);
+  d_low_rank_ = engine.allocate(dz.dtype, dz.rows, stacked_a_.rows);
+  for (const Place& place : places) {
+    const Matrix& b = place.adapter.b;
+    const Buffer scaled = zero_padded(engine, dz.dtype, b.rows, place.aligned_rank(), b.rows * b.columns);
+    copy_scaled(engine, b, place.adapter.scale, scaled.column_range(0, place.rank()));
+    engine.matmul(place.columns_of(dz), scaled.transposed(), place.aligned_ranks_of(d_low_rank_));
+  }
+  if (!has_dropout(places)) product_.terms.push_back({d_low_rank_, {stacked_a_.transposed()}});
+}
+
+std::optional<Buffer> ProjectionsBackward::masked_term() {
+  const std::vector<Place> places = places_of(projections_);
+  if (!has_dropout(places)) return std::nullopt;
+  const Buffer unmasked = engine_.allocate(dz_.dtype, dz_.rows, stacked_a_.columns);
+  Buffer total = engine_.allocate(dz_.dtype, dz_.rows, stacked_a_.columns);
+  Store store = Store::Overwrite;
+  for (const Place& place : places) {
+    engine_.matmul(place.aligned_ranks_of(d_low_rank_), place.aligned_ranks_of(stacked_a_.transposed()),
+                   unmasked);
+    store_masked(engine_, unmasked, place.adapter, {total, store});
+    store = Store::Add;
+  }
+  return total;
+}
+
+void ProjectionsBackward::find_gradients(const Matrix& input, const GroupGradients& d) {
+  for (const Place& place : places_of(projections_)) {
+    if (const std::optional<Matrix>& d_b = d.at(place.part).b) {
+      engine_.matmul(place.columns_of(dz_).transposed(),
+                     place.ranks_of(projections_.low_rank.value()).transposed(), *d_b);
+    }
+  }
+  find_a_gradients(input, d);
+  find_weight_gradients(input, d);
+}
+
+void ProjectionsBackward::find_weight_gradients(const Matrix& input, const GroupGradients& d) {
+  int64_t first = 0;
+  for (int part = 0; part < count_of(d); ++part) {
+    std::optional<Matrix> joined = d[part].weight;
+    while (joined && part + 1 < count_of(d) && follows(*joined, d[part + 1].weight))
+      joined->rows += projections_.parts.at(++part).weight.rows;
+    if (joined)
+      engine_.matmul(dz_.column_range(first, joined->rows).transposed(), input.transposed(), *joined);
+    first += joined ? joined->rows : projections_.parts.at(part).weight.rows;
+  }
+}
+
+void ProjectionsBackward::find_a_gradients(const Matrix& input, const GroupGradients& d) {
+  if (std::none_of(d.begin(), d.end(), [](const auto& part) { return part.a.has_value(); })) return;
+  const std::vector<Place> places = places_of(projections_);
+  // One GEMM for all reads the input only once.
+  std::optional<Buffer> stacked;
+  if (places.size() > 1 && !has_dropout(places)) {
+    stacked = engine_.allocate(DType::Float32, stacked_a_.rows, stacked_a_.columns);
+    engine_.matmul(d_low_rank_.transposed(), input.transposed(), *stacked);
+  }
+  for (const Place& place : places) {
+    const std::optional<Matrix>& d_a = d.at(place.part).a;
+    if (!d_a) continue;
+    if (stacked) {
+      engine_.copy(stacked->row_range(place.first_rank, place.rank()), d_a);
+    } else {
+      engine_.matmul(place.ranks_of(d_low_rank_).transposed(),
+                     dropped(engine_, input, place.adapter).transposed(), *d_a);
+    }
+  }
+}
+
+}  // namespace stretto::detail

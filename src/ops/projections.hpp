@@ -1,0 +1,93 @@
+// Linear layers that share an input, each with or without a low-rank adapter (LoRA).
+//
+// The adapters of a group add one short term along K to its GEMM, in both directions. So they enter the
+// same accumulator, and every epilogue works with them unchanged.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ops/engine.hpp"
+
+namespace stretto::detail {
+
+/// Adds `scale * (keep * input) a^T b^T`. It may have any floating dtype, and is multiplied in the weight's.
+struct Adapter {
+  Matrix a;                    // rank x K
+  Matrix b;                    // N x rank
+  std::optional<Matrix> keep;  // T x K bool: dropout's mask, whose rescaling is part of `scale`
+  double scale;
+};
+
+struct Projection {
+  Matrix weight;  // N x K
+  std::optional<Matrix> bias;
+  std::optional<Adapter> adapter;
+};
+
+/// Each adapter's columns of Projections::low_rank start at a multiple of this, which is 16 bytes.
+constexpr int kRankAlignment = 8;
+
+struct Projections {
+  std::vector<Projection> parts;
+  /// With adapters, T x their aligned ranks together. Written by forward and read by backward.
+  std::optional<Matrix> low_rank;
+
+  [[nodiscard]] DType dtype() const { return parts.front().weight.dtype; }
+  [[nodiscard]] int64_t width() const;
+  [[nodiscard]] bool has_bias() const;
+};
+
+/// An absent one is not computed. Weights that follow each other in memory share one GEMM.
+struct ProjectionGradients {
+  std::optional<Matrix> weight;
+  std::optional<Matrix> bias;
+  std::optional<Matrix> a;
+  std::optional<Matrix> b;
+};
+using GroupGradients = std::vector<ProjectionGradients>;
+
+bool wants_any(const GroupGradients& d);
+/// Whether a wanted gradient is a product with the projections' input.
+bool needs_input(const GroupGradients& d);
+
+/// A product, and the scratch memory that it reads.
+struct OwnedProduct : Product {
+  std::vector<Buffer> owners = {};
+};
+
+/// Writes `low_rank`, and returns what gives the parts' outputs side by side, without their biases.
+OwnedProduct project(Engine& engine, const Projections& projections, const Matrix& input);
+/// The same where `low_rank` has been written already.
+OwnedProduct project_again(Engine& engine, const Projections& projections, const Matrix& input);
+
+/// Writes `product + addend + bias`, by the library's GEMM if there is only a plain product.
+void add_to_product(Engine& engine, const Product& product, const std::optional<Matrix>& bias,
+                    const std::optional<Matrix>& addend, const Matrix& out);
+
+/// All that follows from `dz`, the gradient of the parts' outputs side by side.
+class ProjectionsBackward {
+ public:
+  ProjectionsBackward(Engine& engine, const Projections& projections, const Matrix& dz);
+
+  /// The input's gradient is this product plus `masked_term`.
+  [[nodiscard]] const Product& product() const { return product_; }
+  /// Computes the share of adapters with dropout, whose masks keep them out of the product.
+  std::optional<Buffer> masked_term();
+
+  /// All but the biases'. `input` is read only if `needs_input(d)`.
+  void find_gradients(const Matrix& input, const GroupGradients& d);
+
+ private:
+  void find_weight_gradients(const Matrix& input, const GroupGradients& d);
+  void find_a_gradients(const Matrix& input, const GroupGradients& d);
+
+  Engine& engine_;
+  const Projections& projections_;
+  Matrix dz_;
+  Product product_;
+  Buffer stacked_a_;
+  Buffer d_low_rank_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,95 @@
+"""A small model of each family, and what tests do with them."""
+
+import contextlib
+
+import torch
+import transformers
+
+
+def small_model(name, device="cpu", dtype=torch.float32, **changes):
+    kind = getattr(transformers, f"{name}ForCausalLM")
+    sizes = {"hidden_size": 256, "intermediate_size": 520, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = kind.config_class(
+        **{"vocab_size": 1001, "num_hidden_layers": 2, "initializer_range": 0.05, **sizes, **changes}
+    )
+    model = kind(config)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        parameter.data = parameter.data.to(dtype)
+    return model.to(device)
+
+
+def llama(*place, **changes):
+    return small_model("Llama", *place, **changes)
+
+
+def mistral(*place, **changes):
+    return small_model("Mistral", *place, **{"sliding_window": 24, **changes})
+
+
+def qwen2(*place, **changes):
+    return small_model("Qwen2", *place, **changes)
+
+
+def qwen3(*place, **changes):
+    model = small_model("Qwen3", *place, **{"head_dim": 64, **changes})
+    for name, gain in model.named_parameters():
+        if name.endswith(("q_norm.weight", "k_norm.weight")):
+            gain.data[::5] *= -1
+            gain.data[::7] = 0
+    return model
+
+
+_GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 48, "sliding_window": 24}
+
+
+def gemma2(*place, **changes):
+    """The caps are low enough to matter."""
+    caps = {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0}
+    return small_model("Gemma2", *place, **{**_GEMMA, **caps, **changes})
+
+
+def gemma3(*place, **changes):
+    """It has a layer for each of the two RoPE tables."""
+    layer_types = ["sliding_attention", "full_attention"]
+    return small_model("Gemma3", *place, **{**_GEMMA, "layer_types": layer_types, **changes})
+
+
+def olmo2(*place, **changes):
+    return small_model("Olmo2", *place, **{"eos_token_id": 2, **changes})
+
+
+FAMILIES = [llama, mistral, qwen2, qwen3, gemma2, gemma3, olmo2]
+
+
+def with_lora(model, **options):
+    """A PeftModel whose B is not zero. Its adapters are fp32, as by default."""
+    import peft
+
+    config = peft.LoraConfig(**{"r": 16, "lora_alpha": 24, "target_modules": "all-linear", **options})
+    wrapped = peft.get_peft_model(model, config)
+    for name, parameter in wrapped.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    return wrapped
+
+
+def tokens(device="cpu", shape=(3, 67)):
+    return torch.randint(1001, shape).to(device)
+
+
+def loss_and_gradients(model, ids, around=contextlib.nullcontext, **options):
+    model.zero_grad()
+    with around():
+        loss = model(ids, **{"labels": ids, **options}).loss
+    loss.backward()
+    return {
+        "loss": loss,
+        **{name: each.grad for name, each in model.named_parameters() if each.requires_grad},
+    }
+
+
+def assert_same_training(patched, stock, ids, **options):
+    found, wanted = loss_and_gradients(patched, ids, **options), loss_and_gradients(stock, ids, **options)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-5)
