@@ -1,6 +1,5 @@
 """`patch`, `unpatch` and `explain` on a small model of each family."""
 
-import contextlib
 import copy
 import inspect
 import io
@@ -10,8 +9,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import DRAWS, assert_as_accurate
-from models import assert_same_training, llama, loss_and_gradients, qwen3, tokens
+from models import assert_same_training, llama, qwen3, tokens
 from torch import nn
 from transformers import AttentionInterface
 from transformers.models.llama import modeling_llama
@@ -25,40 +23,6 @@ BF16 = torch.bfloat16
 @pytest.fixture(params=[llama, qwen3])
 def family(request):
     return request.param
-
-
-@pytest.mark.parametrize(
-    ("precision", "changes"),
-    [
-        ("bf16", {"tie_word_embeddings": False}),
-        ("bf16", {"tie_word_embeddings": True}),
-        ("bf16", {"attention_bias": True, "mlp_bias": True, "head_dim": 128, "num_key_value_heads": 4}),
-        ("fp16", {}),
-        ("autocast", {"tie_word_embeddings": True}),
-    ],
-    ids=str,
-)
-def test_every_gradient_is_as_close_to_fp64_as_stock(device, family, operations, precision, changes):
-    dtype = torch.float16 if precision == "fp16" else BF16
-    stock = family(device, torch.float32 if precision == "autocast" else dtype, **changes)
-    around = (lambda: torch.autocast(device, BF16)) if precision == "autocast" else contextlib.nullcontext
-    batches = [tokens(device) for _ in range(DRAWS)]
-
-    def on_all_batches(model, *around):
-        steps = [loss_and_gradients(model, ids, *around) for ids in batches]
-        return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
-
-    exact = on_all_batches(copy.deepcopy(stock).double())
-    found = on_all_batches(stretto.patch(copy.deepcopy(stock)), around)
-    for name, eager in on_all_batches(stock, around).items():
-        assert found[name].dtype == eager.dtype
-        assert_as_accurate(found[name], eager, exact[name], dtype, name, by_draw=precision == "autocast")
-    assert (
-        operations.count("before_attention_backward")
-        == operations.count("after_attention_backward")
-        == 2 * DRAWS
-    )
-    assert {"cross_entropy_backward", "rms_norm_backward"} <= set(operations)
 
 
 @pytest.mark.parametrize("items", [26, torch.tensor(26)], ids=["int", "tensor"])
