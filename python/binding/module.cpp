@@ -10,6 +10,7 @@
 #include "binding/operations.hpp"
 #include "cuda/jit/compile.hpp"
 #include "ops/fault.hpp"
+#include "ops/token_logprobs.hpp"
 #include "program/derive.hpp"
 #include "program/parse.hpp"
 #include "support/library.hpp"
@@ -140,14 +141,15 @@ NB_MODULE(_native, module) {
   module.attr("CPU") = kCpu;
   module.attr("META") = kMeta;
   module.attr("LOSS_STATISTICS") = detail::kLossStatistics;
+  module.attr("LOGPROB_STATISTICS") = detail::kLogprobStatistics;
   module.def("call", call);
   module.def("add_library_folder", add_library_folder);
   module.def("raise_device_fault", detail::throw_device_fault);
-  module.def("finds_gradients_early", [](nb::handle dtype, const std::string& reduction, bool smooths,
-                                         bool has_z_loss) {
-    return detail::finds_gradients_early(
-        dtype_of(dtype), loss_options(reduction, {0, smooths ? 1.0 : 0.0, has_z_loss ? 1.0 : 0.0, 0, 0}));
-  });
+  module.def("finds_gradients_early",
+             [](nb::handle dtype, const std::string& reduction, bool smooths, bool has_z_loss) {
+               return detail::finds_gradients_early(
+                   dtype_of(dtype), {loss_reduction(reduction), smooths ? 1.0 : 0.0, has_z_loss ? 1.0 : 0.0});
+             });
   module.def("saved_for_backward", [](const std::string& program, bool through_gemm, detail::Flags operands,
                                       detail::Flags reusable_results, bool feeds_gemm, bool rebuilds_result) {
     const detail::Derivation& derivation = detail::derive(

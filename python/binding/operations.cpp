@@ -7,6 +7,7 @@
 #include "ops/before_attention.hpp"
 #include "ops/linear.hpp"
 #include "ops/norm.hpp"
+#include "ops/token_logprobs.hpp"
 #include "program/parse.hpp"
 #include "support/text.hpp"
 
@@ -180,32 +181,59 @@ void after_attention_gradients(const Context& context, Arguments& arguments) {
                             .b_down = out.optional()});
 }
 
-CrossEntropy read_cross_entropy(Arguments& arguments, Tensors& state) {
+/// The first numbers are ignore_index, the softcap and the tokens in a chunk. The last two may be 0 for none.
+Head read_head(Arguments& arguments) {
   Tensors& in = arguments.inputs;
+  const std::vector<double>& numbers = arguments.numbers;
   return {.x = in.next(),
           .weight = in.next(),
           .bias = in.optional(),
           .target = in.next(),
-          .options = loss_options(arguments.flags, arguments.numbers),
+          .ignore_index = numbers.at(0),
+          .softcap = numbers.at(1) != 0 ? std::optional(numbers[1]) : std::nullopt,
+          .chunk_tokens = static_cast<int64_t>(numbers.at(2))};
+}
+
+HeadGradients read_head_gradients(Tensors& tensors) {
+  return {tensors.optional(), tensors.optional(), tensors.optional()};
+}
+
+CrossEntropy read_cross_entropy(Arguments& arguments, Tensors& state) {
+  return {.head = read_head(arguments),
+          .options = {loss_reduction(arguments.flags), arguments.numbers.at(3), arguments.numbers.at(4)},
           .statistics = state.next(),
           .count = state.next()};
 }
 
-LossGradients read_loss_gradients(Tensors& tensors) {
-  return {tensors.optional(), tensors.optional(), tensors.optional()};
-}
-
 void cross_entropy(const Context& context, Arguments& arguments) {
   const CrossEntropy problem = read_cross_entropy(arguments, arguments.outputs);
-  const LossGradients early = read_loss_gradients(arguments.outputs);
+  const HeadGradients early = read_head_gradients(arguments.outputs);
   cross_entropy_forward(context, problem, arguments.outputs.next(), early);
 }
 
 void cross_entropy_gradients(const Context& context, Arguments& arguments) {
   const CrossEntropy problem = read_cross_entropy(arguments, arguments.inputs);
-  const LossGradients early = read_loss_gradients(arguments.inputs);
+  const HeadGradients early = read_head_gradients(arguments.inputs);
   cross_entropy_backward(context, problem, arguments.inputs.next(), early,
-                         read_loss_gradients(arguments.outputs));
+                         read_head_gradients(arguments.outputs));
+}
+
+TokenLogprobs read_token_logprobs(Arguments& arguments, Tensors& state) {
+  return {.head = read_head(arguments), .temperature = arguments.numbers.at(3), .statistics = state.next()};
+}
+
+void token_logprobs(const Context& context, Arguments& arguments) {
+  Tensors& out = arguments.outputs;
+  const TokenLogprobs problem = read_token_logprobs(arguments, out);
+  token_logprobs_forward(context, problem,
+                         {.logprob = out.next(), .entropy = out.next(), .argmax = out.next()});
+}
+
+void token_logprobs_gradients(const Context& context, Arguments& arguments) {
+  Tensors& in = arguments.inputs;
+  const TokenLogprobs problem = read_token_logprobs(arguments, in);
+  token_logprobs_backward(context, problem, {.logprob = in.optional(), .entropy = in.optional()},
+                          read_head_gradients(arguments.outputs));
 }
 
 }  // namespace
@@ -223,21 +251,18 @@ void run_operation(std::string_view name, const Context& context, Arguments& arg
       {"after_attention_backward", after_attention_gradients},
       {"cross_entropy", cross_entropy},
       {"cross_entropy_backward", cross_entropy_gradients},
+      {"token_logprobs", token_logprobs},
+      {"token_logprobs_backward", token_logprobs_gradients},
   };
   const auto found = operations.find(name);
   require(found != operations.end(), "Stretto has no operation named ", name, ".");
   found->second(context, arguments);
 }
 
-LossOptions loss_options(const std::string& reduction, const std::vector<double>& numbers) {
+LossReduction loss_reduction(const std::string& name) {
   static const std::map<std::string, LossReduction> reductions = {
       {"none", LossReduction::None}, {"sum", LossReduction::Sum}, {"mean", LossReduction::Mean}};
-  return {.reduction = reductions.at(reduction),
-          .ignore_index = numbers.at(0),
-          .label_smoothing = numbers.at(1),
-          .z_loss = numbers.at(2),
-          .softcap = numbers.at(3) != 0 ? std::optional(numbers[3]) : std::nullopt,
-          .chunk_tokens = static_cast<int64_t>(numbers.at(4))};
+  return reductions.at(name);
 }
 
 }  // namespace stretto::binding

@@ -11,7 +11,6 @@ namespace stretto::binding {
 
 void run_operation(std::string_view name, const Context& context, Arguments& arguments);
 
-/// `numbers` are ignore_index, label_smoothing, z_loss, softcap (0 for none) and the tokens in a chunk.
-detail::LossOptions loss_options(const std::string& reduction, const std::vector<double>& numbers);
+detail::LossReduction loss_reduction(const std::string& name);
 
 }  // namespace stretto::binding

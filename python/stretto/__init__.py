@@ -7,6 +7,7 @@ from stretto._linear import linear, mlp
 from stretto._loss import linear_cross_entropy
 from stretto._patch import explain, patch, unpatch
 from stretto._runtime import autotune, check, general_path
+from stretto._token_logprobs import token_logprobs
 from stretto._tracing.errors import EpilogueError
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "linear_cross_entropy",
     "mlp",
     "patch",
+    "token_logprobs",
     "unpatch",
 ]

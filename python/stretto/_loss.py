@@ -7,16 +7,8 @@ import torch
 from torch import Tensor
 
 from stretto import _native, _runtime
-from stretto._arguments import (
-    as_matrix,
-    autocast_dtype,
-    check_input,
-    check_shape,
-    check_tensor,
-    check_vector,
-    gemm_weight,
-    needs_gradient,
-)
+from stretto._arguments import needs_gradient
+from stretto._head import gradient_specs, head_inputs, head_numbers, with_cast_weight
 
 _STATISTICS = _native.LOSS_STATISTICS
 
@@ -44,56 +36,29 @@ def linear_cross_entropy(
         target: [...], integer labels.
         bias: [V].
         reduction: "mean" over the tokens that are not ignored, "sum" or "none".
-        ignore_index: tokens with this label add nothing to the loss or the gradients.
+        ignore_index: tokens with this label add nothing to the loss or the gradients, and cost no GEMM work.
         label_smoothing: as in PyTorch.
         z_loss: adds this times logsumexp squared to each token's loss.
         softcap: replaces each logit z by `softcap * tanh(z / softcap)`.
         chunk_tokens: how many tokens' logits exist at once. By default up to 4096, within 1.25 GiB.
     """
-    check_input("x", x)
-    dtype = autocast_dtype(x) or x.dtype
-    weight = gemm_weight("weight", weight, x, dtype, x.shape[-1])
-    check_vector("bias", bias, weight.shape[0], x, "one value for each row of `weight`")
-    check_tensor("target", target, x)
-    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
-        raise TypeError(
-            f"`target` is {target.dtype}, but must hold integer labels. Probabilities are not supported."
-        )
-    check_shape("target", target, x.shape[:-1], "one label for each row of x")
-    _check_options(reduction, label_smoothing, z_loss, softcap, chunk_tokens)
-
+    inputs = head_inputs(x, weight, bias, target)
+    _check_options(reduction, label_smoothing, z_loss)
+    numbers = [*head_numbers(ignore_index, softcap, chunk_tokens), float(label_smoothing), float(z_loss)]
     early = needs_gradient(x, weight, bias) and _finds_gradients_early(
-        dtype, reduction, label_smoothing != 0, z_loss != 0
+        inputs[0].dtype, reduction, label_smoothing != 0, z_loss != 0
     )
-    numbers = [
-        float(ignore_index),
-        float(label_smoothing),
-        float(z_loss),
-        float(softcap or 0),
-        float(chunk_tokens or 0),
-    ]
-    labels = target.long().contiguous().view(target.numel(), 1)
-    loss: Tensor = _runtime.apply(
-        _CrossEntropy, reduction, numbers, early, as_matrix(x).to(dtype), weight, bias, labels
-    )
+    loss: Tensor = _runtime.apply(_CrossEntropy, reduction, numbers, early, *inputs)
     return loss.view(target.shape) if reduction == "none" else loss
 
 
-def _check_options(
-    reduction: str, smoothing: float, z_loss: float, softcap: float | None, chunk: int | None
-) -> None:
+def _check_options(reduction: str, smoothing: float, z_loss: float) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'`reduction` is {reduction!r}, but must be "mean", "sum" or "none".')
     if not 0 <= smoothing <= 1:
         raise ValueError(f"`label_smoothing` is {smoothing}, but must be from 0 to 1.")
     if not 0 <= z_loss < math.inf:
         raise ValueError(f"`z_loss` is {z_loss}, but must be finite and not negative.")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"`softcap` is {softcap}, but must be positive and finite. Pass None for no cap.")
-    if chunk is not None and not 1 <= chunk < 2**31:
-        raise ValueError(
-            f"`chunk_tokens` is {chunk}, but must be from 1 to 2**31. Pass None for the default."
-        )
 
 
 @torch.compiler.assume_constant_result
@@ -108,15 +73,17 @@ class _CrossEntropy(torch.autograd.Function):
         early = [inputs[i].shape if finds_early and wanted[i] else None for i in range(3)]
         shapes = [(_STATISTICS, tokens), (), *early, (tokens, 1) if reduction == "none" else ()]
         specs = [None if shape is None else (shape, torch.float32) for shape in shapes]
-        *state, loss = _runtime.run("cross_entropy", list(inputs), specs, numbers, flags=reduction)
-        ctx.save_for_backward(*inputs, *state)
-        ctx.options = (numbers, reduction)
+        cast = with_cast_weight(inputs)
+        *state, loss = _runtime.run("cross_entropy", cast, specs, numbers, flags=reduction)
+        # Early gradients need only the weight's shape, so its copy can go.
+        ctx.save_for_backward(*(inputs if finds_early else cast), *state)
+        ctx.options = (numbers, reduction, inputs[1].dtype)
         return loss
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         _runtime.refuse_double_backward("linear_cross_entropy")
-        saved, (numbers, reduction) = ctx.saved_tensors, ctx.options
-        specs = [_runtime.like(saved[i], ctx.needs_input_grad[3 + i]) for i in range(3)]
+        saved, (numbers, reduction, weight_dtype) = ctx.saved_tensors, ctx.options
+        specs = gradient_specs(saved, weight_dtype, ctx.needs_input_grad[3:])
         gradients = _runtime.run("cross_entropy_backward", [*saved, d_loss], specs, numbers, flags=reduction)
         return (None, None, None, *gradients, None)

@@ -5,6 +5,7 @@ import torch
 CPU: int
 META: int
 LOSS_STATISTICS: int
+LOGPROB_STATISTICS: int
 
 class Tuning:
     tile_width: int

@@ -11,6 +11,9 @@
 
 namespace stretto::detail {
 
+/// With heads of this size, every back end's GEMM has one head in a tile, and so one partial for each head.
+constexpr int kHeadOfOneTile = 192;
+
 /// Scratch memory, which is given back when the last copy goes.
 struct Buffer : Matrix {
   std::shared_ptr<void> owner = nullptr;
@@ -40,6 +43,18 @@ struct StageCall {
   const Product* product = nullptr;
   std::vector<Bound> operands = {};
   std::vector<Bound> results = {};
+  /// The tile operands are a GEMM's row partials, although the stage's domain is whole.
+  bool reads_partials = false;
+};
+
+/// Some rows of a matrix, moved to the front in their order and cut into chunks. All are contiguous columns.
+struct Selection {
+  int64_t chunk_rows;
+  Buffer sources;      // int64: which row is in each place, or -1.
+  Buffer keys;         // int64: that row's key, or -1.
+  Buffer places;       // int64: where each row went, or -1.
+  Buffer counts;       // int32: how many rows each chunk has.
+  Buffer all_or_none;  // int32: zero for an empty chunk, and otherwise the largest count there is.
 };
 
 struct Outcome {
@@ -68,6 +83,9 @@ class Backend {
   /// Adds row i of `rows` to row `indices[i]` of `out`, if there is one, in a fixed order. Both are
   /// row-major and not empty, and `out` is fp32.
   virtual void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) = 0;
+
+  /// Fills `selection` with the rows whose key is not `unwanted`.
+  virtual void select_rows(const int64_t* keys, double unwanted, const Selection& selection) = 0;
 
   /// Waits for a count on the device and returns it. Gives nothing where waiting is impossible.
   virtual std::optional<int32_t> read_count(const Matrix& count) = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <limits>
 #include <utility>
 
 #include "cpu/blas.hpp"
@@ -17,6 +18,9 @@ using detail::StageCall;
 namespace {
 
 constexpr int64_t kBlockRows = 256;
+// BLAS adds in another order where a matrix is small or ends within one of its kernel's blocks. This many
+// rows are a whole number of blocks for all of OpenBLAS's kernels.
+constexpr int64_t kEvenRows = 96;
 constexpr int64_t kTileColumns = 512;
 constexpr int64_t kPartialRows = 16;
 
@@ -24,29 +28,38 @@ int64_t live_count(int64_t capacity, const void* count) {
   return count == nullptr ? capacity : std::clamp<int64_t>(*static_cast<const int32_t*>(count), 0, capacity);
 }
 
-/// A product's accumulators for one block of rows at a time.
+int64_t tile_width(int head_size) {
+  return head_size == detail::kHeadOfOneTile ? head_size : round_up(kTileColumns, std::max(head_size, 1));
+}
+
+/// A product's accumulators for one block of rows at a time. Where a count selects the rows, BLAS is always
+/// given a full block, so that a row's bits do not depend on the count or on the row's place.
 class BlockProduct {
  public:
   BlockProduct(const Product& product, int accumulators, int64_t columns)
       : product_(product),
         accumulators_(accumulators),
         columns_(columns),
-        values_(accumulators * kBlockRows * columns) {
+        fills_blocks_(product.row_count && !product.depth_count),
+        values_(accumulators * block_rows() * columns) {
     for (const Term& term : product.terms) {
       for (const Matrix& b : term.b) weights_.emplace_back(within_depth(b));
     }
   }
 
+  [[nodiscard]] int64_t block_rows() const { return fills_blocks_ ? kEvenRows : kBlockRows; }
+
   void multiply(int64_t first_row, int64_t rows) {
     std::fill(values_.begin(), values_.end(), 0.0F);
     auto weight = weights_.begin();
     for (const Term& term : product_.terms) {
-      const Fp32Matrix a(within_depth(term.a).row_range(first_row, rows));
+      const Matrix block = within_depth(term.a).row_range(first_row, rows);
+      const Fp32Matrix a(fills_blocks_ ? filled(block) : block);
       for (int accumulator = 0; accumulator < accumulators_; ++accumulator) {
         int64_t column = 0;
         for (int segment = 0; segment < count_of(term.b) / accumulators_; ++segment) {
           const Matrix& b = (weight++)->view();
-          const Matrix out{at(accumulator, 0, column), DType::Float32, rows, b.rows, columns_, 1};
+          const Matrix out{at(accumulator, 0, column), DType::Float32, a.view().rows, b.rows, columns_, 1};
           if (b.rows > 0 && b.columns > 0) sgemm(a.view(), b, out, Store::Add);
           column += b.rows;
         }
@@ -55,7 +68,7 @@ class BlockProduct {
   }
 
   float* at(int accumulator, int64_t row_in_block, int64_t column) {
-    return values_.data() + (accumulator * kBlockRows + row_in_block) * columns_ + column;
+    return values_.data() + (accumulator * block_rows() + row_in_block) * columns_ + column;
   }
 
  private:
@@ -64,9 +77,18 @@ class BlockProduct {
         0, live_count(operand.columns, product_.depth_count ? product_.depth_count->data : nullptr));
   }
 
+  Matrix filled(const Matrix& block) {
+    full_block_.assign(kEvenRows * block.columns, 0);
+    for (int64_t row = 0; row < block.rows; ++row)
+      load_row(block, row, 0, block.columns, full_block_.data() + row * block.columns);
+    return Matrix::row_major(full_block_.data(), DType::Float32, kEvenRows, block.columns);
+  }
+
   const Product& product_;
   int accumulators_;
   int64_t columns_;
+  bool fills_blocks_;
+  std::vector<float> full_block_;
   std::vector<float> values_;
   std::vector<Fp32Matrix> weights_;
 };
@@ -80,22 +102,22 @@ class CpuBackend final : public detail::Backend {
     const int64_t rows = live_count(call.rows, call.row_count);
     const int64_t columns = live_count(call.columns, call.column_count);
     // A stage without a GEMM may reduce whole rows, so it has one tile across.
-    const int64_t width =
-        call.product != nullptr ? round_up(kTileColumns, std::max(graph.head_size, 1)) : columns;
+    const int64_t width = call.product != nullptr ? tile_width(graph.head_size) : columns;
     const int64_t tiles = call.product != nullptr ? ceil_div(columns, width) : 1;
 
     std::vector<Buffer> partials = start_partials(call, tiles);
     std::optional<BlockProduct> product;
-    if (call.product != nullptr) product.emplace(*call.product, graph.accumulators, columns);
+    if (call.product != nullptr && rows > 0) product.emplace(*call.product, graph.accumulators, columns);
+    const int64_t block_rows = product ? product->block_rows() : 1;
     Interpreter interpreter(call, width);
     std::vector<const float*> accumulators(graph.accumulators);
     for (int64_t row = 0; row < rows; ++row) {
-      if (product && row % kBlockRows == 0) product->multiply(row, std::min(kBlockRows, rows - row));
+      if (product && row % block_rows == 0) product->multiply(row, std::min(block_rows, rows - row));
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const int64_t first = tile * width;
         const int64_t count = std::min(width, columns - first);
         for (int i = 0; i < graph.accumulators; ++i)
-          accumulators[i] = product->at(i, row % kBlockRows, first);
+          accumulators[i] = product->at(i, row % block_rows, first);
         interpreter.run(row, first, count, accumulators);
         for (int i = 0; i < count_of(partials); ++i) {
           const int node = call.stage.partials[i].node;
@@ -132,6 +154,28 @@ class CpuBackend final : public detail::Backend {
       if (indices[row] < 0 || indices[row] >= out.rows) continue;
       load_row(rows, row, 0, rows.columns, values.data());
       store_row(out, indices[row], 0, rows.columns, values.data(), Store::Add);
+    }
+  }
+
+  void select_rows(const int64_t* keys, double unwanted, const detail::Selection& selection) override {
+    const int64_t rows = selection.places.rows;
+    auto* sources = static_cast<int64_t*>(selection.sources.data);
+    auto* selected_keys = static_cast<int64_t*>(selection.keys.data);
+    auto* places = static_cast<int64_t*>(selection.places.data);
+    for (int64_t* indices : {sources, selected_keys, places}) std::fill_n(indices, rows, -1);
+    int64_t total = 0;
+    for (int64_t row = 0; row < rows; ++row) {
+      if (static_cast<double>(keys[row]) == unwanted) continue;
+      sources[total] = row;
+      selected_keys[total] = keys[row];
+      places[row] = total++;
+    }
+    for (int64_t chunk = 0; chunk < selection.counts.rows; ++chunk) {
+      const int64_t count =
+          std::clamp<int64_t>(total - chunk * selection.chunk_rows, 0, selection.chunk_rows);
+      static_cast<int32_t*>(selection.counts.data)[chunk] = static_cast<int32_t>(count);
+      static_cast<int32_t*>(selection.all_or_none.data)[chunk] =
+          count > 0 ? std::numeric_limits<int32_t>::max() : 0;
     }
   }
 

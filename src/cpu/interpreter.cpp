@@ -156,8 +156,8 @@ void Interpreter::reduce(const Node& node, float* out) const {
     case Over::Column: std::copy_n(x, count_, out); break;
     case Over::Head:
       for (int64_t head = 0; head < count_; head += graph_.head_size) {
-        std::fill_n(out + head, graph_.head_size,
-                    reduce_range(node.combine, x + head, x + head + graph_.head_size));
+        const int64_t size = std::min<int64_t>(graph_.head_size, count_ - head);
+        std::fill_n(out + head, size, reduce_range(node.combine, x + head, x + head + size));
       }
       break;
   }

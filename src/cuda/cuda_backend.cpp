@@ -39,6 +39,19 @@ KernelSource add_rows_source(DType dtype) {
           abi::kMapThreads};
 }
 
+KernelSource select_rows_source() {
+  constexpr int kThreads = 1024;
+  return {"stretto_select_rows",
+          text("#include <kernels/select_rows.cuh>\n\n", "extern \"C\" __global__ void __launch_bounds__(",
+               kThreads, ") stretto_select_rows(\n",
+               "    const long long* keys, int rows, double unwanted, int chunk_rows, int chunks,\n",
+               "    long long* sources, long long* selected_keys, long long* places, int* counts,\n",
+               "    int* all_or_none) {\n", "  stretto::device::select_rows<", kThreads,
+               ">(keys, rows, unwanted, chunk_rows, chunks,\n",
+               "      sources, selected_keys, places, counts, all_or_none);\n}\n"),
+          kThreads};
+}
+
 class CudaBackend final : public detail::Backend {
  public:
   explicit CudaBackend(const Context& context) : Backend(context), reports_(detail::reports_of(context)) {
@@ -88,6 +101,20 @@ class CudaBackend final : public detail::Backend {
     }
   }
 
+  void select_rows(const int64_t* keys, double unwanted, const detail::Selection& selection) override {
+    static const KernelSource source = select_rows_source();
+    const Kernel* kernel = load(source, KernelReport::Kind::Map, "one block");
+    if (kernel == nullptr) return;
+    auto rows = static_cast<int>(selection.places.rows);
+    auto chunk_rows = static_cast<int>(selection.chunk_rows);
+    auto chunks = static_cast<int>(selection.counts.rows);
+    std::array<void*, 5> outputs = {selection.sources.data, selection.keys.data, selection.places.data,
+                                    selection.counts.data, selection.all_or_none.data};
+    std::vector<void*> arguments = {static_cast<void*>(&keys), &rows, &unwanted, &chunk_rows, &chunks};
+    for (void*& output : outputs) arguments.push_back(static_cast<void*>(&output));
+    kernel->launch(stream(), 1, 1, arguments);
+  }
+
   std::optional<int32_t> read_count(const Matrix& count) override {
     if (!can_wait()) return std::nullopt;
     int32_t value = 0;
@@ -110,9 +137,18 @@ class CudaBackend final : public detail::Backend {
     return capture == CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
+  /// Timing a call that its counts leave nearly empty would say nothing about the others of its shape.
+  bool is_mostly_full(const Product& product) {
+    const auto fills = [&](const std::optional<Matrix>& count, int64_t capacity) {
+      return !count || read_count(*count).value_or(0) >= ceil_div(capacity, 2);
+    };
+    const Matrix& a = product.terms.front().a;
+    return fills(product.row_count, a.rows) && fills(product.depth_count, a.columns);
+  }
+
   Tuning saved_tuning(const StageCall& call, const GemmPlan& untuned) {
     SavedTuning& saved = SavedTuning::of(call, untuned);
-    if (tunes_ && !saved.get() && can_repeat(call) && can_wait()) {
+    if (tunes_ && !saved.get() && can_repeat(call) && can_wait() && is_mostly_full(*call.product)) {
       saved.set(find_fastest(
           stream(), [&](const Tuning& tuning) -> const GemmPlan& { return gemm_plan(call, tuning); },
           [&](const Tuning& tuning) { run_gemm(call, gemm_plan(call, tuning), tuning); }));

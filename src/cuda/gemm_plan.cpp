@@ -27,6 +27,8 @@ constexpr int kEnoughStages = 4;
 constexpr int kPlentyOfStages = 5;
 constexpr int kMaxSlots = 8;
 constexpr double kDepthInCache = 2048;
+// A K on the device counts tokens, and like M it must not choose the kernel.
+constexpr int64_t kUsualCountedDepth = 4096;
 // A 128-byte swizzle repeats every 8 rows of a K-major tile, and spans 64 columns of an N-major one.
 constexpr int kKMajorBoxStep = 8;
 constexpr int kNMajorBoxWidth = 64;
@@ -196,7 +198,8 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
   const int segments = count_of(b) / call.stage.graph.accumulators;
   int64_t alignment = 256;
   for (int segment = 0; segment + 1 < segments; ++segment) alignment = std::gcd(alignment, b[segment].rows);
-  const auto depth = static_cast<unsigned>(std::clamp<int64_t>(detail::depth_of(product), 1024, 16384));
+  const auto depth = static_cast<unsigned>(
+      product.depth_count ? kUsualCountedDepth : std::clamp<int64_t>(detail::depth_of(product), 1024, 16384));
   return {b[0].dtype,
           is_k_major(product, false),
           is_k_major(product, true),

@@ -85,7 +85,7 @@ bool tiles_wait_for(const Graph& graph, const std::vector<int>& before, int pass
 }  // namespace
 
 MapLayout choose_map_layout(const StageCall& call) {
-  switch (call.stage.domain) {
+  switch (call.reads_partials ? Domain::RowPartials : call.stage.domain) {
     // A GEMM leaves few partials for a row, one for each tile, but many for a column, one for 16 rows.
     case Domain::RowPartials: return {.lanes = call.columns > 32 ? 8 : 1, .vector = 1, .rows_adjacent = true};
     case Domain::ColumnPartials: return {.lanes = 32, .vector = 1, .rows_adjacent = true};

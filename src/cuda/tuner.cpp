@@ -75,8 +75,7 @@ Tuning race(CUstream stream, const Run& run, const std::vector<Tuning>& candidat
 
 bool can_repeat(const detail::StageCall& call) {
   const auto overwrites = [](const detail::Bound& result) { return result.store == Store::Overwrite; };
-  return call.row_count == nullptr && !call.product->depth_count &&
-         std::all_of(call.results.begin(), call.results.end(), overwrites);
+  return std::all_of(call.results.begin(), call.results.end(), overwrites);
 }
 
 Tuning find_fastest(CUstream stream, const std::function<const GemmPlan&(const Tuning&)>& plan,

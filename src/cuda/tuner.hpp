@@ -7,7 +7,7 @@
 
 namespace stretto::cuda {
 
-/// Whether running the call again changes nothing, and takes as long as it will in later calls.
+/// Whether running the call again changes nothing.
 bool can_repeat(const detail::StageCall& call);
 
 /// `run` queues the GEMM on `stream`. The planner's own choice stands unless another is clearly faster.

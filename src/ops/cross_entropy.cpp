@@ -1,10 +1,6 @@
 #include "ops/cross_entropy.hpp"
 
-#include <algorithm>
-#include <bit>
-
 #include "ops/cross_entropy_programs.hpp"
-#include "ops/engine.hpp"
 #include "ops/fault.hpp"
 #include "ops/validate.hpp"
 #include "support/text.hpp"
@@ -12,204 +8,147 @@
 namespace stretto::detail {
 namespace {
 
-// 4096 tokens fill the GPU in all three GEMMs, and make the pass over the weight gradient rare enough.
-constexpr int64_t kLargestChunk = 4096;
-constexpr int64_t kSmallestChunk = 256;
-constexpr int64_t kChunkBytes = int64_t{5} << 28;
-
 Operand unless_zero(double value) { return value != 0 ? Operand(value) : Operand(std::nullopt); }
 
-bool has_any(const LossGradients& gradients) { return gradients.x || gradients.weight || gradients.bias; }
-
-/// The problem's per-token vectors, for all tokens or for a chunk.
-struct Tokens {
-  Tokens(const CrossEntropy& problem, int64_t first, int64_t count)
-      : first(first),
-        count(count),
-        x(of(problem.x)),
-        target(of(problem.target)),
-        logit(statistic(problem, 0)),
-        shift(statistic(problem, 1)),
-        others(statistic(problem, 2)) {}
-
-  [[nodiscard]] Matrix of(const Matrix& per_token) const { return per_token.row_range(first, count); }
-  [[nodiscard]] std::optional<Matrix> of_any(const std::optional<Matrix>& per_token) const {
-    return per_token ? std::optional(of(*per_token)) : std::nullopt;
-  }
-  /// The first chunk starts the sums over tokens.
-  [[nodiscard]] Store store() const { return first == 0 ? Store::Overwrite : Store::Add; }
-
-  int64_t first;
-  int64_t count;
-  Matrix x, target, logit, shift, others;
-
- private:
-  [[nodiscard]] Matrix statistic(const CrossEntropy& problem, int which) const {
-    return of(problem.statistics.row_range(which, 1).transposed());
-  }
-};
+bool has_any(const HeadGradients& gradients) { return gradients.x || gradients.weight || gradients.bias; }
 
 class Loss {
  public:
   Loss(const Context& context, const CrossEntropy& problem)
       : engine_(context),
-        problem_(problem),
+        head_(problem.head),
         options_(problem.options),
-        programs_(loss_programs(options_.softcap.has_value())),
-        all_(problem, 0, problem.x.rows),
-        vocabulary_(problem.weight.rows),
-        cap_(options_.softcap.value_or(0)) {
-    require(vocabulary_ > 0, "`weight` is ", problem.weight, ", but needs a row for at least one label.");
-    require_shape("`target`", problem.target, all_.count, 1);
-    require_shape("the loss's statistics", problem.statistics, kLossStatistics, all_.count);
+        programs_(loss_programs(head_.softcap.has_value())),
+        chunks_(engine_, head_),
+        logit_(statistic(problem.statistics, 0)),
+        shift_(statistic(problem.statistics, 1)),
+        others_(statistic(problem.statistics, 2)),
+        count_(problem.count),
+        cap_(head_.softcap.value_or(0)) {
+    require_shape("the loss's statistics", problem.statistics, kLossStatistics, chunks_.tokens());
   }
 
-  void forward(const Matrix& loss, const LossGradients& early) {
-    const Buffer first_shift = per_token(all_.count);
-    find_target_logits(first_shift);
+  void forward(const Matrix& loss, const HeadGradients& early) {
     std::optional<Buffer> mean_logit;
-    if (options_.label_smoothing != 0) mean_logit = per_token(all_.count);
+    if (options_.label_smoothing != 0) mean_logit = per_token(chunks_.tokens());
+    if (early.bias) engine_.copy(0.0, early.bias);
 
-    for_each_chunk([&](const Tokens& chunk) {
+    chunks_.for_each_chunk([&](const Chunk& chunk) {
       std::optional<Buffer> exponentials;
-      if (has_any(early)) exponentials = logits_buffer(chunk);
-      sum_exponentials(chunk, chunk.of(first_shift), exponentials, chunk.of_any(mean_logit));
+      if (has_any(early)) exponentials = chunks_.allocate_logits(chunk);
+      gather_x_and_target_logits(chunk);
+      sum_exponentials(chunk, exponentials, chunk.of_any(mean_logit));
       if (exponentials) find_early_gradients(chunk, *exponentials, early);
     });
 
     const auto if_reduction = [&](LossReduction reduction) {
       return options_.reduction == reduction ? std::optional(loss) : std::nullopt;
     };
-    engine_.run(programs_.token_losses, Shape{all_.count, 1},
-                {all_.target, options_.ignore_index, all_.logit, all_.shift, all_.others,
-                 std::optional<Matrix>(mean_logit), unless_zero(options_.label_smoothing),
-                 unless_zero(options_.z_loss)},
+    engine_.run(programs_.token_losses, Shape{chunks_.tokens(), 1},
+                {chunks_.places(), chunks_.in_callers_order(logit_), chunks_.in_callers_order(shift_),
+                 chunks_.in_callers_order(others_), chunks_.in_callers_order(mean_logit),
+                 unless_zero(options_.label_smoothing), unless_zero(options_.z_loss)},
                 {if_reduction(LossReduction::None), if_reduction(LossReduction::Sum),
-                 if_reduction(LossReduction::Mean), problem_.count});
+                 if_reduction(LossReduction::Mean), count_});
   }
 
-  void scale_early(const Matrix& d_loss, const std::optional<Matrix>& early,
-                   const std::optional<Matrix>& gradient) {
-    if (!gradient) return;
-    engine_.run(programs_.apply_upstream, Shape{gradient->rows, gradient->columns},
-                {early.value(), d_loss, divisor()}, {gradient});
+  void scale_early(const Matrix& d_loss, const HeadGradients& early, const HeadGradients& gradients) {
+    const auto scale = [&](const Operand& found, const std::optional<Matrix>& gradient) {
+      if (!gradient) return;
+      require(found.matrix.has_value(), "the loss's forward pass left out a gradient that is now wanted.");
+      engine_.run(programs_.apply_upstream, Shape{gradient->rows, gradient->columns},
+                  {found, d_loss, divisor()}, {gradient});
+    };
+    scale(chunks_.in_callers_order(early.x), gradients.x);
+    scale(early.weight, gradients.weight);
+    scale(early.bias, gradients.bias);
   }
 
-  void recompute_gradients(const Matrix& d_loss, const LossGradients& gradients) {
-    // Sums over chunks are kept in fp32, so their error does not grow with the number of chunks.
-    std::optional<Buffer> d_weight;
-    std::optional<Buffer> d_bias;
-    if (gradients.weight) d_weight = engine_.allocate(DType::Float32, vocabulary_, all_.x.columns);
-    if (gradients.bias) d_bias = engine_.allocate(DType::Float32, 1, vocabulary_);
-
-    const Buffer coefficients = engine_.allocate(DType::Float32, 3, all_.count).transposed();
-    const Matrix factor = coefficients.column_range(0, 1);
-    const Matrix uniform = coefficients.column_range(1, 1);
-    const Matrix at_target = coefficients.column_range(2, 1);
-    engine_.run(programs_.row_coefficients, Shape{all_.count, 1},
-                {all_.target, options_.ignore_index, all_.logit, all_.shift, all_.others,
-                 options_.reduction == LossReduction::None ? d_loss : for_every_token(d_loss.data), divisor(),
-                 unless_zero(options_.label_smoothing), unless_zero(options_.z_loss),
-                 static_cast<double>(vocabulary_)},
-                {factor, uniform, at_target});
-
-    for_each_chunk([&](const Tokens& chunk) {
-      const Buffer dz = logits_buffer(chunk);
-      engine_.run(programs_.logit_gradients, product(chunk.x, {problem_.weight}),
-                  {problem_.bias, chunk.target, chunk.shift, chunk.of(factor),
-                   options_.label_smoothing != 0 ? Operand(chunk.of(uniform)) : std::nullopt,
-                   chunk.of(at_target), cap_},
-                  {Result::padded(dz), {std::optional<Matrix>(d_bias), chunk.store()}});
-      if (gradients.x) engine_.matmul(dz, problem_.weight.transposed(), chunk.of(*gradients.x));
-      if (d_weight) engine_.matmul(dz.transposed(), chunk.x.transposed(), *d_weight, chunk.store());
+  void recompute_gradients(const Matrix& d_loss, const HeadGradients& gradients) {
+    const Matrix for_each_token = options_.reduction == LossReduction::None
+                                      ? d_loss
+                                      : Matrix{d_loss.data, d_loss.dtype, chunks_.tokens(), 1, 0, 1};
+    chunks_.recompute_gradients(gradients, [&](const Chunk& chunk, const std::vector<Result>& results) {
+      const Buffer factor = per_token(chunk.size);
+      const Buffer uniform = per_token(chunk.size);
+      const Buffer at_target = per_token(chunk.size);
+      engine_.run(
+          programs_.row_coefficients, Shape{chunk.size, 1},
+          {chunk.of(logit_), chunk.of(shift_), chunk.of(others_), chunk.gather(for_each_token), divisor(),
+           unless_zero(options_.label_smoothing), unless_zero(options_.z_loss), vocabulary()},
+          {factor, uniform, at_target}, chunk.count);
+      engine_.run(programs_.logit_gradients, chunks_.logits(chunk),
+                  {head_.bias, chunk.target, chunk.of(shift_), factor,
+                   options_.label_smoothing != 0 ? Operand(uniform) : std::nullopt, at_target, cap_},
+                  results);
     });
-    if (d_weight) engine_.copy(*d_weight, gradients.weight);
-    if (d_bias) engine_.copy(*d_bias, gradients.bias);
   }
 
  private:
   Buffer per_token(int64_t count) { return engine_.allocate(DType::Float32, count, 1); }
-  Buffer logits_buffer(const Tokens& chunk) {
-    return engine_.allocate(all_.x.dtype, chunk.count, vocabulary_);
-  }
-  [[nodiscard]] Matrix for_every_token(void* value) const {
-    return {value, DType::Float32, all_.count, 1, 0, 1};
-  }
+  [[nodiscard]] double vocabulary() const { return static_cast<double>(chunks_.vocabulary()); }
   [[nodiscard]] Operand divisor() const {
-    return options_.reduction == LossReduction::Mean ? Operand(problem_.count) : 1.0;
+    return options_.reduction == LossReduction::Mean ? Operand(count_) : 1.0;
   }
 
-  /// There is a first chunk even without tokens, because it sets the sums to zero.
-  template <class Body>
-  void for_each_chunk(const Body& body) const {
-    const auto fitting =
-        std::bit_floor(static_cast<uint64_t>(kChunkBytes / (vocabulary_ * size_of(all_.x.dtype))));
-    const int64_t size = options_.chunk_tokens > 0
-                             ? options_.chunk_tokens
-                             : std::clamp(static_cast<int64_t>(fitting), kSmallestChunk, kLargestChunk);
-    for (int64_t first = 0; first == 0 || first < all_.count; first += size) {
-      body(Tokens(problem_, first, std::min(size, all_.count - first)));
-    }
-  }
-
-  void find_target_logits(const Matrix& first_shift) {
-    const auto [bad_label, label_range] = index_fault(engine_.context(), all_.count);
-    const auto bias_by_label = problem_.bias ? std::optional(problem_.bias->transposed()) : std::nullopt;
-    engine_.run(programs_.target_logit, Shape{all_.count, all_.x.columns},
-                {all_.x, Operand::gathered(problem_.weight, all_.target),
-                 Operand::gathered(bias_by_label, all_.target), all_.target, options_.ignore_index,
-                 static_cast<double>(vocabulary_), cap_},
-                {all_.logit, first_shift, bad_label, label_range});
+  void gather_x_and_target_logits(const Chunk& chunk) {
+    const auto [bad_label, label_range] = index_fault(engine_.context(), chunk.size);
+    const auto bias_by_label = head_.bias ? std::optional(head_.bias->transposed()) : std::nullopt;
+    engine_.run(programs_.target_logit, Shape{chunk.size, head_.x.columns},
+                {chunk.gather(head_.x), Operand::gathered(head_.weight, chunk.target),
+                 Operand::gathered(bias_by_label, chunk.target), chunk.target, vocabulary(), cap_},
+                {chunk.x, chunk.of(logit_), bad_label, label_range}, chunk.count);
     throw_cpu_fault();
   }
 
-  /// The GEMM is queued twice. The second has its row count on the device, and that is zero unless some
-  /// token overflowed and got its largest logit as a new shift. The other tokens come out the same.
-  void sum_exponentials(const Tokens& chunk, const Matrix& first_shift,
-                        const std::optional<Matrix>& exponentials, const std::optional<Matrix>& mean_logit) {
+  /// The GEMM is queued twice. The second has a row count of zero unless some token overflowed and got its
+  /// largest logit as a new shift. The other tokens come out the same.
+  void sum_exponentials(const Chunk& chunk, const std::optional<Matrix>& exponentials,
+                        const std::optional<Matrix>& mean_logit) {
     const Buffer rows_to_redo = engine_.allocate(DType::Int32, 1, 1);
-    Product logits = product(chunk.x, {problem_.weight});
-    engine_.run(programs_.exponentials, logits, {problem_.bias, chunk.target, first_shift, cap_},
-                {Result::padded(exponentials), chunk.others, mean_logit, chunk.shift, rows_to_redo});
+    Product logits = chunks_.logits(chunk);
+    engine_.run(
+        programs_.exponentials, logits, {head_.bias, chunk.target, chunk.of(logit_), cap_},
+        {Result::padded(exponentials), chunk.of(others_), mean_logit, chunk.of(shift_), rows_to_redo});
     logits.row_count = rows_to_redo;
-    // Nothing reads the shift that this writes, but asking for it means the same GEMM kernel serves twice.
-    engine_.run(programs_.exponentials, logits, {problem_.bias, chunk.target, chunk.shift, cap_},
-                {Result::padded(exponentials), chunk.others, mean_logit, first_shift, std::nullopt});
+    // Asking for the shift again means that the same GEMM kernel serves twice.
+    const Buffer unread_shift = per_token(chunk.size);
+    engine_.run(programs_.exponentials, logits, {head_.bias, chunk.target, chunk.of(shift_), cap_},
+                {Result::padded(exponentials), chunk.of(others_), mean_logit, unread_shift, std::nullopt});
   }
 
-  void find_early_gradients(const Tokens& chunk, const Matrix& exponentials, const LossGradients& early) {
+  void find_early_gradients(const Chunk& chunk, const Buffer& exponentials, const HeadGradients& early) {
     const bool is_bfloat16 = chunk.x.dtype == DType::BFloat16;
-    const Buffer scale = per_token(chunk.count);
+    const Buffer scale = per_token(chunk.size);
     std::optional<Buffer> scaled_x;
     std::optional<Buffer> lost_to_rounding;
-    if (early.weight) scaled_x = engine_.allocate(chunk.x.dtype, chunk.count, chunk.x.columns);
+    if (early.weight) scaled_x = engine_.allocate(chunk.x.dtype, chunk.size, chunk.x.columns);
     if (early.weight && is_bfloat16)
-      lost_to_rounding = engine_.allocate(chunk.x.dtype, chunk.count, chunk.x.columns);
-    engine_.run(programs_.early_scale, Shape{chunk.count, chunk.x.columns},
-                {chunk.x, chunk.target, options_.ignore_index, chunk.logit, chunk.shift, chunk.others, cap_,
-                 is_bfloat16 ? 1.0 : 0.0},
-                {std::optional<Matrix>(scaled_x), std::optional<Matrix>(lost_to_rounding), scale,
-                 Result::scattered(exponentials, chunk.target)});
-    if (early.x) {
-      engine_.run(programs_.early_dx, product(exponentials, {problem_.weight.transposed()}), {scale},
-                  {chunk.of(*early.x)});
-    }
+      lost_to_rounding = engine_.allocate(chunk.x.dtype, chunk.size, chunk.x.columns);
+    engine_.run(
+        programs_.early_scale, Shape{chunk.size, chunk.x.columns},
+        {chunk.x, chunk.of(logit_), chunk.of(shift_), chunk.of(others_), cap_, is_bfloat16 ? 1.0 : 0.0},
+        {std::optional<Matrix>(scaled_x), std::optional<Matrix>(lost_to_rounding), scale,
+         Result::scattered(exponentials, chunk.target)},
+        chunk.count);
+    if (early.x) chunks_.find_x_gradient(chunk, exponentials, scale, *early.x);
     if (early.weight && scaled_x) {
-      engine_.matmul(exponentials.transposed(), scaled_x->transposed(), *early.weight, chunk.store());
+      chunks_.add_to_weight_gradient(chunk, exponentials, *scaled_x, *early.weight);
+      // Past the count the targets are -1, so those rows are left out.
       if (lost_to_rounding) engine_.add_rows(*lost_to_rounding, chunk.target, *early.weight);
     }
     if (early.bias) {
-      engine_.run(programs_.early_dbias, Shape{chunk.count, vocabulary_}, {exponentials, scale},
-                  {{early.bias, chunk.store()}});
+      engine_.run(programs_.early_dbias, Shape{chunk.size, chunks_.vocabulary()}, {exponentials, scale},
+                  {{early.bias, Store::Add}}, chunk.count);
     }
   }
 
   Engine engine_;
-  const CrossEntropy& problem_;
+  const Head& head_;
   const LossOptions& options_;
   const LossPrograms& programs_;
-  Tokens all_;
-  int64_t vocabulary_;
+  ChunkedHead chunks_;
+  Matrix logit_, shift_, others_, count_;
   double cap_;
 };
 
@@ -222,19 +161,17 @@ bool finds_gradients_early(DType dtype, const LossOptions& options) {
 }
 
 void cross_entropy_forward(const Context& context, const CrossEntropy& problem, const Matrix& loss,
-                           const LossGradients& early) {
-  require(!has_any(early) || finds_gradients_early(problem.x.dtype, problem.options),
+                           const HeadGradients& early) {
+  require(!has_any(early) || finds_gradients_early(problem.head.x.dtype, problem.options),
           "this loss cannot find its gradients during the forward pass.");
   Loss(context, problem).forward(loss, early);
 }
 
 void cross_entropy_backward(const Context& context, const CrossEntropy& problem, const Matrix& d_loss,
-                            const LossGradients& early, const LossGradients& gradients) {
+                            const HeadGradients& early, const HeadGradients& gradients) {
   Loss loss(context, problem);
-  if (!has_any(early)) return loss.recompute_gradients(d_loss, gradients);
-  loss.scale_early(d_loss, early.x, gradients.x);
-  loss.scale_early(d_loss, early.weight, gradients.weight);
-  loss.scale_early(d_loss, early.bias, gradients.bias);
+  if (has_any(early)) return loss.scale_early(d_loss, early, gradients);
+  loss.recompute_gradients(d_loss, gradients);
 }
 
 }  // namespace stretto::detail

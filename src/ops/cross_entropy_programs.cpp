@@ -1,14 +1,11 @@
 #include "ops/cross_entropy_programs.hpp"
 
-#include <limits>
-
+#include "ops/chunked_head.hpp"
 #include "program/trace.hpp"
 
 namespace stretto::detail {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 // exp(40) is 2e17. That leaves fp32's range room for a vocabulary of them, and for their reciprocal times x.
 constexpr double kLargestExponent = 40;
 
@@ -22,19 +19,15 @@ struct Softcap {
   }
 };
 
-/// What follows from a token's saved statistics. An ignored token has an infinite shift.
+/// What follows from a token's saved statistics.
 struct Token {
-  Token(Value target, Value ignore_index, Value logit, Value shift, Value others)
-      : counts(target != ignore_index),
-        own(exp(logit - shift)),
+  Token(Value logit, Value shift, Value others)
+      : own(exp(logit - shift)),
         total(others + own),
         log_total(log1p(others + expm1(logit - shift))),
         negative_log_likelihood(log_total + (shift - logit)),
         logsumexp(log_total + shift) {}
 
-  [[nodiscard]] Value unless_ignored(Value value) const { return where(counts, value, 0); }
-
-  Value counts;
   Value own;
   Value total;
   Value log_total;
@@ -42,14 +35,13 @@ struct Token {
   Value logsumexp;
 };
 
+/// Also passes x on, which saves a kernel for gathering it.
 Program trace_target_logit(Softcap softcap) {
   return Program::trace("loss_target_logit", [=](Tile x, Tile weight_row, PerRow bias, PerRow target,
-                                                 Number ignore_index, Number vocabulary, Number cap) {
-    const Value counts = target != ignore_index;
-    const Value is_bad = counts && (target < 0 || target >= vocabulary);
-    const Value logit = where(is_bad, kNan, softcap.apply(sum(x * weight_row) + bias, cap));
-    return Values{logit, where(counts, logit, kInfinity), where(is_bad, target, 0),
-                  where(is_bad, vocabulary, 0)};
+                                                 Number vocabulary, Number cap) {
+    const Label label(target, vocabulary);
+    const Value logit = label.nan_if_bad(softcap.apply(sum(x * weight_row) + bias, cap));
+    return Values{x, logit, label.bad_index, label.bad_range};
   });
 }
 
@@ -69,29 +61,31 @@ Program trace_exponentials(Softcap softcap) {
 }
 
 Program trace_token_losses() {
-  return Program::trace("loss_per_token", [](PerRow target, Number ignore_index, PerRow logit, PerRow shift,
-                                             PerRow others, PerRow mean_logit, Number smoothing,
-                                             Number z_loss) {
-    const Token token(target, ignore_index, logit, shift, others);
+  return Program::trace("loss_per_token", [](PerRow place, PerRow logit, PerRow shift, PerRow others,
+                                             PerRow mean_logit, Number smoothing, Number z_loss) {
+    const Token token(logit, shift, others);
+    const Value counts = place >= 0;
     const Value loss =
-        token.unless_ignored((1 - smoothing) * token.negative_log_likelihood +
-                             smoothing * (token.logsumexp - mean_logit) + z_loss * pow(token.logsumexp, 2));
+        where(counts,
+              (1 - smoothing) * token.negative_log_likelihood + smoothing * (token.logsumexp - mean_logit) +
+                  z_loss * pow(token.logsumexp, 2),
+              0);
     const Value total = sum(loss, Axis::column());
-    const Value count = sum(token.counts, Axis::column());
+    const Value count = sum(counts, Axis::column());
     return Values{loss, total, total / count, count};
   });
 }
 
 /// Makes `scale * exponentials` the logits' gradient, by putting -others at the target.
 Program trace_early_scale(Softcap softcap) {
-  return Program::trace("loss_early_scale", [=](Tile x, PerRow target, Number ignore_index, PerRow logit,
-                                                PerRow shift, PerRow others, Number cap, Number is_bfloat16) {
-    const Token token(target, ignore_index, logit, shift, others);
-    const Value at_target = token.unless_ignored(-others * softcap.slope(logit, cap));
+  return Program::trace("loss_early_scale", [=](Tile x, PerRow logit, PerRow shift, PerRow others, Number cap,
+                                                Number is_bfloat16) {
+    const Token token(logit, shift, others);
+    const Value at_target = -others * softcap.slope(logit, cap);
     // The target's term is the largest by far, so neither rounding may reach it. The scale makes up for
     // that of the stored value, and what rounding takes from the scaled x is added to dW afterwards.
     const Value stored = where(is_bfloat16, round_to(at_target, DType::BFloat16), at_target);
-    const Value scale = token.unless_ignored(where(stored == 0, 1, at_target / stored) / token.total);
+    const Value scale = where(stored == 0, 1, at_target / stored) / token.total;
     const Value scaled = x * scale;
     return Values{scaled, stored * (scaled - round_to(scaled, DType::BFloat16)), scale, at_target};
   });
@@ -99,18 +93,23 @@ Program trace_early_scale(Softcap softcap) {
 
 Value upstream_weight(Value d_loss, Value divisor) { return d_loss / maximum(divisor, 1); }
 
+/// What no token reached stays zero, even under the NaN that follows from a mean of nothing.
+Program trace_apply_upstream() {
+  return Program::trace("loss_apply_upstream", [](Tile early, Number d_loss, Number divisor) {
+    return where(early == 0, 0, early * upstream_weight(d_loss, divisor));
+  });
+}
+
 Program trace_row_coefficients() {
   return Program::trace(
-      "loss_row_coefficients",
-      [](PerRow target, Number ignore_index, PerRow logit, PerRow shift, PerRow others, PerRow d_loss,
-         Number divisor, Number smoothing, Number z_loss, Number vocabulary) {
-        const Token token(target, ignore_index, logit, shift, others);
+      "loss_row_coefficients", [](PerRow logit, PerRow shift, PerRow others, PerRow d_loss, Number divisor,
+                                  Number smoothing, Number z_loss, Number vocabulary) {
+        const Token token(logit, shift, others);
         const Value weight = upstream_weight(d_loss, divisor);
         const Value from_z_loss = 2 * z_loss * token.logsumexp;
         const Value uniform = smoothing / vocabulary;
         const Value at_target = (from_z_loss * token.own - others) / token.total + smoothing - uniform;
-        return Values{token.unless_ignored(weight * (1 + from_z_loss) / token.total),
-                      token.unless_ignored(weight * uniform), token.unless_ignored(weight * at_target)};
+        return Values{weight * (1 + from_z_loss) / token.total, weight * uniform, weight * at_target};
       });
 }
 
@@ -131,13 +130,9 @@ LossPrograms trace_programs(Softcap softcap) {
       .exponentials = trace_exponentials(softcap),
       .token_losses = trace_token_losses(),
       .early_scale = trace_early_scale(softcap),
-      .early_dx =
-          Program::trace("loss_dx", [](Accumulator product, PerRow scale) { return product * scale; }),
       .early_dbias = Program::trace(
           "loss_dbias", [](Tile values, PerRow scale) { return sum(values * scale, Axis::column()); }),
-      .apply_upstream = Program::trace(
-          "loss_apply_upstream",
-          [](Tile early, Number d_loss, Number divisor) { return early * upstream_weight(d_loss, divisor); }),
+      .apply_upstream = trace_apply_upstream(),
       .row_coefficients = trace_row_coefficients(),
       .logit_gradients = trace_logit_gradients(softcap),
   };

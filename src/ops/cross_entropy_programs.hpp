@@ -16,7 +16,6 @@ struct LossPrograms {
   Program token_losses;
 
   Program early_scale;
-  Program early_dx;
   Program early_dbias;
   Program apply_upstream;
 

@@ -50,12 +50,12 @@ Engine::Engine(const Context& context)
 }
 
 void Engine::run(const Program& program, Shape shape, const std::vector<Operand>& operands,
-                 const std::vector<Result>& results) {
+                 const std::vector<Result>& results, const std::optional<Matrix>& row_count) {
   require(program.accumulators() == 0,
           "the program has accumulators, so it takes a Product instead of a Shape.");
   validate_call(program, shape, operands, results);
   Execution(*backend_, pipeline_for(program, operands, results, Accumulators::InMemory),
-            {shape, operands, results})
+            {.shape = shape, .operands = operands, .results = results, .row_count = row_count})
       .run();
 }
 
@@ -63,30 +63,77 @@ void Engine::run(const Program& program, const Product& product, const std::vect
                  const std::vector<Result>& results) {
   const Shape shape = validate_product(product, program.accumulators());
   validate_call(program, shape, operands, results);
+  if (const std::optional<std::string> obstacle = run_fused(program, product, shape, operands, results))
+    run_general(program, product, shape, operands, results, *obstacle);
+}
 
-  std::optional<std::string> obstacle;
-  if (context().force_general_path) {
-    obstacle = "the general path is forced";
-  } else if (shape.rows == 0 || shape.columns == 0) {
-    obstacle = "the result is empty";
-  } else {
-    std::vector<Buffer> copies;
-    const bool repeats = std::any_of(operands.begin(), operands.end(), std::mem_fn(&Operand::repeats));
-    const std::vector<Operand> lengthened =
-        repeats ? with_whole_periods(program, shape, operands, copies) : std::vector<Operand>();
-    const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InRegisters);
-    obstacle =
-        Execution(*backend_, pipeline, {shape, repeats ? lengthened : operands, results, &product}).run();
-    if (!obstacle) return show_to_observer(program, product, operands, results);
+void Engine::run(const BlockwiseProgram& program, const Product& product,
+                 const std::vector<Operand>& operands, const std::vector<Operand>& later_operands,
+                 const std::vector<Result>& results) {
+  const Shape shape = validate_product(product, program.by_row.accumulators());
+  std::vector<Buffer> one_block(program.by_row.results().size());
+  for (Buffer& reduction : one_block) reduction = allocate(DType::Float32, shape.rows, 1);
+  const std::vector<Result> reductions(one_block.begin(), one_block.end());
+  validate_call(program.by_row, shape, operands, reductions);
+
+  Outcome blocks{{}, obstacle_for(shape)};
+  if (!blocks.obstacle) {
+    const Pipeline& pipeline = pipeline_for(program.by_head, operands, reductions, Accumulators::InRegisters);
+    blocks = Execution(*backend_, pipeline, {shape, operands, reductions, &product}).run_first_stage();
+  }
+  if (blocks.obstacle) {
+    run_general(program.by_row, product, shape, operands, reductions, *blocks.obstacle);
+    blocks.partials = one_block;
   }
 
-  // The general path: the library multiplies into memory, and the program runs without a GEMM.
+  const Shape of_blocks{shape.rows, blocks.partials.front().columns};
+  std::vector<Operand> all(blocks.partials.begin(), blocks.partials.end());
+  all.insert(all.end(), later_operands.begin(), later_operands.end());
+  validate_call(program.combine, of_blocks, all, results);
+  Execution(*backend_, pipeline_for(program.combine, all, results, Accumulators::InMemory),
+            {.shape = of_blocks,
+             .operands = all,
+             .results = results,
+             .row_count = product.row_count,
+             .reads_partials = true})
+      .run();
+}
+
+std::optional<std::string> Engine::obstacle_for(Shape shape) const {
+  if (context().force_general_path) return "the general path is forced";
+  if (shape.rows == 0 || shape.columns == 0) return "the result is empty";
+  return std::nullopt;
+}
+
+/// Returns the obstacle, if there is one, and then nothing ran.
+std::optional<std::string> Engine::run_fused(const Program& program, const Product& product, Shape shape,
+                                             const std::vector<Operand>& operands,
+                                             const std::vector<Result>& results) {
+  if (std::optional<std::string> obstacle = obstacle_for(shape)) return obstacle;
+  std::vector<Buffer> copies;
+  const bool repeats = std::any_of(operands.begin(), operands.end(), std::mem_fn(&Operand::repeats));
+  const std::vector<Operand> lengthened =
+      repeats ? with_whole_periods(program, shape, operands, copies) : std::vector<Operand>();
+  const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InRegisters);
+  std::optional<std::string> obstacle =
+      Execution(*backend_, pipeline, {shape, repeats ? lengthened : operands, results, &product}).run();
+  if (!obstacle) show_to_observer(program, product, operands, results);
+  return obstacle;
+}
+
+/// The library multiplies into memory, and the program runs without a GEMM.
+void Engine::run_general(const Program& program, const Product& product, Shape shape,
+                         const std::vector<Operand>& operands, const std::vector<Result>& results,
+                         const std::string& obstacle) {
   const std::vector<Buffer> accumulators = multiply_into_memory(product, program.accumulators(), shape);
-  if (std::vector<KernelReport>* reports = reports_of(context()); reports != nullptr && !reports->empty()) {
-    reports->back().obstacle = *obstacle;
-  }
+  report_obstacle(obstacle);
   const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InMemory);
   Execution(*backend_, pipeline, {shape, operands, results, &product, accumulators}).run();
+}
+
+void Engine::report_obstacle(const std::string& obstacle) const {
+  if (std::vector<KernelReport>* reports = reports_of(context()); reports != nullptr && !reports->empty())
+    reports->back().obstacle = obstacle;
 }
 
 void Engine::show_to_observer(const Program& program, const Product& product,
@@ -175,6 +222,41 @@ void Engine::matmul(const Product& product, const Matrix& out) {
   const Term& first = product.terms.front();
   if (product.terms.size() == 1 && first.b.size() == 1) return matmul(first.a, first.b[0], out);
   run(plain, product, {}, {out});
+}
+
+void Engine::sum_outer_products(const Program& identity, const Buffer& a, const Buffer& b,
+                                const Matrix& count, const std::optional<Matrix>& all_or_none,
+                                const Result& out) {
+  const Product counted{{{a.transposed(), {b.transposed()}}}, all_or_none, count};
+  const Shape shape = validate_product(counted, 1);
+  validate_call(identity, shape, {}, {out});
+  const std::optional<std::string> obstacle = run_fused(identity, counted, shape, {}, {out});
+  if (!obstacle) return;
+
+  // The library adds to `out` itself. While a graph is captured it has to take every row, so those past the
+  // count become zeros. Other calls do that to the first row, which also loads the kernel ahead of a capture.
+  static const Program clear = Program::trace("clear_past_count", [](Tile values, Number live_rows) {
+    return where(row_index() < live_rows, values, 0);
+  });
+  const std::optional<int32_t> known = backend_->read_count(count);
+  const int64_t cleared = known ? std::min<int64_t>(a.rows, 1) : a.rows;
+  for (const Matrix& rows : {a.row_range(0, cleared), b.row_range(0, cleared)})
+    run(clear, Shape{rows.rows, rows.columns}, {rows, count}, {rows});
+  if (known == 0 && all_or_none) return;
+  const int64_t depth = std::clamp<int64_t>(known.value_or(0), cleared, a.rows);
+  matmul(a.row_range(0, depth).transposed(), b.row_range(0, depth).transposed(), out.matrix.value(),
+         out.store);
+  report_obstacle(*obstacle);
+}
+
+Selection Engine::select_rows(const Matrix& keys, double unwanted, int64_t chunk_rows) {
+  require_indices(keys, keys.rows);
+  const auto for_each_row = [&] { return allocate(DType::Int64, keys.rows, 1); };
+  const auto for_each_chunk = [&] { return allocate(DType::Int32, ceil_div(keys.rows, chunk_rows) + 1, 1); };
+  Selection selection{chunk_rows,     for_each_row(),   for_each_row(),
+                      for_each_row(), for_each_chunk(), for_each_chunk()};
+  backend_->select_rows(static_cast<const int64_t*>(keys.data), unwanted, selection);
+  return selection;
 }
 
 void Engine::add_rows(const Buffer& rows, const Matrix& indices, const Matrix& out) {

@@ -8,6 +8,17 @@
 
 namespace stretto::detail {
 
+/// Reductions along a product's rows that depend on one another, such as a maximum and where it lies, with no
+/// tile in memory. A block of columns is summed up on its own, and a second program combines the blocks.
+struct BlockwiseProgram {
+  /// Both give distinct row reductions, and nothing else. They differ in what they take for a block: a head
+  /// of kHeadOfOneTile columns, of which the last may reach past N, or the whole row.
+  Program by_head;
+  Program by_row;
+  /// Its first operands are those reductions, as tiles with a column for each block.
+  Program combine;
+};
+
 class Engine {
  public:
   /// First throws any fault that an earlier kernel reported.
@@ -22,12 +33,23 @@ class Engine {
   void run(const Program& program, const Product& product, const std::vector<Operand>& operands,
            const std::vector<Result>& results);
   void run(const Program& program, Shape shape, const std::vector<Operand>& operands,
-           const std::vector<Result>& results);
+           const std::vector<Result>& results, const std::optional<Matrix>& row_count = std::nullopt);
+  /// `later_operands` are the rest of `program.combine`'s.
+  void run(const BlockwiseProgram& program, const Product& product, const std::vector<Operand>& operands,
+           const std::vector<Operand>& later_operands, const std::vector<Result>& results);
 
   /// `a` times the transpose of `b` with no epilogue, by the device's library, for any sizes and strides.
   void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store = Store::Overwrite);
   /// The same for a sum of terms, which one fused kernel computes if there are several.
   void matmul(const Product& product, const Matrix& out);
+
+  /// The transpose of `a` times `b`, over as many of their rows as `count` says. The other rows may be
+  /// overwritten. `out` is fp32. With `all_or_none`, as in Selection, an empty sum leaves it untouched.
+  void sum_outer_products(const Program& identity, const Buffer& a, const Buffer& b, const Matrix& count,
+                          const std::optional<Matrix>& all_or_none, const Result& out);
+
+  /// The rows whose key is not `unwanted`. `keys` is int64 and contiguous. The last chunk is always empty.
+  Selection select_rows(const Matrix& keys, double unwanted, int64_t chunk_rows);
 
   /// `matrix` itself if it is row-major and has that dtype, and otherwise such a copy. An incoming gradient
   /// is often a broadcast, which would otherwise send its GEMMs down the general path.
@@ -40,6 +62,15 @@ class Engine {
   void copy(const Operand& from, const Result& to);
 
  private:
+  /// Why a product is not even offered to the back end, if it is not.
+  [[nodiscard]] std::optional<std::string> obstacle_for(Shape shape) const;
+  std::optional<std::string> run_fused(const Program& program, const Product& product, Shape shape,
+                                       const std::vector<Operand>& operands,
+                                       const std::vector<Result>& results);
+  void run_general(const Program& program, const Product& product, Shape shape,
+                   const std::vector<Operand>& operands, const std::vector<Result>& results,
+                   const std::string& obstacle);
+  void report_obstacle(const std::string& obstacle) const;
   void show_to_observer(const Program& program, const Product& product, const std::vector<Operand>& operands,
                         const std::vector<Result>& results) const;
   std::vector<Buffer> multiply_into_memory(const Product& product, int accumulators, Shape shape);

@@ -42,12 +42,11 @@ std::optional<std::string> Execution::run() {
 }
 
 StageCall Execution::bind(const Stage& stage) {
-  const Product* product = arguments_.product;
-  const auto* row_count = product != nullptr && product->row_count
-                              ? static_cast<const int32_t*>(product->row_count->data)
-                              : nullptr;
-  StageCall call = call_over(stage, arguments_.shape, row_count);
-  if (stage.graph.accumulators > 0) call.product = product;
+  const std::optional<Matrix>& count = row_count();
+  StageCall call =
+      call_over(stage, arguments_.shape, count ? static_cast<const int32_t*>(count->data) : nullptr);
+  if (stage.graph.accumulators > 0) call.product = arguments_.product;
+  call.reads_partials = arguments_.reads_partials;
 
   call.operands.reserve(stage.operands.size());
   for (const Slot slot : stage.operands) {
@@ -71,8 +70,7 @@ Bound Execution::bind_operand(Slot slot) const {
     case Slot::Kind::Accumulator: return {arguments_.accumulators[slot.index]};
     case Slot::Kind::Columns: return {.number = static_cast<float>(columns)};
     case Slot::Kind::RowCount:
-      if (arguments_.product != nullptr && arguments_.product->row_count)
-        return {*arguments_.product->row_count};
+      if (const std::optional<Matrix>& count = row_count()) return {*count};
       [[fallthrough]];
     case Slot::Kind::Rows: return {.number = static_cast<float>(rows)};
     default: return {temporaries_[slot.index]};

@@ -17,6 +17,10 @@ class Execution {
     const Product* product = nullptr;
     /// For stages that read their accumulators from memory.
     std::span<const Buffer> accumulators = {};
+    /// As in Product, for a program without one.
+    std::optional<Matrix> row_count = std::nullopt;
+    /// As in StageCall.
+    bool reads_partials = false;
   };
 
   Execution(Backend& backend, const Pipeline& pipeline, const Arguments& arguments)
@@ -25,7 +29,13 @@ class Execution {
   /// Runs every stage, or none if the back end names an obstacle to fusing the GEMM, which is returned.
   std::optional<std::string> run();
 
+  /// Runs the GEMM alone, and leaves its reductions unfinished.
+  Outcome run_first_stage() { return backend_.run(bind(pipeline_.stages.front())); }
+
  private:
+  [[nodiscard]] const std::optional<Matrix>& row_count() const {
+    return arguments_.product != nullptr ? arguments_.product->row_count : arguments_.row_count;
+  }
   StageCall bind(const Stage& stage);
   [[nodiscard]] Bound bind_operand(Slot slot) const;
   Bound bind_result(Slot slot, Domain domain, Extent extent);

@@ -22,12 +22,6 @@ void require_count(const char* name, const std::optional<Matrix>& count) {
   if (count) require(count->dtype == DType::Int32, name, " is ", count->dtype, ", but must be int32.");
 }
 
-void require_indices(const Matrix& indices, Shape shape) {
-  require(indices.dtype == DType::Int64 && indices.rows == shape.rows && indices.columns == 1 &&
-              (indices.rows <= 1 || indices.row_stride == 1),
-          "indices are ", indices, ", but must be ", shape.rows, " x 1 int64 and contiguous.");
-}
-
 Shape shape_of(Extent extent, Shape shape) {
   return {has_rows(extent) ? shape.rows : 1, has_columns(extent) ? shape.columns : 1};
 }
@@ -39,7 +33,7 @@ void validate_operand(int number, const Operand& operand, Extent extent, Shape s
   if (operand.indices) {
     require(has_rows(extent) && !operand.repeats, "operand ", number,
             " cannot be gathered, as it repeats or has no rows.");
-    require_indices(*operand.indices, shape);
+    require_indices(*operand.indices, shape.rows);
     require_size("a gathered operand's number of rows", matrix.rows);
   }
   const bool rows_fit =
@@ -57,7 +51,7 @@ void validate_result(int number, const Result& result, Extent extent, Shape shap
   if (result.indices) {
     require(extent == Extent::PerRow, "result ", number,
             " cannot be scattered, as it is not one value a row.");
-    require_indices(*result.indices, shape);
+    require_indices(*result.indices, shape.rows);
     require_size("a scattered result's number of columns", matrix.columns);
   }
   require(matrix.rows == full.rows && (matrix.columns == full.columns || result.indices), "result ", number,
@@ -113,6 +107,13 @@ void validate_call(const Program& program, Shape shape, const std::vector<Operan
           ", but the problem is ", shape.rows, " x ", shape.columns, ". Split the call.");
   for (int i = 0; i < count_of(operands); ++i) validate_operand(i, operands[i], graph.operands[i], shape);
   for (int i = 0; i < count_of(results); ++i) validate_result(i, results[i], graph.outputs[i].extent, shape);
+}
+
+void require_indices(const Matrix& indices, int64_t rows) {
+  require_size("M", rows);
+  require(indices.dtype == DType::Int64 && indices.rows == rows && indices.columns == 1 &&
+              (indices.rows <= 1 || indices.row_stride == 1),
+          "indices are ", indices, ", but must be ", rows, " x 1 int64 and contiguous.");
 }
 
 void require_shape(const char* name, const Matrix& matrix, int64_t rows, int64_t columns) {

@@ -12,6 +12,8 @@ void validate_call(const Program& program, Shape shape, const std::vector<Operan
                    const std::vector<Result>& results);
 
 /// `name` is the argument's, as the user knows it.
+void require_indices(const Matrix& indices, int64_t rows);
+
 void require_shape(const char* name, const Matrix& matrix, int64_t rows, int64_t columns);
 void require_shape(const char* name, const std::optional<Matrix>& matrix, int64_t rows, int64_t columns);
 

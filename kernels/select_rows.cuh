@@ -1,0 +1,62 @@
+// Moves the rows whose key is wanted to the front, in their order. See Selection in src/backend/backend.hpp.
+//
+// One block does it all. Each warp counts the wanted rows of its own stretch, and then walks it again,
+// knowing how many lie before it.
+#pragma once
+
+#include "kernels/launch.cuh"
+
+namespace stretto::device {
+
+template <int kThreads>
+STRETTO_DEVICE void select_rows(const long long* keys, int rows, double unwanted, int chunk_rows, int chunks,
+                                long long* sources, long long* selected_keys, long long* places, int* counts,
+                                int* all_or_none) {
+  constexpr int kWarps = kThreads / abi::kWarpLanes;
+  constexpr int kAll = 0x7fffffff;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int warp = thread / abi::kWarpLanes;
+  const int lane = thread % abi::kWarpLanes;
+  const int stretch = abi::ceil_div(rows, kThreads) * abi::kWarpLanes;
+  const int begin = warp * stretch;
+  const int end = min(begin + stretch, rows);
+  const auto is_wanted = [&](int row) { return row < end && static_cast<double>(keys[row]) != unwanted; };
+  wait_for_earlier_kernels();
+
+  __shared__ int warp_counts[kWarps];
+  int own_count = 0;
+#pragma unroll 4
+  for (int first = begin; first < end; first += abi::kWarpLanes)
+    own_count += __popc(__ballot_sync(kAllLanes, is_wanted(first + lane)));
+  if (lane == 0) warp_counts[warp] = own_count;
+  __syncthreads();
+
+  int before = 0;
+  int total = 0;
+  for (int other = 0; other < kWarps; ++other) {
+    if (other == warp) before = total;
+    total += warp_counts[other];
+  }
+
+  for (int first = begin; first < end; first += abi::kWarpLanes) {
+    const int row = first + lane;
+    const bool wanted = is_wanted(row);
+    const unsigned wanted_lanes = __ballot_sync(kAllLanes, wanted);
+    const int place = before + __popc(wanted_lanes & ((1U << lane) - 1));
+    before += __popc(wanted_lanes);
+    if (wanted) {
+      sources[place] = row;
+      selected_keys[place] = keys[row];
+    }
+    if (row < end) places[row] = wanted ? place : -1;
+    if (row < end && row >= total) sources[row] = selected_keys[row] = -1;
+  }
+
+  for (int chunk = thread; chunk < chunks; chunk += kThreads) {
+    const long long left = total - static_cast<long long>(chunk) * chunk_rows;
+    counts[chunk] = left > 0 ? min(static_cast<int>(left), chunk_rows) : 0;
+    all_or_none[chunk] = left > 0 ? kAll : 0;
+  }
+}
+
+}  // namespace stretto::device

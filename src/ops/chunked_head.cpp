@@ -1,0 +1,124 @@
+#include "ops/chunked_head.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "ops/validate.hpp"
+#include "support/text.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// 4096 tokens fill the GPU in all three GEMMs, and make the pass over the weight gradient rare enough.
+constexpr int64_t kLargestChunk = 4096;
+constexpr int64_t kSmallestChunk = 256;
+constexpr int64_t kChunkBytes = int64_t{5} << 28;
+// Programs count a chunk's rows in fp32.
+constexpr int64_t kLargestExactCount = int64_t{1} << 24;
+
+int64_t chunk_size(const Head& head) {
+  require(head.weight.rows > 0, "`weight` is ", head.weight, ", but needs a row for at least one label.");
+  if (head.chunk_tokens > 0) return std::min(head.chunk_tokens, kLargestExactCount);
+  const auto fitting =
+      std::bit_floor(static_cast<uint64_t>(kChunkBytes / (head.weight.rows * size_of(head.x.dtype))));
+  return std::clamp(static_cast<int64_t>(fitting), kSmallestChunk, kLargestChunk);
+}
+
+}  // namespace
+
+Label::Label(Value target, Value vocabulary)
+    : is_bad(target < 0 || target >= vocabulary),
+      bad_index(where(is_bad, target, 0)),
+      bad_range(where(is_bad, vocabulary, 0)) {}
+
+Value Label::nan_if_bad(Value value) const {
+  return where(is_bad, std::numeric_limits<double>::quiet_NaN(), value);
+}
+
+ChunkedHead::ChunkedHead(Engine& engine, const Head& head)
+    : engine_(engine),
+      head_(head),
+      selection_(engine.select_rows(head.target, head.ignore_index, chunk_size(head))) {
+  require_shape("`target`", head.target, tokens(), 1);
+}
+
+void ChunkedHead::for_each_chunk(const std::function<void(const Chunk&)>& body) {
+  for (int64_t number = 0; number == 0 || number * selection_.chunk_rows < tokens(); ++number) {
+    const int64_t first = number * selection_.chunk_rows;
+    const int64_t size = std::min(selection_.chunk_rows, tokens() - first);
+    body({.first = first,
+          .size = size,
+          .count = selection_.counts.row_range(number, 1),
+          .all_or_none = selection_.all_or_none.row_range(number, 1),
+          .tokens = selection_.sources.row_range(first, size),
+          .target = selection_.keys.row_range(first, size),
+          .x = engine_.allocate(head_.x.dtype, size, head_.x.columns)});
+  }
+}
+
+void ChunkedHead::gather_x(const Chunk& chunk) {
+  static const Program program = Program::trace("loss_gather", [](Tile x) { return x; });
+  engine_.run(program, Shape{chunk.size, head_.x.columns}, {chunk.gather(head_.x)}, {chunk.x}, chunk.count);
+}
+
+Product ChunkedHead::logits(const Chunk& chunk) const { return {{{chunk.x, {head_.weight}}}, chunk.count}; }
+
+Buffer ChunkedHead::allocate_logits(const Chunk& chunk) {
+  return engine_.allocate(head_.x.dtype, chunk.size, vocabulary());
+}
+
+void ChunkedHead::find_x_gradient(const Chunk& chunk, const Matrix& dz, const Operand& row_scale,
+                                  const Matrix& d_x) {
+  static const Program program =
+      Program::trace("loss_dx", [](Accumulator product, PerRow scale) { return product * scale; });
+  engine_.run(program, Product{{{dz, {head_.weight.transposed()}}}, chunk.count}, {row_scale},
+              {chunk.of(d_x)});
+}
+
+void ChunkedHead::add_to_weight_gradient(const Chunk& chunk, const Buffer& dz, const Buffer& x,
+                                         const Matrix& d_weight) {
+  static const Program program = Program::trace("loss_dw", [](Accumulator product) { return product; });
+  if (chunk.first > 0) {
+    return engine_.sum_outer_products(program, dz, x, chunk.count, chunk.all_or_none, {d_weight, Store::Add});
+  }
+  engine_.sum_outer_products(program, dz, x, chunk.count, std::nullopt, d_weight);
+  if (chunk.size < tokens()) return;
+  // Adding is another kernel. Adding nothing now means that a longer batch will not have to compile it.
+  const Matrix none = selection_.counts.row_range(selection_.counts.rows - 1, 1);
+  engine_.sum_outer_products(program, dz, x, none, none, {d_weight, Store::Add});
+}
+
+std::optional<Buffer> ChunkedHead::in_fp32(const std::optional<Matrix>& gradient) {
+  if (!gradient) return std::nullopt;
+  if (gradient->dtype == DType::Float32) return Buffer{*gradient};
+  return engine_.allocate(DType::Float32, gradient->rows, gradient->columns);
+}
+
+void ChunkedHead::recompute_gradients(
+    const HeadGradients& gradients,
+    const std::function<void(const Chunk&, const std::vector<Result>&)>& logit_gradients) {
+  // Sums over chunks are kept in fp32, so their error does not grow with the number of chunks.
+  const std::optional<Buffer> d_weight = in_fp32(gradients.weight);
+  const std::optional<Buffer> d_bias = in_fp32(gradients.bias);
+  std::optional<Buffer> d_x;
+  if (gradients.x) d_x = engine_.allocate(gradients.x->dtype, tokens(), head_.x.columns);
+  if (d_bias) engine_.copy(0.0, *d_bias);
+
+  for_each_chunk([&](const Chunk& chunk) {
+    const Buffer dz = allocate_logits(chunk);
+    gather_x(chunk);
+    logit_gradients(chunk, {Result::padded(dz), {std::optional<Matrix>(d_bias), Store::Add}});
+    if (d_x) find_x_gradient(chunk, dz, 1.0, *d_x);
+    if (d_weight) add_to_weight_gradient(chunk, dz, chunk.x, *d_weight);
+  });
+
+  if (d_x) engine_.copy(in_callers_order(d_x), gradients.x);
+  const auto round_once = [&](const std::optional<Buffer>& sum, const std::optional<Matrix>& gradient) {
+    if (sum && gradient && gradient->dtype != sum->dtype) engine_.copy(*sum, gradient);
+  };
+  round_once(d_weight, gradients.weight);
+  round_once(d_bias, gradients.bias);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,39 @@
+// Each token's log-probability, entropy and likeliest label, from one GEMM that stores no logits.
+// docs/numerics.md derives the method.
+#pragma once
+
+#include "ops/chunked_head.hpp"
+
+namespace stretto::detail {
+
+/// The rows of TokenLogprobs::statistics.
+constexpr int kLogprobStatistics = 4;
+
+struct TokenLogprobs {
+  Head head;
+  double temperature = 1;
+
+  /// Written by forward and read by backward: kLogprobStatistics x T in fp32, in the order of ChunkedHead.
+  Matrix statistics;
+};
+
+/// Each is T x 1, and zero for an ignored token.
+struct LogprobResults {
+  Matrix logprob;
+  Matrix entropy;
+  Matrix argmax;
+};
+
+/// The gradients of those results. An absent one is zero.
+struct LogprobUpstream {
+  std::optional<Matrix> logprob;
+  std::optional<Matrix> entropy;
+};
+
+void token_logprobs_forward(const Context& context, const TokenLogprobs& problem,
+                            const LogprobResults& results);
+
+void token_logprobs_backward(const Context& context, const TokenLogprobs& problem,
+                             const LogprobUpstream& upstream, const HeadGradients& gradients);
+
+}  // namespace stretto::detail
