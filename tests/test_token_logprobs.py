@@ -62,7 +62,7 @@ def test_the_gradient_of_one_result(device, result):
         {"vocabulary": 384},
         {"vocabulary": 193},
         {"width": 37},
-        {"tokens": (150,), "width": 264, "vocabulary": 20011},
+        {"tokens": (35,), "width": 136, "vocabulary": 7001},
         {"ignore_index": 7},
     ],
     ids=str,

@@ -1,9 +1,11 @@
 #include "cpu/blas.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "backend/backend.hpp"
 #include "cpu/elements.hpp"
+#include "support/arithmetic.hpp"
 #include "support/library.hpp"
 
 namespace stretto::cpu {
@@ -17,18 +19,44 @@ constexpr int kRowMajor = 101;
 constexpr int kAsItIs = 111;
 constexpr int kTransposed = 112;
 
-using Sgemm = void(int order, int a_form, int b_form, int m, int n, int k, float alpha, const void* a,
-                   int a_pitch, const void* b, int b_pitch, float beta, void* c, int c_pitch);
+// A whole number of blocks for each of OpenBLAS's kernels, which add in another order at a ragged edge.
+constexpr int64_t kEvenRows = 48;
+constexpr int64_t kStripColumns = 256;
 
-Sgemm* load_sgemm() {
-  const Library library({"libscipy_openblas.so", "libopenblas.so.0", "libcblas.so.3", "libblas.so.3"},
-                        "The CPU back end needs it: `pip install scipy-openblas32`, or install OpenBLAS.");
-  // Idle OpenBLAS threads spin, and so do PyTorch's, which made a small model twice as slow. This
-  // copy of the library is ours alone; a system one is left as its owner set it.
-  if (library.path().ends_with("libscipy_openblas.so")) {
-    library.function<void(int)>({"scipy_openblas_set_num_threads"})(1);
+template <class Real>
+using Gemm = void(int order, int a_form, int b_form, int m, int n, int k, Real alpha, const void* a,
+                  int a_pitch, const void* b, int b_pitch, Real beta, void* c, int c_pitch);
+
+struct Blas {
+  Blas() {
+    // Idle OpenBLAS threads spin, and so do PyTorch's, which made a small model twice as slow. This
+    // copy of the library is ours alone; a system one is left as its owner set it.
+    if (library.path().ends_with("libscipy_openblas.so")) {
+      library.function<void(int)>({"scipy_openblas_set_num_threads"})(1);
+    }
   }
-  return library.function<Sgemm>({"scipy_cblas_sgemm", "cblas_sgemm"});
+
+  Library library{{"libscipy_openblas.so", "libopenblas.so.0", "libcblas.so.3", "libblas.so.3"},
+                  "The CPU back end needs it: `pip install scipy-openblas32`, or install OpenBLAS."};
+  Gemm<float>* sgemm = library.function<Gemm<float>>({"scipy_cblas_sgemm", "cblas_sgemm"});
+  Gemm<double>* dgemm = library.function<Gemm<double>>({"scipy_cblas_dgemm", "cblas_dgemm"});
+};
+
+const Blas& blas() {
+  static const Blas loaded;
+  return loaded;
+}
+
+/// Fills `wide` with an fp32 matrix, row-major, and then zeros up to `rows` rows.
+void widen(const Matrix& matrix, int64_t rows, std::vector<double>& wide) {
+  wide.resize(rows * matrix.columns);
+  auto next = wide.begin();
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    const auto* values = static_cast<const float*>(matrix.row_range(row, 1).data);
+    for (int64_t column = 0; column < matrix.columns; ++column)
+      *next++ = values[column * matrix.column_stride];
+  }
+  std::fill(next, wide.end(), 0.0);
 }
 
 struct Layout {
@@ -60,13 +88,36 @@ Fp32Matrix::Fp32Matrix(const Matrix& matrix) : view_(matrix) {
 }
 
 void sgemm(const Matrix& a, const Matrix& b, const Matrix& out, Store store) {
-  static Sgemm* const multiply = load_sgemm();
   const Layout left = layout_of(a);
   const Layout right = layout_of(b.transposed());
-  multiply(kRowMajor, left.form, right.form, static_cast<int>(out.rows), static_cast<int>(out.columns),
-           static_cast<int>(a.columns), 1, a.data, static_cast<int>(left.pitch), b.data,
-           static_cast<int>(right.pitch), store == Store::Add ? 1 : 0, out.data,
-           static_cast<int>(row_pitch(out).value()));
+  blas().sgemm(kRowMajor, left.form, right.form, static_cast<int>(out.rows), static_cast<int>(out.columns),
+               static_cast<int>(a.columns), 1, a.data, static_cast<int>(left.pitch), b.data,
+               static_cast<int>(right.pitch), store == Store::Add ? 1 : 0, out.data,
+               static_cast<int>(row_pitch(out).value()));
+}
+
+/// BLAS sees the same sizes whatever the number of rows. That is not enough in fp32, whose AVX2 kernel adds
+/// in two orders within one block, so this works in fp64.
+void add_with_rows_alike(const Matrix& a, const Matrix& b, const Matrix& out) {
+  const auto depth = static_cast<int>(a.columns);
+  std::vector<double> left;
+  std::vector<double> right;
+  std::vector<double> block(kEvenRows * kStripColumns);
+  widen(a, round_up(a.rows, kEvenRows), left);
+  for (int64_t first_column = 0; first_column < b.rows; first_column += kStripColumns) {
+    const int64_t columns = std::min(kStripColumns, b.rows - first_column);
+    widen(b.row_range(first_column, columns), columns, right);
+    for (int64_t row = 0; row < a.rows; ++row) {
+      if (row % kEvenRows == 0) {
+        blas().dgemm(kRowMajor, kAsItIs, kTransposed, kEvenRows, static_cast<int>(columns), depth, 1,
+                     &left[row * depth], depth, right.data(), depth, 0, block.data(), kStripColumns);
+      }
+      float* totals = static_cast<float*>(out.row_range(row, 1).data) + first_column;
+      const double* products = &block[row % kEvenRows * kStripColumns];
+      for (int64_t column = 0; column < columns; ++column)
+        totals[column] += static_cast<float>(products[column]);
+    }
+  }
 }
 
 }  // namespace stretto::cpu

@@ -24,4 +24,7 @@ class Fp32Matrix {
 /// `a` times the transpose of `b`, into a row-major `out`. All are fp32 in a BLAS layout.
 void sgemm(const Matrix& a, const Matrix& b, const Matrix& out, Store store);
 
+/// As `sgemm` with Store::Add, and slower, but a row's bits do not depend on the other rows or on its place.
+void add_with_rows_alike(const Matrix& a, const Matrix& b, const Matrix& out);
+
 }  // namespace stretto::cpu

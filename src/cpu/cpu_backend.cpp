@@ -18,9 +18,6 @@ using detail::StageCall;
 namespace {
 
 constexpr int64_t kBlockRows = 256;
-// BLAS adds in another order where a matrix is small or ends within one of its kernel's blocks. This many
-// rows are a whole number of blocks for all of OpenBLAS's kernels.
-constexpr int64_t kEvenRows = 96;
 constexpr int64_t kTileColumns = 512;
 constexpr int64_t kPartialRows = 16;
 
@@ -32,35 +29,30 @@ int64_t tile_width(int head_size) {
   return head_size == detail::kHeadOfOneTile ? head_size : round_up(kTileColumns, std::max(head_size, 1));
 }
 
-/// A product's accumulators for one block of rows at a time. Where a count selects the rows, BLAS is always
-/// given a full block, so that a row's bits do not depend on the count or on the row's place.
+/// A product's accumulators for one block of rows at a time.
 class BlockProduct {
  public:
   BlockProduct(const Product& product, int accumulators, int64_t columns)
       : product_(product),
         accumulators_(accumulators),
         columns_(columns),
-        fills_blocks_(product.row_count && !product.depth_count),
-        values_(accumulators * block_rows() * columns) {
+        values_(accumulators * kBlockRows * columns) {
     for (const Term& term : product.terms) {
       for (const Matrix& b : term.b) weights_.emplace_back(within_depth(b));
     }
   }
 
-  [[nodiscard]] int64_t block_rows() const { return fills_blocks_ ? kEvenRows : kBlockRows; }
-
   void multiply(int64_t first_row, int64_t rows) {
     std::fill(values_.begin(), values_.end(), 0.0F);
     auto weight = weights_.begin();
     for (const Term& term : product_.terms) {
-      const Matrix block = within_depth(term.a).row_range(first_row, rows);
-      const Fp32Matrix a(fills_blocks_ ? filled(block) : block);
+      const Fp32Matrix a(within_depth(term.a).row_range(first_row, rows));
       for (int accumulator = 0; accumulator < accumulators_; ++accumulator) {
         int64_t column = 0;
         for (int segment = 0; segment < count_of(term.b) / accumulators_; ++segment) {
           const Matrix& b = (weight++)->view();
-          const Matrix out{at(accumulator, 0, column), DType::Float32, a.view().rows, b.rows, columns_, 1};
-          if (b.rows > 0 && b.columns > 0) sgemm(a.view(), b, out, Store::Add);
+          const Matrix out{at(accumulator, 0, column), DType::Float32, rows, b.rows, columns_, 1};
+          if (b.rows > 0 && b.columns > 0) add_product(a.view(), b, out);
           column += b.rows;
         }
       }
@@ -68,27 +60,25 @@ class BlockProduct {
   }
 
   float* at(int accumulator, int64_t row_in_block, int64_t column) {
-    return values_.data() + (accumulator * block_rows() + row_in_block) * columns_ + column;
+    return values_.data() + (accumulator * kBlockRows + row_in_block) * columns_ + column;
   }
 
  private:
+  /// Where a count selects the rows of a forward product, a row's place is an accident of the batch.
+  void add_product(const Matrix& a, const Matrix& b, const Matrix& out) const {
+    if (product_.row_count && !product_.depth_count && detail::row_pitch(b))
+      return add_with_rows_alike(a, b, out);
+    sgemm(a, b, out, Store::Add);
+  }
+
   [[nodiscard]] Matrix within_depth(const Matrix& operand) const {
     return operand.column_range(
         0, live_count(operand.columns, product_.depth_count ? product_.depth_count->data : nullptr));
   }
 
-  Matrix filled(const Matrix& block) {
-    full_block_.assign(kEvenRows * block.columns, 0);
-    for (int64_t row = 0; row < block.rows; ++row)
-      load_row(block, row, 0, block.columns, full_block_.data() + row * block.columns);
-    return Matrix::row_major(full_block_.data(), DType::Float32, kEvenRows, block.columns);
-  }
-
   const Product& product_;
   int accumulators_;
   int64_t columns_;
-  bool fills_blocks_;
-  std::vector<float> full_block_;
   std::vector<float> values_;
   std::vector<Fp32Matrix> weights_;
 };
@@ -108,16 +98,15 @@ class CpuBackend final : public detail::Backend {
     std::vector<Buffer> partials = start_partials(call, tiles);
     std::optional<BlockProduct> product;
     if (call.product != nullptr && rows > 0) product.emplace(*call.product, graph.accumulators, columns);
-    const int64_t block_rows = product ? product->block_rows() : 1;
     Interpreter interpreter(call, width);
     std::vector<const float*> accumulators(graph.accumulators);
     for (int64_t row = 0; row < rows; ++row) {
-      if (product && row % block_rows == 0) product->multiply(row, std::min(block_rows, rows - row));
+      if (product && row % kBlockRows == 0) product->multiply(row, std::min(kBlockRows, rows - row));
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const int64_t first = tile * width;
         const int64_t count = std::min(width, columns - first);
         for (int i = 0; i < graph.accumulators; ++i)
-          accumulators[i] = product->at(i, row % block_rows, first);
+          accumulators[i] = product->at(i, row % kBlockRows, first);
         interpreter.run(row, first, count, accumulators);
         for (int i = 0; i < count_of(partials); ++i) {
           const int node = call.stage.partials[i].node;
