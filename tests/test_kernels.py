@@ -112,26 +112,43 @@ def test_a_spill_in_the_mainloop_would_be_seen():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options", "last"),
+    ("dtype", "options", "again"),
     [
-        (BF16, {}, "loss_dx"),
-        (BF16, {"softcap": 30.0, "bias": meta(50257)}, "loss_dx"),
+        (BF16, {}, []),
+        (BF16, {"softcap": 30.0, "bias": meta(50257)}, []),
         (
             torch.float16,
             {"label_smoothing": 0.1, "z_loss": 1e-4, "reduction": "none"},
-            "loss_logit_gradients",
+            ["loss_logit_gradients"],
         ),
     ],
 )
-def test_the_loss(dtype, options, last):
+def test_the_loss(dtype, options, again):
     inputs = (
         meta(4000, 2048, dtype=dtype),
         meta(50257, 2048, dtype=dtype),
         meta(4000, dtype=torch.long, grad=False),
     )
     kernels = compiled(stretto.kernels(stretto.linear_cross_entropy, *inputs, **options))
-    assert gemm_names(kernels) == ["loss_exponentials", "loss_exponentials", last]
+    # Of each pair, the second launch has a row count of zero here.
+    assert gemm_names(kernels) == [*2 * ["loss_exponentials"], *again, "loss_dx", *2 * ["loss_dw"]]
     assert_clean_mainloops(kernels)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(BF16, {}), (torch.float16, {"softcap": 30.0, "bias": meta(50257)})]
+)
+def test_token_logprobs(dtype, options):
+    inputs = (
+        meta(4000, 2048, dtype=dtype),
+        meta(50257, 2048, dtype=dtype),
+        meta(4000, dtype=torch.long, grad=False),
+    )
+    found = stretto.kernels(stretto.token_logprobs, *inputs, **options)
+    assert gemm_names(found.forward) == ["logprobs_blocks"]
+    assert gemm_names(found.backward) == ["logprobs_logit_gradients", "loss_dx", *2 * ["loss_dw"]]
+    assert all(kernel.kind != "library" for kernel in found.forward + found.backward)
+    assert_clean_mainloops(compiled(found))
 
 
 def kernels_of(name, n=768, dtype=BF16, **options):

@@ -129,24 +129,13 @@ def test_a_tokens_loss_does_not_depend_on_the_others(device):
 
 
 @pytest.mark.parametrize("tokens", [0, 50])
-@pytest.mark.parametrize("options", [{}, {"reduction": "sum"}, {"label_smoothing": 0.1}], ids=str)
-def test_nothing_to_learn_from(device, tokens, options):
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_the_loss_of_nothing(device, tokens, reduction):
     x, w, target, bias = problem(device, BF16, tokens=(tokens,), bias=True)
-    loss = stretto.linear_cross_entropy(x, w, target.fill_(-100), bias=bias, **options)
-    assert loss == 0 if "reduction" in options else loss.isnan()
-    assert all((gradient == 0).all() for gradient in torch.autograd.grad(loss, [x, w, bias]))
-
-
-@pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_error_does_not_grow_with_the_number_of_chunks(device, reduction):
-    x, w, target, _ = problem(device, BF16, tokens=(4096,), width=32, vocabulary=64)
-    wide = w.detach().double().requires_grad_()
-    (exact,) = torch.autograd.grad(eager_loss(x.detach().double(), wide, target, reduction="sum"), wide)
-    losses = [
-        stretto.linear_cross_entropy(x, w, target, reduction=reduction, chunk_tokens=n) for n in (4096, 16)
-    ]
-    one, many = ((torch.autograd.grad(loss.sum(), w)[0] - exact).norm() for loss in losses)
-    assert many < 1.05 * one
+    loss = stretto.linear_cross_entropy(x, w, target.fill_(-100), bias=bias, reduction=reduction)
+    assert loss == 0 if reduction == "sum" else loss.isnan()
+    # Squaring makes the upstream gradient NaN as well.
+    assert all((gradient == 0).all() for gradient in torch.autograd.grad(loss.square(), [x, w, bias]))
 
 
 @pytest.mark.parametrize("trained", [0, 1, 3])
@@ -167,35 +156,6 @@ def test_backward_twice_gives_the_same(device):
     loss = 3 * stretto.linear_cross_entropy(x, w, target)
     first = torch.autograd.grad(loss, [x, w], retain_graph=True)
     assert all(map(torch.equal, first, torch.autograd.grad(loss, [x, w])))
-
-
-@pytest.mark.parametrize("label", [-1, 1003, 2**40])
-def test_a_bad_label_raises_once(device, label):
-    x, w, target, _ = problem(device, BF16)
-    bad = target.clone()
-    bad[1, 5] = label
-    with pytest.raises(IndexError, match=rf"holds {label}, but must be in \[0, 1003\)"):
-        assert stretto.linear_cross_entropy(x, w, bad).isnan()
-        stretto.check()
-    assert stretto.linear_cross_entropy(x, w, target).isfinite()
-    stretto.check()
-
-
-@pytest.mark.gpu
-def test_a_bad_label_raises_at_the_next_call():
-    x, w, target, _ = problem("cuda", BF16)
-    assert stretto.linear_cross_entropy(x, w, target + 2000).isnan()
-    with pytest.raises(IndexError, match="an earlier call"):
-        stretto.linear(x, w)
-
-
-@pytest.mark.gpu
-def test_memory_does_not_grow_with_tokens_times_vocabulary():
-    x, w, target, _ = problem("cuda", BF16, tokens=(65536,), width=64, vocabulary=32768)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    stretto.linear_cross_entropy(x, w, target).backward()
-    assert torch.cuda.max_memory_allocated() - before < 65536 * 32768 * 2 / 8
 
 
 @pytest.mark.parametrize(

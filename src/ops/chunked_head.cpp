@@ -80,10 +80,11 @@ void ChunkedHead::add_to_weight_gradient(const Chunk& chunk, const Buffer& dz, c
                                          const Matrix& d_weight) {
   static const Program program = Program::trace("loss_dw", [](Accumulator product) { return product; });
   if (chunk.first > 0) {
-    return engine_.sum_outer_products(program, dz, x, chunk.count, chunk.all_or_none, {d_weight, Store::Add});
+    engine_.sum_outer_products(program, dz, x, chunk.count, chunk.all_or_none, {d_weight, Store::Add});
+    return;
   }
-  engine_.sum_outer_products(program, dz, x, chunk.count, std::nullopt, d_weight);
-  if (chunk.size < tokens()) return;
+  const bool is_fused = engine_.sum_outer_products(program, dz, x, chunk.count, std::nullopt, d_weight);
+  if (!is_fused || chunk.size < tokens()) return;
   // Adding is another kernel. Adding nothing now means that a longer batch will not have to compile it.
   const Matrix none = selection_.counts.row_range(selection_.counts.rows - 1, 1);
   engine_.sum_outer_products(program, dz, x, none, none, {d_weight, Store::Add});

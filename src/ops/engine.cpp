@@ -224,14 +224,14 @@ void Engine::matmul(const Product& product, const Matrix& out) {
   run(plain, product, {}, {out});
 }
 
-void Engine::sum_outer_products(const Program& identity, const Buffer& a, const Buffer& b,
+bool Engine::sum_outer_products(const Program& identity, const Buffer& a, const Buffer& b,
                                 const Matrix& count, const std::optional<Matrix>& all_or_none,
                                 const Result& out) {
   const Product counted{{{a.transposed(), {b.transposed()}}}, all_or_none, count};
   const Shape shape = validate_product(counted, 1);
   validate_call(identity, shape, {}, {out});
   const std::optional<std::string> obstacle = run_fused(identity, counted, shape, {}, {out});
-  if (!obstacle) return;
+  if (!obstacle) return true;
 
   // The library adds to `out` itself. While a graph is captured it has to take every row, so those past the
   // count become zeros. Other calls do that to the first row, which also loads the kernel ahead of a capture.
@@ -242,11 +242,12 @@ void Engine::sum_outer_products(const Program& identity, const Buffer& a, const 
   const int64_t cleared = known ? std::min<int64_t>(a.rows, 1) : a.rows;
   for (const Matrix& rows : {a.row_range(0, cleared), b.row_range(0, cleared)})
     run(clear, Shape{rows.rows, rows.columns}, {rows, count}, {rows});
-  if (known == 0 && all_or_none) return;
+  if (known == 0 && all_or_none) return false;
   const int64_t depth = std::clamp<int64_t>(known.value_or(0), cleared, a.rows);
   matmul(a.row_range(0, depth).transposed(), b.row_range(0, depth).transposed(), out.matrix.value(),
          out.store);
   report_obstacle(*obstacle);
+  return false;
 }
 
 Selection Engine::select_rows(const Matrix& keys, double unwanted, int64_t chunk_rows) {

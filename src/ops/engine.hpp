@@ -45,7 +45,8 @@ class Engine {
 
   /// The transpose of `a` times `b`, over as many of their rows as `count` says. The other rows may be
   /// overwritten. `out` is fp32. With `all_or_none`, as in Selection, an empty sum leaves it untouched.
-  void sum_outer_products(const Program& identity, const Buffer& a, const Buffer& b, const Matrix& count,
+  /// `identity` only names the kernel. Returns whether that kernel ran, rather than the library.
+  bool sum_outer_products(const Program& identity, const Buffer& a, const Buffer& b, const Matrix& count,
                           const std::optional<Matrix>& all_or_none, const Result& out);
 
   /// The rows whose key is not `unwanted`. `keys` is int64 and contiguous. The last chunk is always empty.
