@@ -6,6 +6,7 @@ CPU: int
 META: int
 LOSS_STATISTICS: int
 RANK_ALIGNMENT: int
+LOGPROB_STATISTICS: int
 
 class Tuning:
     tile_width: int

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <limits>
 #include <utility>
 
 #include "cpu/blas.hpp"
@@ -22,6 +23,10 @@ constexpr int64_t kPartialRows = 16;
 
 int64_t live_count(int64_t capacity, const void* count) {
   return count == nullptr ? capacity : std::clamp<int64_t>(*static_cast<const int32_t*>(count), 0, capacity);
+}
+
+int64_t tile_width(int head_size) {
+  return head_size == detail::kHeadOfOneTile ? head_size : round_up(kTileColumns, std::max(head_size, 1));
 }
 
 /// A product's accumulators for one block of rows at a time.
@@ -47,7 +52,7 @@ class BlockProduct {
         for (int segment = 0; segment < count_of(term.b) / accumulators_; ++segment) {
           const Matrix& b = (weight++)->view();
           const Matrix out{at(accumulator, 0, column), DType::Float32, rows, b.rows, columns_, 1};
-          if (b.rows > 0 && b.columns > 0) sgemm(a.view(), b, out, Store::Add);
+          if (b.rows > 0 && b.columns > 0) add_product(a.view(), b, out);
           column += b.rows;
         }
       }
@@ -59,6 +64,13 @@ class BlockProduct {
   }
 
  private:
+  /// Where a count selects the rows of a forward product, a row's place is an accident of the batch.
+  void add_product(const Matrix& a, const Matrix& b, const Matrix& out) const {
+    if (product_.row_count && !product_.depth_count && detail::row_pitch(b))
+      return add_with_rows_alike(a, b, out);
+    sgemm(a, b, out, Store::Add);
+  }
+
   [[nodiscard]] Matrix within_depth(const Matrix& operand) const {
     return operand.column_range(
         0, live_count(operand.columns, product_.depth_count ? product_.depth_count->data : nullptr));
@@ -80,13 +92,12 @@ class CpuBackend final : public detail::Backend {
     const int64_t rows = live_count(call.rows, call.row_count);
     const int64_t columns = live_count(call.columns, call.column_count);
     // A stage without a GEMM may reduce whole rows, so it has one tile across.
-    const int64_t width =
-        call.product != nullptr ? round_up(kTileColumns, std::max(graph.head_size, 1)) : columns;
+    const int64_t width = call.product != nullptr ? tile_width(graph.head_size) : columns;
     const int64_t tiles = call.product != nullptr ? ceil_div(columns, width) : 1;
 
     std::vector<Buffer> partials = start_partials(call, tiles);
     std::optional<BlockProduct> product;
-    if (call.product != nullptr) product.emplace(*call.product, graph.accumulators, columns);
+    if (call.product != nullptr && rows > 0) product.emplace(*call.product, graph.accumulators, columns);
     Interpreter interpreter(call, width);
     std::vector<const float*> accumulators(graph.accumulators);
     for (int64_t row = 0; row < rows; ++row) {
@@ -132,6 +143,28 @@ class CpuBackend final : public detail::Backend {
       if (indices[row] < 0 || indices[row] >= out.rows) continue;
       load_row(rows, row, 0, rows.columns, values.data());
       store_row(out, indices[row], 0, rows.columns, values.data(), Store::Add);
+    }
+  }
+
+  void select_rows(const int64_t* keys, double unwanted, const detail::Selection& selection) override {
+    const int64_t rows = selection.places.rows;
+    auto* sources = static_cast<int64_t*>(selection.sources.data);
+    auto* selected_keys = static_cast<int64_t*>(selection.keys.data);
+    auto* places = static_cast<int64_t*>(selection.places.data);
+    for (int64_t* indices : {sources, selected_keys, places}) std::fill_n(indices, rows, -1);
+    int64_t total = 0;
+    for (int64_t row = 0; row < rows; ++row) {
+      if (static_cast<double>(keys[row]) == unwanted) continue;
+      sources[total] = row;
+      selected_keys[total] = keys[row];
+      places[row] = total++;
+    }
+    for (int64_t chunk = 0; chunk < selection.counts.rows; ++chunk) {
+      const int64_t count =
+          std::clamp<int64_t>(total - chunk * selection.chunk_rows, 0, selection.chunk_rows);
+      static_cast<int32_t*>(selection.counts.data)[chunk] = static_cast<int32_t>(count);
+      static_cast<int32_t*>(selection.all_or_none.data)[chunk] =
+          count > 0 ? std::numeric_limits<int32_t>::max() : 0;
     }
   }
 
