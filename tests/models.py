@@ -57,7 +57,10 @@ def gemma3(*place, **changes):
 
 
 def olmo2(*place, **changes):
-    return small_model("Olmo2", *place, **{"eos_token_id": 2, **changes})
+    model = small_model("Olmo2", *place, **{"eos_token_id": 2, **changes})
+    # No norm precedes attention, so with small embeddings a bias would make all tokens nearly the same.
+    model.model.embed_tokens.weight.data *= 16
+    return model
 
 
 FAMILIES = [llama, mistral, qwen2, qwen3, gemma2, gemma3, olmo2]
