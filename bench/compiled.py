@@ -15,7 +15,10 @@ STRONGEST = "per-layer"
 
 
 def _head_and_loss(model: Any, hidden: Tensor, labels: Tensor) -> Tensor:
-    return model.loss_function(model.lm_head(hidden), labels, model.config.vocab_size)
+    logits, cap = model.lm_head(hidden), getattr(model.config, "final_logit_softcapping", None)
+    if cap is not None:
+        logits = torch.tanh(logits / cap) * cap
+    return model.loss_function(logits, labels, model.config.vocab_size)
 
 
 def _per_layer(rig: Rig, model: Any, mode: str | None = None) -> Loss:

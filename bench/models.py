@@ -18,7 +18,7 @@ Step = Callable[[], list[Tensor]]
 MODEL_TOLERANCE = 0.2
 
 
-def build(rig: Rig, shape: Model) -> Any:
+def build(rig: Rig, shape: Model, dtype: torch.dtype = torch.bfloat16) -> Any:
     # It takes seconds to import, which sections without a model are spared.
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -34,9 +34,10 @@ def build(rig: Rig, shape: Model) -> Any:
         tie_word_embeddings=shape.tied,
         use_cache=False,
         eos_token_id=None,  # So that `generate` never stops early.
+        **dict(shape.options),
     )
     with torch.device(rig.device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def twin(model: Any) -> Any:
@@ -54,10 +55,10 @@ def own_loss(model: Any) -> Loss:
 
 def stepper(rig: Rig, model: Any, loss_of: Loss, ids: Tensor) -> Step:
     """The step returns the loss and the gradients, and leaves none on the model or its twins."""
-    parameters = list(model.parameters())
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def step() -> list[Tensor]:
-        with sdpa_kernel(rig.attention):
+        with sdpa_kernel(list(rig.attention), set_priority=True):
             loss = loss_of(ids)
         loss.backward()
         found = [loss.detach(), *(parameter.grad for parameter in parameters)]

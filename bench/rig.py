@@ -23,7 +23,12 @@ class Rig:
     rounds: int = 15
     window_ms: float = 150
     # Not a field, because a rig is sent to new processes and this cannot be pickled.
-    attention: ClassVar[SDPBackend] = SDPBackend.CUDNN_ATTENTION
+    # The later ones are for what cuDNN refuses.
+    attention: ClassVar[Sequence[SDPBackend]] = (
+        SDPBackend.CUDNN_ATTENTION,
+        SDPBackend.FLASH_ATTENTION,
+        SDPBackend.EFFICIENT_ATTENTION,
+    )
 
     def card(self) -> str:
         return torch.cuda.get_device_name()

@@ -20,6 +20,7 @@ SECTIONS = {
     "linear": Section(summarised=("speed over cuBLAS",)),
     "loss": Section(),
     "step": Section(rounds=5),
+    "families": Section(rounds=5),
     "baselines": Section(rounds=5, by_default=False),
     "small": Section(rounds=5),
     "first-step": Section(rounds=None),

@@ -35,6 +35,8 @@ class Model(Layer):
     layers: int
     vocabulary: int
     tied: bool
+    # Further arguments of the family's configuration, where its defaults are not this model's.
+    options: tuple[tuple[str, object], ...] = ()
 
 
 class Gemm(NamedTuple):
@@ -76,6 +78,58 @@ MODELS = {
         head_size=128,
         layers=8,
         vocabulary=128256,
+        tied=False,
+    ),
+}
+
+FAMILY_MODELS = {
+    "mistral-7b-8-layers": dataclasses.replace(
+        MODELS["llama-8b-8-layers"], family="mistral", vocabulary=32768
+    ),
+    "qwen2-1.5b": Model(
+        family="qwen2",
+        width=1536,
+        mlp_width=8960,
+        heads=12,
+        kv_heads=2,
+        head_size=128,
+        layers=28,
+        vocabulary=151936,
+        tied=True,
+    ),
+    "gemma2-2b": Model(
+        family="gemma2",
+        width=2304,
+        mlp_width=9216,
+        heads=8,
+        kv_heads=4,
+        head_size=256,
+        layers=26,
+        vocabulary=256000,
+        tied=True,
+        batch=4,
+    ),
+    "gemma3-1b": Model(
+        family="gemma3_text",
+        width=1152,
+        mlp_width=6912,
+        heads=4,
+        kv_heads=1,
+        head_size=256,
+        layers=26,
+        vocabulary=262144,
+        tied=True,
+        options=(("sliding_window", 512),),
+    ),
+    "olmo2-1b": Model(
+        family="olmo2",
+        width=2048,
+        mlp_width=8192,
+        heads=16,
+        kv_heads=16,
+        head_size=128,
+        layers=16,
+        vocabulary=100352,
         tied=False,
     ),
 }

@@ -16,7 +16,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
 import stretto
-from bench import chart, checks, cold_start, floor, formulas, latency, models, small, tables, unfused
+from bench import (
+    chart,
+    checks,
+    cold_start,
+    families,
+    floor,
+    formulas,
+    latency,
+    models,
+    small,
+    tables,
+    unfused,
+)
 from bench.__main__ import main
 from bench.race import race
 from bench.rig import Rig
@@ -38,6 +50,7 @@ LLAMA = Model(
 QWEN3 = dataclasses.replace(LLAMA, family="qwen3")
 TINY = {
     **dict.fromkeys(SECTIONS, LLAMA),
+    "families": families.Workload(LLAMA, autocast=True),
     "gemm": Gemm(24, 128, 64),
     "small": small.Workload(dataclasses.replace(LLAMA, batch=1), prompt_tokens=4, new_tokens=3),
     "tiles": [dataclasses.replace(LLAMA, batch=1, sequence=13)],
@@ -59,7 +72,7 @@ class CpuRig(Rig):
     rounds: int = 1
     window_ms: float = 0.01
     stand_in_for_liger: object = None
-    attention = SDPBackend.FLASH_ATTENTION
+    attention = (SDPBackend.FLASH_ATTENTION,)
 
     def card(self):
         return "no card"
@@ -129,6 +142,13 @@ def test_qwen3():
     rows = module_of("kernels").measure(CpuRig(), QWEN3)
     assert [row["kernel"] for row in rows] == ["qk_norm_rope", *LATER_KERNELS]
     assert module_of("step").measure(CpuRig(), QWEN3)[0]["largest gradient difference"] > 0
+
+
+@pytest.mark.parametrize("workload", families.WORKLOADS.values(), ids=list(families.WORKLOADS))
+def test_every_family_and_way_to_fine_tune(workload):
+    tiny = dataclasses.replace(LLAMA, family=workload.model.family, options=workload.model.options)
+    (row,) = families.measure(CpuRig(), dataclasses.replace(workload, model=tiny))
+    assert row["speed-up over compiled"] == row["compiled ms"] / row["stretto ms"]
 
 
 def test_tiles_races_each_configuration_once():
