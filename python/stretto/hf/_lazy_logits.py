@@ -1,4 +1,4 @@
-"""Logits that are computed only if someone reads them. To autograd they are the result of a linear layer."""
+"""Logits that are computed only if someone reads them. To autograd they are the result of the head."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+from stretto._arguments import FLOATING
 
 
 def _identity(tensor: Tensor) -> tuple[int, int]:
@@ -18,11 +20,18 @@ def _sample(parameter: Tensor) -> Tensor:
     return parameter.detach() if parameter.dim() == 1 else parameter.detach()[:, :1]
 
 
+def _linear(hidden: Tensor, *parameters: Tensor | None) -> Tensor:
+    """In the dtype of `hidden`, whatever autocast is in force by now."""
+    cast: list[Any] = [each.to(hidden.dtype) for each in parameters if each is not None]
+    with torch.autocast(hidden.device.type, enabled=False):
+        return F.linear(hidden, *cast)
+
+
 class _Source:
     """What the logits are computed from, for as long as that still gives the right ones."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.hidden = hidden.detach()
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> None:
+        self.hidden, self.softcap = hidden.detach(), softcap
         self.parameters = [weight] if bias is None else [weight, bias]
         self.identities = [_identity(each) for each in (self.hidden, *self.parameters)]
         self.samples = [_sample(each).clone() for each in self.parameters]
@@ -40,20 +49,31 @@ class _Source:
                 "resharded, so it would be wrong. Read it before that, or use "
                 'stretto.patch(model, logits="eager").'
             )
-        with torch.no_grad(), torch.autocast(self.hidden.device.type, enabled=False):
-            return F.linear(self.hidden, *[each.to(self.hidden.dtype) for each in self.parameters])
+        logits = _linear(self.hidden, *self.parameters)
+        return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
+
+
+def _is_unread_copy(function: Any, logits: Any, options: dict[str, Any]) -> bool:
+    """Whether it is one of those that wrappers make of every output, whether or not anyone reads it."""
+    if function is torch.ops.aten._to_copy.default:  # By accelerate, and by FSDP's `output_dtype`.
+        return options.get("dtype") in FLOATING and options.get("device", logits.device) == logits.device
+    # DDP clones inside an autograd function. A user's own clone is meant to outlive a step, so it reads.
+    in_autograd_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return function is torch.ops.aten.clone.default and in_autograd_function
 
 
 class LazyLogits(Tensor):
     _source: _Source | None
     _computed: Tensor | None
+    _casts: tuple[torch.dtype, ...]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, source: _Source, dtype: torch.dtype) -> "LazyLogits":
+    def __new__(cls, source: _Source, *casts: torch.dtype) -> "LazyLogits":
         shape = (*source.hidden.shape[:-1], source.parameters[0].shape[0])
-        self: LazyLogits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=source.hidden.device)
-        self._source, self._computed = source, None
+        device = source.hidden.device
+        self: LazyLogits = Tensor._make_wrapper_subclass(cls, shape, dtype=casts[-1], device=device)
+        self._source, self._computed, self._casts = source, None, casts
         return self
 
     def _read(self) -> Tensor:
@@ -61,7 +81,10 @@ class LazyLogits(Tensor):
             assert self._source is not None
             # What is kept must outlive an inference_mode in which it happens to be read first.
             with torch.inference_mode(self.is_inference()), torch.no_grad():
-                self._computed, self._source = self._source.compute().to(self.dtype), None
+                values = self._source.compute()
+                for dtype in self._casts:
+                    values = values.to(dtype)
+            self._computed, self._source = values, None
         return self._computed
 
     @classmethod
@@ -73,14 +96,9 @@ class LazyLogits(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        # accelerate turns every output into fp32, whether or not anyone reads it.
-        if (
-            function is torch.ops.aten._to_copy.default
-            and args[0]._source is not None
-            and kwargs.get("dtype") == torch.float32
-            and kwargs.get("device", args[0].device) == args[0].device
-        ):
-            return LazyLogits(args[0]._source, torch.float32)
+        first = args[0] if args else None
+        if type(first) is LazyLogits and first._source and _is_unread_copy(function, first, kwargs):
+            return LazyLogits(first._source, *first._casts, kwargs.get("dtype", first.dtype))
         if torch.Tag.inplace_view in function.tags and function is not torch.ops.aten.detach_.default:
             raise RuntimeError(
                 f"{function} cannot change the shape of output.logits in place. Use the form without `_`."
@@ -117,23 +135,33 @@ for _name in (
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        return LazyLogits(_Source(hidden, weight, bias), hidden.dtype)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> Any:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.softcap = softcap
+        # DDP ties every output to the loss, so backward also runs for logits that nobody used.
+        ctx.set_materialize_grads(False)
+        return LazyLogits(_Source(hidden, weight, bias, softcap), hidden.dtype)
 
     @staticmethod
-    def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight = ctx.saved_tensors
+    def backward(ctx: Any, d_logits: Tensor | None) -> tuple[Tensor | None, ...]:
+        if d_logits is None:
+            return None, None, None, None
+        hidden, weight, bias = ctx.saved_tensors
+        weight = weight.to(hidden.dtype)
+        if ctx.softcap is not None:
+            capped = torch.tanh(_linear(hidden, weight, bias) / ctx.softcap)
+            d_logits = torch.ops.aten.tanh_backward(d_logits, capped)
         by_token = d_logits.flatten(0, -2)
         return (
             d_logits @ weight if ctx.needs_input_grad[0] else None,
             by_token.T @ hidden.flatten(0, -2) if ctx.needs_input_grad[1] else None,
             by_token.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
         )
 
 
 @torch.compiler.disable(
     reason='Lazy logits end the graph. For fullgraph=True use stretto.patch(model, logits="eager").'
 )
-def lazy_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    return _Head.apply(hidden, weight, bias)
+def lazy_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> Any:
+    return _Head.apply(hidden, weight, bias, softcap)

@@ -1,0 +1,63 @@
+"""A model's head as the operands of one matrix product, whatever PEFT and FSDP2 have made of it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stretto._arguments import autocast_dtype
+from stretto.hf import _fsdp
+from stretto.hf._linears import linear_obstacle, projection_of
+from stretto.hf._obstacles import class_obstacle, global_obstacle
+from stretto.hf._rehearsal import stand_in
+
+_RANK_STEP = 64  # Rows that start on a 128-byte line still do with an adapter beside them.
+
+
+class Operands(NamedTuple):
+    """The logits are `hidden @ weight.T + bias`, in the dtype of `hidden`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+def head_obstacle(model: Any) -> str | None:
+    head = model.lm_head
+    if _fsdp.is_sharded(head):
+        head = _fsdp.without_fsdp(_fsdp.as_gathered(head, _fsdp.sharded_parameters(head)))
+    return global_obstacle() or class_obstacle(model) or linear_obstacle("lm_head", head)
+
+
+def operands_of(head: Any, hidden: Tensor, get: Callable[[Any, str], Any] = getattr) -> Operands:
+    """For a head without an obstacle. `get` fetches its parameters."""
+    weight, bias, adapter = projection_of(head, get)
+    dtype = autocast_dtype(hidden) or hidden.dtype
+    if adapter is None:
+        # The weight stays as it is, so that an fp32 one gets a gradient that was never rounded.
+        return Operands(hidden.to(dtype), weight, bias)
+    # x Wᵀ + low Bᵀ = [x, low] [W, B]ᵀ
+    a, b, scale, dropout = adapter
+    low = F.linear(F.dropout(hidden.to(a.dtype), dropout), a) * scale
+    padding = (0, -a.shape[0] % _RANK_STEP)
+    return Operands(
+        torch.cat([hidden.to(dtype), F.pad(low.to(dtype), padding)], -1),
+        torch.cat([weight.to(dtype), F.pad(b.to(dtype), padding)], -1),
+        bias,
+    )
+
+
+def stand_in_operands(model: Any, tokens: int) -> Operands:
+    head = _fsdp.without_fsdp(model.lm_head) if _fsdp.is_sharded(model.lm_head) else model.lm_head
+    weight = projection_of(head).weight
+    hidden = torch.empty(tokens, weight.shape[1], dtype=weight.dtype, device="meta", requires_grad=True)
+    return operands_of(head, hidden, stand_in)
+
+
+def through_head(model: Any, hidden: Tensor, work: Callable[[Operands], list[Tensor]]) -> list[Tensor]:
+    """Runs `work` where the stock model would call its head."""
+    if _fsdp.is_sharded(model.lm_head):
+        return _fsdp.call_instead(model.lm_head, lambda head, x: work(operands_of(head, x)), hidden)
+    return work(operands_of(model.lm_head, hidden))
