@@ -16,6 +16,7 @@ from stretto.hf._rehearsal import compile_ahead
 from stretto.hf._signatures import COMMON, by_name, parameters_of, unknown_parameter
 from stretto.hf._state import Patch, patch_of
 from stretto.hf._target import Target
+from stretto.hf._trl import REQUEST
 
 
 def _cross_entropy(
@@ -86,6 +87,8 @@ def target_for(family: Family) -> Target:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         options = by_name(parameters, args, kwargs)
+        if REQUEST in options:
+            return options.pop(REQUEST)(self, options)
         labels, patch = options.pop("labels", None), patch_of(self)
         if labels is None or patch is None or patch.falls_back(obstacle(self)):
             return type(self).forward(self, *args, **kwargs)

@@ -36,6 +36,8 @@ def _twin(module: nn.Module, kind: type[nn.Module]) -> Any:
 def as_gathered(module: nn.Module, records: dict[tuple[nn.Module, str], Any]) -> Any:
     """A twin with meta tensors for the weights that a call would gather. Gathering would need every rank."""
     twin = _twin(module, type(module))
+    if is_sharded(module):
+        twin._get_fsdp_state = module._get_fsdp_state  # FSDP finds its state by the module's identity.
     twin._modules = {
         name: None if child is None else as_gathered(child, records)
         for name, child in module._modules.items()

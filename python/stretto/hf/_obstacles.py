@@ -58,7 +58,8 @@ def global_obstacle() -> str | None:
 
 def parameter_obstacle(name: str, parameter: Tensor) -> str | None:
     if type(parameter) is not nn.Parameter and type(parameter) is not Tensor:
-        return f"{name} is a {type(parameter).__name__}"
+        kind = type(parameter).__name__
+        return f"{name} is a {kind}" + (", as under tensor parallelism" if kind == "DTensor" else "")
     if parameter.dtype not in FLOATING:
         return f"{name} is {parameter.dtype}"
     return (
@@ -73,12 +74,11 @@ def module_obstacle(name: str, module: nn.Module, *stock_types: type) -> str | N
         return (
             f"{name} is a {type(module).__module__}.{type(module).__name__}, not a {stock_types[0].__name__}"
         )
-    if has_own_forward(module) or is_replaced(type(module), "forward"):
-        return f"{name} has a replaced forward"
-    if _has_hooks(module):
-        return f"{name} has a hook"
+    # Weights come first, as the hooks of tensor parallelism would say less.
     for parameter_name, parameter in module._parameters.items():
         problem = None if parameter is None else parameter_obstacle(parameter_name, parameter)
         if problem is not None:
             return f"{name}.{problem}"
-    return None
+    if has_own_forward(module) or is_replaced(type(module), "forward"):
+        return f"{name} has a replaced forward"
+    return f"{name} has a hook" if _has_hooks(module) else None

@@ -11,6 +11,8 @@ from stretto.hf._families import FAMILIES, FAMILY_NAMES
 from stretto.hf._obstacles import has_own_forward
 from stretto.hf._state import ATTRIBUTE, Patch, patch_of
 from stretto.hf._target import Target
+from stretto.hf._trl import adapt_to_trl, trl_obstacle
+from stretto.hf._wrappers import wrappers_of
 
 _LAYERS = {family.layer: _decoder_layer.target_for(family) for family in FAMILIES}
 # A final norm is told from the other norms by the backbone that holds it.
@@ -47,10 +49,23 @@ def _permanent_obstacle(module: nn.Module, target: Target, keeps_stock_head: boo
     return None
 
 
+def wrapper_obstacle(module: nn.Module, target: Target) -> str | None:
+    """Why calls of a patched module no longer reach our forward."""
+    if wrappers_of(module, target.forward) is None:
+        return "its forward has been replaced since stretto.patch"
+    return trl_obstacle(module, target)
+
+
+def train(self: nn.Module, mode: bool = True) -> nn.Module:
+    """Trainers call this once they have wrapped the forward, and PEFT, which skips hooks, passes it on."""
+    adapt_to_trl(self, next(target for kind, target in _LOSSES.items() if isinstance(self, kind)))
+    return type(self).train(self, mode)
+
+
 def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
     """nn.DataParallel copies a module's attributes, which would leave our methods bound to the original."""
     replica = type(self)._replicate_for_data_parallel(self)
-    for name in ("forward", _REPLICATE):
+    for name in ("forward", "train", _REPLICATE):
         method = replica.__dict__.get(name)
         if isinstance(method, types.MethodType) and method.__self__ is self:
             replica.__dict__[name] = types.MethodType(method.__func__, replica)
@@ -70,7 +85,12 @@ def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool) ->
     for _, module, target in found:
         before, keeps_stock_head = patch_of(module), not lazy_logits and target in _LOSSES.values()
         recomputes = recomputes_mlp and target in _LAYERS.values()
-        if before is not None and before.obstacle is None and not keeps_stock_head:
+        if (
+            before is not None
+            and before.obstacle is None
+            and has_own_forward(module)
+            and not keeps_stock_head
+        ):
             before.recomputes_mlp = recomputes
             continue
         _restore(module, target)
@@ -79,6 +99,8 @@ def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool) ->
         if obstacle is None:
             module.forward = types.MethodType(target.forward, module)
             setattr(module, _REPLICATE, types.MethodType(_replicate_for_data_parallel, module))
+            if target in _LOSSES.values():
+                module.__dict__.setdefault("train", types.MethodType(train, module))
 
 
 def unpatch_model(model: nn.Module) -> None:
@@ -90,5 +112,6 @@ def _restore(module: nn.Module, target: Target) -> None:
     # If someone has wrapped our forward since, it stays in their chain, and without its Patch it runs stock.
     module.__dict__.pop(ATTRIBUTE, None)
     module.__dict__.pop(_REPLICATE, None)
-    if getattr(module.__dict__.get("forward"), "__func__", None) is target.forward:
-        del module.forward
+    for name, ours in (("forward", target.forward), ("train", train)):
+        if getattr(module.__dict__.get(name), "__func__", None) is ours:
+            delattr(module, name)

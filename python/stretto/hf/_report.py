@@ -9,7 +9,8 @@ from torch import nn
 
 from stretto._inspect import architecture_of, kernels
 from stretto.hf._families import FAMILY_NAMES
-from stretto.hf._patching import targets_in
+from stretto.hf._fsdp import as_gathered, sharded_parameters
+from stretto.hf._patching import targets_in, wrapper_obstacle
 from stretto.hf._state import patch_of
 from stretto.hf._target import Target
 
@@ -47,8 +48,7 @@ class Report:
     __repr__ = __str__
 
 
-def _where_it_runs(module: nn.Module, target: Target) -> str:
-    first = next(module.parameters())
+def _where_it_runs(module: nn.Module, target: Target, first: torch.Tensor) -> str:
     if first.is_cpu:
         return "on the CPU back end"
     with torch.enable_grad():
@@ -59,18 +59,24 @@ def _where_it_runs(module: nn.Module, target: Target) -> str:
     return "on the GPU"
 
 
-def _part(name: str, module: Any, target: Target) -> Part:
+def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module, str], Any]) -> Part:
     patch = patch_of(module)
     if patch is None:
         return Part(name, target.work, False, "because stretto.patch has not been called")
-    obstacle = patch.obstacle or target.obstacle(module)
+    gathered = as_gathered(module, sharded)
+    obstacle = patch.obstacle or wrapper_obstacle(module, target) or target.obstacle(gathered)
     if obstacle is not None:
         return Part(name, target.work, False, f"because {obstacle}")
     last_call = f"; its last call ran stock, because {patch.last_fallback}" if patch.last_fallback else ""
     recomputes = "; gate and up are recomputed in backward" if patch.recomputes_mlp else ""
-    return Part(name, target.work, True, _where_it_runs(module, target) + recomputes + last_call)
+    # FSDP may keep its shards on another device than it computes on.
+    first = (
+        torch.empty(0, device=next(iter(sharded.values())).device) if sharded else next(module.parameters())
+    )
+    return Part(name, target.work, True, _where_it_runs(gathered, target, first) + recomputes + last_call)
 
 
 def report_on(model: nn.Module) -> Report:
-    parts = [_part(name, module, target) for name, module, target in targets_in(model)]
+    sharded = sharded_parameters(model)
+    parts = [_part(name, module, target, sharded) for name, module, target in targets_in(model)]
     return Report(type(model).__name__, parts)

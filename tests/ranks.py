@@ -1,0 +1,162 @@
+"""One rank of test_distributed.py, for torchrun. It trains each case for a few steps and saves what it saw."""
+
+import datetime
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from models import gemma2, with_lora
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from training import examples, tiny, watching_logits
+
+import stretto
+from stretto import _runtime
+
+STEPS, ROWS = 4, 4
+BF16 = torch.bfloat16
+
+
+def ddp(**options):
+    return lambda model, mesh: DistributedDataParallel(model, **options)
+
+
+def fsdp(group=lambda model: [], *, narrow=False, **group_options):
+    """Each layer is a unit, and so are the modules of `group` together."""
+
+    def wrap(model, mesh):
+        inner = MixedPrecisionPolicy(BF16, torch.float32, BF16) if narrow else MixedPrecisionPolicy()
+        for layer in model.get_decoder().layers:
+            fully_shard(layer, mesh=mesh, mp_policy=inner)
+        if group(model):
+            fully_shard(group(model), mesh=mesh, mp_policy=inner, **group_options)
+        outer = MixedPrecisionPolicy(inner.param_dtype, inner.reduce_dtype)
+        return fully_shard(model, mesh=mesh, mp_policy=outer)
+
+    return wrap
+
+
+def alone(model):
+    return [model.lm_head]
+
+
+def with_norm(model):
+    return [model.get_decoder().norm, model.lm_head]
+
+
+def with_norm_and_embeddings(model):
+    return [*with_norm(model), model.get_input_embeddings()]
+
+
+def tensor_parallel(model, mesh):
+    plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+    parallelize_module(model.model.layers[0].mlp, mesh, plan)
+    return parallelize_module(model, mesh, {"lm_head": ColwiseParallel(output_layouts=Replicate())})
+
+
+def lora():
+    return with_lora(tiny(), target_modules=["q_proj", "down_proj", "lm_head"])
+
+
+CASES = {
+    "ddp": (tiny, ddp()),
+    "ddp that finds unused parameters": (tiny, ddp(find_unused_parameters=True)),
+    "ddp with a static graph": (tiny, ddp(static_graph=True)),
+    "head in the root": (tiny, fsdp()),
+    "head alone": (tiny, fsdp(alone)),
+    "head with the norm": (tiny, fsdp(with_norm)),
+    "as accelerate ties it": (
+        lambda: tiny(gemma2),
+        fsdp(with_norm_and_embeddings, reshard_after_forward=False),
+    ),
+    "lora on a head alone": (lora, fsdp(alone)),
+    "bf16": (tiny, fsdp(with_norm, narrow=True)),
+    "bf16, stock": (tiny, fsdp(with_norm, narrow=True)),
+    "trl": (tiny, fsdp(with_norm)),
+    "tensor parallel": (tiny, tensor_parallel),
+}
+
+
+def whole_batch(step):
+    return torch.utils.data.default_collate(examples(STEPS * ROWS)[step::STEPS])
+
+
+def _whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
+
+
+def train(model, device="cpu", rank=0, ranks=1, **options):
+    """The losses and gradients, stacked by step, and the last output."""
+    steps = []
+    for step in range(STEPS):
+        batch = whole_batch(step)
+        items = int((batch["labels"][:, 1:] != -100).sum())
+        own = {name: each[rank::ranks].to(device) for name, each in batch.items()}
+        model.zero_grad()
+        output = model(**own, num_items_in_batch=items, use_cache=False, **options)
+        (output.loss * ranks).backward()
+        loss = output.loss.detach().clone()
+        if ranks > 1:
+            dist.all_reduce(loss)
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        gradients = {name.removeprefix("module."): _whole(each.grad) for name, each in trained.items()}
+        steps.append({"loss": loss.cpu(), **gradients})
+        torch.optim.SGD(trained.values(), lr=0.05, foreach=False).step()
+    return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}, output
+
+
+def _read(logits):
+    try:
+        return _whole(logits + 0)
+    except RuntimeError as error:
+        return str(error)
+
+
+def observe(name, mesh):
+    build, wrap = CASES[name]
+    device, options = mesh.device_type, {}
+    model = build().to(device)
+    if "stock" not in name:
+        stretto.patch(model)
+    if name == "trl":
+        from trl.trainer.utils import add_fused_lm_head
+
+        add_fused_lm_head(model)
+        options["fused_lm_head"] = True
+    model = wrap(model, mesh).train()
+    share = (0, 1) if name == "tensor parallel" else (dist.get_rank(), dist.get_world_size())
+    # On one rank alone, so that a collective inside would hang.
+    reports = [str(stretto.explain(model))] if dist.get_rank() == 0 else []
+    with mock.patch.object(_runtime, "fill", wraps=_runtime.fill) as fill, watching_logits() as compute:
+        results, output = train(model, device, *share, **options)
+    seen = {
+        "results": results,
+        "operations": [call.args[0] for call in fill.call_args_list if not call.args[1][0].is_meta],
+        "reads": compute.call_count,
+        "reports": [*reports, str(stretto.explain(model))],
+    }
+    if name != "trl":
+        seen["late logits"] = _read(output.logits)
+        with torch.no_grad():
+            batch = {key: each.to(device) for key, each in whole_batch(0).items()}
+            seen["prompt logits"] = _read(model(**batch).logits)
+    return seen
+
+
+def main(device, folder, *names):
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=datetime.timedelta(minutes=5))
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    torch.save({name: observe(name, mesh) for name in names}, Path(folder, f"{dist.get_rank()}.pt"))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,97 @@
+"""DDP and FSDP2 under torchrun give the gradients of one process on the whole batch."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+import ranks
+import torch
+from accuracy import assert_as_accurate
+from ranks import CASES, STEPS, train, whole_batch
+
+CLOSE = {"rtol": 1e-4, "atol": 2e-5, "check_dtype": False}
+NEEDS = {"trl": "trl", "lora on a head alone": "peft"}
+MISSING = {name: package for name, package in NEEDS.items() if importlib.util.find_spec(package) is None}
+FUSED = [name for name in CASES if name not in ("bf16, stock", "tensor parallel")]
+RESHARDS_THE_HEAD = ("head alone", "head with the norm")
+IN_FP32 = [name for name in CASES if "bf16" not in name]
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def launch(request, tmp_path_factory):
+    """What each rank saw. Imports are slow, so one launch runs every case."""
+    folder, count = tmp_path_factory.mktemp("ranks"), 2 if request.param == "cpu" else 1
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *loopback]
+    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    subprocess.run(
+        [*torchrun, ranks.__file__, request.param, folder, *(name for name in CASES if name not in MISSING)],
+        env={**os.environ, **environment, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
+        check=True,
+    )
+    return [torch.load(folder / f"{rank}.pt") for rank in range(count)]
+
+
+def seen_in(launch, name):
+    if name in MISSING:
+        pytest.skip(f"needs {MISSING[name]}")
+    return [rank[name] for rank in launch]
+
+
+def one_process(name):
+    """The stock model in fp64 after training, and its losses and gradients."""
+    model = CASES[name][0]().double()
+    return model, train(model)[0]
+
+
+def check_gradients_and_logits(seen, name):
+    model, exact = one_process(name)
+    torch.testing.assert_close(seen["results"], exact, **CLOSE)
+    if name in RESHARDS_THE_HEAD:
+        assert 'logits="eager"' in seen["prompt logits"]
+    elif name != "trl":
+        torch.testing.assert_close(seen["prompt logits"], model(**whole_batch(0)).logits, **CLOSE)
+
+
+def check_fused(seen, name):
+    loss = "token_logprobs" if name == "trl" else "cross_entropy"
+    for operation, count in ((loss, 1), ("rms_norm", 1), ("before_attention", 2), ("after_attention", 2)):
+        assert seen["operations"].count(f"{operation}_backward") == count * STEPS
+    assert seen["reads"] == 0
+    # With an adapter the logits come from a copy of the weights, which no step changes.
+    assert name in ("trl", "lora on a head alone") or 'logits="eager"' in seen["late logits"]
+    for report in seen["reports"]:
+        assert "4 of 4 parts are fused" in report and "stock" not in report
+
+
+def check_bf16(seen, stock):
+    for name, exact in one_process("bf16")[1].items():
+        found, eager = seen["results"][name], stock["results"][name]
+        assert_as_accurate(found, eager, exact, torch.bfloat16, name, by_draw=True)
+    loss = seen["results"]["loss"]
+    assert loss.dtype == torch.float32 and not torch.equal(loss, loss.bfloat16().float())
+    assert "general path" not in seen["reports"][-1]
+
+
+def check_tensor_parallel(seen):
+    assert "cross_entropy" not in seen["operations"]
+    assert seen["operations"].count("after_attention_backward") == STEPS
+    for report in seen["reports"]:
+        assert "2 of 4 parts are fused" in report and report.count("tensor parallelism") == 2
+
+
+# One test, because pytest-xdist would repeat the launch in every worker that got one of several.
+def test_every_case(launch, subtests):
+    for name in dict.fromkeys([*FUSED, *IN_FP32]):
+        with subtests.test(name):
+            for seen, stock in zip(seen_in(launch, name), seen_in(launch, "bf16, stock"), strict=True):
+                if name in IN_FP32:
+                    check_gradients_and_logits(seen, name)
+                if name in FUSED:
+                    check_fused(seen, name)
+                if name == "bf16":
+                    check_bf16(seen, stock)
+                if name == "tensor parallel":
+                    check_tensor_parallel(seen)

@@ -1,0 +1,290 @@
+"""transformers' and TRL's trainers log the same figures and reach the same weights with a patched model."""
+
+import copy
+import gc
+import os
+import types
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+from models import gemma2, llama, with_lora
+from tokenizers import Tokenizer, models, pre_tokenizers
+from training import VOCABULARY, examples, tiny, trainer_options, watching_logits
+
+import stretto
+
+accelerate = pytest.importorskip("accelerate")
+CLOSE = {"rtol": 1e-4, "atol": 2e-5}
+TIMINGS = ("runtime", "second", "flos", "time")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    """Trainers report their use to the Hub, and leave settings in the environment and in a singleton."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    with mock.patch.dict(os.environ):
+        yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def trl():
+    return pytest.importorskip("trl")
+
+
+def figures(trainer):
+    return [
+        {name: float(value) for name, value in entry.items() if not any(part in name for part in TIMINGS)}
+        for entry in trainer.state.log_history
+    ]
+
+
+def assert_same_run(found, wanted):
+    assert sum("loss" in entry for entry in figures(wanted)) == 4
+    torch.testing.assert_close(figures(found), figures(wanted), **CLOSE)
+    torch.testing.assert_close(found.model.state_dict(), wanted.model.state_dict(), **CLOSE)
+
+
+def assert_same_losses_in_bf16(found, wanted):
+    losses = [[entry["loss"] for entry in figures(each) if "loss" in entry] for each in (found, wanted)]
+    assert len(losses[1]) == 4
+    assert losses[0] == pytest.approx(losses[1], rel=2**-8)
+
+
+def all_fused(model):
+    return all(part.fused and "stock" not in part.detail for part in stretto.explain(model).parts)
+
+
+def trainer_for(model, folder, data=None, compute_metrics=None, **changes):
+    arguments = transformers.TrainingArguments(**trainer_options(folder, **changes))
+    return transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=data or examples(16),
+        eval_dataset=examples(5),
+        compute_metrics=compute_metrics,
+    )
+
+
+def trained(trainer, **options):
+    trainer.train(**options)
+    return trainer
+
+
+def test_trainer_accumulates_evaluates_and_resumes(tmp_path, operations):
+    def metrics(prediction):
+        return {"square": (prediction.predictions**2).mean()}
+
+    def run(model, name, **options):
+        steps = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+        return trained(trainer_for(model, tmp_path / name, compute_metrics=metrics, **steps), **options)
+
+    stock, patched = run(tiny(), "stock"), run(stretto.patch(tiny()), "patched")
+    assert_same_run(patched, stock)
+    assert sum("eval_square" in entry for entry in figures(patched)) == 2
+    assert operations.count("cross_entropy_backward") == 8 and all_fused(patched.model)
+
+    resumed = run(stretto.patch(tiny()), "resumed", resume_from_checkpoint=tmp_path / "patched/checkpoint-2")
+    assert operations.count("cross_entropy_backward") == 12
+    torch.testing.assert_close(figures(resumed)[:-1], figures(stock)[:-1], **CLOSE)
+    torch.testing.assert_close(resumed.model.state_dict(), stock.model.state_dict(), **CLOSE)
+
+
+def test_label_smoothing_reads_real_logits(tmp_path):
+    pair = stretto.patch(tiny()), tiny()
+    assert_same_run(*(trained(trainer_for(each, tmp_path, label_smoothing_factor=0.1)) for each in pair))
+
+
+def test_logits_are_never_computed_under_bf16(device, tmp_path, operations):
+    options = {"bf16": True, "use_cpu": device == "cpu"}
+    with watching_logits() as compute:
+        patched = trained(trainer_for(stretto.patch(tiny()), tmp_path, **options))
+        patched.evaluate()
+        assert compute.call_count == 0
+        assert patched.predict(examples(3)).predictions.shape == (3, 24, VOCABULARY)
+        assert compute.call_count == 1
+    assert operations.count("cross_entropy_backward") == 8 and all_fused(patched.model)
+    assert_same_losses_in_bf16(patched, trained(trainer_for(tiny(), tmp_path, **options)))
+
+
+@pytest.mark.gpu
+def test_peak_memory_under_bf16_has_no_room_for_logits(tmp_path):
+    rows, length, vocabulary = 16, 2048, 32768
+    data = examples(2 * rows, length, vocabulary)
+    options = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 1, "max_steps": 2}
+
+    def peak(logits):
+        model = stretto.patch(tiny(llama, "cuda", vocab_size=vocabulary), logits=logits)
+        trainer = trainer_for(model, tmp_path, data, bf16=True, use_cpu=False, **options)
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        trainer.train()
+        return torch.cuda.max_memory_allocated() - before
+
+    bf16_logits = rows * length * vocabulary * 2
+    assert peak("lazy") < bf16_logits / 2
+    assert peak("eager") > 3 * bf16_logits
+
+
+def tokenizer():
+    words = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, VOCABULARY))]
+    plain = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<pad>"))
+    plain.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=plain, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+def texts(*columns):
+    """Of unequal lengths, so batches are padded."""
+    import datasets
+
+    def text(row, column):
+        words = examples(16)[row]["input_ids"][8 * column :][: 2 + (row + column) % 7]
+        return "".join(f" w{word}" for word in words.tolist()) + " "
+
+    return datasets.Dataset.from_dict(
+        {name: [text(row, column) for row in range(16)] for column, name in enumerate(columns)}
+    )
+
+
+def sft_trainer(trl, model, folder, peft_config=None, **changes):
+    data = texts("prompt", "completion")
+    arguments = trl.SFTConfig(**trainer_options(folder, **{"bf16": False, **changes}))
+    torch.manual_seed(2)
+    return trl.SFTTrainer(
+        model,
+        arguments,
+        train_dataset=data,
+        eval_dataset=data,
+        processing_class=tokenizer(),
+        peft_config=peft_config,
+    )
+
+
+@pytest.mark.parametrize("case", ["plain", "softcap and dft", "lora"])
+def test_sft_trainer(trl, tmp_path, operations, case):
+    def run(prepare):
+        options = {"eval_strategy": "steps", "eval_steps": 4}
+        if case == "softcap and dft":
+            options["loss_type"] = "dft"
+        if case == "lora":
+            options["peft_config"] = pytest.importorskip("peft").LoraConfig(
+                target_modules="all-linear", modules_to_save=["lm_head"], task_type="CAUSAL_LM"
+            )
+        model = prepare(tiny(gemma2 if "softcap" in case else llama))
+        return trained(sft_trainer(trl, model, tmp_path, **options))
+
+    patched = run(stretto.patch)
+    assert operations.count("token_logprobs_backward") == 8 and all_fused(patched.model)
+    assert operations.count("token_logprobs") == 8 + 2
+    assert {"entropy", "mean_token_accuracy"} <= set(figures(patched)[0])
+    assert_same_run(patched, run(lambda model: model))
+
+
+def test_sft_trainer_runs_our_head_under_its_autocast(trl, tmp_path, monkeypatch):
+    from stretto.hf import _trl
+
+    spy = mock.Mock(wraps=_trl.token_logprobs)
+    monkeypatch.setattr(_trl, "token_logprobs", spy)
+    pair = stretto.patch(tiny()), tiny()
+    assert_same_losses_in_bf16(*(trained(sft_trainer(trl, each, tmp_path, bf16=True)) for each in pair))
+    assert [call.args[0].dtype for call in spy.call_args_list] == [torch.bfloat16] * 8
+    assert all_fused(pair[0])
+
+
+def test_dpo_trainer(trl, tmp_path, operations):
+    def run(model):
+        arguments = trl.DPOConfig(**trainer_options(tmp_path, bf16=False))
+        data = texts("prompt", "chosen", "rejected")
+        return trained(
+            trl.DPOTrainer(model, args=arguments, train_dataset=data, processing_class=tokenizer())
+        )
+
+    pytest.importorskip("peft")
+    patched = run(stretto.patch(with_lora(tiny(), task_type="CAUSAL_LM")))
+    assert operations.count("token_logprobs_backward") == 8 and all_fused(patched.model)
+    assert "logits/chosen" in figures(patched)[0]
+    assert_same_run(patched, run(with_lora(tiny(), task_type="CAUSAL_LM")))
+
+
+def with_trls_head(trl, model, **settings):
+    from trl.trainer.utils import add_fused_lm_head
+
+    add_fused_lm_head(model, **settings)
+    return model.train()
+
+
+def batch():
+    return torch.utils.data.default_collate(examples(3))
+
+
+def assert_same_scores(pair, **options):
+    found, wanted = (dict(model(**batch(), fused_lm_head=True, **options)) for model in pair)
+    torch.testing.assert_close(found, wanted, **CLOSE)
+
+
+def head_of(model):
+    return stretto.explain(model).parts[-1]
+
+
+def test_every_field_of_trls_head(trl, operations):
+    settings = {"temperature": 0.7, "outputs": ("log_probs", "entropy", "is_top1", "mean_logits")}
+    pair = [with_trls_head(trl, model, **settings) for model in (stretto.patch(tiny()), tiny())]
+    likeliest = pair[1](batch()["input_ids"]).logits.argmax(-1)
+    assert_same_scores(pair)
+    assert_same_scores(pair, shift_labels=likeliest.masked_fill(likeliest < 30, -100), num_items_in_batch=7)
+    assert_same_scores(pair, shift_labels=torch.full_like(likeliest, -100))
+    assert operations.count("token_logprobs") == 3
+    torch.testing.assert_close(*(model(**batch()).loss for model in pair))
+    assert operations.count("cross_entropy") == 1
+
+
+@pytest.mark.parametrize(
+    ("reason", "settings", "options"),
+    [
+        ("asks for log_sum_sq_probs", {"outputs": ("log_probs", "log_sum_sq_probs")}, {}),
+        ("cast the head to fp32", {"cast_lm_head_to_fp32": True}, {}),
+        ("passed score_ids", {}, {"score_ids": torch.full((3, 24, 2), 5)}),
+    ],
+)
+def test_what_only_trls_head_computes_stays_with_it(trl, operations, reason, settings, options):
+    pair = [with_trls_head(trl, model, **settings) for model in (stretto.patch(tiny()), tiny())]
+    assert_same_scores(pair, **options)
+    assert "token_logprobs" not in operations and reason in head_of(pair[0]).detail
+
+
+def test_trls_head_twice_in_a_copy_and_after_unpatch(trl, operations):
+    pair = [
+        with_trls_head(trl, with_trls_head(trl, model), temperature=2.0)
+        for model in (stretto.patch(tiny()), tiny())
+    ]
+    assert_same_scores(pair)
+    assert operations.count("token_logprobs") == 1
+    copies = [copy.deepcopy(model).train() for model in pair]
+    for model in copies:
+        model.lm_head.weight.data *= 2
+    assert_same_scores(copies)
+    stretto.unpatch(pair[0])
+    assert_same_scores(pair)
+    assert operations.count("token_logprobs") == 1
+    assert not head_of(copies[0]).fused and not head_of(pair[0]).fused
+
+
+def test_explain_knows_when_trls_head_is_taken_over(trl, tmp_path):
+    model = sft_trainer(trl, stretto.patch(tiny()), tmp_path).model
+    assert not head_of(model).fused and "until the next model.train()" in head_of(model).detail
+    assert head_of(model.eval()).fused
+
+
+def test_a_forward_that_was_reset_is_reported_and_can_be_patched_again(operations):
+    model = stretto.patch(tiny())
+    model.forward = types.MethodType(type(model).forward, model)
+    assert not head_of(model).fused and "replaced since" in head_of(model).detail
+    stretto.patch(model)(**batch())
+    assert head_of(model).fused and "cross_entropy" in operations
