@@ -1,5 +1,6 @@
-"""One rank of test_distributed.py, for torchrun. It trains each case for a few steps and saves what it saw."""
+"""One rank of test_distributed.py, for torchrun. It trains each case and saves what it saw."""
 
+import contextlib
 import datetime
 import os
 import sys
@@ -14,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from training import examples, tiny, watching_logits
+from training import examples, tiny, trainer_options, watching_logits
 
 import stretto
 from stretto import _runtime
@@ -118,6 +119,30 @@ def _read(logits):
         return str(error)
 
 
+@contextlib.contextmanager
+def watching():
+    """Once it ends, the dictionary has the operations that ran and how often logits were computed."""
+    seen = {}
+    with mock.patch.object(_runtime, "fill", wraps=_runtime.fill) as fill, watching_logits() as compute:
+        yield seen
+    seen["operations"] = [call.args[0] for call in fill.call_args_list if not call.args[1][0].is_meta]
+    seen["reads"] = compute.call_count
+
+
+def observe_trainer(device, folder):
+    """Its defaults are accelerate's `.float()` inside a DDP that clones every output."""
+    from transformers import Trainer, TrainingArguments
+
+    losses = []
+    with watching() as seen:
+        for model in (stretto.patch(tiny()), tiny()):
+            arguments = TrainingArguments(**trainer_options(folder, bf16=True, use_cpu=device == "cpu"))
+            trainer = Trainer(model, arguments, train_dataset=examples(32))
+            trainer.train()
+            losses.append([entry["loss"] for entry in trainer.state.log_history[:-1]])
+    return {**seen, "losses": losses, "wrapper": type(trainer.model_wrapped).__name__}
+
+
 def observe(name, mesh):
     build, wrap = CASES[name]
     device, options = mesh.device_type, {}
@@ -133,14 +158,9 @@ def observe(name, mesh):
     share = (0, 1) if name == "tensor parallel" else (dist.get_rank(), dist.get_world_size())
     # On one rank alone, so that a collective inside would hang.
     reports = [str(stretto.explain(model))] if dist.get_rank() == 0 else []
-    with mock.patch.object(_runtime, "fill", wraps=_runtime.fill) as fill, watching_logits() as compute:
-        results, output = train(model, device, *share, **options)
-    seen = {
-        "results": results,
-        "operations": [call.args[0] for call in fill.call_args_list if not call.args[1][0].is_meta],
-        "reads": compute.call_count,
-        "reports": [*reports, str(stretto.explain(model))],
-    }
+    with watching() as seen:
+        seen["results"], output = train(model, device, *share, **options)
+    seen["reports"] = [*reports, str(stretto.explain(model))]
     if name != "trl":
         seen["late logits"] = _read(output.logits)
         with torch.no_grad():
@@ -154,7 +174,8 @@ def main(device, folder, *names):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=datetime.timedelta(minutes=5))
     mesh = init_device_mesh(device, (dist.get_world_size(),))
-    torch.save({name: observe(name, mesh) for name in names}, Path(folder, f"{dist.get_rank()}.pt"))
+    seen = {name: observe(name, mesh) if name in CASES else observe_trainer(device, folder) for name in names}
+    torch.save(seen, Path(folder, f"{dist.get_rank()}.pt"))
     dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """DDP and FSDP2 under torchrun give the gradients of one process on the whole batch."""
 
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -12,8 +13,9 @@ from accuracy import assert_as_accurate
 from ranks import CASES, STEPS, train, whole_batch
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5, "check_dtype": False}
-NEEDS = {"trl": "trl", "lora on a head alone": "peft"}
+NEEDS = {"trl": "trl", "lora on a head alone": "peft", "trainer": "accelerate"}
 MISSING = {name: package for name, package in NEEDS.items() if importlib.util.find_spec(package) is None}
+RUN = [name for name in (*CASES, "trainer") if name not in MISSING]
 FUSED = [name for name in CASES if name not in ("bf16, stock", "tensor parallel")]
 RESHARDS_THE_HEAD = ("head alone", "head with the norm")
 IN_FP32 = [name for name in CASES if "bf16" not in name]
@@ -27,17 +29,11 @@ def launch(request, tmp_path_factory):
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *loopback]
     environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     subprocess.run(
-        [*torchrun, ranks.__file__, request.param, folder, *(name for name in CASES if name not in MISSING)],
+        [*torchrun, ranks.__file__, request.param, folder, *RUN],
         env={**os.environ, **environment, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         check=True,
     )
     return [torch.load(folder / f"{rank}.pt") for rank in range(count)]
-
-
-def seen_in(launch, name):
-    if name in MISSING:
-        pytest.skip(f"needs {MISSING[name]}")
-    return [rank[name] for rank in launch]
 
 
 def one_process(name):
@@ -82,16 +78,35 @@ def check_tensor_parallel(seen):
         assert "2 of 4 parts are fused" in report and report.count("tensor parallelism") == 2
 
 
+def check_trainer(seen):
+    assert seen["wrapper"] == "DistributedDataParallel"
+    assert seen["reads"] == 0 and seen["operations"].count("cross_entropy_backward") == 8
+    patched, stock = seen["losses"]
+    assert len(stock) == 4 and patched == pytest.approx(stock, rel=2**-8)
+
+
+def check(rank, name):
+    seen = rank[name]
+    if name in IN_FP32:
+        check_gradients_and_logits(seen, name)
+    if name in FUSED:
+        check_fused(seen, name)
+    if name == "bf16":
+        check_bf16(seen, rank["bf16, stock"])
+    if name == "tensor parallel":
+        check_tensor_parallel(seen)
+    if name == "trainer":
+        check_trainer(seen)
+
+
 # One test, because pytest-xdist would repeat the launch in every worker that got one of several.
-def test_every_case(launch, subtests):
-    for name in dict.fromkeys([*FUSED, *IN_FP32]):
-        with subtests.test(name):
-            for seen, stock in zip(seen_in(launch, name), seen_in(launch, "bf16, stock"), strict=True):
-                if name in IN_FP32:
-                    check_gradients_and_logits(seen, name)
-                if name in FUSED:
-                    check_fused(seen, name)
-                if name == "bf16":
-                    check_bf16(seen, stock)
-                if name == "tensor parallel":
-                    check_tensor_parallel(seen)
+def test_every_case(launch):
+    for (number, rank), name in itertools.product(enumerate(launch), RUN):
+        print(f"checking {name!r} on rank {number}")
+        check(rank, name)
+
+
+@pytest.mark.parametrize("name", NEEDS)
+def test_a_case_is_left_out_only_for_want_of_its_package(name):
+    pytest.importorskip(NEEDS[name])
+    assert name in RUN

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import pickle
 import types
 from unittest import mock
 
@@ -274,6 +275,12 @@ def test_trls_head_twice_in_a_copy_and_after_unpatch(trl, operations):
     assert_same_scores(pair)
     assert operations.count("token_logprobs") == 1
     assert not head_of(copies[0]).fused and not head_of(pair[0]).fused
+
+
+def test_a_pickled_model_that_is_patched_again_takes_trls_head_over(trl, operations):
+    loaded = pickle.loads(pickle.dumps(stretto.patch(tiny())))
+    assert_same_scores([with_trls_head(trl, model) for model in (stretto.patch(loaded), tiny())])
+    assert "token_logprobs" in operations
 
 
 def test_explain_knows_when_trls_head_is_taken_over(trl, tmp_path):

@@ -99,8 +99,8 @@ def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool) ->
         if obstacle is None:
             module.forward = types.MethodType(target.forward, module)
             setattr(module, _REPLICATE, types.MethodType(_replicate_for_data_parallel, module))
-            if target in _LOSSES.values():
-                module.__dict__.setdefault("train", types.MethodType(train, module))
+            if target in _LOSSES.values() and getattr(module.train, "__func__", None) is type(module).train:
+                module.train = types.MethodType(train, module)  # type: ignore[method-assign]
 
 
 def unpatch_model(model: nn.Module) -> None:

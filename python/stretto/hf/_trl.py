@@ -92,7 +92,8 @@ def adapt_to_trl(model: Any, target: Target) -> None:
     function, is_adapted = _outermost_head(model, target)
     if function is None or is_adapted or _head_obstacle(function) or not inspect.ismethod(model.forward):
         return
-    settings, inner = captured_by(function), model.forward
+    settings = captured_by(function)
+    inner: Any = model.forward
     head = _Head(
         float(settings["temperature"]),
         settings["final_logit_softcapping"],
