@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from models import FAMILIES, assert_same_training, gemma3, llama, loss_and_gradients, tokens
+from models import FAMILIES, assert_same_training, gemma3, llama, loss_and_gradients, small_model, tokens
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 import stretto
@@ -158,3 +158,26 @@ def test_a_final_norm_gives_the_stock_dtype(pair):
 def test_gemma3_with_bidirectional_attention():
     stock = gemma3(use_bidirectional_attention=True)
     assert_same_training(stretto.patch(copy.deepcopy(stock)), stock, tokens())
+
+
+@pytest.mark.parametrize("trained", ["", "up_proj", "k_proj o_proj", "norm"])
+def test_a_frozen_weight_costs_no_gemm(trained):
+    layer = stretto.patch(llama("meta", torch.bfloat16)).model.layers[0]
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(any(part in name for part in trained.split()))
+    x = torch.empty(1, 77, 256, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    table = x.new_empty(1, 77, 64)
+    found = stretto.kernels(layer, x, position_embeddings=(table, table))
+    over_tokens = [
+        kernel.configuration for kernel in found.backward if kernel.configuration.endswith(" x 77")
+    ]
+    weights = [each for each in layer.parameters() if each.requires_grad and each.dim() == 2]
+    assert sorted(over_tokens) == sorted(f"{len(each)} x {each.shape[1]} x 77" for each in weights)
+
+
+def test_an_unknown_family_runs_stock_and_says_so(operations):
+    stock = small_model("Granite")
+    with pytest.warns(UserWarning, match="GraniteForCausalLM, which runs stock"):
+        patched = stretto.patch(copy.deepcopy(stock))
+    assert_same_training(patched, stock, tokens())
+    assert not operations and "nothing is fused, because it has no Llama" in str(stretto.explain(patched))

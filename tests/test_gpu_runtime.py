@@ -6,8 +6,10 @@ import pytest
 import torch
 from accuracy import randn, weight
 from epilogue_cases import CASES
+from models import gemma3, llama, olmo2, qwen3, with_lora
 from test_layer import after_arguments, before_arguments, fused_after, fused_before
 from test_loss import problem
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import stretto
@@ -45,6 +47,38 @@ def test_a_warm_step_does_not_wait_and_replays_in_a_graph():
         for leaf in leaves:
             leaf.mul_(0.5)
         leaves[-2][::5] *= 200  # These tokens overflow the first shift, so the replay has to redo them.
+    graph.replay()
+    assert all(map(torch.equal, captured, step()))
+
+
+@pytest.mark.parametrize(
+    ("family", "has_lora"), [(llama, False), (llama, True), (qwen3, False), (gemma3, False), (olmo2, False)]
+)
+def test_a_patched_layer_replays_in_a_graph(operations, family, has_lora):
+    model = stretto.patch(family("cuda", BF16))
+    if has_lora:
+        pytest.importorskip("peft")
+        with_lora(model)
+    layer, x = model.model.layers[0], randn(2, 75, 256, dtype=BF16, device="cuda")
+    angles = torch.rand(1, 75, 32, device="cuda").repeat(1, 1, 2) * 100
+    tables = (angles.cos().to(BF16), angles.sin().to(BF16))
+    leaves = [x, *(each for each in layer.parameters() if each.requires_grad)]
+
+    def step():
+        with sdpa_kernel(SDPBackend.MATH):  # The others need not repeat bit for bit.
+            y = layer(x, position_embeddings=tables)
+        return [y.detach(), *torch.autograd.grad(y, leaves, y)]
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph, stream=side):
+        captured = step()
+    assert operations.count("after_attention_backward") == 2
+    with torch.no_grad():
+        for leaf in leaves:
+            leaf.mul_(0.5)
     graph.replay()
     assert all(map(torch.equal, captured, step()))
 

@@ -151,6 +151,13 @@ def test_biases_that_dwarf_gate_and_up(device, dtype):
     compare(fused_after, eager_after, arguments, dtype)
 
 
+def test_biases_that_dwarf_q_k_and_v(device):
+    """As Qwen2's do."""
+    arguments = before_arguments(device, BF16, bias=True)
+    arguments[3] = [(bias.detach() * 100).requires_grad_() for bias in arguments[3]]
+    compare(fused_before, eager_before, arguments, BF16)
+
+
 def test_a_gate_of_zero_learns_and_lets_next_to_nothing_through(device):
     attention, residual, gain, weights, biases = after_arguments(device, BF16)
     weights[1] = torch.zeros_like(weights[1], requires_grad=True)

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from models import llama, qwen3, tokens
+from models import gemma3, llama, olmo2, qwen2, qwen3, tokens, with_lora
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stretto
@@ -101,6 +101,23 @@ STEPS = {
 def test_exactly_the_steps_kernels_are_rehearsed(rehearsals, family, step):
     launched = meta_step(family, **STEPS[step])
     assert launched and set().union(*rehearsals) == launched
+
+
+def lora(**options):
+    pytest.importorskip("peft")
+    return lambda model: with_lora(model, **options)
+
+
+@pytest.mark.parametrize("family", [qwen2, gemma3, olmo2])
+def test_other_families_are_rehearsed(rehearsals, family):
+    launched = meta_step(family)
+    assert launched and set().union(*rehearsals) == launched
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_adapters_are_rehearsed(rehearsals, dropout):
+    launched = meta_step(llama, prepare=lora(lora_dropout=dropout))
+    assert "stretto_map_adapter_weight" in dict(launched) and set().union(*rehearsals) == launched
 
 
 def test_reentrant_checkpointing_rehearses_again_with_gradients(rehearsals):

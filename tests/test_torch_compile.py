@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from accuracy import randn, weight
 from epilogue_cases import CASES, arguments_for
-from models import llama, loss_and_gradients, qwen3, tokens
+from models import gemma2, gemma3, llama, loss_and_gradients, olmo2, qwen2, qwen3, tokens, with_lora
 from torch.utils._pytree import tree_leaves
 
 import stretto
@@ -128,13 +128,26 @@ def test_a_changed_global_or_closure_is_seen(monkeypatch):
         torch.testing.assert_close(compiled(x, w, shift), activation(x @ w.T * scale + shift))
 
 
-@pytest.mark.parametrize("family", [llama, qwen3])
-def test_patched_layers(device, family):
+def lora(*place):
+    pytest.importorskip("peft")
+    return with_lora(llama(*place)).get_base_model()
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        *[(family, "inductor") for family in (llama, qwen3)],
+        *[(family, "aot_eager") for family in (qwen2, gemma2, gemma3, olmo2, lora)],
+    ],
+)
+def test_patched_layers(device, operations, family, backend):
     model = stretto.patch(family(device, BF16))
     batches = [tokens(device, (2, length)) for length in (128, 200)]
     wanted = [loss_and_gradients(model, ids, use_cache=False) for ids in batches]
     for layer in model.model.layers:
-        layer.compile(fullgraph=True)
+        layer.compile(fullgraph=True, backend=backend)
+    operations.clear()
     for ids, eager in zip(batches, wanted, strict=True):
         for name, found in loss_and_gradients(model, ids, use_cache=False).items():
             assert (found - eager[name]).norm() <= 0.01 * eager[name].norm(), name
+    assert operations.count("after_attention_backward") == 2 * len(batches)

@@ -74,7 +74,7 @@ def first_half(
     *,
     norms_each_head: bool = True,
 ) -> AttentionInputs:
-    """Without a gain x gets no norm. Unless `norms_each_head`, q and k each get one norm of all their heads."""
+    """Without a gain x gets no norm. Unless `norms_each_head`, a norm of q or k spans all its heads."""
     check_input("x", x)
     check_floating("w_q", projections[0].weight, x)
     lead, width, dtype = tuple(x.shape[:-1]), x.shape[-1], autocast_dtype(x) or projections[0].weight.dtype

@@ -101,7 +101,7 @@ class Group(NamedTuple):
     def gradient_specs(
         self, tensors: Sequence[Any], wanted: Sequence[bool], dtypes: dict[int, torch.dtype]
     ) -> list[Spec | None]:
-        """One GEMM finds the weights' gradients, as the rows of one matrix. Then come bias, A and B of each."""
+        """One GEMM finds the weights' gradients, as rows of one matrix. Each one's bias, A and B follow."""
         trained = [i for i in self.weights if wanted[i]]
         shape = (sum([tensors[i].shape[0] for i in trained]), tensors[self.first].shape[1])
         packed = (shape, dtypes[trained[0]]) if trained else None
@@ -127,7 +127,7 @@ class Group(NamedTuple):
 def cast_weights(
     tensors: Sequence[Any], groups: Sequence[Group], dtype: torch.dtype
 ) -> tuple[list[Any], dict[int, torch.dtype]]:
-    """Also returns the weights' own dtypes. Cast out of autograd's sight, their gradients are never narrow."""
+    """Also returns the weights' own dtypes. Autograd misses the cast, so their gradients stay wide."""
     cast, dtypes = list(tensors), {}
     for group in groups:
         for i in group.weights:
