@@ -21,7 +21,7 @@ def assert_as_accurate(ours, eager, exact, dtype, name="result", *, by_draw=Fals
     order in which a library sums is most of the error.
 
     With `by_draw` the first axis counts independent runs, and their worst elements are averaged. That is
-    for whole models under autocast, whose two errors are unrelated and so close that their maxima are luck.
+    for whole models whose two errors are unrelated and so close that their maxima are luck.
     """
 
     def worst(values):

@@ -33,11 +33,13 @@ def assert_as_accurate_as_stock(stock, precision, operations, **options):
         steps = [loss_and_gradients(model, ids, *around) for ids in batches]
         return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
 
+    # Here the stock model rounds at nearly the same places as we do.
+    by_draw = precision == "autocast" or stock.config.model_type == "olmo2"
     exact = on_all_batches(copy.deepcopy(stock).double())
     found = on_all_batches(stretto.patch(copy.deepcopy(stock), **options), around)
     for name, eager in on_all_batches(stock, around).items():
         assert found[name].dtype == eager.dtype
-        assert_as_accurate(found[name], eager, exact[name], dtype, name, by_draw=precision == "autocast")
+        assert_as_accurate(found[name], eager, exact[name], dtype, name, by_draw=by_draw)
     assert operations.count("before_attention_backward") == 2 * DRAWS
     assert operations.count("after_attention_backward") == 2 * DRAWS
     assert {"cross_entropy_backward", "rms_norm_backward"} <= set(operations)
