@@ -289,6 +289,13 @@ def test_explain_knows_when_trls_head_is_taken_over(trl, tmp_path):
     assert head_of(model.eval()).fused
 
 
+def test_eager_logits_can_be_chosen_after_a_trainer_wrapped_the_forward(tmp_path, operations):
+    model = trained(trainer_for(stretto.patch(tiny()), tmp_path, bf16=True, max_steps=1)).model
+    operations.clear()
+    assert type(stretto.patch(model, logits="eager")(**batch()).logits) is torch.Tensor
+    assert "cross_entropy" not in operations and not head_of(model).fused
+
+
 def test_a_forward_that_was_reset_is_reported_and_can_be_patched_again(operations):
     model = stretto.patch(tiny())
     model.forward = types.MethodType(type(model).forward, model)

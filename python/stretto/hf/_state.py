@@ -23,7 +23,8 @@ class Patch:
         """Notes why this call cannot be fused, if it cannot, so that `explain` can tell."""
         if not torch.compiler.is_compiling():
             self.last_fallback = reason
-        return reason is not None
+        # With a lasting obstacle, our forward is still called if someone wrapped it before that arose.
+        return reason is not None or self.obstacle is not None
 
     def __deepcopy__(self, memo: Any) -> "Patch":
         return Patch(self.obstacle, self.recomputes_mlp)
