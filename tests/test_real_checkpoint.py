@@ -1,0 +1,109 @@
+"""A pretrained model on real text. Its activations have outliers that random weights lack."""
+
+import copy
+import json
+import os
+
+import pytest
+import real_checkpoint
+import torch
+import torch.nn.functional as F
+from accuracy import assert_as_accurate
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+import stretto
+
+BF16 = torch.bfloat16
+STEPS = 3
+TOLERANCES = {"loss": 1e-5, "logits": 1e-4}
+# The first step agrees to 2e-5. Training then draws the models apart, by about three times a step.
+GRADIENT_TOLERANCE = 1e-3
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    try:
+        return real_checkpoint.load()
+    except OSError as error:
+        pytest.skip(f"{real_checkpoint.NAME} cannot be fetched: {str(error).splitlines()[0]}")
+
+
+@pytest.fixture(scope="module")
+def recorded_layers(request):
+    if path := os.environ.get(real_checkpoint.RECORDING_VARIABLE):
+        return torch.load(path, weights_only=True)
+    return real_checkpoint.record_layers(*request.getfixturevalue("checkpoint"))
+
+
+def run_layer(layer, recording):
+    like = next(layer.parameters())
+    x = recording["x"].to(like, copy=True).requires_grad_()
+    y = layer(x, position_embeddings=tuple(each.to(like) for each in recording["tables"]))
+    y.backward(recording["upstream"].to(like))
+    # The outliers sit in each sequence's first token, and would hide any error in the others.
+    later_tokens = {"output after the first token": y[:, 1:], "x after the first token": x.grad[:, 1:]}
+    weights = {name: each.grad for name, each in layer.named_parameters()}
+    return {"output": y, "x": x.grad, **later_tokens, **weights}
+
+
+@pytest.mark.parametrize("role", ["makes", "takes"])
+def test_a_layer_with_outliers(device, operations, recorded_layers, role):
+    recording = recorded_layers[role]
+    config = LlamaConfig.from_dict(json.loads(recording["config"]), attn_implementation="sdpa")
+    stock = LlamaDecoderLayer(config, recording["index"]).to(device, BF16)
+    stock.load_state_dict(recording["weights"])
+    patched = stretto.patch(copy.deepcopy(stock))
+
+    exact, found = run_layer(copy.deepcopy(stock).double(), recording), run_layer(patched, recording)
+    for name, eager in run_layer(stock, recording).items():
+        assert_as_accurate(found[name], eager, exact[name], BF16, name)
+    sizes = (exact["output"] if role == "makes" else recording["x"]).abs()
+    assert sizes.max() > 1000 * sizes.median()
+    assert {"before_attention_backward", "after_attention_backward"} <= set(operations)
+    if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        assert [part.detail for part in stretto.explain(patched).parts] == ["on the GPU"]
+
+
+def largest(tensor):
+    return torch.stack(tensor.aminmax()).abs().max()
+
+
+def assert_close(name, found, wanted, most):
+    difference = found - wanted
+    assert difference.norm() <= most * wanted.norm(), f"{name} by norm"
+    assert largest(difference) <= most * largest(wanted), f"{name} by worst element"
+
+
+def loss_in_fp64(logits, labels, **_):
+    """PyTorch's fp32 softmax over this vocabulary is off by enough to move some gradients by 1e-3."""
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1).double(), labels[:, 1:].flatten())
+
+
+def train(model, ids):
+    """Yields each step's results, and takes the step once they have been looked at."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(STEPS):
+        output = model(ids, labels=ids)
+        output.loss.backward()
+        gradients = {name: each.grad for name, each in model.named_parameters()}
+        yield {"loss": output.loss.detach(), "logits": output.logits.detach(), **gradients}
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+
+def test_fine_tuning_follows_the_stock_model(checkpoint, operations):
+    model, tokens = checkpoint
+    ids = tokens[200:248].view(2, -1)
+    patched, stock = stretto.patch(copy.deepcopy(model)), copy.deepcopy(model)
+    stock.loss_function = loss_in_fp64
+    losses = []
+    for found, wanted in zip(train(patched, ids), train(stock, ids), strict=True):
+        for name in wanted:
+            most = TOLERANCES.get(name, GRADIENT_TOLERANCE)
+            assert_close(f"step {len(losses)}, {name}", found[name], wanted[name], most)
+        losses.append(found["loss"].item())
+    # Random weights would start at 10.8.
+    assert losses[0] < 5 and losses[-1] < 0.9 * losses[0]
+    assert operations.count("after_attention_backward") == STEPS * len(model.model.layers)
+    assert operations.count("cross_entropy_backward") == STEPS
