@@ -1,4 +1,4 @@
-"""The kernel cache, shared between threads and processes and in bad repair. No GPU is needed."""
+"""The kernel cache, shared between threads and processes and in bad repair, and what new sizes add to it."""
 
 import os
 import stat
@@ -8,8 +8,12 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from models import gemma3, llama, loss_and_gradients, olmo2, tokens, with_lora
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stretto import _native
+import stretto
+from stretto import _inspect, _native
 from stretto._parallel_compile import compile_sources
 
 SOURCE = 'extern "C" __global__ void fill(float* out) { out[0] = 1; }'
@@ -21,15 +25,17 @@ native = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(native)
 for folder in sys.argv[4:]:
     native.add_library_folder(folder)
+{prelude}
 assert "Used" in native.compile(sys.argv[2], int(sys.argv[3]))
 print(*native.compile_counts())
 """
 COMPILED, FROM_DISK = "1 0", "0 1"
 
 
-def compile_in_new_process(cache, source=SOURCE, architecture=90, **environment):
+def compile_in_new_process(cache, source=SOURCE, architecture=90, prelude="", **environment):
     folders = [os.path.join(entry, "nvidia/cu13/lib") for entry in sys.path]
-    command = [sys.executable, "-c", SCRIPT, _native.__file__, source, str(architecture), *folders]
+    script = SCRIPT.format(prelude=prelude)
+    command = [sys.executable, "-c", script, _native.__file__, source, str(architecture), *folders]
     environment = {**os.environ, "STRETTO_DEBUG": "0", "STRETTO_CACHE_DIR": str(cache), **environment}
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.strip()
 
@@ -83,6 +89,36 @@ def test_an_unusable_folder_only_costs_time(tmp_path):
         assert [compile_in_new_process(folder) for _ in range(2)] == [COMPILED, COMPILED]
 
 
+def test_an_entry_that_cannot_be_replaced_only_costs_time(tmp_path):
+    compile_in_new_process(tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.unlink()
+    entry.mkdir()
+    assert compile_in_new_process(tmp_path) == COMPILED
+    assert list(tmp_path.iterdir()) == [entry]
+
+
+def test_a_read_only_folder_is_read_and_left_alone(tmp_path):
+    # Permissions do not bind root, so that gives its rights up once NVRTC is loaded and the folder entered.
+    prelude = f"import os; native.nvrtc_path(); os.chdir({str(tmp_path)!r}); os.getuid() or os.setuid(65534)"
+    compile_in_new_process(tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.chmod(0o444)
+    tmp_path.chmod(0o555)
+    assert compile_in_new_process(".", prelude=prelude) == FROM_DISK
+    assert compile_in_new_process(".", SOURCE.replace("= 1", "= 2"), prelude=prelude) == COMPILED
+    assert list(tmp_path.iterdir()) == [entry]
+
+
+@pytest.mark.parametrize("room", [0, 100])
+def test_a_full_folder_keeps_no_part_of_an_entry(tmp_path, room):
+    # Past this limit a write fails or is cut short, as on a full disk.
+    prelude = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
+    assert compile_in_new_process(tmp_path, prelude=prelude) == COMPILED
+    assert not list(tmp_path.iterdir())
+    assert [compile_in_new_process(tmp_path) for _ in range(2)] == [COMPILED, FROM_DISK]
+
+
 def test_a_compiler_error_is_an_exception_every_time():
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"(?s)could not compile.*nonsense"):
@@ -105,3 +141,45 @@ def test_other_processes_compile_where_they_can(tmp_path, monkeypatch, trouble):
 def test_an_error_in_another_process_is_raised_here():
     with pytest.raises(RuntimeError, match="undeclared_name"):
         compile_sources([(SOURCE.replace("= 1", "= undeclared_name"), 90)])
+
+
+def llama_with_lora(*place, **changes):
+    pytest.importorskip("peft")
+    return with_lora(llama(*place, **changes), lora_dropout=0.1).to(place[0])
+
+
+# A hundred token counts from 1000 to 9000, as one sequence and as several.
+SHAPES = [(1 + count % 3, count // (1 + count % 3)) for count in range(1003, 8900, 79)]
+# Several sequences of a ragged length need one kernel that other calls do not: a copy of the RoPE tables.
+WARM_UP = (2, 501)
+
+
+@pytest.mark.parametrize(("share", "family"), list(enumerate([llama, gemma3, olmo2, llama_with_lora])))
+def test_a_model_plans_no_kernel_for_a_new_token_count(share, family):
+    model = stretto.patch(family("meta", torch.bfloat16))
+
+    def kernels(batch, length):
+        ids = tokens("meta", (batch, length))
+        # With a ready mask, transformers reads no values.
+        mask = torch.empty(batch, 1, length, length, dtype=torch.bool, device="meta")
+        with _inspect.recording() as launched:
+            model(input_ids=ids, attention_mask=mask, labels=ids, use_cache=False).loss.backward()
+        return {(kernel.name, kernel.source) for kernel in launched if kernel.source}
+
+    warm = kernels(*WARM_UP)
+    assert warm
+    assert [name for name, _ in warm - kernels(2, 512)] in ([], ["stretto_map_copy"])
+    for shape in [(1, 4096), (8, 1024), *SHAPES[share::4]]:
+        assert kernels(*shape) <= warm, shape
+
+
+@pytest.mark.hopper
+def test_a_model_compiles_nothing_for_a_hundred_token_counts():
+    model = stretto.patch(llama("cuda", torch.bfloat16))
+    # cuDNN would make a plan of its own for each length.
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        loss_and_gradients(model, tokens("cuda", WARM_UP))
+        counts = _native.compile_counts()
+        for shape in SHAPES:
+            assert loss_and_gradients(model, tokens("cuda", shape))["loss"].isfinite()
+            assert _native.compile_counts() == counts, shape
