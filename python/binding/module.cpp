@@ -1,5 +1,6 @@
 // The extension module stretto._native. python/stretto/_native.pyi describes it.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -8,7 +9,9 @@
 
 #include "backend/diagnostics.hpp"
 #include "binding/operations.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/jit/compile.hpp"
+#include "cuda/jit/disk_cache.hpp"
 #include "ops/fault.hpp"
 #include "ops/projections.hpp"
 #include "ops/token_logprobs.hpp"
@@ -123,6 +126,13 @@ void bind_diagnostics(nb::module_& module) {
   });
   module.def("could_be_delivered", cuda::could_be_delivered);
   module.def("nvrtc_path", cuda::nvrtc_path);
+  module.def("nvrtc_version", cuda::nvrtc_version);
+  module.def("driver_version", cuda::driver_version);
+  module.def("opened_libraries", opened_libraries);
+  module.def("prepare_cache", [] {
+    const std::string folder = cuda::DiskCache::default_folder();
+    return std::tuple(nb::bytes(folder.data(), folder.size()), cuda::DiskCache(folder).prepare_to_store());
+  });
   module.def("compile_counts", [] {
     const auto [compiled, read_from_disk] = cuda::compile_counts();
     return std::tuple(compiled, read_from_disk);

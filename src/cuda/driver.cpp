@@ -52,6 +52,12 @@ void expect(CUresult status, const char* action) {
   throw std::runtime_error(text("Stretto could not ", action, ": ", reason, " (CUDA error ", status, ")."));
 }
 
+std::string driver_version() {
+  int version = 0;
+  expect(driver().cuDriverGetVersion(&version), "read the driver's version");
+  return text(version / 1000, '.', version % 1000 / 10);
+}
+
 const DeviceInfo& device_info(int index) {
   static Memo<DeviceInfo> devices;
   return devices.get(std::to_string(index), [index] { return query_device(index); });

@@ -9,6 +9,7 @@ namespace stretto::cuda {
 
 #define STRETTO_DRIVER_FUNCTIONS(X) \
   X(cuInit)                         \
+  X(cuDriverGetVersion)             \
   X(cuGetErrorString)               \
   X(cuDeviceGet)                    \
   X(cuDeviceGetAttribute)           \
@@ -48,6 +49,9 @@ const Driver& driver();
 
 /// Throws unless `status` is success. `action` completes "Stretto could not ...".
 void expect(CUresult status, const char* action);
+
+/// The newest CUDA that the driver supports, such as "13.0". It needs no device.
+std::string driver_version();
 
 struct DeviceInfo {
   CUcontext context = nullptr;

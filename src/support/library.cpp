@@ -22,6 +22,16 @@ Folders& folders() {
   return instance;
 }
 
+struct Opened {
+  std::mutex mutex;
+  std::map<std::string, std::string> paths;
+};
+
+Opened& opened() {
+  static Opened instance;
+  return instance;
+}
+
 /// What to put before a file name, in the order to try. The empty prefix is the system's search path.
 std::vector<std::string> search_prefixes() {
   const std::lock_guard lock(folders().mutex);
@@ -53,10 +63,17 @@ void add_library_folder(const std::string& folder) {
   if (std::find(added.begin(), added.end(), folder) == added.end()) added.push_back(folder);
 }
 
+std::map<std::string, std::string> opened_libraries() {
+  const std::lock_guard lock(opened().mutex);
+  return opened().paths;
+}
+
 Library::Library(const std::vector<std::string>& names, const std::string& remedy)
     : handle_(open_first(names)) {
   if (handle_ == nullptr)
     throw std::runtime_error(text("Stretto could not load ", names.front(), ". ", remedy));
+  const std::lock_guard lock(opened().mutex);
+  opened().paths[names.front()] = path();
 }
 
 std::string Library::path() const {

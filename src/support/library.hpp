@@ -1,6 +1,7 @@
 // Shared libraries are loaded on first use, so Stretto itself loads on a machine that lacks them.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,9 @@ namespace stretto {
 
 /// Adds a folder to search before the system's own, such as that of a pip package.
 void add_library_folder(const std::string& folder);
+
+/// The files of the libraries opened so far, each under the first of its `names`.
+std::map<std::string, std::string> opened_libraries();
 
 class Library {
  public:

@@ -1,0 +1,186 @@
+"""`stretto compare`: checks the options, runs a model stock and patched, and prints what differs."""
+
+import contextlib
+import copy
+import functools
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+import stretto
+from stretto._cli import loading, timing
+from stretto._cli.differences import Differences, differences
+from stretto._cli.errors import CommandError, is_out_of_memory, summary_of
+from stretto._cli.steps import PRECISIONS, Precision, step
+
+_DEFAULTS = {"cuda": (4, 2048, "bf16"), "cpu": (1, 128, "fp32")}  # Batch, sequence and dtype.
+_SMALLER = "Try a smaller --batch or --sequence, or fewer --layers."
+
+
+def _device_named(name: str | None) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name is None and not gpus):
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::(\d+))?", "cuda" if name is None else name)
+    if match is None:
+        raise CommandError(f"--device is {name!r}, but must be cpu, cuda or cuda:N.")
+    if (index := int(match[1] or 0)) >= gpus:
+        raise CommandError(f"--device is {name}, but PyTorch sees {gpus} GPUs. Run `stretto info`.")
+    return torch.device("cuda", index)
+
+
+def _require_room(parameters: int, precision: Precision, device: torch.device) -> None:
+    """Before any download. On the CPU it counts the comparison too: Linux ends a process that overdraws."""
+    size = precision.weights.itemsize
+    if device.type == "cuda":
+        needed, present = parameters * 2 * size, torch.cuda.get_device_properties(device).total_memory
+    else:
+        needed = parameters * (3 * size + (0 if precision == PRECISIONS["fp32"] else 4))
+        present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise CommandError(
+            f"The weights and gradients need {needed / 2**30:.0f} GiB, "
+            f"but {device} has {present / 2**30:.0f} GiB. Keep fewer --layers."
+        )
+
+
+def _require_a_stock_step(stock: Any, precision: Precision) -> None:
+    """Tells a config that contradicts itself from a fault of ours."""
+    try:
+        with torch.no_grad(), precision.around(stock.device):
+            stock(input_ids=torch.zeros(1, 2, dtype=torch.long, device=stock.device), use_cache=False)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise CommandError(
+                f"The stock model does not run: {summary_of(error)} Check its config."
+            ) from error
+
+
+def _random_tokens(vocabulary: int, batch: int, sequence: int, device: torch.device) -> torch.Tensor:
+    try:
+        return torch.randint(vocabulary, (batch, sequence), device=device)
+    except RuntimeError as error:
+        raise CommandError(f"{batch} x {sequence} tokens do not fit in memory. {_SMALLER}") from error
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would list every weight of the layers that were cut. The report says what is not fused."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "stretto.patch")
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _print_setting(source: loading.Source, model: Any, ids: torch.Tensor, precision: Precision) -> None:
+    layers = model.config.get_text_config().num_hidden_layers
+    place = torch.cuda.get_device_name(ids.device) if ids.is_cuda else "the CPU"
+    print(
+        f"Model     {source.name}: {layers} of {source.all_layers} layers, "
+        f"{model.num_parameters():,} parameters, {'its own' if source.has_weights else 'random'} weights\n"
+        f"Step      forward and backward of {len(ids)} x {ids.shape[1]} random tokens; "
+        "no optimizer, no dropout\n"
+        f"Runs in   {precision.description}, on {place}, with {loading.ATTENTION} attention\n"
+        f"Baseline  stock transformers {transformers.__version__} in eager mode, without torch.compile\n",
+        flush=True,
+    )
+
+
+def _print_differences(found: Differences | None, shape: tuple[int, ...]) -> None:
+    if found is None:
+        print("The differences were not measured: two sets of gradients do not fit. Keep fewer --layers.")
+        return
+    if found.shape != shape:
+        print(
+            f"The differences are for {found.shape[0]} x {found.shape[1]} tokens, as memory ran out with all."
+        )
+    if found.lacks_reference:
+        print("There is no comparison with fp32, which does not fit. Keep fewer --layers.")
+    print(f"Loss: {found.stock_loss:.6f} stock, {found.patched_loss:.6f} Stretto")
+    print(f"{'Relative difference':<22}{'loss':<10}{'all gradients':<15}worst gradient")
+    for name, each in found.distances.items():
+        print(f"  {name:<20}{each.loss:<10.1e}{each.gradients:<15.1e}{each.worst:.1e} ({each.worst_name})")
+
+
+def _print_costs(costs: dict[str, timing.Cost], device: torch.device) -> None:
+    print(f"{'':<11}{f'ms a step (range of {timing.ROUNDS} rounds)':<34}peak GiB above the weights")
+    for name in ("stock", "Stretto"):
+        if (cost := costs.get(name)) is None:
+            print(f"  {name:<9}out of memory")
+            continue
+        times = f"{1e3 * cost.seconds:.1f} ({1e3 * cost.fastest:.1f} to {1e3 * cost.slowest:.1f})"
+        memory = "measured on a GPU only" if cost.peak_bytes is None else f"{cost.peak_bytes / 2**30:.2f}"
+        print(f"  {name:<9}{times:<34}{memory}")
+    if len(costs) < 2:
+        print(f"There is no speed-up to report. {_SMALLER}")
+        return
+    stock, ours = costs["stock"], costs["Stretto"]
+    overlaps = max(stock.fastest, ours.fastest) <= min(stock.slowest, ours.slowest)
+    print(f"Speed-up over eager: {stock.seconds / ours.seconds:.2f}x" + ", within the noise" * overlaps)
+    if stock.peak_bytes and ours.peak_bytes:
+        saved = stock.peak_bytes - ours.peak_bytes
+        print(f"Memory saved: {saved / 2**30:.2f} GiB ({saved / stock.peak_bytes:.0%})")
+    if device.type == "cpu":
+        print("The CPU back end is for checking results. Its speed says nothing about a GPU's.")
+
+
+def _run(stock: Any, ids: torch.Tensor, precision: Precision) -> int:
+    # Modules of its own on the same parameters, so the weights are held once.
+    patched = stretto.patch(copy.deepcopy(stock, {id(each): each for each in stock.parameters()}))
+    print("Comparing results. On a GPU, the first run also compiles kernels.", file=sys.stderr)
+    found = differences(stock, patched, ids, precision)
+    # After a step, the report also knows of calls that fell back.
+    with precision.around(ids.device):
+        print(stretto.explain(patched), end="\n\n")
+    _print_differences(found, tuple(ids.shape))
+    print(flush=True)
+
+    models = {"stock": stock, "Stretto": patched}
+    costs = timing.race(
+        {name: functools.partial(step, model, ids, precision) for name, model in models.items()}, ids.device
+    )
+    _print_costs(costs, ids.device)
+    return 0 if "Stretto" in costs else 1
+
+
+@_quietly()
+def compare(
+    model: str,
+    batch: int | None,
+    sequence: int | None,
+    dtype: str | None,
+    layers: int | None,
+    device: str | None,
+) -> int:
+    """Prints the report, and returns the exit status. None stands for an option's default."""
+    place = _device_named(device)
+    usual_batch, usual_sequence, usual_dtype = _DEFAULTS[place.type]
+    precision = PRECISIONS[dtype or usual_dtype]
+    if sequence == 1:
+        raise CommandError("--sequence is 1, but must be at least 2, so that there is a token to predict.")
+
+    source = loading.find(model, layers)
+    outline = loading.outline(source)
+    if not (report := stretto.explain(outline)).parts:
+        print(report)
+        return 1
+    _require_room(outline.num_parameters(), precision, place)
+
+    torch.manual_seed(0)
+    with torch.cuda.device(place) if place.type == "cuda" else contextlib.nullcontext():
+        stock = loading.load(source, precision.weights, place)
+        _require_a_stock_step(stock, precision)
+        vocabulary = stock.config.get_text_config().vocab_size
+        ids = _random_tokens(vocabulary, batch or usual_batch, sequence or usual_sequence, place)
+        _print_setting(source, stock, ids, precision)
+        return _run(stock, ids, precision)

@@ -1,0 +1,118 @@
+"""Turns the MODEL argument into a model. Code that comes with a model is never run."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers import __version__ as transformers_version
+
+from stretto._cli.errors import CommandError, is_out_of_memory, summary_of
+
+_LARGEST_CONFIG_BYTES = 16 << 20
+_KINDS = "MODEL must be a hub name, a model's folder or a config file."
+# Always named, because a config could ask for attention from a hub repository, which is code as well.
+ATTENTION = "sdpa"
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    config: Any
+    has_weights: bool
+    all_layers: int | None  # Before any were cut.
+
+
+@contextlib.contextmanager
+def _explained(failure: str, remedy: str = "") -> Iterator[None]:
+    """transformers, the hub client and safetensors raise many kinds of exception for a bad file."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise CommandError(f"{failure}: it does not fit in memory. Keep fewer --layers.") from error
+        raise CommandError(f"{failure}: {summary_of(error)} {remedy}".rstrip()) from error
+
+
+def _settings_in(file: Path) -> Any:
+    with _explained(f"{file} is not a JSON config file", _KINDS), file.open("rb") as stream:
+        return json.loads(stream.read(_LARGEST_CONFIG_BYTES))
+
+
+def _settings_of(name: str) -> Any:
+    if os.path.isdir(name):
+        if not os.path.exists(file := Path(name, "config.json")):
+            raise CommandError(
+                f"The folder {name} has no config.json. Name one that `save_pretrained` wrote."
+            )
+        return _settings_in(file)
+    if os.path.exists(name):
+        return _settings_in(Path(name))
+    if not name or name.startswith(("/", ".", "~")) or name.endswith((".json", "/")) or name.count("/") > 1:
+        raise CommandError(f"{name!r} does not exist. {_KINDS}")
+    with _explained(f"{name!r} is no file or folder, and the hub did not supply it"):
+        return PreTrainedConfig.get_config_dict(name)[0]
+
+
+def _config_from(name: str, settings: Any) -> Any:
+    kind = settings.get("model_type") if isinstance(settings, dict) else None
+    if not isinstance(kind, str):
+        raise CommandError(f'{name} has no "model_type", so it is not the config of a transformers model.')
+    if kind not in CONFIG_MAPPING:
+        reason = (
+            "It needs code of its own, which is never run." if "auto_map" in settings else "Try a newer one."
+        )
+        raise CommandError(
+            f"{name} has model_type {kind!r}, which transformers {transformers_version} lacks. {reason}"
+        )
+    with _explained(f"The config of {name} is not valid"):
+        return CONFIG_MAPPING[kind].from_dict(settings)
+
+
+def find(name: str, layers: int | None) -> Source:
+    """Reads the config alone, and cuts it to its first `layers`."""
+    config = _config_from(name, _settings_of(name))
+    has_weights, text = os.path.isdir(name) or not os.path.exists(name), config.get_text_config()
+    if has_weights and getattr(config, "quantization_config", None):
+        raise CommandError(
+            f"{name} is quantized, so its weights have no gradients. Name the model it came from."
+        )
+    all_layers = getattr(text, "num_hidden_layers", None)
+    if layers is not None and all_layers is not None:
+        if layers > all_layers:
+            raise CommandError(f"--layers is {layers}, but {name} has only {all_layers}.")
+        text.num_hidden_layers = layers
+        if getattr(text, "layer_types", None):
+            text.layer_types = text.layer_types[:layers]
+    return Source(name, config, has_weights, all_layers)
+
+
+def _random_model(source: Source, device: torch.device, **options: Any) -> Any:
+    with _explained(f"{source.name} cannot be built as a causal language model"), device:
+        return AutoModelForCausalLM.from_config(source.config, trust_remote_code=False, **options)
+
+
+def outline(source: Source) -> Any:
+    """The model without memory, to look at before any weights are fetched."""
+    return _random_model(source, torch.device("meta"), attn_implementation="eager")
+
+
+def load(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
+    """In evaluation mode, so that dropout makes no difference between two runs."""
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": ATTENTION}
+    if not source.has_weights:
+        return _random_model(source, device, **options).eval()
+    remedy = "For random weights, name its config.json."
+    with _explained(f"The weights of {source.name} cannot be loaded", remedy):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            source.name, config=source.config, trust_remote_code=False, output_loading_info=True, **options
+        )
+        model, missing = loaded[0], sorted(loaded[1]["missing_keys"])
+        if missing:
+            raise ValueError(f"{len(missing)} are missing, such as {missing[0]}")
+        return model.to(device).eval()

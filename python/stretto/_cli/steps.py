@@ -1,0 +1,52 @@
+"""The training step that `stretto compare` runs."""
+
+import dataclasses
+import gc
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    description: str
+    weights: torch.dtype
+    autocasts: bool = False
+    # As a GradScaler's. Without one, the gradients of a mean over many tokens vanish in fp16.
+    loss_scale: float = 1.0
+
+    def around(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.autocasts)
+
+
+PRECISIONS = {
+    "bf16": Precision("bf16", torch.bfloat16),
+    "fp16": Precision("fp16 with the loss scaled by 1024", torch.float16, loss_scale=1024.0),
+    "fp32": Precision("fp32", torch.float32),
+    "autocast": Precision("fp32 weights under bf16 autocast", torch.float32, autocasts=True),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    loss: Tensor
+    gradients: dict[str, Tensor]  # Times the loss scale.
+
+
+def step(model: Any, ids: Tensor, precision: Precision) -> Outcome:
+    """Forward and backward. It leaves no gradient on the model, even if it fails."""
+    try:
+        with precision.around(ids.device):
+            loss = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True).loss
+        (loss * precision.loss_scale).backward()
+        gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+        return Outcome(loss.detach(), gradients)
+    finally:
+        model.zero_grad()
+
+
+def release_memory() -> None:
+    """Call it outside any `except` block, whose traceback keeps the failed step's tensors alive."""
+    gc.collect()
+    torch.cuda.empty_cache()
