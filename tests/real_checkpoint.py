@@ -3,7 +3,7 @@
 For a machine that cannot fetch the model, write the recording on one that can, and name it there:
 
     python tests/real_checkpoint.py layers.pt
-    STRETTO_REAL_LAYERS=layers.pt python -m pytest tests/test_real_checkpoint.py -k outliers
+    HF_HUB_OFFLINE=1 STRETTO_REAL_LAYERS=layers.pt python -m pytest tests/test_real_checkpoint.py
 """
 
 import argparse

@@ -247,8 +247,11 @@ def test_compare_runs_no_code_of_the_models(run, folder, kind):
     settings |= {"model_type": kind, "attn_implementation": "someone/attention"}
     (folder / "config.json").write_text(json.dumps(settings))
     for model in (folder, folder / "config.json"):
-        status, _, errors = run("compare", model, *SMALL)
-        assert status == 0 if kind == "llama" else status == 2 and "never run" in errors
+        status, output, errors = run("compare", model, *SMALL)
+        if kind == "llama":
+            assert status == 0 and "with sdpa attention" in output
+        else:
+            assert status == 2 and "never run" in errors
     assert not (folder / "ran").exists()
 
 
@@ -342,6 +345,7 @@ def test_the_speed_up_and_the_saving(run, config, monkeypatch, slowest, verdict)
         ({"model_type": None}, [], 'no "model_type"'),
         ({"model_type": "lama"}, [], "'lama', which transformers"),
         ({"model_type": "vit"}, [], "cannot be built as a causal language model"),
+        ({"hidden_act": "silly"}, [], "'silly' is unknown"),
         ({"hidden_size": "wide"}, [], "hidden_size"),
         ({"num_attention_heads": 4, "num_key_value_heads": 3}, [], "onfig"),
         ({"vocab_size": 2**36}, [], "Keep fewer --layers"),

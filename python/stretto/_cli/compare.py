@@ -90,7 +90,7 @@ def _print_setting(source: loading.Source, model: Any, ids: torch.Tensor, precis
         f"{model.num_parameters():,} parameters, {'its own' if source.has_weights else 'random'} weights\n"
         f"Step      forward and backward of {len(ids)} x {ids.shape[1]} random tokens; "
         "no optimizer, no dropout\n"
-        f"Runs in   {precision.description}, on {place}, with {loading.ATTENTION} attention\n"
+        f"Runs in   {precision.description}, on {place}, with {model.config._attn_implementation} attention\n"
         f"Baseline  stock transformers {transformers.__version__} in eager mode, without torch.compile\n",
         flush=True,
     )
@@ -178,7 +178,7 @@ def compare(
 
     torch.manual_seed(0)
     with torch.cuda.device(place) if place.type == "cuda" else contextlib.nullcontext():
-        stock = loading.load(source, precision.weights, place)
+        stock = loading.load(source, loading.attention_for(outline), precision.weights, place)
         _require_a_stock_step(stock, precision)
         vocabulary = stock.config.get_text_config().vocab_size
         ids = _random_tokens(vocabulary, batch or usual_batch, sequence or usual_sequence, place)

@@ -1,9 +1,12 @@
 """The errors that end a command with a message and no traceback."""
 
+import textwrap
+
 import torch
 
 # Only PyTorch's GPU allocator has an exception of its own.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+_LONGEST_SUMMARY = 400  # Some errors list every model that transformers has.
 
 
 class CommandError(Exception):
@@ -17,6 +20,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def summary_of(error: BaseException) -> str:
-    """Its first paragraph, as one sentence on one line."""
-    paragraph = " ".join(str(error).strip().partition("\n\n")[0].split())
-    return (paragraph or type(error).__name__).rstrip(".") + "."
+    """The start of its first paragraph, on one line."""
+    if isinstance(error, KeyError):
+        return f"{error} is unknown or missing."
+    paragraph = str(error).strip().partition("\n\n")[0].rstrip(".") or type(error).__name__
+    return textwrap.shorten(f"{paragraph}.", _LONGEST_SUMMARY, placeholder=" ...")

@@ -16,8 +16,6 @@ from stretto._cli.errors import CommandError, is_out_of_memory, summary_of
 
 _LARGEST_CONFIG_BYTES = 16 << 20
 _KINDS = "MODEL must be a hub name, a model's folder or a config file."
-# Always named, because a config could ask for attention from a hub repository, which is code as well.
-ATTENTION = "sdpa"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,9 +100,14 @@ def outline(source: Source) -> Any:
     return _random_model(source, torch.device("meta"), attn_implementation="eager")
 
 
-def load(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
+def attention_for(model: Any) -> str:
+    """Never the config's choice, which could name a hub repository, and that is code as well."""
+    return "sdpa" if getattr(model, "_supports_sdpa", True) else "eager"
+
+
+def load(source: Source, attention: str, dtype: torch.dtype, device: torch.device) -> Any:
     """In evaluation mode, so that dropout makes no difference between two runs."""
-    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": ATTENTION}
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attention}
     if not source.has_weights:
         return _random_model(source, device, **options).eval()
     remedy = "For random weights, name its config.json."
