@@ -200,6 +200,21 @@ def test_token_counts_choose_no_kernel(head, width, vocabulary):
         assert sources(tokens) == warm, tokens
 
 
+@pytest.mark.parametrize(
+    ("width", "vocabulary", "chunk"), [(2048, 128256, 4096), (1536, 151936, 2816), (2304, 256000, 1792)]
+)
+def test_a_chunks_tiles_fill_whole_waves_of_66(width, vocabulary, chunk):
+    def chunks(tokens):
+        x, w = (
+            torch.empty(rows, width, dtype=BF16, device="meta", requires_grad=True)
+            for rows in (tokens, vocabulary)
+        )
+        found = stretto.kernels(stretto.linear_cross_entropy, x, w, x.new_empty(tokens, dtype=torch.long))
+        return [kernel.name for kernel in found.forward].count("stretto_gemm_loss_dx")
+
+    assert (chunks(chunk), chunks(chunk + 1)) == (1, 2)
+
+
 @every_head
 @pytest.mark.hopper
 def test_a_hundred_token_counts_compile_nothing(head):

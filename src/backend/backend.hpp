@@ -57,6 +57,12 @@ struct Selection {
   Buffer all_or_none;  // int32: zero for an empty chunk, and otherwise the largest count there is.
 };
 
+/// How much of a GEMM with a long K a device works on at once.
+struct Wave {
+  int64_t tile_size = 256;  // Both ways.
+  int64_t tiles = 1;
+};
+
 struct Outcome {
   /// Each has a row for each value that its reduction keeps, and a column for each block.
   std::vector<Buffer> partials;
@@ -93,6 +99,8 @@ class Backend {
   /// A GEMM stage takes an operand that repeats its rows only if their number is a multiple of this, or at
   /// least M.
   [[nodiscard]] virtual int64_t repeat_granularity() const { return 1; }
+
+  [[nodiscard]] virtual Wave wave() const { return {}; }
 
   [[nodiscard]] const Context& context() const { return context_; }
 

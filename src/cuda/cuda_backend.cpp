@@ -26,6 +26,7 @@ using detail::Tuning;
 
 namespace {
 
+constexpr int kMultiprocessorsOfDryRun = 132;
 constexpr int64_t kMaxGridY = 65535;
 // Without a row reduction, longer rows are shared among blocks.
 constexpr int64_t kBlockColumns = 16384;
@@ -61,7 +62,9 @@ class CudaBackend final : public detail::Backend {
       architecture_ = context.diagnostics->architecture;
     }
     if (reports_ != nullptr) return;
-    architecture_ = device_info(context.device_index).architecture;
+    const DeviceInfo& device = device_info(context.device_index);
+    architecture_ = device.architecture;
+    multiprocessors_ = device.multiprocessors;
     scope_.emplace(context.device_index);
   }
 
@@ -125,6 +128,11 @@ class CudaBackend final : public detail::Backend {
   }
 
   [[nodiscard]] int64_t repeat_granularity() const override { return abi::kBlockRows; }
+
+  /// A cluster of two blocks takes the widest tile.
+  [[nodiscard]] detail::Wave wave() const override {
+    return {.tile_size = int64_t{2} * abi::kTileRows, .tiles = std::max(multiprocessors_ / 2, 1)};
+  }
 
  private:
   static CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
@@ -277,6 +285,7 @@ class CudaBackend final : public detail::Backend {
   Tuning tuning_;
   bool tunes_ = false;
   int architecture_ = 0;
+  int multiprocessors_ = kMultiprocessorsOfDryRun;
   std::optional<DeviceScope> scope_;
 };
 

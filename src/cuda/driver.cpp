@@ -35,6 +35,7 @@ DeviceInfo query_device(int index) {
   expect(driver().cuDevicePrimaryCtxRetain(&info.context, device), "open the device");
   info.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                       attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  info.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   return info;
 }
 

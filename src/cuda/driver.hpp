@@ -56,6 +56,7 @@ std::string driver_version();
 struct DeviceInfo {
   CUcontext context = nullptr;
   int architecture = 0;  // 90 for Hopper.
+  int multiprocessors = 0;
 };
 
 const DeviceInfo& device_info(int index);

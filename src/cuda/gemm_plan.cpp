@@ -198,8 +198,10 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
   const int segments = count_of(b) / call.stage.graph.accumulators;
   int64_t alignment = 256;
   for (int segment = 0; segment + 1 < segments; ++segment) alignment = std::gcd(alignment, b[segment].rows);
+  // A little less, so that an adapter's short term does not make K count as twice as long.
+  const int64_t nearly_depth = detail::depth_of(product) * 15 / 16;
   const auto depth = static_cast<unsigned>(
-      product.depth_count ? kUsualCountedDepth : std::clamp<int64_t>(detail::depth_of(product), 1024, 16384));
+      product.depth_count ? kUsualCountedDepth : std::clamp<int64_t>(nearly_depth, 1024, 16384));
   return {b[0].dtype,
           is_k_major(product, false),
           is_k_major(product, true),

@@ -1,10 +1,10 @@
 #include "ops/chunked_head.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 
 #include "ops/validate.hpp"
+#include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
 namespace stretto::detail {
@@ -12,17 +12,27 @@ namespace {
 
 // 4096 tokens fill the GPU in all three GEMMs, and make the pass over the weight gradient rare enough.
 constexpr int64_t kLargestChunk = 4096;
-constexpr int64_t kSmallestChunk = 256;
 constexpr int64_t kChunkBytes = int64_t{5} << 28;
+// A pass over this many columns of the weight's gradient takes as long as a wave of the GEMM for x's.
+constexpr double kColumnsInAWavesTime = 9600;
 // Programs count a chunk's rows in fp32.
 constexpr int64_t kLargestExactCount = int64_t{1} << 24;
 
-int64_t chunk_size(const Head& head) {
+/// The gradient of x has few tiles and a very long K, so a wave that is only partly full costs much.
+int64_t chunk_size(const Head& head, Wave wave) {
   require(head.weight.rows > 0, "`weight` is ", head.weight, ", but needs a row for at least one label.");
   if (head.chunk_tokens > 0) return std::min(head.chunk_tokens, kLargestExactCount);
-  const auto fitting =
-      std::bit_floor(static_cast<uint64_t>(kChunkBytes / (head.weight.rows * size_of(head.x.dtype))));
-  return std::clamp(static_cast<int64_t>(fitting), kSmallestChunk, kLargestChunk);
+  const int64_t most = std::min(kChunkBytes / (head.weight.rows * size_of(head.x.dtype)), kLargestChunk);
+  const auto waves_for_each_token = [&](int64_t size) {
+    const int64_t tiles = size / wave.tile_size * ceil_div(head.x.columns, wave.tile_size);
+    const double pass = static_cast<double>(head.x.columns) / kColumnsInAWavesTime;
+    return (static_cast<double>(ceil_div(tiles, wave.tiles)) + pass) / static_cast<double>(size);
+  };
+  int64_t best = wave.tile_size;
+  for (int64_t size = best; size <= most; size += wave.tile_size) {
+    if (waves_for_each_token(size) <= waves_for_each_token(best)) best = size;
+  }
+  return best;
 }
 
 }  // namespace
@@ -39,7 +49,7 @@ Value Label::nan_if_bad(Value value) const {
 ChunkedHead::ChunkedHead(Engine& engine, const Head& head)
     : engine_(engine),
       head_(head),
-      selection_(engine.select_rows(head.target, head.ignore_index, chunk_size(head))) {
+      selection_(engine.select_rows(head.target, head.ignore_index, chunk_size(head, engine.wave()))) {
   require_shape("`target`", head.target, tokens(), 1);
 }
 

@@ -25,6 +25,7 @@ class Engine {
   explicit Engine(const Context& context);
 
   [[nodiscard]] const Context& context() const { return backend_->context(); }
+  [[nodiscard]] Wave wave() const { return backend_->wave(); }
   Buffer allocate(DType dtype, int64_t rows, int64_t columns) {
     return backend_->allocate(dtype, rows, columns);
   }
