@@ -33,8 +33,8 @@ def assert_as_accurate_as_stock(stock, precision, operations, **options):
         steps = [loss_and_gradients(model, ids, *around) for ids in batches]
         return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
 
-    # Here the stock model rounds at nearly the same places as we do.
-    by_draw = precision == "autocast" or stock.config.model_type == "olmo2"
+    # Under autocast, or with norms after the blocks, the stock model rounds nearly where we do.
+    by_draw = precision == "autocast" or stock.config.model_type.startswith(("gemma", "olmo"))
     exact = on_all_batches(copy.deepcopy(stock).double())
     found = on_all_batches(stretto.patch(copy.deepcopy(stock), **options), around)
     for name, eager in on_all_batches(stock, around).items():

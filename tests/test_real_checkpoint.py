@@ -16,6 +16,8 @@ import stretto
 
 BF16 = torch.bfloat16
 STEPS = 3
+# How a few outliers happen to round makes most of either error. They round anew at each scale of the input.
+SCALES = torch.linspace(1, 1.25, 32).tolist()
 TOLERANCES = {"loss": 1e-5, "logits": 1e-4}
 # The first step agrees to 2e-5. Training then draws the models apart, by about three times a step.
 GRADIENT_TOLERANCE = 1e-3
@@ -36,15 +38,22 @@ def recorded_layers(request):
     return real_checkpoint.record_layers(*request.getfixturevalue("checkpoint"))
 
 
-def run_layer(layer, recording):
+def run_layer(layer, recording, scale):
+    layer.zero_grad()
     like = next(layer.parameters())
-    x = recording["x"].to(like, copy=True).requires_grad_()
+    x = (recording["x"] * scale).to(like).requires_grad_()
     y = layer(x, position_embeddings=tuple(each.to(like) for each in recording["tables"]))
     y.backward(recording["upstream"].to(like))
     # The outliers sit in each sequence's first token, and would hide any error in the others.
     later_tokens = {"output after the first token": y[:, 1:], "x after the first token": x.grad[:, 1:]}
     weights = {name: each.grad for name, each in layer.named_parameters()}
     return {"output": y, "x": x.grad, **later_tokens, **weights}
+
+
+def at_all_scales(layer, recording):
+    scales = SCALES[::4] if next(layer.parameters()).is_cpu else SCALES
+    runs = [run_layer(layer, recording, scale) for scale in scales]
+    return {name: torch.stack([run[name].detach() for run in runs]) for name in runs[0]}
 
 
 @pytest.mark.parametrize("role", ["makes", "takes"])
@@ -55,9 +64,9 @@ def test_a_layer_with_outliers(device, operations, recorded_layers, role):
     stock.load_state_dict(recording["weights"])
     patched = stretto.patch(copy.deepcopy(stock))
 
-    exact, found = run_layer(copy.deepcopy(stock).double(), recording), run_layer(patched, recording)
-    for name, eager in run_layer(stock, recording).items():
-        assert_as_accurate(found[name], eager, exact[name], BF16, name)
+    exact, found = at_all_scales(copy.deepcopy(stock).double(), recording), at_all_scales(patched, recording)
+    for name, eager in at_all_scales(stock, recording).items():
+        assert_as_accurate(found[name], eager, exact[name], BF16, name, by_draw=True)
     sizes = (exact["output"] if role == "makes" else recording["x"]).abs()
     assert sizes.max() > 1000 * sizes.median()
     assert {"before_attention_backward", "after_attention_backward"} <= set(operations)
