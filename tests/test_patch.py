@@ -9,9 +9,11 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from models import assert_same_training, llama, qwen3, tokens
+from models import assert_same_training, gemma2, llama, qwen3, tokens
 from torch import nn
 from transformers import AttentionInterface
+from transformers.loss import loss_utils
+from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama import modeling_llama
 from transformers.models.qwen3 import modeling_qwen3
 
@@ -138,12 +140,23 @@ def test_a_data_parallel_replica_uses_its_own_weights(pair):
         ),
         (llama, modeling_llama.LlamaRMSNorm, "forward", lambda self, x: self.weight * x),
         (qwen3, modeling_qwen3.Qwen3RMSNorm, "forward", lambda self, x: self.weight * x),
+        (gemma2, modeling_gemma2.Gemma2RMSNorm, "_norm", lambda self, x: x.tanh()),
     ],
 )
 def test_a_patch_of_the_whole_process_is_honoured(pair, monkeypatch, owner, name, replacement):
     monkeypatch.setattr(owner, name, replacement)
     assert_same_training(*pair, tokens())
     assert not stretto.explain(pair[0]).parts[0].fused
+
+
+@pytest.mark.parametrize("family", [llama])
+@pytest.mark.parametrize("name", ["fixed_cross_entropy", "ForCausalLMLoss"])
+def test_a_loss_that_is_patched_for_the_whole_process_is_honoured(pair, monkeypatch, name):
+    stock = getattr(loss_utils, name)
+    monkeypatch.setattr(loss_utils, name, lambda *args, **kwargs: 2 * stock(*args, **kwargs))
+    monkeypatch.setitem(loss_utils.LOSS_MAPPING, "ForCausalLM", loss_utils.ForCausalLMLoss)
+    assert_same_training(*pair, tokens())
+    assert f"stock, because {name} is not the stock one" in str(stretto.explain(pair[0]))
 
 
 @pytest.mark.parametrize("step", STEPS)

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss import loss_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from stretto._loss import linear_cross_entropy
 from stretto.hf._families import Family
 from stretto.hf._lazy_logits import lazy_logits
 from stretto.hf._lm_head import Operands, head_obstacle, stand_in_operands, through_head
+from stretto.hf._obstacles import function_obstacle
 from stretto.hf._rehearsal import compile_ahead
 from stretto.hf._signatures import COMMON, by_name, parameters_of, unknown_parameter
 from stretto.hf._state import Patch, patch_of
@@ -77,9 +78,10 @@ def target_for(family: Family) -> Target:
     )
 
     def obstacle(model: Any) -> str | None:
-        if model.loss_function is not ForCausalLMLoss:
+        if model.loss_function is not loss_utils.ForCausalLMLoss:
             return "the model has its own loss_function"
-        return too_new or head_obstacle(model)
+        replaced = function_obstacle(loss_utils, "ForCausalLMLoss", "fixed_cross_entropy")
+        return too_new or replaced or head_obstacle(model)
 
     def rehearse_tokens(model: Any, tokens: int) -> Tensor:
         target = torch.empty(tokens, dtype=torch.int64, device="meta")

@@ -33,6 +33,8 @@ class Family:
     # Whether a norm's output is as wide as its gain, where that is wider than its input.
     norms_promote: bool = True
     eps_attribute: str = "variance_epsilon"
+    # The methods that a norm's forward calls.
+    norm_helpers: tuple[str, ...] = ()
     # Further keywords for the attention function, each with where the attention module finds its value.
     attention_options: dict[str, str] = dataclasses.field(default_factory=dict)
     caps_logits: bool = False
@@ -59,6 +61,7 @@ _GEMMA: dict[str, Any] = {
     "gain_offset": 1.0,
     "norms_promote": False,
     "eps_attribute": "eps",
+    "norm_helpers": ("_norm",),
     "caps_logits": True,
 }
 

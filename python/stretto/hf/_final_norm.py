@@ -8,17 +8,17 @@ from torch import Tensor
 from stretto._arguments import on_meta
 from stretto._norm import rms_norm
 from stretto.hf._families import Family
-from stretto.hf._obstacles import class_obstacle, parameter_obstacle
+from stretto.hf._obstacles import class_obstacle, function_obstacle, parameter_obstacle
 from stretto.hf._rehearsal import compile_ahead
 from stretto.hf._state import patch_of
 from stretto.hf._target import Target
 
 
-def _obstacle(norm: Any) -> str | None:
-    return class_obstacle(norm) or parameter_obstacle("weight", norm.weight)
-
-
 def target_for(family: Family) -> Target:
+    def obstacle(norm: Any) -> str | None:
+        replaced = class_obstacle(norm) or function_obstacle(type(norm), *family.norm_helpers)
+        return replaced or parameter_obstacle("weight", norm.weight)
+
     def rehearse(norm: Any, x: Tensor) -> Tensor:
         return rms_norm(x, on_meta(norm.weight), family.eps_of(norm), family.gain_offset)
 
@@ -28,11 +28,11 @@ def target_for(family: Family) -> Target:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         patch = patch_of(self)
-        if patch is None or patch.falls_back(_obstacle(self)):
+        if patch is None or patch.falls_back(obstacle(self)):
             return type(self).forward(self, *args, **kwargs)
         (x,) = *args, *kwargs.values()
         compile_ahead(patch, rehearse, self, x)
         output = rms_norm(x, self.weight, family.eps_of(self), family.gain_offset)
         return output if family.norms_promote else output.to(x.dtype)
 
-    return Target(family.norm, "final norm", forward, _obstacle, rehearse_tokens)
+    return Target(family.norm, "final norm", forward, obstacle, rehearse_tokens)

@@ -8,7 +8,7 @@ from transformers.activations import ACT2CLS
 from stretto._arguments import needs_gradient
 from stretto.hf._families import Family
 from stretto.hf._linears import linear_obstacle
-from stretto.hf._obstacles import class_obstacle, global_obstacle, is_replaced, module_obstacle
+from stretto.hf._obstacles import class_obstacle, function_obstacle, global_obstacle, module_obstacle
 
 _SILU: Any = ACT2CLS["silu"]
 _GELU_TANH: Any = ACT2CLS["gelu_pytorch_tanh"]
@@ -37,19 +37,13 @@ def _norms_obstacle(family: Family, norms: list[tuple[str, Any]]) -> str | None:
     return None
 
 
-def _rope_obstacle(family: Family) -> str | None:
-    for name in ("apply_rotary_pos_emb", "rotate_half"):
-        if is_replaced(family.source, name):
-            return f"{name} is not the stock one"
-    return None
-
-
 def layer_obstacle(family: Family, layer: Any) -> str | None:
     attention, mlp = layer.self_attn, layer.mlp
     obstacle = (
         global_obstacle()
         or class_obstacle(layer)
-        or _rope_obstacle(family)
+        or function_obstacle(family.source, "apply_rotary_pos_emb", "rotate_half")
+        or function_obstacle(family.norm, *family.norm_helpers)
         or module_obstacle("self_attn", attention, family.attention)
         or module_obstacle("mlp", mlp, family.mlp)
         or linear_obstacle("self_attn.q_proj", attention.q_proj)

@@ -26,6 +26,13 @@ def is_replaced(owner: Any, name: str) -> bool:
     return not home.startswith(("transformers.", "torch.", "kernels.", "peft."))
 
 
+def function_obstacle(owner: Any, *names: str) -> str | None:
+    for name in names:
+        if is_replaced(owner, name):
+            return f"{name} is not the stock one"
+    return None
+
+
 def class_obstacle(module: nn.Module) -> str | None:
     return (
         f"{type(module).__name__}.forward is not the stock one"
