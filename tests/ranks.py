@@ -43,6 +43,20 @@ def fsdp(group=lambda model: [], *, narrow=False, **group_options):
     return wrap
 
 
+def changed_in_place(model, mesh):
+    """Every unit needs the hook on its output to gather its weights again."""
+    for unit in (*model.model.layers, model.model.norm, model.lm_head, model):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    for unit in (*model.model.layers, model.model.norm):
+        unit.register_forward_hook(lambda module, inputs, output: output.mul_(1))
+    return model
+
+
+def root_that_reshards(model, mesh):
+    fully_shard(model.lm_head, mesh=mesh)
+    return fully_shard(model, mesh=mesh, reshard_after_forward=True)
+
+
 def alone(model):
     return [model.lm_head]
 
@@ -72,6 +86,8 @@ CASES = {
     "head in the root": (tiny, fsdp()),
     "head alone": (tiny, fsdp(alone)),
     "head with the norm": (tiny, fsdp(with_norm)),
+    "outputs changed in place": (tiny, changed_in_place),
+    "a root that reshards": (tiny, root_that_reshards),
     "as accelerate ties it": (
         lambda: tiny(gemma2),
         fsdp(with_norm_and_embeddings, reshard_after_forward=False),
@@ -101,8 +117,8 @@ def train(model, device="cpu", rank=0, ranks=1, **options):
         own = {name: each[rank::ranks].to(device) for name, each in batch.items()}
         model.zero_grad()
         output = model(**own, num_items_in_batch=items, use_cache=False, **options)
-        (output.loss * ranks).backward()
         loss = output.loss.detach().clone()
+        output.loss.mul_(ranks).backward()  # In place, as Trainer does it.
         if ranks > 1:
             dist.all_reduce(loss)
         trained = {name: each for name, each in model.named_parameters() if each.requires_grad}

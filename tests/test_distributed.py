@@ -17,7 +17,7 @@ NEEDS = {"trl": "trl", "lora on a head alone": "peft", "trainer": "accelerate"}
 MISSING = {name: package for name, package in NEEDS.items() if importlib.util.find_spec(package) is None}
 RUN = [name for name in (*CASES, "trainer") if name not in MISSING]
 FUSED = [name for name in CASES if name not in ("bf16, stock", "tensor parallel")]
-RESHARDS_THE_HEAD = ("head alone", "head with the norm")
+RESHARDS_THE_HEAD = ("head alone", "head with the norm", "outputs changed in place", "a root that reshards")
 IN_FP32 = [name for name in CASES if "bf16" not in name]
 
 

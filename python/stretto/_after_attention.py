@@ -9,6 +9,7 @@ from torch import Tensor
 from stretto import _runtime
 from stretto._arguments import (
     as_matrix,
+    as_result,
     autocast_dtype,
     check_floating,
     check_input,
@@ -92,7 +93,7 @@ def second_half(
     inputs.append(as_matrix(residual))
     trains = needs_gradient(*inputs)
     y: Tensor = _runtime.apply(_AfterAttention, flat.numbers, gating, trains, recomputes, *inputs)
-    return y.view(residual.shape)
+    return as_result(y, residual.shape)
 
 
 def _state_specs(inputs: Sequence[Any], stream: Spec, keeps_gate: bool) -> list[Spec | None]:

@@ -86,6 +86,15 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
+def as_result(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshapes a new tensor that nothing else holds, without making it a view.
+
+    FSDP2 gathers weights in a hook on a module's output, which a view loses when it is changed in place.
+    """
+    result: Tensor = torch.ops.aten._unsafe_view.default(matrix, shape)
+    return result
+
+
 def with_even_rows(tensor: Tensor) -> Tensor:
     """The native library flattens leading dimensions by itself where it can, which is cheaper than a view."""
     return tensor if tensor.dim() <= 2 or tensor.is_contiguous() else as_matrix(tensor)

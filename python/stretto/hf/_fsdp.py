@@ -77,6 +77,7 @@ def call_instead(module: nn.Module, work: Callable[[Any, Tensor], list[Tensor]],
 
     module.forward = forward
     try:
-        return [each.real.contiguous() if each.is_complex() else each for each in module(x)]
+        # A copy, since a view would lose the root's hook when Trainer scales the loss in place.
+        return [each.real.clone() if each.is_complex() else each for each in module(x)]
     finally:
         del module.forward

@@ -149,8 +149,8 @@ def _answer(patch: Patch, head: _Head, given: dict[str, Any], model: Any, option
 
     found = dict(zip(_FIELDS, through_head(model, hidden, score), strict=False))
     fields = {name: found[name] for name in ("log_probs", *head.fields)} | {"label_mask": labels != _IGNORED}
-    if not is_shifted:
-        fields = {name: each[:, :-1].contiguous() for name, each in fields.items()}
+    # Copies, because FSDP2 warns of a view among a module's outputs.
+    fields = {name: (each if is_shifted else each[:, :-1]).clone() for name, each in fields.items()}
     items = given["num_items_in_batch"]
     count = fields["label_mask"].sum().clamp(min=1) if items is None else items
     return head.output_type(loss=-fields["log_probs"].sum() / count, **fields)
