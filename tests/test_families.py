@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from models import FAMILIES, assert_same_training, gemma3, llama, loss_and_gradients, small_model, tokens
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM, Gemma3Config
 
 import stretto
 
@@ -181,3 +181,14 @@ def test_an_unknown_family_runs_stock_and_says_so(operations):
         patched = stretto.patch(copy.deepcopy(stock))
     assert_same_training(patched, stock, tokens())
     assert not operations and "nothing is fused, because it has no Llama" in str(stretto.explain(patched))
+
+
+def test_multimodal_gemma3_has_fused_layers_and_says_that_its_head_is_not(operations):
+    vision = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+    config = Gemma3Config(text_config=gemma3().config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    stock, ids = AutoModelForCausalLM.from_config(config), tokens()
+    patched = stretto.patch(copy.deepcopy(stock))
+    assert_same_training(patched, stock, ids, token_type_ids=torch.zeros_like(ids))
+    assert_layers_were_fused(operations)
+    report = str(stretto.explain(patched))
+    assert "3 of 4 parts" in report and "does not know Gemma3ForConditionalGeneration" in report

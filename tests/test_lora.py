@@ -161,3 +161,17 @@ def test_adapters_start_to_learn_from_a_b_of_zero(device):
     for name, gradient in wanted.items():
         assert found[name].dtype == torch.float32
         assert (found[name] - gradient).norm() <= 0.05 * gradient.norm()
+
+
+@pytest.mark.parametrize("patches_first", [False, True])
+def test_a_trained_copy_of_the_final_norm(operations, patches_first):
+    def build(before=lambda model: model):
+        torch.manual_seed(0)
+        return with_lora(before(llama()), modules_to_save=["norm"])
+
+    patched = build(stretto.patch) if patches_first else stretto.patch(build())
+    assert_fused_and_same((patched, build()), operations)
+    assert "rms_norm" in operations and all(part.fused for part in stretto.explain(patched).parts)
+    operations.clear()
+    stretto.unpatch(patched)(tokens())
+    assert not operations

@@ -98,6 +98,7 @@ def test_trainer_accumulates_evaluates_and_resumes(tmp_path, operations):
 def test_label_smoothing_reads_real_logits(tmp_path):
     pair = stretto.patch(tiny()), tiny()
     assert_same_run(*(trained(trainer_for(each, tmp_path, label_smoothing_factor=0.1)) for each in pair))
+    assert "ran stock, because it was given no labels" in head_of(pair[0]).detail
 
 
 def test_logits_are_never_computed_under_bf16(device, tmp_path, operations):

@@ -92,6 +92,8 @@ def target_for(family: Family) -> Target:
         if REQUEST in options:
             return options.pop(REQUEST)(self, options)
         labels, patch = options.pop("labels", None), patch_of(self)
+        if labels is None and patch is not None and self.training and torch.is_grad_enabled():
+            patch.falls_back("it was given no labels, as with label smoothing or a trainer's own loss")
         if labels is None or patch is None or patch.falls_back(obstacle(self)):
             return type(self).forward(self, *args, **kwargs)
         return _fused_forward(patch, self, family.softcap_of(self), labels, options)

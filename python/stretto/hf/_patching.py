@@ -29,12 +29,19 @@ def _instances(model: nn.Module, targets: dict[type, Target]) -> list[tuple[str,
     ]
 
 
+def _final_norms(name: str, backbone: Any, target: Target) -> list[tuple[str, nn.Module, Target]]:
+    """PEFT may have put the norm, and copies of it to train, inside a wrapper."""
+    inside = list(backbone.norm.named_modules(prefix=f"{name}.norm".lstrip(".")))
+    norms = [(path, each) for path, each in inside if isinstance(each, target.stock_type)]
+    return [(path, each, target) for path, each in norms or inside[:1]]
+
+
 def targets_in(model: nn.Module) -> list[tuple[str, nn.Module, Target]]:
     """In the order in which they run."""
     backbones, models = _instances(model, _FINAL_NORMS), _instances(model, _LOSSES)
     return [
         *_instances(model, _LAYERS),
-        *[(f"{name}.norm".lstrip("."), module.norm, target) for name, module, target in backbones],
+        *[norm for backbone in backbones for norm in _final_norms(*backbone)],
         *[(f"{name}.lm_head".lstrip("."), module, target) for name, module, target in models],
     ]
 

@@ -76,7 +76,17 @@ def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module,
     return Part(name, target.work, True, _where_it_runs(gathered, target, first) + recomputes + last_call)
 
 
+def _unknown_heads(model: nn.Module, known: list[Part]) -> list[Part]:
+    """Those of models that only contain a known family, as multimodal ones do."""
+    names = {part.name for part in known}
+    return [
+        Part(head, "head and loss", False, f"because Stretto does not know {type(owner).__name__}'s forward")
+        for name, owner in model.named_modules()
+        if "lm_head" in owner._modules and (head := f"{name}.lm_head".lstrip(".")) not in names
+    ]
+
+
 def report_on(model: nn.Module) -> Report:
     sharded = sharded_parameters(model)
     parts = [_part(name, module, target, sharded) for name, module, target in targets_in(model)]
-    return Report(type(model).__name__, parts)
+    return Report(type(model).__name__, parts + _unknown_heads(model, parts) if parts else [])
