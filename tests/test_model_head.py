@@ -137,7 +137,7 @@ def test_logits_to_keep_as_a_tensor(operations):
     torch.testing.assert_close(found, wanted, **CLOSE)
 
 
-@pytest.mark.parametrize("items", [None, 5])
+@pytest.mark.parametrize("items", [None, 0, 5])
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 def test_all_labels_ignored(device, dtype, items):
     pair, ids = pair_of(llama(device, dtype, **ONE_LAYER)), tokens(device)

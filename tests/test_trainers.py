@@ -215,6 +215,35 @@ def test_dpo_trainer(trl, tmp_path, operations):
     assert_same_run(patched, run(with_lora(tiny(), task_type="CAUSAL_LM")))
 
 
+def grpo_trainer(trl, model, folder):
+    sampling = {"num_generations": 2, "max_completion_length": 3, "temperature": 0.8, "beta": 0.1}
+    return trl.GRPOTrainer(
+        model,
+        lambda completion_ids, **_: [float(sum(each) % 5) for each in completion_ids],
+        trl.GRPOConfig(**trainer_options(folder, bf16=False, gradient_accumulation_steps=1, **sampling)),
+        train_dataset=texts("prompt"),
+        processing_class=tokenizer(),
+    )
+
+
+def kto_trainer(trl, model, folder):
+    data = texts("prompt", "completion").add_column("label", [True, False] * 8)
+    arguments = trl.KTOConfig(**trainer_options(folder, bf16=False, gradient_accumulation_steps=1))
+    return trl.KTOTrainer(model, args=arguments, train_dataset=data, processing_class=tokenizer())
+
+
+@pytest.mark.parametrize("trainer", [grpo_trainer, kto_trainer])
+def test_grpo_and_kto(trl, tmp_path, operations, trainer):
+    def run(prepare):
+        return trained(trainer(trl, prepare(with_lora(tiny(), task_type="CAUSAL_LM")), tmp_path))
+
+    pytest.importorskip("peft")
+    patched = run(stretto.patch)
+    assert operations.count("token_logprobs_backward") == 4 and all_fused(patched.model)
+    assert all(entry["grad_norm"] > 0 for entry in figures(patched)[:-1])
+    assert_same_run(patched, run(lambda model: model))
+
+
 def with_trls_head(trl, model, **settings):
     from trl.trainer.utils import add_fused_lm_head
 
