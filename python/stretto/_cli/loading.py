@@ -46,7 +46,8 @@ def _settings_of(name: str) -> Any:
     if os.path.isdir(name):
         if not os.path.exists(file := Path(name, "config.json")):
             raise CommandError(
-                f"The folder {name} has no config.json. Name one that `save_pretrained` wrote."
+                f"The folder {name} has no config.json. Name one that a whole model was saved to, or for an "
+                "adapter, its base model."
             )
         return _settings_in(file)
     if os.path.exists(name):
