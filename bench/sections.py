@@ -21,6 +21,8 @@ SECTIONS = {
     "loss": Section(),
     "step": Section(rounds=5),
     "families": Section(rounds=5),
+    "polar": Section(rounds=5),
+    "muon": Section(rounds=5),
     "baselines": Section(rounds=5, by_default=False),
     "small": Section(rounds=5),
     "first-step": Section(rounds=None),

@@ -105,7 +105,13 @@ struct TensorMaps {
   TensorMap at[kCount];
 };
 
+enum class Tiling { Dense, Batched, Triangular };
+
+/// The tiles of a cluster of two at their widest. A batch's members consist of whole such rows of tiles.
+constexpr int kSquareSize = 2 * kTileRows;
+
 struct GemmConfig {
+  Tiling tiling;
   DType dtype;
   bool a_k_major;
   bool b_k_major;
@@ -138,6 +144,7 @@ struct GemmConfig {
 struct GemmShape {
   int rows;
   int columns;
+  int member_rows;  // Of each product of a batch.
   int depth[kMaxTerms];
   int segment_start[kMaxSegments];
   int group_rows;  // Cluster rows that sweep N together, so that their part of A stays in L2.

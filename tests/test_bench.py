@@ -25,6 +25,7 @@ from bench import (
     formulas,
     latency,
     models,
+    polar,
     small,
     tables,
     unfused,
@@ -51,6 +52,7 @@ QWEN3 = dataclasses.replace(LLAMA, family="qwen3")
 TINY = {
     **dict.fromkeys(SECTIONS, LLAMA),
     "families": families.Workload(LLAMA, autocast=True),
+    "polar": polar.Workload(2, 24, 40),
     "gemm": Gemm(24, 128, 64),
     "small": small.Workload(dataclasses.replace(LLAMA, batch=1), prompt_tokens=4, new_tokens=3),
     "tiles": [dataclasses.replace(LLAMA, batch=1, sequence=13)],

@@ -62,7 +62,9 @@ def test_the_demo_refuses_too_little_text(text):
         demo.make_batches(text, demo.CPU, 10)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/models.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tutorial.md", "docs/models.md", "docs/loss.md", "docs/muon.md"]
+)
 def test_code_in_the_docs(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
     assert blocks

@@ -248,3 +248,10 @@ def test_the_general_path_can_be_forced():
     with stretto.general_path():
         assert "forced" in kernels_of("swiglu").forward[1].obstacle
     assert kernels_of("swiglu").forward[0].kind == "gemm"
+
+
+@pytest.mark.parametrize("shape", [(2, 2048, 7168), (3, 3072, 1024)], ids=["wide", "tall"])
+def test_polar(shape):
+    kernels = compiled(stretto.kernels(stretto.polar, meta(*shape, grad=False)))
+    assert sum("mirrored" in kernel.configuration for kernel in kernels) == 16
+    assert_clean_mainloops({kernel.source: kernel for kernel in kernels}.values())

@@ -1,6 +1,7 @@
 // Runs a program over one warp's share of a tile's accumulators, a 16 x 16 square at a time.
 #pragma once
 
+#include "kernels/gemm/mirror.cuh"
 #include "kernels/gemm/piece_ring.cuh"
 #include "kernels/gemm/vector_operands.cuh"
 
@@ -39,6 +40,7 @@ class Epilogue {
   }
 
  private:
+  static constexpr bool kMirrors = P::kGemm.tiling == abi::Tiling::Triangular;
   static constexpr int kSquares = Ring::kWidth / Fragment::kWidth;
   static constexpr int kStepsPerHead = abi::at_least_one(P::kHeadSize / (Ring::kWidth * P::kSides));
   using Block = float[P::kGemm.tile_width / 2];
@@ -55,6 +57,7 @@ class Epilogue {
 
   STRETTO_DEVICE void finish_block(const Block& accumulators) {
     Totals totals = {};
+    if constexpr (kMirrors) mirror_ = Mirror(corner_, columns_);
     start_rows(totals);
 #pragma unroll
     for (int step = 0; step < Ring::kSteps; ++step) {
@@ -116,6 +119,10 @@ class Epilogue {
 #pragma unroll
         for (int i = 0; i < Fragment::kValues; ++i) fragment.at[i] = points[i].result[kIndex][side];
         pieces_.template write<kIndex>(step, side, square, fragment);
+        if constexpr (kMirrors) {
+          mirror_.template store<P::kResult[kIndex].dtype>(bindings_.result(kIndex),
+                                                           column_of(step, square, side), fragment);
+        }
       }
     });
   }
@@ -212,6 +219,7 @@ class Epilogue {
   int rows_;
   int columns_;
   Tile corner_ = {};
+  Mirror mirror_;
 };
 
 }  // namespace stretto::device

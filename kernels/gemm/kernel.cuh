@@ -16,7 +16,7 @@
 
 namespace stretto::device {
 
-template <class P, class Schedule = DenseSchedule<P>, class Loader = TmaLoader<P>,
+template <class P, class Schedule = ScheduleOf<P>, class Loader = TmaLoader<P>,
           class Multiply = HalfMultiply<P>>
 class GemmKernel {
   using L = Layout<P>;

@@ -2,6 +2,7 @@
 //
 // A K-major tile is rows of 64 K values. An M/N-major tile is groups of 64 columns, each 64 rows of K.
 // Either way a row is 128 swizzled bytes. Each block of a cluster loads a share of B for all of them.
+// The members of a batch follow each other along a tensor map's outer axis.
 #pragma once
 
 #include "kernels/gemm/schedule.cuh"
@@ -14,7 +15,10 @@ class TmaLoader {
   using Maps = typename Layout<P>::Maps;
 
   STRETTO_DEVICE TmaLoader(const Maps& maps, const abi::GemmShape& shape, Tile tile)
-      : maps_(maps), row_(tile.row) {
+      : maps_(maps),
+        shape_(shape),
+        member_(kConfig.tiling == abi::Tiling::Dense ? 0 : tile.row / shape.member_rows),
+        row_(kConfig.a_k_major ? tile.row : tile.row - member_ * shape.member_rows) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int column = tile.column + column_in_tile(box) % Layout<P>::kColumns;
@@ -25,6 +29,7 @@ class TmaLoader {
       const int accumulator = P::kAccumulators > 1 ? column_in_tile(box) / Layout<P>::kColumns : 0;
       box_map_[box] = 1 + accumulator * kConfig.segments + segment;
       box_column_[box] = kConfig.segments > 1 ? column - shape.segment_start[segment] : column;
+      if constexpr (kConfig.b_k_major) box_column_[box] += member_ * shape.columns;
     }
   }
 
@@ -33,13 +38,15 @@ class TmaLoader {
     full.arrive_expecting(Layout<P>::kStageBytes);
     const abi::TensorMap* maps = &maps_.at[term * Layout<P>::kMapsPerTerm];
 
+    const int outer_depth = member_ * shape_.depth[term] + depth;
+
     char* a_tile = Layout<P>::a_tile(stage);
     if constexpr (kConfig.a_k_major) {
       copy<1>(maps, full, a_tile, depth, row_);
     } else {
 #pragma unroll
       for (int row = 0; row < abi::kTileRows; row += abi::kBlockRows) {
-        copy<1>(maps, full, a_tile + row * abi::kSwizzleBytes, row_ + row, depth);
+        copy<1>(maps, full, a_tile + row * abi::kSwizzleBytes, row_ + row, outer_depth);
       }
     }
 
@@ -51,7 +58,7 @@ class TmaLoader {
       } else {
         const int share = rank() * (abi::kTileDepth / kCluster);
         copy<kCluster>(maps + box_map_[box], full, target + share * abi::kSwizzleBytes, box_column_[box],
-                       depth + share);
+                       outer_depth + share);
       }
     }
   }
@@ -81,6 +88,8 @@ class TmaLoader {
   }
 
   const Maps& maps_;
+  const abi::GemmShape& shape_;
+  int member_;
   int row_;
   int box_map_[kBoxes];
   int box_column_[kBoxes];

@@ -23,6 +23,17 @@ struct alignas(8) Fragment {
   float at[kValues];
 };
 
+template <DType kDType>
+STRETTO_DEVICE uint32_t pack(float first, float second) {
+  if constexpr (kDType == DType::BFloat16) {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __half2 pair = __floats2half2_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
 /// 16 rows of `kWidth` columns, under the TMA swizzle that spans one such row.
 template <DType kDType, int kWidth>
 class Piece {
@@ -51,8 +62,8 @@ class Piece {
   static STRETTO_DEVICE void write(char* piece, int square, const Fragment& fragment) {
     const float* at = fragment.at;
     if constexpr (is_half(kDType)) {
-      cute::SM90_U32x4_STSM_N::copy(pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]),
-                                    pack(at[6], at[7]),
+      cute::SM90_U32x4_STSM_N::copy(pack<kDType>(at[0], at[1]), pack<kDType>(at[2], at[3]),
+                                    pack<kDType>(at[4], at[5]), pack<kDType>(at[6], at[7]),
                                     *reinterpret_cast<cute::uint128_t*>(piece + matrix_row(square)));
     } else {
 #pragma unroll
@@ -78,15 +89,6 @@ class Piece {
            ((square * Fragment::kWidth + Fragment::column_step(2 * pair)) * size_of(kDType));
   }
 
-  static STRETTO_DEVICE uint32_t pack(float first, float second) {
-    if constexpr (kDType == DType::BFloat16) {
-      const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
-      return reinterpret_cast<const uint32_t&>(pair);
-    } else {
-      const __half2 pair = __floats2half2_rn(first, second);
-      return reinterpret_cast<const uint32_t&>(pair);
-    }
-  }
   static STRETTO_DEVICE float2 unpack(uint32_t pair) {
     if constexpr (kDType == DType::BFloat16) {
       return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U));

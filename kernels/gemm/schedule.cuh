@@ -22,17 +22,7 @@ class DenseSchedule {
   STRETTO_DEVICE void advance() { index_ += gridDim.x / kCluster; }
   [[nodiscard]] STRETTO_DEVICE int rows() const { return rows_; }
 
-  [[nodiscard]] STRETTO_DEVICE Tile tile() const {
-    const unsigned group_rows = shape_.group_rows;
-    const unsigned group = index_ / (group_rows * tile_columns());
-    const unsigned within = index_ - group * group_rows * tile_columns();
-    const unsigned height = min(group_rows, cluster_rows() - group * group_rows);
-    const unsigned step = within / height;
-    const unsigned cluster_row = group * group_rows + (within - step * height);
-    const unsigned column = group % 2 == 0 ? step : tile_columns() - 1 - step;
-    return {static_cast<int>((cluster_row * kCluster + blockIdx.x % kCluster) * abi::kTileRows),
-            static_cast<int>(column * Layout<P>::kColumns)};
-  }
+  [[nodiscard]] STRETTO_DEVICE Tile tile() const { return in_groups(index_, cluster_rows()); }
 
   /// A term's K range ends where its data ends. With a count on the device the first block therefore
   /// starts below zero, where TMA reads zeros, and whatever lies past the count is never touched.
@@ -49,8 +39,24 @@ class DenseSchedule {
     return blocks;
   }
 
- private:
+ protected:
   static constexpr unsigned kCluster = P::kGemm.cluster;
+
+  /// This block's share of a cluster's tile.
+  static STRETTO_DEVICE Tile tile_at(unsigned cluster_row, unsigned column) {
+    return {static_cast<int>((cluster_row * kCluster + blockIdx.x % kCluster) * abi::kTileRows),
+            static_cast<int>(column * Layout<P>::kColumns)};
+  }
+
+  [[nodiscard]] STRETTO_DEVICE Tile in_groups(unsigned index, unsigned cluster_rows) const {
+    const unsigned group_rows = shape_.group_rows;
+    const unsigned group = index / (group_rows * tile_columns());
+    const unsigned within = index - group * group_rows * tile_columns();
+    const unsigned height = min(group_rows, cluster_rows - group * group_rows);
+    const unsigned step = within / height;
+    return tile_at(group * group_rows + (within - step * height),
+                   group % 2 == 0 ? step : tile_columns() - 1 - step);
+  }
 
   [[nodiscard]] STRETTO_DEVICE int depth(int term) const {
     return live_count(shape_.depth[term], shape_.depth_count);
@@ -66,5 +72,53 @@ class DenseSchedule {
   int rows_;
   unsigned index_ = blockIdx.x / kCluster;
 };
+
+/// The members of a batch one after another, so that no group of rows spans two.
+template <class P>
+class BatchedSchedule : public DenseSchedule<P> {
+ public:
+  using DenseSchedule<P>::DenseSchedule;
+
+  [[nodiscard]] STRETTO_DEVICE Tile tile() const {
+    const unsigned cluster_rows = this->shape_.member_rows / (this->kCluster * abi::kTileRows);
+    const unsigned member = this->index_ / (cluster_rows * this->tile_columns());
+    Tile found = this->in_groups(this->index_ - member * cluster_rows * this->tile_columns(), cluster_rows);
+    found.row += static_cast<int>(member) * this->shape_.member_rows;
+    return found;
+  }
+};
+
+/// The squares on and below each member's diagonal, row by row. A square is one or more tiles wide.
+template <class P>
+class TriangularSchedule : public DenseSchedule<P> {
+ public:
+  using DenseSchedule<P>::DenseSchedule;
+
+  [[nodiscard]] STRETTO_DEVICE bool has_tile() const {
+    return this->index_ < this->cluster_rows() * (side() + 1) / 2 * kTilesInSquare;
+  }
+
+  [[nodiscard]] STRETTO_DEVICE Tile tile() const {
+    const unsigned member_tiles = side() * (side() + 1) / 2 * kTilesInSquare;
+    const unsigned member = this->index_ / member_tiles;
+    unsigned column = this->index_ - member * member_tiles;
+    unsigned row = 0;
+#pragma unroll 1
+    while (column >= (row + 1) * kTilesInSquare) column -= ++row * kTilesInSquare;
+    return this->tile_at(member * side() + row, column);
+  }
+
+ private:
+  static constexpr unsigned kTilesInSquare = abi::kSquareSize / Layout<P>::kColumns;
+
+  [[nodiscard]] STRETTO_DEVICE unsigned side() const {
+    return static_cast<unsigned>(this->shape_.columns) / abi::kSquareSize;
+  }
+};
+
+template <class P>
+using ScheduleOf = cute::conditional_t<
+    P::kGemm.tiling == abi::Tiling::Dense, DenseSchedule<P>,
+    cute::conditional_t<P::kGemm.tiling == abi::Tiling::Batched, BatchedSchedule<P>, TriangularSchedule<P>>>;
 
 }  // namespace stretto::device

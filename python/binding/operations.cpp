@@ -4,6 +4,7 @@
 #include <map>
 
 #include "binding/layer.hpp"
+#include "binding/muon.hpp"
 #include "ops/linear.hpp"
 #include "ops/token_logprobs.hpp"
 #include "program/parse.hpp"
@@ -40,10 +41,16 @@ Linear read_linear(Arguments& arguments) {
   return linear;
 }
 
-/// stretto::run as C++ has it, for tests and benchmarks. The last two numbers are how many terms there
-/// are and how many weights each has. After the operands' flags, each result has one:
-/// `o` to overwrite it, `p` to overwrite its padding too, `a` to add to it.
-void gemm(const Context& context, Arguments& arguments) {
+struct GemmCall {
+  const Program& program;
+  Product product;
+  std::vector<Operand> operands;
+  std::vector<Result> results;
+};
+
+/// The last two numbers are how many terms there are and how many weights each has. After the operands'
+/// flags, each result has one: `o` to overwrite it, `p` to overwrite its padding too, `a` to add to it.
+GemmCall read_gemm(Arguments& arguments) {
   const Program& program = parse(arguments.program);
   const size_t numbers = arguments.numbers.size();
   Tensors& in = arguments.inputs;
@@ -57,7 +64,22 @@ void gemm(const Context& context, Arguments& arguments) {
     results.emplace_back(arguments.outputs.optional(), store == 'a' ? Store::Add : Store::Overwrite);
     results.back().owns_padding = store == 'p';
   }
-  run(context, program, product, operands, results);
+  return {program, product, operands, results};
+}
+
+/// stretto::run as C++ has it, for tests and benchmarks.
+void gemm(const Context& context, Arguments& arguments) {
+  const GemmCall call = read_gemm(arguments);
+  run(context, call.program, call.product, call.operands, call.results);
+}
+
+/// The same, with the batch's count and whether it is symmetric before the last two numbers.
+void batched_gemm(const Context& context, Arguments& arguments) {
+  const GemmCall call = read_gemm(arguments);
+  const std::vector<double>& numbers = arguments.numbers;
+  const Batch batch{static_cast<int64_t>(numbers.at(numbers.size() - 4)),
+                    numbers.at(numbers.size() - 3) != 0};
+  Engine(context).run(call.program, call.product, batch, call.operands, call.results);
 }
 
 void linear(const Context& context, Arguments& arguments) {
@@ -146,6 +168,7 @@ void token_logprobs_gradients(const Context& context, Arguments& arguments) {
 void run_operation(std::string_view name, const Context& context, Arguments& arguments) {
   static const std::map<std::string_view, void (*)(const Context&, Arguments&)> operations = {
       {"gemm", gemm},
+      {"batched_gemm", batched_gemm},
       {"linear", linear},
       {"linear_backward", linear_gradients},
       {"rms_norm", norm},
@@ -158,6 +181,10 @@ void run_operation(std::string_view name, const Context& context, Arguments& arg
       {"cross_entropy_backward", cross_entropy_gradients},
       {"token_logprobs", token_logprobs},
       {"token_logprobs_backward", token_logprobs_gradients},
+      {"polar", polar_factors},
+      {"muon", muon},
+      {"muon_momentum", momentum},
+      {"muon_descend", descend},
   };
   const auto found = operations.find(name);
   require(found != operations.end(), "Stretto has no operation named ", name, ".");

@@ -1,12 +1,13 @@
 """Stretto runs transformers as one tuned Hopper GEMM plus fused epilogues."""
 
-from stretto import fn
+from stretto import fn, optim
 from stretto._after_attention import after_attention
 from stretto._before_attention import before_attention
 from stretto._inspect import kernels
 from stretto._linear import linear, mlp
 from stretto._loss import linear_cross_entropy
 from stretto._patch import explain, patch, unpatch
+from stretto._polar import polar
 from stretto._runtime import autotune, check, general_path
 from stretto._token_logprobs import token_logprobs
 from stretto._tracing.errors import EpilogueError
@@ -24,7 +25,9 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "mlp",
+    "optim",
     "patch",
+    "polar",
     "token_logprobs",
     "unpatch",
 ]

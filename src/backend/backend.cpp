@@ -35,6 +35,18 @@ std::optional<int64_t> row_pitch(const Matrix& matrix) {
   return matrix.row_stride >= matrix.columns ? std::optional(matrix.row_stride) : std::nullopt;
 }
 
+Product member_of(Product first, int64_t index) {
+  const auto advance = [index](Matrix& matrix) {
+    matrix = row_pitch(matrix) ? matrix.row_range(index * matrix.rows, matrix.rows)
+                               : matrix.column_range(index * matrix.columns, matrix.columns);
+  };
+  for (Term& term : first.terms) {
+    advance(term.a);
+    for (Matrix& b : term.b) advance(b);
+  }
+  return first;
+}
+
 float identity(Combine combine) {
   if (combine == Combine::Max) return -std::numeric_limits<float>::infinity();
   if (combine == Combine::Min) return std::numeric_limits<float>::infinity();

@@ -32,6 +32,15 @@ struct Bound {
   bool owns_padding = false;
 };
 
+/// Products of one shape, of which a Product describes the first. Each of its matrices is followed in memory
+/// by that of the next. The problem is all of them one below the other, so its M is `count` times theirs.
+struct Batch {
+  int64_t count = 1;
+  /// A promise that each member of every tile result is symmetric, up to rounding. What lies above the
+  /// diagonal may then be copied from below it.
+  bool is_symmetric = false;
+};
+
 struct StageCall {
   const Stage& stage;
   int64_t rows;
@@ -41,6 +50,8 @@ struct StageCall {
   const int32_t* column_count = nullptr;
   /// Set for a stage with accumulators.
   const Product* product = nullptr;
+  /// Symmetric only if mirroring is all that the stage needs.
+  std::optional<Batch> batch = std::nullopt;
   std::vector<Bound> operands = {};
   std::vector<Bound> results = {};
   /// The tile operands are a GEMM's row partials, although the stage's domain is whole.
@@ -100,6 +111,9 @@ class Backend {
   /// least M.
   [[nodiscard]] virtual int64_t repeat_granularity() const { return 1; }
 
+  /// A batch is fused only if each member's M, and its K where that is the outer axis, is a multiple of this.
+  [[nodiscard]] virtual int64_t batch_granularity() const { return 8; }
+
   [[nodiscard]] virtual Wave wave() const { return {}; }
 
   [[nodiscard]] const Context& context() const { return context_; }
@@ -122,6 +136,9 @@ std::optional<int64_t> row_pitch(const Matrix& matrix);
 inline bool is_blas_layout(const Matrix& matrix) {
   return row_pitch(matrix) || row_pitch(matrix.transposed());
 }
+
+/// Product number `index` of a batch.
+Product member_of(Product first, int64_t index);
 
 /// What a reduction of nothing gives.
 float identity(Combine combine);

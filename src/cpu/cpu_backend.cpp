@@ -20,6 +20,7 @@ namespace {
 constexpr int64_t kBlockRows = 256;
 constexpr int64_t kTileColumns = 512;
 constexpr int64_t kPartialRows = 16;
+constexpr int64_t kMirroredSquare = 256;
 
 int64_t live_count(int64_t capacity, const void* count) {
   return count == nullptr ? capacity : std::clamp<int64_t>(*static_cast<const int32_t*>(count), 0, capacity);
@@ -32,12 +33,12 @@ int64_t tile_width(int head_size) {
 /// A product's accumulators for one block of rows at a time.
 class BlockProduct {
  public:
-  BlockProduct(const Product& product, int accumulators, int64_t columns)
-      : product_(product),
+  BlockProduct(Product product, int accumulators, int64_t columns)
+      : product_(std::move(product)),
         accumulators_(accumulators),
         columns_(columns),
         values_(accumulators * kBlockRows * columns) {
-    for (const Term& term : product.terms) {
+    for (const Term& term : product_.terms) {
       for (const Matrix& b : term.b) weights_.emplace_back(within_depth(b));
     }
   }
@@ -76,12 +77,25 @@ class BlockProduct {
         0, live_count(operand.columns, product_.depth_count ? product_.depth_count->data : nullptr));
   }
 
-  const Product& product_;
+  Product product_;
   int accumulators_;
   int64_t columns_;
   std::vector<float> values_;
   std::vector<Fp32Matrix> weights_;
 };
+
+/// Nothing is saved by this, but it gives the rounding errors the structure that they have on a GPU.
+void mirror(const Matrix& stack) {
+  const int64_t size = stack.columns;
+  std::vector<float> values(size);
+  for (int64_t row = 0; row < stack.rows; ++row) {
+    const int64_t within = row % size;
+    const int64_t below = within / kMirroredSquare * kMirroredSquare;
+    load_row(stack, row, 0, below, values.data());
+    store_row(stack.row_range(row - within, size).transposed(), within, 0, below, values.data(),
+              Store::Overwrite);
+  }
+}
 
 class CpuBackend final : public detail::Backend {
  public:
@@ -96,17 +110,21 @@ class CpuBackend final : public detail::Backend {
     const int64_t tiles = call.product != nullptr ? ceil_div(columns, width) : 1;
 
     std::vector<Buffer> partials = start_partials(call, tiles);
+    const int64_t member_rows = call.batch ? call.rows / call.batch->count : call.rows;
     std::optional<BlockProduct> product;
-    if (call.product != nullptr && rows > 0) product.emplace(*call.product, graph.accumulators, columns);
     Interpreter interpreter(call, width);
     std::vector<const float*> accumulators(graph.accumulators);
     for (int64_t row = 0; row < rows; ++row) {
-      if (product && row % kBlockRows == 0) product->multiply(row, std::min(kBlockRows, rows - row));
+      const int64_t row_in_member = row % member_rows;
+      if (call.product != nullptr && row_in_member == 0)
+        product.emplace(detail::member_of(*call.product, row / member_rows), graph.accumulators, columns);
+      if (product && row_in_member % kBlockRows == 0)
+        product->multiply(row_in_member, std::min({kBlockRows, rows - row, member_rows - row_in_member}));
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const int64_t first = tile * width;
         const int64_t count = std::min(width, columns - first);
-        for (int i = 0; i < graph.accumulators; ++i)
-          accumulators[i] = product->at(i, row % kBlockRows, first);
+        for (int i = 0; product && i < graph.accumulators; ++i)
+          accumulators[i] = product->at(i, row_in_member % kBlockRows, first);
         interpreter.run(row, first, count, accumulators);
         for (int i = 0; i < count_of(partials); ++i) {
           const int node = call.stage.partials[i].node;
@@ -120,6 +138,9 @@ class CpuBackend final : public detail::Backend {
           }
         }
       }
+    }
+    if (call.batch && call.batch->is_symmetric) {
+      for (const detail::Bound& result : call.results) mirror(result.matrix);
     }
     return {std::move(partials)};
   }

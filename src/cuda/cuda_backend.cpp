@@ -129,9 +129,10 @@ class CudaBackend final : public detail::Backend {
 
   [[nodiscard]] int64_t repeat_granularity() const override { return abi::kBlockRows; }
 
-  /// A cluster of two blocks takes the widest tile.
+  [[nodiscard]] int64_t batch_granularity() const override { return abi::kSquareSize; }
+
   [[nodiscard]] detail::Wave wave() const override {
-    return {.tile_size = int64_t{2} * abi::kTileRows, .tiles = std::max(multiprocessors_ / 2, 1)};
+    return {.tile_size = abi::kSquareSize, .tiles = std::max(multiprocessors_ / 2, 1)};
   }
 
  private:
@@ -216,9 +217,8 @@ class CudaBackend final : public detail::Backend {
     std::vector<abi::Binding> bindings = bindings_of(call, partials);
     abi::GemmShape shape = shape_of(call, config, tuning);
     std::array<void*, 3> arguments = {maps.data(), bindings.data(), &shape};
-    const int64_t tiles = ceil_div(call.rows, int64_t{config.cluster} * abi::kTileRows) * tile_columns;
-    kernel->launch(stream(), choose_clusters(tiles, kernel->resident_clusters()) * config.cluster, 1,
-                   arguments);
+    const int64_t clusters = choose_clusters(count_tiles(call, config), kernel->resident_clusters());
+    kernel->launch(stream(), clusters * config.cluster, 1, arguments);
     return partials;
   }
 
@@ -227,6 +227,7 @@ class CudaBackend final : public detail::Backend {
     abi::GemmShape shape{};
     shape.rows = static_cast<int>(call.rows);
     shape.columns = static_cast<int>(call.columns);
+    shape.member_rows = static_cast<int>(product.terms[0].a.rows);
     for (int term = 0; term < config.terms; ++term)
       shape.depth[term] = static_cast<int>(product.terms[term].a.columns);
     for (int segment = 1; segment < config.segments; ++segment) {

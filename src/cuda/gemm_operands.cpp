@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #include "cuda/bindings.hpp"
 #include "cuda/driver.hpp"
@@ -34,6 +35,23 @@ std::optional<std::string> tile_obstacle(const Bound& bound, const StageCall& ca
     return "a tile repeats at other than the head size";
   if (bound.repeats_rows && matrix.rows % abi::kBlockRows != 0 && matrix.rows < call.rows)
     return text("a tile repeats every ", matrix.rows, " rows");
+  return std::nullopt;
+}
+
+std::optional<std::string> batch_obstacle(const StageCall& call, int64_t count) {
+  const Product& product = *call.product;
+  const Term& first = product.terms.front();
+  if (first.a.rows % abi::kSquareSize != 0)
+    return text("a batch's M, ", first.a.rows, ", is no multiple of ", abi::kSquareSize);
+  if (count_of(first.b) != call.stage.graph.accumulators) return "a batch has weights side by side";
+  // Along an outer axis, what follows a member's K is the next member's and not zeros.
+  const bool has_outer_depth = !is_k_major(product, false) || !is_k_major(product, true);
+  for (const Term& term : product.terms) {
+    if (has_outer_depth && term.a.columns % abi::kTileDepth != 0)
+      return text("a batch's K, ", term.a.columns, ", is no multiple of ", abi::kTileDepth);
+    if (count * std::max(term.a.columns, call.columns) > std::numeric_limits<int32_t>::max() / 2)
+      return "a batch's coordinates outgrow 32 bits";
+  }
   return std::nullopt;
 }
 
@@ -78,6 +96,7 @@ std::optional<std::string> layout_obstacle(const StageCall& call) {
     return text(of_b ? "the weights (" : "the input (", matrix,
                 ") must be contiguous and 16-byte aligned along one axis");
   }
+  if (auto obstacle = call.batch ? batch_obstacle(call, call.batch->count) : std::nullopt) return obstacle;
   const detail::Graph& graph = call.stage.graph;
   for (int i = 0; i < count_of(call.operands); ++i) {
     if (call.operands[i].indices) return "an operand's rows are gathered";
@@ -100,13 +119,17 @@ std::vector<abi::TensorMap> tensor_maps_of(const StageCall& call, const abi::Gem
   std::vector<abi::TensorMap> maps;
   maps.reserve(call.product->terms.size() * (1 + call.product->terms[0].b.size()) + call.operands.size() +
                call.results.size());
+  const auto all_members = [count = call.batch ? call.batch->count : 1](const Matrix& first) {
+    return first.row_range(0, count * first.rows);
+  };
   for (const Term& term : call.product->terms) {
-    maps.push_back(config.a_k_major ? encode(term.a, abi::kTileRows, abi::kTileDepth)
-                                    : encode(term.a.transposed(), abi::kTileDepth, abi::kTileDepth));
+    maps.push_back(config.a_k_major
+                       ? encode(all_members(term.a), abi::kTileRows, abi::kTileDepth)
+                       : encode(all_members(term.a.transposed()), abi::kTileDepth, abi::kTileDepth));
     for (const Matrix& b : term.b) {
-      maps.push_back(config.b_k_major
-                         ? encode(b, config.box_width, abi::kTileDepth)
-                         : encode(b.transposed(), abi::kTileDepth / config.cluster, config.box_width));
+      maps.push_back(config.b_k_major ? encode(all_members(b), config.box_width, abi::kTileDepth)
+                                      : encode(all_members(b.transposed()), abi::kTileDepth / config.cluster,
+                                               config.box_width));
     }
   }
   for (int i = 0; i < count_of(call.operands); ++i) {

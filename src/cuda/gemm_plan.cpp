@@ -91,9 +91,9 @@ class Planner {
     if (config.stages < kEnoughStages) factor *= 1.1;
     if (!config.ping_pong) {
       // Nothing hides a cooperative epilogue. It costs about as much as this much more K.
+      const int output_bytes = traffic_.output_bytes * (config.tiling == abi::Tiling::Triangular ? 2 : 1);
       const double epilogue_depth =
-          (50.0 * traffic_.input_bytes + 20.0 * traffic_.output_bytes + 6.0 * graph_.size()) /
-          graph_.accumulators;
+          (50.0 * traffic_.input_bytes + 20.0 * output_bytes + 6.0 * graph_.size()) / graph_.accumulators;
       factor *= (1 + epilogue_depth / problem_.depth_class) * (config.tile_width == 256 ? 1.0 : 1.05);
     }
     const bool unwanted = (tuning_.tile_width != 0 && tuning_.tile_width != config.tile_width) ||
@@ -106,8 +106,11 @@ class Planner {
     if (tile.width % graph_.accumulators != 0) return std::nullopt;
     const int columns = tile.width / graph_.accumulators;
     if (graph_.head_size > 0 && columns % graph_.head_size != 0) return std::nullopt;
+    const bool is_triangular = problem_.tiling == abi::Tiling::Triangular;
+    if (is_triangular && abi::kSquareSize % columns != 0) return std::nullopt;
 
     abi::GemmConfig config{};
+    config.tiling = problem_.tiling;
     config.dtype = problem_.dtype;
     config.a_k_major = problem_.a_k_major;
     config.b_k_major = problem_.b_k_major;
@@ -115,7 +118,7 @@ class Planner {
     config.segments = problem_.segments;
     config.tile_width = tile.width;
     config.ping_pong = tile.ping_pong;
-    config.cluster = tuning_.cluster == 1 ? 1 : 2;
+    config.cluster = tuning_.cluster == 1 && !is_triangular ? 1 : 2;
     config.column_values = traffic_.column_operands * columns;
 
     const int whole = problem_.segments > 1 ? std::gcd(columns, problem_.segment_alignment) : columns;
@@ -169,19 +172,29 @@ bool head_reduction_reads_tiles(const Graph& graph) {
   return false;
 }
 
+abi::Tiling tiling_of(const StageCall& call) {
+  if (!call.batch) return abi::Tiling::Dense;
+  return call.batch->is_symmetric ? abi::Tiling::Triangular : abi::Tiling::Batched;
+}
+
+std::string name_of(abi::Tiling tiling) {
+  if (tiling == abi::Tiling::Dense) return "Dense";
+  return tiling == abi::Tiling::Batched ? "Batched" : "Triangular";
+}
+
 KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
   const std::string name = "stretto_gemm_" + call.stage.graph.name;
   const KernelText kernel{
       .header = "kernels/gemm/kernel.cuh",
       .math = call.stage.bit_exact ? "PreciseMath" : "FastMath",
-      .configuration = text("abi::GemmConfig kGemm = {\n      .dtype = ", name_in_source(config.dtype),
-                            ", .a_k_major = ", config.a_k_major, ", .b_k_major = ", config.b_k_major,
-                            ", .terms = ", config.terms, ", .segments = ", config.segments,
-                            ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
-                            ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster,
-                            ", .stages = ", config.stages, ",\n      .piece_width = ", config.piece_width,
-                            ", .step_bytes = ", config.step_bytes, ", .slots = ", config.slots,
-                            ", .column_values = ", config.column_values, "}"),
+      .configuration = text(
+          "abi::GemmConfig kGemm = {\n      .tiling = abi::Tiling::", name_of(config.tiling),
+          ", .dtype = ", name_in_source(config.dtype), ", .a_k_major = ", config.a_k_major,
+          ", .b_k_major = ", config.b_k_major, ", .terms = ", config.terms, ", .segments = ", config.segments,
+          ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
+          ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster, ", .stages = ", config.stages,
+          ",\n      .piece_width = ", config.piece_width, ", .step_bytes = ", config.step_bytes,
+          ", .slots = ", config.slots, ", .column_values = ", config.column_values, "}"),
       .entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kGemmThreads, 1) ", name,
                           "(\n", "    const __grid_constant__ Layout<Program>::Maps maps,\n",
                           "    const __grid_constant__ Bindings<Program> bindings,\n",
@@ -202,7 +215,8 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
   const int64_t nearly_depth = detail::depth_of(product) * 15 / 16;
   const auto depth = static_cast<unsigned>(
       product.depth_count ? kUsualCountedDepth : std::clamp<int64_t>(nearly_depth, 1024, 16384));
-  return {b[0].dtype,
+  return {tiling_of(call),
+          b[0].dtype,
           is_k_major(product, false),
           is_k_major(product, true),
           count_of(product.terms),
@@ -214,8 +228,9 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
 }
 
 void GemmProblem::add_to(std::string& key) const {
-  add_to_key(key, dtype, a_k_major, b_k_major, terms, segments, segment_alignment, columns, depth_class,
-             tuning.tile_width, tuning.ping_pong, tuning.cluster, tuning.stages, tuning.piece_width);
+  add_to_key(key, tiling, dtype, a_k_major, b_k_major, terms, segments, segment_alignment, columns,
+             depth_class, tuning.tile_width, tuning.ping_pong, tuning.cluster, tuning.stages,
+             tuning.piece_width);
 }
 
 GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
@@ -231,10 +246,18 @@ GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
                  problem.segments > 1 ? text(" in segments aligned to ", problem.segment_alignment) : "",
                  " and the epilogue's tiles")};
   }
-  return {std::nullopt, *config, source_of(call, *config),
-          text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative",
-               ", cluster ", config->cluster, ", ", config->stages, " stages, a ring of ", config->slots,
-               " x ", config->piece_width, " columns")};
+  return {
+      std::nullopt, *config, source_of(call, *config),
+      text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative",
+           ", cluster ", config->cluster, ", ", config->stages, " stages, a ring of ", config->slots, " x ",
+           config->piece_width, " columns", config->tiling == abi::Tiling::Triangular ? ", mirrored" : "")};
+}
+
+int64_t count_tiles(const StageCall& call, const abi::GemmConfig& config) {
+  const int64_t rows = ceil_div(call.rows, int64_t{config.cluster} * abi::kTileRows);
+  const int64_t columns = config.tile_width / call.stage.graph.accumulators;
+  if (config.tiling != abi::Tiling::Triangular) return rows * ceil_div(call.columns, columns);
+  return rows * (call.columns / abi::kSquareSize + 1) / 2 * (abi::kSquareSize / columns);
 }
 
 int64_t choose_clusters(int64_t tiles, int resident_clusters) {

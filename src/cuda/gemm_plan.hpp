@@ -21,6 +21,7 @@ constexpr TileChoice kTiles[] = {{192, true}, {256, false}, {128, true}, {192, f
 /// What the plan depends on besides the stage and its bindings. M is not among it, and K only coarsely,
 /// so token counts compile nothing.
 struct GemmProblem {
+  abi::Tiling tiling;
   DType dtype;
   bool a_k_major;
   bool b_k_major;
@@ -46,7 +47,10 @@ struct GemmPlan {
 
 GemmPlan plan_gemm(const detail::StageCall& call, const GemmProblem& problem);
 
-/// The size of the grid, given how many tiles there are for clusters to take.
+/// How many tiles there are for clusters to take.
+int64_t count_tiles(const detail::StageCall& call, const abi::GemmConfig& config);
+
+/// The size of the grid.
 int64_t choose_clusters(int64_t tiles, int resident_clusters);
 
 /// How many cluster rows sweep N together.

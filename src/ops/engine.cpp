@@ -67,6 +67,14 @@ void Engine::run(const Program& program, const Product& product, const std::vect
     run_general(program, product, shape, operands, results, *obstacle);
 }
 
+void Engine::run(const Program& program, const Product& first, Batch batch,
+                 const std::vector<Operand>& operands, const std::vector<Result>& results) {
+  const Shape shape = validate_batch(first, batch, program.accumulators());
+  validate_call(program, shape, operands, results);
+  if (const std::optional<std::string> obstacle = run_fused(program, first, shape, operands, results, batch))
+    run_general(program, first, shape, operands, results, *obstacle, batch.count);
+}
+
 void Engine::run(const BlockwiseProgram& program, const Product& product,
                  const std::vector<Operand>& operands, const std::vector<Operand>& later_operands,
                  const std::vector<Result>& results) {
@@ -108,24 +116,37 @@ std::optional<std::string> Engine::obstacle_for(Shape shape) const {
 /// Returns the obstacle, if there is one, and then nothing ran.
 std::optional<std::string> Engine::run_fused(const Program& program, const Product& product, Shape shape,
                                              const std::vector<Operand>& operands,
-                                             const std::vector<Result>& results) {
+                                             const std::vector<Result>& results,
+                                             const std::optional<Batch>& batch) {
   if (std::optional<std::string> obstacle = obstacle_for(shape)) return obstacle;
   std::vector<Buffer> copies;
   const bool repeats = std::any_of(operands.begin(), operands.end(), std::mem_fn(&Operand::repeats));
   const std::vector<Operand> lengthened =
       repeats ? with_whole_periods(program, shape, operands, copies) : std::vector<Operand>();
   const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InRegisters);
-  std::optional<std::string> obstacle =
-      Execution(*backend_, pipeline, {shape, repeats ? lengthened : operands, results, &product}).run();
-  if (!obstacle) show_to_observer(program, product, operands, results);
+  const Execution::Arguments arguments{.shape = shape,
+                                       .operands = repeats ? lengthened : operands,
+                                       .results = results,
+                                       .product = &product,
+                                       .batch = batch};
+  std::optional<std::string> obstacle = Execution(*backend_, pipeline, arguments).run();
+  if (!obstacle && !batch) show_to_observer(program, product, operands, results);
   return obstacle;
 }
 
 /// The library multiplies into memory, and the program runs without a GEMM.
 void Engine::run_general(const Program& program, const Product& product, Shape shape,
                          const std::vector<Operand>& operands, const std::vector<Result>& results,
-                         const std::string& obstacle) {
-  const std::vector<Buffer> accumulators = multiply_into_memory(product, program.accumulators(), shape);
+                         const std::string& obstacle, int64_t members) {
+  std::vector<Buffer> accumulators(program.accumulators());
+  for (Buffer& accumulator : accumulators) accumulator = allocate(DType::Float32, shape.rows, shape.columns);
+  const int64_t rows = product.terms.front().a.rows;
+  for (int64_t member = 0; member < members; ++member) {
+    std::vector<Matrix> outputs;
+    for (const Buffer& accumulator : accumulators)
+      outputs.push_back(accumulator.row_range(member * rows, rows));
+    multiply_into_memory(member_of(product, member), outputs);
+  }
   report_obstacle(obstacle);
   const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InMemory);
   Execution(*backend_, pipeline, {shape, operands, results, &product, accumulators}).run();
@@ -173,24 +194,22 @@ std::vector<Operand> Engine::with_whole_periods(const Program& program, Shape sh
   return operands;
 }
 
-std::vector<Buffer> Engine::multiply_into_memory(const Product& product, int accumulators, Shape shape) {
+void Engine::multiply_into_memory(const Product& product, const std::vector<Matrix>& outputs) {
+  const int64_t all_rows = outputs.front().rows;
   // Rows past the count are ignored later, so without the count it is only slower to multiply them all.
   const int64_t row_count =
-      product.row_count ? backend_->read_count(*product.row_count).value_or(shape.rows) : shape.rows;
-  const int64_t rows = std::clamp<int64_t>(row_count, 0, shape.rows);
+      product.row_count ? backend_->read_count(*product.row_count).value_or(all_rows) : all_rows;
+  const int64_t rows = std::clamp<int64_t>(row_count, 0, all_rows);
   const std::optional<int32_t> depth_count =
       product.depth_count ? backend_->read_count(*product.depth_count) : std::nullopt;
   require(!product.depth_count || depth_count || is_dry_run(context()),
           "a GEMM with its K on the device cannot take the general path while a graph is being captured.");
 
-  std::vector<Buffer> outputs;
-  for (int i = 0; i < accumulators; ++i)
-    outputs.push_back(allocate(DType::Float32, shape.rows, shape.columns));
   Store store = Store::Overwrite;
   for (const Term& term : product.terms) {
     const int64_t depth = depth_count ? std::clamp<int64_t>(*depth_count, 0, term.a.columns) : term.a.columns;
     const Buffer a = in_blas_layout(term.a.row_range(0, rows).column_range(0, depth));
-    const int segments = count_of(term.b) / accumulators;
+    const int segments = count_of(term.b) / count_of(outputs);
     int64_t column = 0;
     for (int i = 0; i < count_of(term.b); ++i) {
       if (i % segments == 0) column = 0;
@@ -201,7 +220,6 @@ std::vector<Buffer> Engine::multiply_into_memory(const Product& product, int acc
     }
     store = Store::Add;
   }
-  return outputs;
 }
 
 void Engine::matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) {

@@ -26,6 +26,7 @@ class Engine {
 
   [[nodiscard]] const Context& context() const { return backend_->context(); }
   [[nodiscard]] Wave wave() const { return backend_->wave(); }
+  [[nodiscard]] int64_t batch_granularity() const { return backend_->batch_granularity(); }
   Buffer allocate(DType dtype, int64_t rows, int64_t columns) {
     return backend_->allocate(dtype, rows, columns);
   }
@@ -35,6 +36,8 @@ class Engine {
            const std::vector<Result>& results);
   void run(const Program& program, Shape shape, const std::vector<Operand>& operands,
            const std::vector<Result>& results, const std::optional<Matrix>& row_count = std::nullopt);
+  void run(const Program& program, const Product& first, Batch batch, const std::vector<Operand>& operands,
+           const std::vector<Result>& results);
   /// `later_operands` are the rest of `program.combine`'s.
   void run(const BlockwiseProgram& program, const Product& product, const std::vector<Operand>& operands,
            const std::vector<Operand>& later_operands, const std::vector<Result>& results);
@@ -68,14 +71,15 @@ class Engine {
   [[nodiscard]] std::optional<std::string> obstacle_for(Shape shape) const;
   std::optional<std::string> run_fused(const Program& program, const Product& product, Shape shape,
                                        const std::vector<Operand>& operands,
-                                       const std::vector<Result>& results);
+                                       const std::vector<Result>& results,
+                                       const std::optional<Batch>& batch = std::nullopt);
   void run_general(const Program& program, const Product& product, Shape shape,
                    const std::vector<Operand>& operands, const std::vector<Result>& results,
-                   const std::string& obstacle);
+                   const std::string& obstacle, int64_t members = 1);
   void report_obstacle(const std::string& obstacle) const;
   void show_to_observer(const Program& program, const Product& product, const std::vector<Operand>& operands,
                         const std::vector<Result>& results) const;
-  std::vector<Buffer> multiply_into_memory(const Product& product, int accumulators, Shape shape);
+  void multiply_into_memory(const Product& product, const std::vector<Matrix>& outputs);
   std::vector<Operand> with_whole_periods(const Program& program, Shape shape, std::vector<Operand> operands,
                                           std::vector<Buffer>& copies);
   Buffer in_blas_layout(const Matrix& matrix);

@@ -1,5 +1,7 @@
 #include "ops/execution.hpp"
 
+#include <algorithm>
+
 #include "support/arithmetic.hpp"
 
 namespace stretto::detail {
@@ -60,7 +62,16 @@ StageCall Execution::bind(const Stage& stage) {
     const Bound bound = bind_result(stage.results[i], stage.domain, stage.graph.outputs[i].extent);
     call.results.push_back(is_turned(stage.domain) ? turned(bound) : bound);
   }
+  if (call.product != nullptr && arguments_.batch)
+    call.batch = {arguments_.batch->count, arguments_.batch->is_symmetric && can_mirror(call)};
   return call;
+}
+
+/// A reduction needs every element computed, and nothing is promised of what a later stage reads.
+bool Execution::can_mirror(const StageCall& call) const {
+  const auto overwrites = [](const Bound& result) { return result.store == Store::Overwrite; };
+  return pipeline_.stages.size() == 1 && call.stage.reductions().empty() &&
+         std::all_of(call.results.begin(), call.results.end(), overwrites);
 }
 
 Bound Execution::bind_operand(Slot slot) const {

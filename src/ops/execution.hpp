@@ -21,6 +21,7 @@ class Execution {
     std::optional<Matrix> row_count = std::nullopt;
     /// As in StageCall.
     bool reads_partials = false;
+    std::optional<Batch> batch = std::nullopt;
   };
 
   Execution(Backend& backend, const Pipeline& pipeline, const Arguments& arguments)
@@ -36,6 +37,7 @@ class Execution {
   [[nodiscard]] const std::optional<Matrix>& row_count() const {
     return arguments_.product != nullptr ? arguments_.product->row_count : arguments_.row_count;
   }
+  [[nodiscard]] bool can_mirror(const StageCall& call) const;
   StageCall bind(const Stage& stage);
   [[nodiscard]] Bound bind_operand(Slot slot) const;
   Bound bind_result(Slot slot, Domain domain, Extent extent);

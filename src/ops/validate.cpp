@@ -1,6 +1,7 @@
 #include "ops/validate.hpp"
 
-#include "backend/backend.hpp"
+#include <algorithm>
+
 #include "program/program_state.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
@@ -89,6 +90,23 @@ Shape validate_product(const Product& product, int accumulators) {
   require_size("M", shape.rows);
   require_size("N", shape.columns);
   return shape;
+}
+
+Shape validate_batch(const Product& first, Batch batch, int accumulators) {
+  const Shape each = validate_product(first, accumulators);
+  require_size("a batch's count", batch.count);
+  require(!first.row_count && !first.depth_count, "a batch takes no count on the device.");
+  require(!batch.is_symmetric || each.rows == each.columns, "a symmetric batch is ", each.rows, " x ",
+          each.columns, ", but must be square.");
+  // Only then is it plain which axis is the outer one, and so where the next member lies.
+  const auto has_one_layout = [](const Matrix& matrix) {
+    return matrix.rows > 1 && matrix.columns > 1 && is_blas_layout(matrix);
+  };
+  for (const Term& term : first.terms) {
+    require(has_one_layout(term.a) && std::all_of(term.b.begin(), term.b.end(), has_one_layout),
+            "the matrices of a batch must be row-major or column-major, and at least 2 x 2.");
+  }
+  return {batch.count * each.rows, each.columns};
 }
 
 void validate_call(const Program& program, Shape shape, const std::vector<Operand>& operands,

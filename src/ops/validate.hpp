@@ -1,19 +1,21 @@
 // Refuses a call that does not fit its program, before anything runs.
 #pragma once
 
-#include "stretto/run.hpp"
+#include "backend/backend.hpp"
 
 namespace stretto::detail {
 
 /// Returns the product's M and N.
 Shape validate_product(const Product& product, int accumulators);
+/// The same for all members together.
+Shape validate_batch(const Product& first, Batch batch, int accumulators);
 
 void validate_call(const Program& program, Shape shape, const std::vector<Operand>& operands,
                    const std::vector<Result>& results);
 
-/// `name` is the argument's, as the user knows it.
 void require_indices(const Matrix& indices, int64_t rows);
 
+/// `name` is the argument's, as the user knows it.
 void require_shape(const char* name, const Matrix& matrix, int64_t rows, int64_t columns);
 void require_shape(const char* name, const std::optional<Matrix>& matrix, int64_t rows, int64_t columns);
 

@@ -1,0 +1,93 @@
+// Each list here is in the order of its twin in python/stretto/.
+#include "binding/muon.hpp"
+
+#include <map>
+
+#include "ops/muon.hpp"
+#include "support/text.hpp"
+
+namespace stretto::binding {
+
+using detail::PolarJob;
+using detail::PolarMethod;
+using detail::Stack;
+
+namespace {
+
+/// Hands out numbers from left to right, as a braced initialiser asks for them.
+class Numbers {
+ public:
+  explicit Numbers(const Arguments& arguments) : numbers_(arguments.numbers) {}
+
+  double next() { return numbers_.at(taken_++); }
+  int64_t whole() { return static_cast<int64_t>(next()); }
+
+ private:
+  const std::vector<double>& numbers_;
+  size_t taken_ = 0;
+};
+
+detail::PolarOptions read_options(const Arguments& arguments, Numbers& numbers) {
+  static const std::map<std::string, PolarMethod> methods = {
+      {"auto", PolarMethod::Auto}, {"newton_schulz", PolarMethod::NewtonSchulz}, {"gram", PolarMethod::Gram}};
+  const DType dtype = numbers.next() != 0 ? DType::Float32 : DType::Float16;
+  std::vector<detail::Quintic> steps(numbers.whole());
+  for (detail::Quintic& step : steps) step = {numbers.next(), numbers.next(), numbers.next()};
+  return {methods.at(arguments.flags), dtype, steps, numbers.next(), numbers.whole()};
+}
+
+/// The numbers are how many jobs there are and the rows of one matrix.
+std::vector<PolarJob> read_jobs(Arguments& arguments, Numbers& numbers, bool have_buffers) {
+  std::vector<PolarJob> jobs(numbers.whole());
+  const int64_t rows = numbers.whole();
+  const auto stack = [rows](const Matrix& all) {
+    require(rows > 0 && all.rows > 0 && all.columns > 0 && all.rows % rows == 0, "a ", all,
+            " tensor is no stack of matrices with ", rows, " rows.");
+    return Stack{all, all.rows / rows};
+  };
+  for (PolarJob& job : jobs) {
+    job = {stack(arguments.inputs.next()), stack(arguments.outputs.next())};
+    if (have_buffers) job.buffer = stack(arguments.outputs.next());
+  }
+  return jobs;
+}
+
+detail::Momentum read_momentum(Numbers& numbers) { return {numbers.next(), numbers.next() != 0}; }
+
+/// The next input is the learning rate, or None for the next number.
+detail::Descent read_descent(Arguments& arguments, Numbers& numbers) {
+  const std::optional<Matrix> on_device = arguments.inputs.optional();
+  const double rate = numbers.next();
+  return {on_device ? Operand(on_device) : Operand(rate), numbers.next(), numbers.next()};
+}
+
+}  // namespace
+
+void polar_factors(const Context& context, Arguments& arguments) {
+  Numbers numbers(arguments);
+  const std::vector<PolarJob> jobs = read_jobs(arguments, numbers, false);
+  detail::polar(context, read_options(arguments, numbers), jobs);
+}
+
+void muon(const Context& context, Arguments& arguments) {
+  Numbers numbers(arguments);
+  const std::vector<PolarJob> jobs = read_jobs(arguments, numbers, true);
+  const detail::PolarOptions options = read_options(arguments, numbers);
+  const detail::Momentum blend = read_momentum(numbers);
+  detail::muon_step(context, options, blend, read_descent(arguments, numbers), jobs);
+}
+
+void momentum(const Context& context, Arguments& arguments) {
+  Numbers numbers(arguments);
+  const Matrix buffer = arguments.outputs.next();
+  detail::advance_momentum(context, read_momentum(numbers), arguments.inputs.next(), buffer,
+                           arguments.outputs.next());
+}
+
+void descend(const Context& context, Arguments& arguments) {
+  Numbers numbers(arguments);
+  const Matrix direction = arguments.inputs.next();
+  detail::descend(context, read_descent(arguments, numbers), direction, arguments.outputs.next());
+}
+
+}  // namespace stretto::binding

@@ -1,0 +1,203 @@
+#include "ops/muon.hpp"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "ops/validate.hpp"
+#include "support/arithmetic.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr double kScale = NewtonSchulz::kScale;
+// A restart costs two products with the long side, and saves three of the squares. They tie near square.
+constexpr double kLeastAspectForGram = 1.25;
+
+// Squares are summed at three scales, of which one neither overflows nor underflows.
+constexpr double kForTiny = 0x1p90;
+constexpr double kForHuge = 0x1p-84;
+constexpr double kTinySquares = 0x1p-60;
+constexpr double kHugeSquares = 0x1p100;
+// Its reciprocal times kScale still fits fp32.
+constexpr double kSmallestNorm = 0x1p-119;
+
+Value blend(Value buffer, Value gradient, Value share) { return share * buffer + (1 - share) * gradient; }
+
+Value descended(Value parameter, Value direction, Value rate, Value weight_decay, Value gain) {
+  return parameter * (1 - rate * weight_decay) - rate * gain * direction;
+}
+
+struct Programs {
+  Program advance = Program::trace("polar_momentum", [](Tile input, Tile buffer, Number decay, Number share) {
+    const Value advanced = blend(buffer, input, decay);
+    const Value update = blend(advanced, input, share);
+    return Values{advanced, update, sum(pow(update * kForTiny, 2)), sum(pow(update, 2)),
+                  sum(pow(update * kForHuge, 2))};
+  });
+  /// A row of its operands is a matrix's rows.
+  Program scale = Program::trace("polar_scale", [](Tile tiny, Tile plain, Tile huge, Number eps) {
+    const Value squares = sum(plain);
+    const Value norm = where(squares < kTinySquares, sqrt(sum(tiny)) * (1 / kForTiny), sqrt(squares));
+    return where(squares > kHugeSquares, kScale * kForHuge * rsqrt(sum(huge)),
+                 kScale / where(norm < eps, eps, norm));
+  });
+  Program normalise =
+      Program::trace("polar_normalise", [](Tile input, Tile buffer, Number share, PerRow scale) {
+        return blend(buffer, input, share) * scale;
+      });
+  Program result = Program::trace("polar_result", [](Accumulator product) { return product * (1 / kScale); });
+  Program step = Program::trace(
+      "muon_step", [](Accumulator product, Tile parameter, Number rate, Number weight_decay, Number gain) {
+        return descended(parameter, product, rate, weight_decay, gain * (1 / kScale));
+      });
+  Program descend = Program::trace(
+      "muon_descend", [](Tile direction, Tile parameter, Number rate, Number weight_decay, Number gain) {
+        return descended(parameter, direction, rate, weight_decay, gain);
+      });
+};
+
+const Programs& programs() {
+  static const Programs traced;
+  return traced;
+}
+
+double buffers_share(const Momentum& momentum) { return momentum.nesterov ? momentum.decay : 1; }
+
+std::vector<Segment> segments_for(const PolarOptions& options, Shape each) {
+  static constexpr std::array kIdentity = {Quintic{1, 0, 0}};
+  const Segment steps = options.steps.empty() ? Segment(kIdentity) : Segment(options.steps);
+  const auto [shorter, longer] = std::minmax(each.rows, each.columns);
+  const bool is_oblong = static_cast<double>(longer) >= kLeastAspectForGram * static_cast<double>(shorter);
+  if (options.method == PolarMethod::Gram || (options.method == PolarMethod::Auto && is_oblong))
+    return stable_segments(steps);
+  std::vector<Segment> single_steps;
+  for (const Quintic& step : steps) single_steps.emplace_back(&step, 1);
+  return single_steps;
+}
+
+/// A job's matrices that fall in one batch, from place `first` of it on.
+struct Part {
+  int64_t first;
+  PolarJob job;
+
+  [[nodiscard]] int64_t count() const { return job.input.count; }
+};
+
+std::optional<Matrix> rows_of(const std::optional<Stack>& stack, int64_t first, int64_t count) {
+  return stack ? std::optional(stack->range(first, count).all) : std::nullopt;
+}
+
+/// As few batches as hold at most `most` matrices each, and as even.
+std::vector<std::vector<Part>> batches_of(const std::vector<PolarJob>& jobs, int64_t most) {
+  int64_t total = 0;
+  for (const PolarJob& job : jobs) total += job.input.count;
+  const int64_t size = ceil_div(total, ceil_div(total, most));
+  std::vector<std::vector<Part>> batches;
+  int64_t filled = size;
+  for (const auto& [input, output, buffer] : jobs) {
+    for (int64_t taken = 0; taken < input.count;) {
+      if (filled == size) {
+        batches.emplace_back();
+        filled = 0;
+      }
+      const int64_t count = std::min(input.count - taken, size - filled);
+      Part part{filled, {input.range(taken, count), output.range(taken, count)}};
+      if (buffer) part.job.buffer = buffer->range(taken, count);
+      batches.back().push_back(part);
+      taken += count;
+      filled += count;
+    }
+  }
+  return batches;
+}
+
+/// Also advances the buffers. Returns, for each row of the batch, what gives its matrix a norm of kScale.
+Buffer find_scales(Engine& engine, const std::vector<Part>& batch, const Momentum& momentum, double eps) {
+  const int64_t rows = batch.front().job.input.each().rows;
+  const int64_t count = batch.back().first + batch.back().count();
+  const Buffer sums = engine.allocate(DType::Float32, 3, count * rows).transposed();
+  for (const auto& [first, job] : batch) {
+    const Matrix& input = job.input.all;
+    const Matrix own = sums.row_range(first * rows, input.rows);
+    const std::optional<Matrix> buffer = rows_of(job.buffer, 0, job.input.count);
+    engine.run(
+        programs().advance, Shape{input.rows, input.columns},
+        {input, buffer, momentum.decay, buffers_share(momentum)},
+        {buffer, std::nullopt, own.column_range(0, 1), own.column_range(1, 1), own.column_range(2, 1)});
+  }
+
+  const auto by_matrix = [&](const Matrix& by_row) {
+    return Matrix::row_major(by_row.data, DType::Float32, count, rows);
+  };
+  const Buffer scales = engine.allocate(DType::Float32, count, 1);
+  engine.run(programs().scale, Shape{count, rows},
+             {by_matrix(sums), by_matrix(sums.column_range(1, 1)), by_matrix(sums.column_range(2, 1)),
+              std::max(eps, kSmallestNorm)},
+             {scales});
+  Buffer by_row = engine.allocate(DType::Float32, count * rows, 1);
+  engine.copy(Matrix{scales.data, DType::Float32, count, rows, 1, 0}, by_matrix(by_row));
+  return by_row;
+}
+
+void orthogonalise(const Context& context, const PolarOptions& options, const Momentum& momentum,
+                   const std::vector<PolarJob>& jobs,
+                   const std::function<void(NewtonSchulz&, const Part&)>& finish) {
+  if (jobs.empty()) return;
+  Engine engine(context);
+  const Shape each = jobs.front().input.each();
+  for (const auto& [input, output, buffer] : jobs) {
+    for (const Stack& stack : {input, output, buffer.value_or(input)})
+      require_shape("a stack of matrices", stack.all, input.count * each.rows, each.columns);
+  }
+  const std::vector<Segment> segments = segments_for(options, each);
+  const int64_t most = options.workspace_bytes / NewtonSchulz::bytes_each(engine, options.dtype, each);
+
+  for (const std::vector<Part>& batch : batches_of(jobs, std::max<int64_t>(most, 1))) {
+    NewtonSchulz iteration(engine, options.dtype, each, batch.back().first + batch.back().count());
+    const Buffer scales = find_scales(engine, batch, momentum, options.eps);
+    for (const Part& part : batch) {
+      iteration.load(part.first, part.count(), [&](int64_t taken, const Stack& place) {
+        engine.run(
+            programs().normalise, Shape{place.all.rows, each.columns},
+            {part.job.input.range(taken, place.count).all, rows_of(part.job.buffer, taken, place.count),
+             buffers_share(momentum), scales.row_range((part.first + taken) * each.rows, place.all.rows)},
+            {place.all});
+      });
+    }
+    iteration.iterate(segments);
+    for (const Part& part : batch) finish(iteration, part);
+  }
+}
+
+}  // namespace
+
+void polar(const Context& context, const PolarOptions& options, const std::vector<PolarJob>& jobs) {
+  orthogonalise(context, options, {.decay = 0, .nesterov = true}, jobs,
+                [](NewtonSchulz& iteration, const Part& part) {
+                  iteration.finish(programs().result, part.first, part.job.output, false, {});
+                });
+}
+
+void muon_step(const Context& context, const PolarOptions& options, const Momentum& momentum,
+               const Descent& descent, const std::vector<PolarJob>& jobs) {
+  orthogonalise(context, options, momentum, jobs, [&](NewtonSchulz& iteration, const Part& part) {
+    iteration.finish(programs().step, part.first, part.job.output, true,
+                     {descent.rate, descent.weight_decay, descent.gain});
+  });
+}
+
+void advance_momentum(const Context& context, const Momentum& momentum, const Matrix& gradient,
+                      const Matrix& buffer, const Matrix& update) {
+  Engine(context).run(programs().advance, Shape{gradient.rows, gradient.columns},
+                      {gradient, buffer, momentum.decay, buffers_share(momentum)},
+                      {buffer, update, std::nullopt, std::nullopt, std::nullopt});
+}
+
+void descend(const Context& context, const Descent& descent, const Matrix& direction,
+             const Matrix& parameter) {
+  Engine(context).run(programs().descend, Shape{parameter.rows, parameter.columns},
+                      {direction, parameter, descent.rate, descent.weight_decay, descent.gain}, {parameter});
+}
+
+}  // namespace stretto::detail

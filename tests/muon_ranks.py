@@ -1,0 +1,119 @@
+"""Steps Muon on four CPU ranks in each layout, and saves what they end up with."""
+
+import datetime
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.distributed.fsdp
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from stretto import _runtime
+from stretto.optim import Muon, parameter_groups
+
+RANKS, STEPS = 4, 2
+LAYOUTS = ["ddp", "fsdp on two", "fsdp", "hybrid", "columns"]
+# Some leave a rank no rows, and one part of `merged` straddles ranks.
+SHAPES = {"merged": (22, 16), "experts": (3, 16, 24), "few": (2, 16), "gain": (16,)}
+SHAPES |= {f"square{number}": (16, 16) for number in range(5)}
+MATRICES = 2 + 3 + 1 + 5
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        for name, shape in SHAPES.items():
+            setattr(self, name, nn.Parameter(torch.randn(shape)))
+
+    def forward(self, seeds):
+        def weights(seed, like):
+            return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed))
+
+        terms = [(each.sin() * weights(seed, each)).sum() for seed in seeds for each in self.parameters()]
+        return sum(terms) / len(seeds)
+
+
+def optimizer_for(model, **options):
+    return Muon(parameter_groups(model, splits={"merged": (14, 8)}), 0.05, **options)
+
+
+def train(model, optimizer, rank=0, ranks=1):
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        model(list(range(4 * step, 4 * step + 4))[rank::ranks]).backward()
+        optimizer.step()
+
+
+def train_split_by_columns(mesh):
+    """A layout that is neither DDP's nor FSDP2's."""
+    whole, model = Model(), Model()
+    for name, parameter in whole.named_parameters():
+        setattr(model, name, nn.Parameter(distribute_tensor(parameter.detach(), mesh, [Shard(-1)])))
+    optimizer = optimizer_for(model)
+    for step in range(STEPS):
+        whole.load_state_dict({name: each.full_tensor() for name, each in model.state_dict().items()})
+        gradients = torch.autograd.grad(whole(range(4 * step, 4 * step + 4)), list(whole.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = distribute_tensor(gradient, mesh)
+        optimizer.step()
+    return model, optimizer
+
+
+def train_in(layout, line, grid):
+    if layout == "columns":
+        return train_split_by_columns(line)
+    model, rank, ranks = Model(), dist.get_rank(), RANKS
+    if layout == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    elif layout == "fsdp on two":
+        torch.distributed.fsdp.fully_shard(model, mesh=grid["shards"])
+        rank, ranks = rank % 2, 2
+    else:
+        torch.distributed.fsdp.fully_shard(model, mesh=line if layout == "fsdp" else grid)
+    # Without a workspace there are several buckets.
+    optimizer = optimizer_for(model, process_group=dist.group.WORLD, workspace_bytes=0)
+    train(model, optimizer, rank, ranks)
+    return model, optimizer
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+
+
+def results(model, optimizer):
+    states = [optimizer.state[each] for each in model.parameters()]
+    buffers = [state.get("momentum_buffer", state.get("exp_avg")) for state in states]
+    return [whole(each) for each in (*model.parameters(), *buffers)]
+
+
+def matrices_orthogonalised(calls):
+    total = 0
+    for operation, inputs, _, numbers, *_ in (call.args for call in calls):
+        if operation in ("polar", "muon"):
+            total += sum(each[..., 0].numel() for each in inputs[: numbers[0]]) // numbers[1]
+    return total
+
+
+def main(rank, folder):
+    store, timeout = dist.FileStore(str(folder / "store"), RANKS), datetime.timedelta(minutes=2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
+    line = init_device_mesh("cpu", (RANKS,))
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
+    seen = {}
+    for layout in LAYOUTS:
+        with mock.patch.object(_runtime, "fill", wraps=_runtime.fill) as fill:
+            trained = train_in(layout, line, grid)
+        seen[layout] = (results(*trained), matrices_orthogonalised(fill.call_args_list))
+    torch.save(seen, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # Forking spares each rank its imports.
+    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), RANKS, start_method="fork")
