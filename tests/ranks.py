@@ -156,7 +156,12 @@ def observe_trainer(device, folder):
             trainer = Trainer(model, arguments, train_dataset=examples(32))
             trainer.train()
             losses.append([entry["loss"] for entry in trainer.state.log_history[:-1]])
-    return {**seen, "losses": losses, "wrapper": type(trainer.model_wrapped).__name__}
+    return {
+        **seen,
+        "losses": losses,
+        "ranks": dist.get_world_size(),
+        "wrapper": type(trainer.model_wrapped).__name__,
+    }
 
 
 def observe(name, mesh):

@@ -79,7 +79,8 @@ def check_tensor_parallel(seen):
 
 
 def check_trainer(seen):
-    assert seen["wrapper"] == "DistributedDataParallel"
+    # accelerate wraps nothing for one rank.
+    assert seen["wrapper"] == ("DistributedDataParallel" if seen["ranks"] > 1 else "LlamaForCausalLM")
     assert seen["reads"] == 0 and seen["operations"].count("cross_entropy_backward") == 8
     patched, stock = seen["losses"]
     assert len(stock) == 4 and patched == pytest.approx(stock, rel=2**-8)
