@@ -50,8 +50,7 @@ def test_embeddings_in_and_hidden_states_out(pair, operations):
 
 
 def test_attention_gets_the_same_arguments(family, monkeypatch):
-    stock, calls = family(attn_implementation="sdpa", attention_dropout=0.25), []
-    sdpa = AttentionInterface._global_mapping["sdpa"]
+    sdpa, calls = AttentionInterface._global_mapping["sdpa"], []
 
     def noted(module, q, k, v, mask, **options):
         calls.append(
@@ -59,7 +58,8 @@ def test_attention_gets_the_same_arguments(family, monkeypatch):
         )
         return sdpa(module, q, k, v, mask, **options)
 
-    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", noted)
+    monkeypatch.setitem(AttentionInterface._global_mapping, "noted", noted)
+    stock = family(attn_implementation="noted", attention_dropout=0.25)
     for model in (stretto.patch(copy.deepcopy(stock)), stock):
         model(tokens(), use_cache=False, max_length_q=67)
     assert calls[:2] == calls[2:] and calls[0]["dropout"] == 0.25

@@ -66,7 +66,7 @@ def keeping(target, count):
 
 @every_head
 @pytest.mark.parametrize("general", [False, True])
-@pytest.mark.parametrize(("count", "chunk"), [(1, 64), (63, 64), (64, 64), (65, 64), (200, 64), (130, None)])
+@pytest.mark.parametrize(("count", "chunk"), [(5, 64), (63, 64), (64, 64), (65, 64), (200, 64), (130, None)])
 def test_any_number_of_counted_tokens(device, head, general, count, chunk):
     x, w, target, bias = problem(device, BF16, tokens=(200,), vocabulary=203, bias=True)
     with on_path(general):

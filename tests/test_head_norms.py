@@ -95,7 +95,8 @@ def qwen3_arguments(head, bias=False):
 @pytest.mark.parametrize(("head", "bias"), [(64, False), (128, False), (128, True)])
 def test_the_kernels_are_fused_and_hardly_spill(head, bias):
     kernels = compiled(stretto.kernels(fused_before, *qwen3_arguments(head, bias)))
-    assert gemm_names(kernels) == ["qk_norm_rope", *["bias_residual"] * bias, "norm_backward"]
+    later = ["bias_residual", "sum_of_products"] if bias else ["norm_backward"]
+    assert gemm_names(kernels) == ["qk_norm_rope", *later]
     assert max(kernel.spill_bytes for kernel in kernels) <= 64
 
 

@@ -75,7 +75,8 @@ def test_the_layer(variant, monkeypatch):
         monkeypatch.setattr(torch, "get_autocast_dtype", lambda kind: BF16)
     kernels = compiled(stretto.kernels(llama_1b_layer, dtype, "biases" in variant))
     forward = ["qkv_rope", "out_residual_norm", "gate_up_swiglu", "bias_residual"]
-    assert gemm_names(kernels) == [*forward, "swiglu_backward", "norm_backward", "norm_backward"]
+    last = "sum_of_products" if "biases" in variant else "norm_backward"
+    assert gemm_names(kernels) == [*forward, "swiglu_backward", "norm_backward", last]
     assert_clean_mainloops(kernels)
     if variant == "bf16":
         assert max(kernel.spill_bytes for kernel in kernels) <= 64

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from stretto._after_attention import Gains, second_half
@@ -15,8 +16,11 @@ from stretto.hf._layer_obstacles import call_obstacle, gating_of, layer_obstacle
 from stretto.hf._linears import projection_of
 from stretto.hf._rehearsal import compile_ahead, stand_in
 from stretto.hf._signatures import COMMON, by_name, parameters_of, unknown_parameter
-from stretto.hf._state import patch_of
+from stretto.hf._state import Patch, patch_of
 from stretto.hf._target import Target
+
+# Older transformers checkpoints around a layer's call, and newer inside the class's forward, which we skip.
+_FORWARD_CHECKPOINTS = "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def _gain(layer: Any, name: str | None, get: Any) -> Tensor | None:
@@ -102,16 +106,27 @@ def target_for(family: Family) -> Target:
         table = x.new_empty(1, tokens, layer.self_attn.head_dim)
         return rehearse(layer, x, table, table, False)
 
+    def fused(layer: Any, patch: Patch, given: dict[str, Any], x: Tensor) -> Tensor:
+        options = dict(given)  # A checkpoint runs this twice.
+        cos, sin = options.pop("position_embeddings")
+        compile_ahead(patch, rehearse, layer, x, cos, sin, patch.recomputes_mlp)
+        q, k, v, residual = _first_half(family, layer, x, cos, sin)
+        attended = _attend(family, layer.self_attn, q, k, v, options)
+        return _second_half(family, layer, attended, residual, patch.recomputes_mlp)
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         options = by_name(parameters, args, kwargs)
         patch = patch_of(self)
         if patch is None or patch.falls_back(obstacle(self) or call_obstacle(self, options)):
             return type(self).forward(self, *args, **kwargs)
-        x, (cos, sin) = options.pop("hidden_states"), options.pop("position_embeddings")
-        compile_ahead(patch, rehearse, self, x, cos, sin, patch.recomputes_mlp)
-        q, k, v, residual = _first_half(family, self, x, cos, sin)
-        attended = _attend(family, self.self_attn, q, k, v, options)
-        return _second_half(family, self, attended, residual, patch.recomputes_mlp)
+        x = options.pop("hidden_states")
+        if not (
+            _FORWARD_CHECKPOINTS and self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        ):
+            return fused(self, patch, options, x)
+        # The second run would add to a cache again.
+        options.update({name: None for name in ("cache", "past_key_values") if name in options})
+        return self._gradient_checkpointing_func(functools.partial(fused, self, patch, options), x)
 
     return Target(
         family.layer, "norms, projections, RoPE, gated MLP, residuals", forward, obstacle, rehearse_tokens
