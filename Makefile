@@ -6,11 +6,13 @@ export PATH := $(BIN):$(PATH)
 
 NATIVE := CMakeLists.txt $(shell find cmake include kernels src python/binding -type f -not -name '*.pyc')
 CPP = $(shell find examples include kernels src python/binding -name '*.[ch]pp' -o -name '*.cuh')
+# From version 22 it skips system headers, which halves its time.
+CLANG_TIDY ?= $(shell command -v clang-tidy-22 || echo clang-tidy)
 HEADERS := $(abspath $(VENV))/headers
 BUILD_REQUIRES := $(BIN)/python -c \
 	'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")'
 
-.PHONY: install demo test bench lint format clean
+.PHONY: install demo test bench lint lint-python lint-cpp format clean
 
 install: $(VENV)/.built
 
@@ -18,20 +20,24 @@ demo: install
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 bench: install
 	$(BIN)/pip install --quiet $$(grep -o 'liger-kernel==[0-9.]*' pyproject.toml)
 	$(BIN)/python -m bench $(ARGS)
 
-# Needs clang-format and clang-tidy from the system. Older ones do not know one of nanobind's flags.
-lint: install
+lint: lint-python lint-cpp
+
+lint-python: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# Needs clang-format and clang-tidy from the system. Older ones do not know one of nanobind's flags.
+lint-cpp: install
 	clang-format --dry-run --Werror $(CPP)
 	sed 's/ -mtls-dialect=gnu2//' build/python/compile_commands.json > build/compile_commands.json
-	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 4 clang-tidy --quiet -p build --extra-arg=-I$(CURDIR)/include
+	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build --extra-arg=-I$(CURDIR)/include
 
 format: install
 	$(BIN)/ruff check --fix-only
@@ -52,7 +58,7 @@ $(VENV)/.tools: pyproject.toml
 # Without build isolation the build folder stays valid, so a change recompiles only what it touches.
 $(VENV)/.built: $(VENV)/.tools $(NATIVE)
 	@echo "Installing PyTorch and building Stretto. The first time, this takes a few minutes."
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build/python \
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --config-settings=build-dir=build/python \
 		--config-settings=cmake.define.STRETTO_HEADER_PACKAGES=$(HEADERS) \
 		--config-settings=cmake.define.STRETTO_WERROR=$(if $(CI),ON,OFF) --editable ".[test,lint]"
 	touch $@

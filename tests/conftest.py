@@ -1,10 +1,18 @@
 import copy
+import os
 
 import pytest
 import torch
 
 import stretto
 from stretto import _runtime
+
+
+def pytest_configure():
+    # The workers fill every core already. Threads that spin for each other made some tests five times slower.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):

@@ -52,8 +52,8 @@ struct StageCall {
   const Product* product = nullptr;
   /// Symmetric only if mirroring is all that the stage needs.
   std::optional<Batch> batch = std::nullopt;
-  std::vector<Bound> operands = {};
-  std::vector<Bound> results = {};
+  std::vector<Bound> operands = {};  // NOLINT(*-member-init)
+  std::vector<Bound> results = {};   // NOLINT(*-member-init)
   /// The tile operands are a GEMM's row partials, although the stage's domain is whole.
   bool reads_partials = false;
 };

@@ -30,9 +30,9 @@ struct KernelReport {
   Kind kind;
   std::string name;
   std::string configuration;
-  std::string source = {};
+  std::string source = {};  // NOLINT(*-member-init)
   /// Why a GEMM with an epilogue went to the library.
-  std::string obstacle = {};
+  std::string obstacle = {};  // NOLINT(*-member-init)
 };
 
 /// A GEMM with an epilogue that has just run, while its operands still exist.

@@ -14,8 +14,8 @@ struct KernelText {
   std::string configuration;  // A member of the program struct.
   std::string entry_point;
   /// The pass of a map kernel in which each result is stored and each reduction gathered. Empty for a GEMM.
-  std::vector<int> result_passes = {};
-  std::vector<int> reduction_passes = {};
+  std::vector<int> result_passes = {};     // NOLINT(*-member-init)
+  std::vector<int> reduction_passes = {};  // NOLINT(*-member-init)
 };
 
 /// Two with rotate-half, whose partners are evaluated together, and otherwise one.

@@ -42,7 +42,7 @@ struct GemmPlan {
   std::optional<std::string> obstacle;
   abi::GemmConfig config = {};
   KernelSource source = {};
-  std::string description = {};
+  std::string description = {};  // NOLINT(*-member-init)
 };
 
 GemmPlan plan_gemm(const detail::StageCall& call, const GemmProblem& problem);

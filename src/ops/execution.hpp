@@ -16,7 +16,7 @@ class Execution {
     const std::vector<Result>& results;
     const Product* product = nullptr;
     /// For stages that read their accumulators from memory.
-    std::span<const Buffer> accumulators = {};
+    std::span<const Buffer> accumulators = {};  // NOLINT(*-member-init)
     /// As in Product, for a program without one.
     std::optional<Matrix> row_count = std::nullopt;
     /// As in StageCall.

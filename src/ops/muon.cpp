@@ -114,12 +114,12 @@ std::vector<std::vector<Part>> batches_of(const std::vector<PolarJob>& jobs, int
 
 /// Also advances the buffers. Returns, for each row of the batch, what gives its matrix a norm of kScale.
 Buffer find_scales(Engine& engine, const std::vector<Part>& batch, const Momentum& momentum, double eps) {
-  const int64_t rows = batch.front().job.input.each().rows;
+  const int64_t height = batch.front().job.input.each().rows;
   const int64_t count = batch.back().first + batch.back().count();
-  const Buffer sums = engine.allocate(DType::Float32, 3, count * rows).transposed();
+  const Buffer sums = engine.allocate(DType::Float32, 3, count * height).transposed();
   for (const auto& [first, job] : batch) {
     const Matrix& input = job.input.all;
-    const Matrix own = sums.row_range(first * rows, input.rows);
+    const Matrix own = sums.row_range(first * height, input.rows);
     const std::optional<Matrix> buffer = rows_of(job.buffer, 0, job.input.count);
     engine.run(
         programs().advance, Shape{input.rows, input.columns},
@@ -128,15 +128,15 @@ Buffer find_scales(Engine& engine, const std::vector<Part>& batch, const Momentu
   }
 
   const auto by_matrix = [&](const Matrix& by_row) {
-    return Matrix::row_major(by_row.data, DType::Float32, count, rows);
+    return Matrix::row_major(by_row.data, DType::Float32, count, height);
   };
   const Buffer scales = engine.allocate(DType::Float32, count, 1);
-  engine.run(programs().scale, Shape{count, rows},
+  engine.run(programs().scale, Shape{count, height},
              {by_matrix(sums), by_matrix(sums.column_range(1, 1)), by_matrix(sums.column_range(2, 1)),
               std::max(eps, kSmallestNorm)},
              {scales});
-  Buffer by_row = engine.allocate(DType::Float32, count * rows, 1);
-  engine.copy(Matrix{scales.data, DType::Float32, count, rows, 1, 0}, by_matrix(by_row));
+  Buffer by_row = engine.allocate(DType::Float32, count * height, 1);
+  engine.copy(Matrix{scales.data, DType::Float32, count, height, 1, 0}, by_matrix(by_row));
   return by_row;
 }
 

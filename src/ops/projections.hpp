@@ -53,7 +53,7 @@ bool needs_input(const GroupGradients& d);
 
 /// A product, and the scratch memory that it reads.
 struct OwnedProduct : Product {
-  std::vector<Buffer> owners = {};
+  std::vector<Buffer> owners = {};  // NOLINT(*-member-init)
 };
 
 /// Writes `low_rank`, and returns what gives the parts' outputs side by side, without their biases.
