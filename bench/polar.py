@@ -39,10 +39,8 @@ def measure(rig: Rig, shape: Workload) -> list[Row]:
     rig.compile_ahead([kernel for each in functions.values() for kernel in fused_kernels(each, x)])
     for name, function in functions.items():
         require_close(name, [function(x)[-1:]], [in_pytorch(x[-1:].float())], 0.05)
-    contenders: dict[str, Work] = {
-        name: functools.partial(each, x) for name, each in {"pytorch": in_pytorch, **functions}.items()
-    }
-    times = race(rig, contenders, "pytorch")
+    ours: dict[str, Work] = {name: functools.partial(each, x) for name, each in functions.items()}
+    times = race(rig, {"pytorch": lambda: in_pytorch(x), **ours}, "pytorch")
     return [
         {
             **times.columns(),
