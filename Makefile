@@ -11,10 +11,16 @@ CLANG_TIDY ?= $(shell command -v clang-tidy-22 || echo clang-tidy)
 HEADERS := $(abspath $(VENV))/headers
 BUILD_REQUIRES := $(BIN)/python -c \
 	'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")'
+# All that the package and its extras need, but for the benchmarks.
+REQUIRES := $(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	extras = project["optional-dependencies"]; del extras["bench"]; \
+	print(*sum(extras.values(), project["dependencies"]), sep="\n")'
+# Only the modules that are used get bytecode, at their first import, which is much less work than all.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test bench lint lint-python lint-cpp format clean
 
-install: $(VENV)/.built
+install: $(VENV)/.built $(VENV)/.packages
 
 demo: install
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -34,7 +40,7 @@ lint-python: install
 	$(BIN)/mypy
 
 # Needs clang-format and clang-tidy from the system. Older ones do not know one of nanobind's flags.
-lint-cpp: install
+lint-cpp: $(VENV)/.built
 	clang-format --dry-run --Werror $(CPP)
 	sed 's/ -mtls-dialect=gnu2//' build/python/compile_commands.json > build/compile_commands.json
 	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build --extra-arg=-I$(CURDIR)/include
@@ -57,8 +63,14 @@ $(VENV)/.tools: pyproject.toml
 
 # Without build isolation the build folder stays valid, so a change recompiles only what it touches.
 $(VENV)/.built: $(VENV)/.tools $(NATIVE)
-	@echo "Installing PyTorch and building Stretto. The first time, this takes a few minutes."
-	$(BIN)/pip install --quiet --no-compile --no-build-isolation --config-settings=build-dir=build/python \
+	@echo "Building Stretto. The first time, this takes a few minutes."
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/python \
 		--config-settings=cmake.define.STRETTO_HEADER_PACKAGES=$(HEADERS) \
-		--config-settings=cmake.define.STRETTO_WERROR=$(if $(CI),ON,OFF) --editable ".[test,lint]"
+		--config-settings=cmake.define.STRETTO_WERROR=$(if $(CI),ON,OFF) --editable .
+	touch $@
+
+# After the build, so that with two jobs clang-tidy can run meanwhile.
+$(VENV)/.packages: $(VENV)/.tools | $(VENV)/.built
+	@echo "Installing PyTorch and the other packages."
+	$(BIN)/pip install --quiet --no-compile $$($(REQUIRES) | grep -v ^stretto)
 	touch $@

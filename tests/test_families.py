@@ -56,7 +56,7 @@ def test_attention_gets_the_same_arguments(family, monkeypatch):
         calls.append(
             {name: each.tolist() if torch.is_tensor(each) else each for name, each in options.items()}
         )
-        return sdpa(module, q, k, v, mask, **options)
+        return sdpa(module, q, k, v, mask)
 
     monkeypatch.setitem(AttentionInterface._global_mapping, "noted", noted)
     stock = family(attn_implementation="noted", attention_dropout=0.25)

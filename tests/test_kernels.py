@@ -74,8 +74,13 @@ def test_the_layer(variant, monkeypatch):
         monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind: True)
         monkeypatch.setattr(torch, "get_autocast_dtype", lambda kind: BF16)
     kernels = compiled(stretto.kernels(llama_1b_layer, dtype, "biases" in variant))
-    forward = ["qkv_rope", "out_residual_norm", "gate_up_swiglu", "bias_residual"]
-    last = "sum_of_products" if "biases" in variant else "norm_backward"
+    # fp16 cannot delay the norm, and with biases the first norm's backward is a pass.
+    out, last = (
+        ("bias_residual", "sum_of_products")
+        if "biases" in variant
+        else ("out_residual_norm", "norm_backward")
+    )
+    forward = ["qkv_rope", out, "gate_up_swiglu", "bias_residual"]
     assert gemm_names(kernels) == [*forward, "swiglu_backward", "norm_backward", last]
     assert_clean_mainloops(kernels)
     if variant == "bf16":
@@ -189,7 +194,7 @@ def test_the_vocabulary_compiles(name):
 
 
 def test_every_kind_of_kernel_waits_for_the_one_before():
-    inputs = (meta(64, 64), meta(256, 64), meta(64, dtype=torch.long, grad=False))
+    inputs = (meta(4000, 2048), meta(50257, 2048), meta(4000, dtype=torch.long, grad=False))
     for kernel in compiled(stretto.kernels(stretto.linear_cross_entropy, *inputs)):
         if kernel.kind != "library":
             first = re.search(r"\b(ACQBULK|LDG|STG|UTMALDG|UTMASTG)\b", machine_code.listing(kernel))
@@ -251,7 +256,7 @@ def test_the_general_path_can_be_forced():
     assert kernels_of("swiglu").forward[0].kind == "gemm"
 
 
-@pytest.mark.parametrize("shape", [(2, 2048, 7168), (3, 3072, 1024)], ids=["wide", "tall"])
+@pytest.mark.parametrize("shape", [(2, 2048, 7168), (3, 7168, 2048)], ids=["wide", "tall"])
 def test_polar(shape):
     kernels = compiled(stretto.kernels(stretto.polar, meta(*shape, grad=False)))
     assert sum("mirrored" in kernel.configuration for kernel in kernels) == 16
