@@ -8,6 +8,8 @@ NATIVE := CMakeLists.txt $(shell find cmake include kernels src python/binding -
 CPP = $(shell find examples include kernels src python/binding -name '*.[ch]pp' -o -name '*.cuh')
 # From version 22 it skips system headers, which halves its time.
 CLANG_TIDY ?= $(shell command -v clang-tidy-22 || echo clang-tidy)
+# How far its static analyzer follows one function's paths. This is its default.
+ANALYZER_NODES ?= 225000
 HEADERS := $(abspath $(VENV))/headers
 BUILD_REQUIRES := $(BIN)/python -c \
 	'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")'
@@ -43,7 +45,8 @@ lint-python: install
 lint-cpp: $(VENV)/.built
 	clang-format --dry-run --Werror $(CPP)
 	sed 's/ -mtls-dialect=gnu2//' build/python/compile_commands.json > build/compile_commands.json
-	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build --extra-arg=-I$(CURDIR)/include
+	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build --extra-arg=-I$(CURDIR)/include \
+		$(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES))
 
 format: install
 	$(BIN)/ruff check --fix-only

@@ -141,6 +141,8 @@ def lora(*place):
     ],
 )
 def test_patched_layers(device, operations, family, backend):
+    if device == "cpu" and family in (qwen2, gemma2):
+        pytest.skip("tracing is slow, so these two are left to the GPU")
     model = stretto.patch(family(device, BF16))
     batches = [tokens(device, (2, length)) for length in (128, 200)]
     wanted = [loss_and_gradients(model, ids, use_cache=False) for ids in batches]
