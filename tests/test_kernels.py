@@ -142,7 +142,8 @@ def test_the_loss(dtype, options, again):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options"), [(BF16, {}), (torch.float16, {"softcap": 30.0, "bias": meta(50257)})]
+    ("dtype", "options"),
+    [(BF16, {}), pytest.param(torch.float16, {"softcap": 30.0, "bias": meta(50257)}, marks=pytest.mark.slow)],
 )
 def test_token_logprobs(dtype, options):
     inputs = (
@@ -256,7 +257,9 @@ def test_the_general_path_can_be_forced():
     assert kernels_of("swiglu").forward[0].kind == "gemm"
 
 
-@pytest.mark.parametrize("shape", [(2, 2048, 7168), (3, 7168, 2048)], ids=["wide", "tall"])
+@pytest.mark.parametrize(
+    "shape", [(2, 2048, 7168), pytest.param((3, 7168, 2048), marks=pytest.mark.slow)], ids=["wide", "tall"]
+)
 def test_polar(shape):
     kernels = compiled(stretto.kernels(stretto.polar, meta(*shape, grad=False)))
     assert sum("mirrored" in kernel.configuration for kernel in kernels) == 16

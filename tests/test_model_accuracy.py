@@ -57,7 +57,8 @@ CASES = [("bf16", {}), ("bf16", TIED), ("bf16", BIASES), ("fp16", {}), ("autocas
     [
         *[(family, *case) for family in (llama, qwen3) for case in CASES],
         *[(family, "bf16", {}) for family in (mistral, qwen2, gemma2, gemma3, olmo2)],
-        *[(family, each, {}) for family in (gemma3, olmo2) for each in ("fp16", "autocast")],
+        *[(family, "autocast", {}) for family in (gemma3, olmo2)],
+        *[pytest.param(family, "fp16", {}, marks=pytest.mark.slow) for family in (gemma3, olmo2)],
         (gemma2, "bf16", WIDE_HEADS),
         (gemma3, "bf16", {**WIDE_HEADS, "attention_bias": True}),
         (olmo2, "bf16", {"attention_bias": True}),
@@ -68,7 +69,10 @@ def test_full_fine_tuning(device, operations, family, precision, changes):
     assert_as_accurate_as_stock(build(family, device, precision, **changes), precision, operations)
 
 
-@pytest.mark.parametrize(("family", "precision"), [(llama, "bf16"), (gemma3, "fp16"), (olmo2, "bf16")])
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [(llama, "bf16"), pytest.param(gemma3, "fp16", marks=pytest.mark.slow), (olmo2, "bf16")],
+)
 def test_recomputing_the_mlp(device, operations, family, precision):
     assert_as_accurate_as_stock(build(family, device, precision), precision, operations, recompute="mlp")
 

@@ -56,7 +56,7 @@ def at_all_scales(layer, recording):
     return {name: torch.stack([run[name].detach() for run in runs]) for name in runs[0]}
 
 
-@pytest.mark.parametrize("role", ["makes", "takes"])
+@pytest.mark.parametrize("role", ["makes", pytest.param("takes", marks=pytest.mark.slow)])
 def test_a_layer_with_outliers(device, operations, recorded_layers, role):
     recording = recorded_layers[role]
     config = LlamaConfig.from_dict(json.loads(recording["config"]), attn_implementation="sdpa")

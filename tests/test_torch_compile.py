@@ -72,7 +72,7 @@ def test_an_unused_result_has_no_say_in_the_gradients():
     assert_same(function, torch.compile(function, fullgraph=True, backend="aot_eager"), arguments)
 
 
-@pytest.mark.parametrize("family", [llama, qwen3])
+@pytest.mark.parametrize("family", [llama, pytest.param(qwen3, marks=pytest.mark.slow)])
 def test_a_whole_model(family):
     model, ids = stretto.patch(family()), tokens()
     wanted = loss_and_gradients(model, ids, use_cache=False)
@@ -137,12 +137,11 @@ def lora(*place):
     ("family", "backend"),
     [
         *[(family, "inductor") for family in (llama, qwen3)],
-        *[(family, "aot_eager") for family in (qwen2, gemma2, gemma3, olmo2, lora)],
+        *[(family, "aot_eager") for family in (gemma3, lora)],
+        *[pytest.param(family, "aot_eager", marks=pytest.mark.slow) for family in (qwen2, gemma2, olmo2)],
     ],
 )
 def test_patched_layers(device, operations, family, backend):
-    if device == "cpu" and family in (qwen2, gemma2):
-        pytest.skip("tracing is slow, so these two are left to the GPU")
     model = stretto.patch(family(device, BF16))
     batches = [tokens(device, (2, length)) for length in (128, 200)]
     wanted = [loss_and_gradients(model, ids, use_cache=False) for ids in batches]
