@@ -74,8 +74,14 @@ Tuning race(CUstream stream, const Run& run, const std::vector<Tuning>& candidat
 }  // namespace
 
 bool can_repeat(const detail::StageCall& call) {
-  const auto overwrites = [](const detail::Bound& result) { return result.store == Store::Overwrite; };
-  return std::all_of(call.results.begin(), call.results.end(), overwrites);
+  const auto is_fresh = [&](const detail::Bound& result) {
+    const auto is_same = [&](const detail::Bound& operand) {
+      return operand.matrix.data == result.matrix.data;
+    };
+    return result.store == Store::Overwrite &&
+           std::none_of(call.operands.begin(), call.operands.end(), is_same);
+  };
+  return std::all_of(call.results.begin(), call.results.end(), is_fresh);
 }
 
 Tuning find_fastest(CUstream stream, const std::function<const GemmPlan&(const Tuning&)>& plan,
