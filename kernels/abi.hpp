@@ -110,8 +110,13 @@ enum class Tiling { Dense, Batched, Triangular };
 /// The tiles of a cluster of two at their widest. A batch's members consist of whole such rows of tiles.
 constexpr int kSquareSize = 2 * kTileRows;
 
+/// The tile of a precise product, which is cooperative.
+constexpr int kPreciseWidth = 128;
+
 struct GemmConfig {
   Tiling tiling;
+  bool starts_at_diagonal;  // These two are as in detail::Batch.
+  bool is_precise;
   DType dtype;
   bool a_k_major;
   bool b_k_major;
@@ -145,6 +150,7 @@ struct GemmShape {
   int rows;
   int columns;
   int member_rows;  // Of each product of a batch.
+  int b_spacing;    // The rows from one member's K-major B to the next's.
   int depth[kMaxTerms];
   int segment_start[kMaxSegments];
   int group_rows;  // Cluster rows that sweep N together, so that their part of A stays in L2.

@@ -1,10 +1,13 @@
 """The batched and triangular schedules, with epilogues of every kind."""
 
+import contextlib
+
 import pytest
 import torch
 from accuracy import TILES, assert_as_accurate, tuning
 from test_engine import PLAIN, REDUCTIONS, matrix, poisoned
 
+import stretto
 from stretto import _inspect, _runtime
 
 BF16 = torch.bfloat16
@@ -17,9 +20,11 @@ def stack(count, rows, columns, device, k_major=True):
     return stack(count, columns, rows, device).mT
 
 
-def batched(program, terms, results, *, symmetric=False, tiles=(), stores=None):
+def batched(
+    program, terms, results, *, symmetric=False, upper=False, precise=False, spacing=0, tiles=(), stores=None
+):
     inputs = [each[0] for term in terms for each in term]
-    numbers = [len(terms[0][0]), symmetric, len(terms), len(terms[0]) - 1]
+    numbers = [len(terms[0][0]), symmetric, upper, precise, spacing, len(terms), len(terms[0]) - 1]
     flags = "t" * len(tiles) + (stores or "p" * len(results))
     _runtime.fill("batched_gemm", [*inputs, None, None, *tiles], results, numbers, program, flags)
 
@@ -119,6 +124,28 @@ def test_reductions_and_adding_stores_get_every_tile(device):
     before = out.normal_().clone()
     batched(PLAIN, [(a, a)], [out], symmetric=True, stores="a")
     check(out, exact + before)
+
+
+@pytest.mark.parametrize("precise", [False, True])
+def test_zeros_left_of_the_diagonal_and_weights_with_gaps(device, precise):
+    a = stack(3, 768, 512, device)
+    a[:, 256:512, :256] = 0
+    terms = [(a, a[:, 512:648]), (a[..., :256], a[:, 8:144, :256])]
+    exact, out = product(*terms), poisoned(3 * 768, 136, device)
+    batched(PLAIN, terms, [out], upper=True, precise=precise, spacing=768)
+    check(out, exact)
+    with pytest.raises(ValueError, match="weights lie 8 rows apart"):
+        batched(PLAIN, terms, [out], spacing=8)
+
+
+@pytest.mark.parametrize("k_major", [True, False])
+@pytest.mark.parametrize("general", [False, True])
+def test_a_long_precise_sum_keeps_its_digits(device, k_major, general):
+    a = stack(2, 256, 8192 if device == "cuda" else 1024, device, k_major).abs_()
+    out = poisoned(512, 256, device, torch.float32)
+    with stretto.general_path() if general else contextlib.nullcontext():
+        batched(PLAIN, [(a, a)], [out], symmetric=True, precise=True)
+    torch.testing.assert_close(out.double(), product((a, a)), rtol=2e-6, atol=0)
 
 
 def test_a_symmetric_batch_must_be_square():

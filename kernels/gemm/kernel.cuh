@@ -17,7 +17,7 @@
 namespace stretto::device {
 
 template <class P, class Schedule = ScheduleOf<P>, class Loader = TmaLoader<P>,
-          class Multiply = HalfMultiply<P>>
+          class Multiply = MultiplyOf<P>>
 class GemmKernel {
   using L = Layout<P>;
 
@@ -115,19 +115,20 @@ class GemmKernel {
       epilogue.begin_tile({tile.row + group_row + warp % 4 * abi::kWarpRows, tile.column});
 
       typename L::Accumulators accumulators;
+      Multiply multiply;
       if constexpr (kConfig.ping_pong) arrive_and_wait(GroupBarrier::Turn, group, kBothGroups);
       int last_stage = 0;
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
         L::stage_full(position.stage).wait(position.parity);
-        Multiply::start(accumulators, position.stage, group_row, block == 0);
-        Multiply::wait_for_previous();
+        multiply.start(accumulators, position.stage, group_row, block == 0);
+        multiply.wait_for_previous();
         if (block > 0) release(last_stage);
         last_stage = position.stage;
         position.step();
       }
       if (kConfig.ping_pong && schedule.has_tile()) arrive(GroupBarrier::Turn, 1 - group, kBothGroups);
-      Multiply::wait_for_all(accumulators);
+      multiply.wait_for_all(accumulators);
       release(last_stage);
 
       epilogue.finish_tile(accumulators);

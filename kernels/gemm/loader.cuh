@@ -29,7 +29,7 @@ class TmaLoader {
       const int accumulator = P::kAccumulators > 1 ? column_in_tile(box) / Layout<P>::kColumns : 0;
       box_map_[box] = 1 + accumulator * kConfig.segments + segment;
       box_column_[box] = kConfig.segments > 1 ? column - shape.segment_start[segment] : column;
-      if constexpr (kConfig.b_k_major) box_column_[box] += member_ * shape.columns;
+      if constexpr (kConfig.b_k_major) box_column_[box] += member_ * shape.b_spacing;
     }
   }
 

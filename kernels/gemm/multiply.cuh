@@ -92,4 +92,48 @@ class HalfMultiply {
   }
 };
 
+/// Tensor cores truncate their sums. So each K block is summed from zero, and then added with rounding. While
+/// one consumer group adds, the other's products run. Many equal additions would all round alike, so blocks
+/// are first added up in runs, each one longer than the last.
+template <class P>
+class PreciseMultiply : HalfMultiply<P> {
+  using Half = HalfMultiply<P>;
+  using Accumulators = typename Half::Accumulators;
+
+ public:
+  STRETTO_DEVICE void start(Accumulators& block, int stage, int first_row, bool /*first_block*/) {
+    Half::start(block, stage, first_row, true);
+    Half::wait_for_all(block);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) run_[i] += block[0][i];
+    if (++run_blocks_ < run_length_) return;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      total_[i] += run_[i];
+      run_[i] = 0;
+    }
+    run_blocks_ = 0;
+    ++run_length_;
+  }
+
+  static STRETTO_DEVICE void wait_for_previous() {}
+
+  STRETTO_DEVICE void wait_for_all(Accumulators& accumulators) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) accumulators[0][i] = total_[i] + run_[i];
+  }
+
+ private:
+  static constexpr int kValues = abi::kPreciseWidth / 2;
+  static_assert(sizeof(Accumulators) == kValues * sizeof(float), "there are registers for three of these");
+
+  float total_[kValues] = {};
+  float run_[kValues] = {};
+  int run_blocks_ = 0;
+  int run_length_ = 8;
+};
+
+template <class P>
+using MultiplyOf = cute::conditional_t<P::kGemm.is_precise, PreciseMultiply<P>, HalfMultiply<P>>;
+
 }  // namespace stretto::device

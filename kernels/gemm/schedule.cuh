@@ -116,9 +116,33 @@ class TriangularSchedule : public DenseSchedule<P> {
   }
 };
 
+/// A batch's schedule that skips the zeros left of each A's diagonal.
+template <class P, class Tiles>
+class FromDiagonal : public Tiles {
+ public:
+  using Tiles::Tiles;
+
+  [[nodiscard]] STRETTO_DEVICE int depth_begin(int term) const {
+    const int diagonal = this->tile().row % this->shape_.member_rows / abi::kSquareSize * abi::kSquareSize;
+    return diagonal < this->shape_.depth[term] ? diagonal : 0;
+  }
+  [[nodiscard]] STRETTO_DEVICE int depth_blocks(int term) const {
+    return Tiles::depth_blocks(term) - depth_begin(term) / abi::kTileDepth;
+  }
+  [[nodiscard]] STRETTO_DEVICE int depth_blocks() const {
+    int blocks = 0;
+#pragma unroll
+    for (int term = 0; term < P::kGemm.terms; ++term) blocks += depth_blocks(term);
+    return blocks;
+  }
+};
+
 template <class P>
-using ScheduleOf = cute::conditional_t<
+using TilesOf = cute::conditional_t<
     P::kGemm.tiling == abi::Tiling::Dense, DenseSchedule<P>,
     cute::conditional_t<P::kGemm.tiling == abi::Tiling::Batched, BatchedSchedule<P>, TriangularSchedule<P>>>;
+
+template <class P>
+using ScheduleOf = cute::conditional_t<P::kGemm.starts_at_diagonal, FromDiagonal<P, TilesOf<P>>, TilesOf<P>>;
 
 }  // namespace stretto::device

@@ -73,12 +73,14 @@ void gemm(const Context& context, Arguments& arguments) {
   run(context, call.program, call.product, call.operands, call.results);
 }
 
-/// The same, with the batch's count and whether it is symmetric before the last two numbers.
+/// The same, with the fields of a Batch before the last two numbers. A spacing of zero means none.
 void batched_gemm(const Context& context, Arguments& arguments) {
   const GemmCall call = read_gemm(arguments);
-  const std::vector<double>& numbers = arguments.numbers;
-  const Batch batch{static_cast<int64_t>(numbers.at(numbers.size() - 4)),
-                    numbers.at(numbers.size() - 3) != 0};
+  const auto field = [&](size_t index) {
+    return static_cast<int64_t>(arguments.numbers.at(arguments.numbers.size() - 7 + index));
+  };
+  const Batch batch{field(0), field(1) != 0, field(2) != 0, field(3) != 0,
+                    field(4) != 0 ? std::optional(field(4)) : std::nullopt};
   Engine(context).run(call.program, call.product, batch, call.operands, call.results);
 }
 

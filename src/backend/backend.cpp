@@ -35,14 +35,14 @@ std::optional<int64_t> row_pitch(const Matrix& matrix) {
   return matrix.row_stride >= matrix.columns ? std::optional(matrix.row_stride) : std::nullopt;
 }
 
-Product member_of(Product first, int64_t index) {
-  const auto advance = [index](Matrix& matrix) {
-    matrix = row_pitch(matrix) ? matrix.row_range(index * matrix.rows, matrix.rows)
+Product member_of(Product first, const Batch& batch, int64_t index) {
+  const auto advance = [index](Matrix& matrix, int64_t spacing) {
+    matrix = row_pitch(matrix) ? matrix.row_range(index * spacing, matrix.rows)
                                : matrix.column_range(index * matrix.columns, matrix.columns);
   };
   for (Term& term : first.terms) {
-    advance(term.a);
-    for (Matrix& b : term.b) advance(b);
+    advance(term.a, term.a.rows);
+    for (Matrix& b : term.b) advance(b, batch.spacing_of(b));
   }
   return first;
 }

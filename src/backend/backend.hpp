@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/abi.hpp"
 #include "program/stages.hpp"
 #include "stretto/run.hpp"
 
@@ -39,6 +40,16 @@ struct Batch {
   /// A promise that each member of every tile result is symmetric, up to rounding. What lies above the
   /// diagonal may then be copied from below it.
   bool is_symmetric = false;
+  /// A promise that each `a` is zero left of its diagonal, counted in squares of abi::kSquareSize. It says
+  /// nothing of rows whose diagonal square lies past K.
+  bool starts_at_diagonal = false;
+  /// Sums K in short stretches. Tensor cores truncate their sums, which otherwise leaves a long one too small
+  /// by up to 1e-4 of itself.
+  bool is_precise = false;
+  /// The rows from one member's `b` to the next's, if there is a gap. Every `b` must then be row-major.
+  std::optional<int64_t> b_spacing = std::nullopt;
+
+  [[nodiscard]] int64_t spacing_of(const Matrix& b) const { return b_spacing.value_or(b.rows); }
 };
 
 struct StageCall {
@@ -70,7 +81,7 @@ struct Selection {
 
 /// How much of a GEMM with a long K a device works on at once.
 struct Wave {
-  int64_t tile_size = 256;  // Both ways.
+  int64_t tile_size = abi::kSquareSize;  // Both ways.
   int64_t tiles = 1;
 };
 
@@ -104,6 +115,11 @@ class Backend {
   /// Fills `selection` with the rows whose key is not `unwanted`.
   virtual void select_rows(const int64_t* keys, double unwanted, const Selection& selection) = 0;
 
+  /// Replaces each positive definite square of a stack, given by its lower triangle, with the inverse of its
+  /// lower Cholesky factor. A pivot below `least_pivot` counts as that much. The stack is contiguous fp32. A
+  /// side is a multiple of `batch_granularity` and at most abi::kSquareSize. No element may be much above 1.
+  virtual void invert_cholesky_factors(const Matrix& squares, float least_pivot) = 0;
+
   /// Waits for a count on the device and returns it. Gives nothing where waiting is impossible.
   virtual std::optional<int32_t> read_count(const Matrix& count) = 0;
 
@@ -115,6 +131,9 @@ class Backend {
   [[nodiscard]] virtual int64_t batch_granularity() const { return 8; }
 
   [[nodiscard]] virtual Wave wave() const { return {}; }
+
+  /// Whether 16-bit products run on the tuned mainloop.
+  [[nodiscard]] virtual bool has_fused_gemm() const { return false; }
 
   [[nodiscard]] const Context& context() const { return context_; }
 
@@ -138,7 +157,7 @@ inline bool is_blas_layout(const Matrix& matrix) {
 }
 
 /// Product number `index` of a batch.
-Product member_of(Product first, int64_t index);
+Product member_of(Product first, const Batch& batch, int64_t index);
 
 /// What a reduction of nothing gives.
 float identity(Combine combine);

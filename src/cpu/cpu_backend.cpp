@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/blas.hpp"
+#include "cpu/cholesky.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/interpreter.hpp"
 #include "support/arithmetic.hpp"
@@ -20,7 +21,6 @@ namespace {
 constexpr int64_t kBlockRows = 256;
 constexpr int64_t kTileColumns = 512;
 constexpr int64_t kPartialRows = 16;
-constexpr int64_t kMirroredSquare = 256;
 
 int64_t live_count(int64_t capacity, const void* count) {
   return count == nullptr ? capacity : std::clamp<int64_t>(*static_cast<const int32_t*>(count), 0, capacity);
@@ -90,7 +90,7 @@ void mirror(const Matrix& stack) {
   std::vector<float> values(size);
   for (int64_t row = 0; row < stack.rows; ++row) {
     const int64_t within = row % size;
-    const int64_t below = within / kMirroredSquare * kMirroredSquare;
+    const int64_t below = within / abi::kSquareSize * abi::kSquareSize;
     load_row(stack, row, 0, below, values.data());
     store_row(stack.row_range(row - within, size).transposed(), within, 0, below, values.data(),
               Store::Overwrite);
@@ -102,6 +102,8 @@ class CpuBackend final : public detail::Backend {
   using Backend::Backend;
 
   detail::Outcome run(const StageCall& call) override {
+    const detail::Batch batch = call.batch.value_or(detail::Batch{});
+    if (batch.is_precise) return {{}, "a precise product is summed by the engine"};
     const detail::Graph& graph = call.stage.graph;
     const int64_t rows = live_count(call.rows, call.row_count);
     const int64_t columns = live_count(call.columns, call.column_count);
@@ -110,14 +112,15 @@ class CpuBackend final : public detail::Backend {
     const int64_t tiles = call.product != nullptr ? ceil_div(columns, width) : 1;
 
     std::vector<Buffer> partials = start_partials(call, tiles);
-    const int64_t member_rows = call.batch ? call.rows / call.batch->count : call.rows;
+    const int64_t member_rows = call.rows / batch.count;
     std::optional<BlockProduct> product;
     Interpreter interpreter(call, width);
     std::vector<const float*> accumulators(graph.accumulators);
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t row_in_member = row % member_rows;
       if (call.product != nullptr && row_in_member == 0)
-        product.emplace(detail::member_of(*call.product, row / member_rows), graph.accumulators, columns);
+        product.emplace(detail::member_of(*call.product, batch, row / member_rows), graph.accumulators,
+                        columns);
       if (product && row_in_member % kBlockRows == 0)
         product->multiply(row_in_member, std::min({kBlockRows, rows - row, member_rows - row_in_member}));
       for (int64_t tile = 0; tile < tiles; ++tile) {
@@ -139,7 +142,7 @@ class CpuBackend final : public detail::Backend {
         }
       }
     }
-    if (call.batch && call.batch->is_symmetric) {
+    if (batch.is_symmetric) {
       for (const detail::Bound& result : call.results) mirror(result.matrix);
     }
     return {std::move(partials)};
@@ -187,6 +190,10 @@ class CpuBackend final : public detail::Backend {
       static_cast<int32_t*>(selection.all_or_none.data)[chunk] =
           count > 0 ? std::numeric_limits<int32_t>::max() : 0;
     }
+  }
+
+  void invert_cholesky_factors(const Matrix& squares, float least_pivot) override {
+    cpu::invert_cholesky_factors(squares, least_pivot);
   }
 
   std::optional<int32_t> read_count(const Matrix& count) override {

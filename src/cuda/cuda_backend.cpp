@@ -6,10 +6,12 @@
 
 #include "backend/diagnostics.hpp"
 #include "cuda/bindings.hpp"
+#include "cuda/cholesky.hpp"
 #include "cuda/codegen.hpp"
 #include "cuda/cublas.hpp"
 #include "cuda/gemm_operands.hpp"
 #include "cuda/gemm_plan.hpp"
+#include "cuda/launcher.hpp"
 #include "cuda/map_plan.hpp"
 #include "cuda/saved_tuning.hpp"
 #include "cuda/tuner.hpp"
@@ -26,7 +28,6 @@ using detail::Tuning;
 
 namespace {
 
-constexpr int kMultiprocessorsOfDryRun = 132;
 constexpr int64_t kMaxGridY = 65535;
 // Without a row reduction, longer rows are shared among blocks.
 constexpr int64_t kBlockColumns = 16384;
@@ -55,22 +56,16 @@ KernelSource select_rows_source() {
 
 class CudaBackend final : public detail::Backend {
  public:
-  explicit CudaBackend(const Context& context) : Backend(context), reports_(detail::reports_of(context)) {
+  explicit CudaBackend(const Context& context) : Backend(context), launcher_(context) {
     if (context.diagnostics != nullptr) {
       tuning_ = context.diagnostics->tuning;
       tunes_ = context.diagnostics->tunes;
-      architecture_ = context.diagnostics->architecture;
     }
-    if (reports_ != nullptr) return;
-    const DeviceInfo& device = device_info(context.device_index);
-    architecture_ = device.architecture;
-    multiprocessors_ = device.multiprocessors;
-    scope_.emplace(context.device_index);
   }
 
   detail::Outcome run(const StageCall& call) override {
     if (call.product == nullptr) return {run_map(call)};
-    if (architecture_ != kHopper) return {{}, text("the GPU is sm_", architecture_, ", not Hopper")};
+    if (!has_fused_gemm()) return {{}, text("the GPU is sm_", launcher_.architecture(), ", not Hopper")};
     const DType dtype = call.product->terms[0].a.dtype;
     if (!is_half(dtype)) return {{}, text("the operands are ", dtype)};
     if (auto obstacle = layout_obstacle(call)) return {{}, std::move(obstacle)};
@@ -81,8 +76,8 @@ class CudaBackend final : public detail::Backend {
   }
 
   void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) override {
-    if (reports_ != nullptr) {
-      reports_->push_back(
+    if (launcher_.is_dry_run()) {
+      launcher_.report(
           {KernelReport::Kind::Library, "cublas", text(out.rows, " x ", out.columns, " x ", a.columns)});
       return;
     }
@@ -93,20 +88,21 @@ class CudaBackend final : public detail::Backend {
     static Memo<KernelSource> sources;
     const KernelSource& source =
         sources.get(name_in_source(rows.dtype), [&] { return add_rows_source(rows.dtype); });
-    const Kernel* kernel = load(source, KernelReport::Kind::Map, "a block for each stretch of a row");
+    const Kernel* kernel =
+        launcher_.load(source, KernelReport::Kind::Map, "a block for each stretch of a row");
     if (kernel == nullptr) return;
     for (int64_t first = 0; first < rows.rows; first += abi::kAddRowsMost) {
       const Matrix part = rows.row_range(first, std::min<int64_t>(abi::kAddRowsMost, rows.rows - first));
       abi::Binding from = binding_of({.matrix = part, .indices = indices + first});
       abi::Binding to = binding_of({out});
       std::array<void*, 2> arguments = {&from, &to};
-      kernel->launch(stream(), part.rows, ceil_div(part.columns, abi::kAddRowsColumns), arguments);
+      kernel->launch(launcher_.stream(), part.rows, ceil_div(part.columns, abi::kAddRowsColumns), arguments);
     }
   }
 
   void select_rows(const int64_t* keys, double unwanted, const detail::Selection& selection) override {
     static const KernelSource source = select_rows_source();
-    const Kernel* kernel = load(source, KernelReport::Kind::Map, "one block");
+    const Kernel* kernel = launcher_.load(source, KernelReport::Kind::Map, "one block");
     if (kernel == nullptr) return;
     auto rows = static_cast<int>(selection.places.rows);
     auto chunk_rows = static_cast<int>(selection.chunk_rows);
@@ -115,15 +111,19 @@ class CudaBackend final : public detail::Backend {
                                     selection.counts.data, selection.all_or_none.data};
     std::vector<void*> arguments = {static_cast<void*>(&keys), &rows, &unwanted, &chunk_rows, &chunks};
     for (void*& output : outputs) arguments.push_back(static_cast<void*>(&output));
-    kernel->launch(stream(), 1, 1, arguments);
+    kernel->launch(launcher_.stream(), 1, 1, arguments);
+  }
+
+  void invert_cholesky_factors(const Matrix& squares, float least_pivot) override {
+    cuda::invert_cholesky_factors(launcher_, squares, least_pivot);
   }
 
   std::optional<int32_t> read_count(const Matrix& count) override {
-    if (!can_wait()) return std::nullopt;
+    if (!launcher_.can_wait()) return std::nullopt;
     int32_t value = 0;
-    expect(driver().cuMemcpyDtoHAsync(&value, address_of(count.data), sizeof(value), stream()),
+    expect(driver().cuMemcpyDtoHAsync(&value, address_of(count.data), sizeof(value), launcher_.stream()),
            "read a count");
-    expect(driver().cuStreamSynchronize(stream()), "wait for a count");
+    expect(driver().cuStreamSynchronize(launcher_.stream()), "wait for a count");
     return value;
   }
 
@@ -132,19 +132,13 @@ class CudaBackend final : public detail::Backend {
   [[nodiscard]] int64_t batch_granularity() const override { return abi::kSquareSize; }
 
   [[nodiscard]] detail::Wave wave() const override {
-    return {.tile_size = abi::kSquareSize, .tiles = std::max(multiprocessors_ / 2, 1)};
+    return {.tiles = std::max(launcher_.multiprocessors() / 2, 1)};
   }
+
+  [[nodiscard]] bool has_fused_gemm() const override { return launcher_.architecture() == kHopper; }
 
  private:
   static CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
-  [[nodiscard]] CUstream stream() const { return static_cast<CUstream>(context().stream); }
-
-  [[nodiscard]] bool can_wait() const {
-    if (reports_ != nullptr) return false;
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    expect(driver().cuStreamIsCapturing(stream(), &capture), "query the stream");
-    return capture == CU_STREAM_CAPTURE_STATUS_NONE;
-  }
 
   /// Timing a call that its counts leave nearly empty would say nothing about the others of its shape.
   bool is_mostly_full(const Product& product) {
@@ -157,9 +151,10 @@ class CudaBackend final : public detail::Backend {
 
   Tuning saved_tuning(const StageCall& call, const GemmPlan& untuned) {
     SavedTuning& saved = SavedTuning::of(call, untuned);
-    if (tunes_ && !saved.get() && can_repeat(call) && can_wait() && is_mostly_full(*call.product)) {
+    if (tunes_ && !saved.get() && can_repeat(call) && launcher_.can_wait() && is_mostly_full(*call.product)) {
       saved.set(find_fastest(
-          stream(), [&](const Tuning& tuning) -> const GemmPlan& { return gemm_plan(call, tuning); },
+          launcher_.stream(),
+          [&](const Tuning& tuning) -> const GemmPlan& { return gemm_plan(call, tuning); },
           [&](const Tuning& tuning) { run_gemm(call, gemm_plan(call, tuning), tuning); }));
     }
     return saved.get().value_or(Tuning{});
@@ -181,18 +176,6 @@ class CudaBackend final : public detail::Backend {
     return plans.get(key, [&] { return plan_map(call, layout); });
   }
 
-  /// The loaded kernel, or null in a dry run, which only reports it.
-  const Kernel* load(const KernelSource& source, KernelReport::Kind kind, const std::string& description) {
-    if (reports_ != nullptr) {
-      reports_->push_back({kind, source.name, description, source.text});
-      return nullptr;
-    }
-    static Memo<Kernel> kernels;
-    std::string key;
-    add_to_key(key, &source, context().device_index);  // Plans last as long as the process.
-    return &kernels.get(key, [&] { return Kernel(source, architecture_); });
-  }
-
   std::vector<Buffer> allocate_all_partials(const StageCall& call, int64_t row_blocks,
                                             int64_t column_blocks) {
     std::vector<Buffer> partials;
@@ -209,7 +192,7 @@ class CudaBackend final : public detail::Backend {
     const int64_t tile_columns = ceil_div(call.columns, config.tile_width / call.stage.graph.accumulators);
     std::vector<Buffer> partials =
         allocate_all_partials(call, ceil_div(call.rows, abi::kWarpRows), tile_columns);
-    const Kernel* kernel = load(plan.source, KernelReport::Kind::Gemm, plan.description);
+    const Kernel* kernel = launcher_.load(plan.source, KernelReport::Kind::Gemm, plan.description);
     if (kernel == nullptr) return partials;
     if (call.row_count != nullptr) clear_column_partials(call, partials);
 
@@ -217,8 +200,8 @@ class CudaBackend final : public detail::Backend {
     std::vector<abi::Binding> bindings = bindings_of(call, partials);
     abi::GemmShape shape = shape_of(call, config, tuning);
     std::array<void*, 3> arguments = {maps.data(), bindings.data(), &shape};
-    const int64_t clusters = choose_clusters(count_tiles(call, config), kernel->resident_clusters());
-    kernel->launch(stream(), clusters * config.cluster, 1, arguments);
+    const int64_t clusters = choose_clusters(config, count_tiles(call, config), kernel->resident_clusters());
+    kernel->launch(launcher_.stream(), clusters * config.cluster, 1, arguments);
     return partials;
   }
 
@@ -228,6 +211,7 @@ class CudaBackend final : public detail::Backend {
     shape.rows = static_cast<int>(call.rows);
     shape.columns = static_cast<int>(call.columns);
     shape.member_rows = static_cast<int>(product.terms[0].a.rows);
+    shape.b_spacing = static_cast<int>(call.batch ? call.batch->spacing_of(product.terms[0].b[0]) : 0);
     for (int term = 0; term < config.terms; ++term)
       shape.depth[term] = static_cast<int>(product.terms[term].a.columns);
     for (int segment = 1; segment < config.segments; ++segment) {
@@ -247,7 +231,7 @@ class CudaBackend final : public detail::Backend {
       if (node.over != Over::Column) continue;
       expect(driver().cuMemsetD32Async(address_of(partials[i].data),
                                        std::bit_cast<uint32_t>(detail::identity(node.combine)),
-                                       partials[i].columns * partials[i].column_stride, stream()),
+                                       partials[i].columns * partials[i].column_stride, launcher_.stream()),
              "clear partial sums");
     }
   }
@@ -257,7 +241,7 @@ class CudaBackend final : public detail::Backend {
     const int64_t row_blocks = ceil_div(call.rows, plan.config.block_rows());
     std::vector<Buffer> partials = allocate_all_partials(call, row_blocks * plan.config.bands(), 1);
     if (row_blocks == 0) return partials;
-    const Kernel* kernel = load(plan.source, KernelReport::Kind::Map, plan.description);
+    const Kernel* kernel = launcher_.load(plan.source, KernelReport::Kind::Map, plan.description);
     if (kernel == nullptr) return partials;
 
     const int64_t position_columns = int64_t{plan.config.vector} * plan.sides;
@@ -270,24 +254,22 @@ class CudaBackend final : public detail::Backend {
     abi::MapShape shape{static_cast<int>(call.rows), static_cast<int>(call.columns),
                         static_cast<int>(block_positions), call.row_count, call.column_count};
     std::array<void*, 2> arguments = {bindings.data(), &shape};
-    kernel->launch(stream(), row_blocks, ceil_div(positions, block_positions), arguments);
+    kernel->launch(launcher_.stream(), row_blocks, ceil_div(positions, block_positions), arguments);
     return partials;
   }
 
   std::shared_ptr<void> default_allocation(size_t bytes) override {
     CUdeviceptr address = 0;
-    expect(driver().cuMemAllocAsync(&address, bytes, stream()), "allocate scratch memory");
+    expect(driver().cuMemAllocAsync(&address, bytes, launcher_.stream()), "allocate scratch memory");
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
-    return {reinterpret_cast<void*>(address),
-            [stream = stream()](void* memory) { driver().cuMemFreeAsync(address_of(memory), stream); }};
+    return {reinterpret_cast<void*>(address), [stream = launcher_.stream()](void* memory) {
+              driver().cuMemFreeAsync(address_of(memory), stream);
+            }};
   }
 
-  std::vector<KernelReport>* reports_;
+  Launcher launcher_;
   Tuning tuning_;
   bool tunes_ = false;
-  int architecture_ = 0;
-  int multiprocessors_ = kMultiprocessorsOfDryRun;
-  std::optional<DeviceScope> scope_;
 };
 
 }  // namespace

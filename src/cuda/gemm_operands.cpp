@@ -38,7 +38,7 @@ std::optional<std::string> tile_obstacle(const Bound& bound, const StageCall& ca
   return std::nullopt;
 }
 
-std::optional<std::string> batch_obstacle(const StageCall& call, int64_t count) {
+std::optional<std::string> batch_obstacle(const StageCall& call, const detail::Batch& batch) {
   const Product& product = *call.product;
   const Term& first = product.terms.front();
   if (first.a.rows % abi::kSquareSize != 0)
@@ -49,7 +49,8 @@ std::optional<std::string> batch_obstacle(const StageCall& call, int64_t count) 
   for (const Term& term : product.terms) {
     if (has_outer_depth && term.a.columns % abi::kTileDepth != 0)
       return text("a batch's K, ", term.a.columns, ", is no multiple of ", abi::kTileDepth);
-    if (count * std::max(term.a.columns, call.columns) > std::numeric_limits<int32_t>::max() / 2)
+    if (batch.count * std::max(term.a.columns, batch.spacing_of(first.b.front())) >
+        std::numeric_limits<int32_t>::max() / 2)
       return "a batch's coordinates outgrow 32 bits";
   }
   return std::nullopt;
@@ -96,7 +97,7 @@ std::optional<std::string> layout_obstacle(const StageCall& call) {
     return text(of_b ? "the weights (" : "the input (", matrix,
                 ") must be contiguous and 16-byte aligned along one axis");
   }
-  if (auto obstacle = call.batch ? batch_obstacle(call, call.batch->count) : std::nullopt) return obstacle;
+  if (auto obstacle = call.batch ? batch_obstacle(call, *call.batch) : std::nullopt) return obstacle;
   const detail::Graph& graph = call.stage.graph;
   for (int i = 0; i < count_of(call.operands); ++i) {
     if (call.operands[i].indices) return "an operand's rows are gathered";
@@ -119,17 +120,19 @@ std::vector<abi::TensorMap> tensor_maps_of(const StageCall& call, const abi::Gem
   std::vector<abi::TensorMap> maps;
   maps.reserve(call.product->terms.size() * (1 + call.product->terms[0].b.size()) + call.operands.size() +
                call.results.size());
-  const auto all_members = [count = call.batch ? call.batch->count : 1](const Matrix& first) {
-    return first.row_range(0, count * first.rows);
+  const detail::Batch batch = call.batch.value_or(detail::Batch{});
+  const auto all_members = [&](const Matrix& first, std::optional<int64_t> spacing = std::nullopt) {
+    return first.row_range(0, (batch.count - 1) * spacing.value_or(first.rows) + first.rows);
   };
   for (const Term& term : call.product->terms) {
     maps.push_back(config.a_k_major
                        ? encode(all_members(term.a), abi::kTileRows, abi::kTileDepth)
                        : encode(all_members(term.a.transposed()), abi::kTileDepth, abi::kTileDepth));
     for (const Matrix& b : term.b) {
-      maps.push_back(config.b_k_major ? encode(all_members(b), config.box_width, abi::kTileDepth)
-                                      : encode(all_members(b.transposed()), abi::kTileDepth / config.cluster,
-                                               config.box_width));
+      maps.push_back(
+          config.b_k_major
+              ? encode(all_members(b, batch.b_spacing), config.box_width, abi::kTileDepth)
+              : encode(all_members(b.transposed()), abi::kTileDepth / config.cluster, config.box_width));
     }
   }
   for (int i = 0; i < count_of(call.operands); ++i) {

@@ -108,9 +108,12 @@ class Planner {
     if (graph_.head_size > 0 && columns % graph_.head_size != 0) return std::nullopt;
     const bool is_triangular = problem_.tiling == abi::Tiling::Triangular;
     if (is_triangular && abi::kSquareSize % columns != 0) return std::nullopt;
+    if (problem_.is_precise && (tile.ping_pong || tile.width != abi::kPreciseWidth)) return std::nullopt;
 
     abi::GemmConfig config{};
     config.tiling = problem_.tiling;
+    config.starts_at_diagonal = problem_.starts_at_diagonal;
+    config.is_precise = problem_.is_precise;
     config.dtype = problem_.dtype;
     config.a_k_major = problem_.a_k_major;
     config.b_k_major = problem_.b_k_major;
@@ -189,7 +192,8 @@ KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
       .math = call.stage.bit_exact ? "PreciseMath" : "FastMath",
       .configuration = text(
           "abi::GemmConfig kGemm = {\n      .tiling = abi::Tiling::", name_of(config.tiling),
-          ", .dtype = ", name_in_source(config.dtype), ", .a_k_major = ", config.a_k_major,
+          ", .starts_at_diagonal = ", config.starts_at_diagonal, ", .is_precise = ", config.is_precise,
+          ",\n      .dtype = ", name_in_source(config.dtype), ", .a_k_major = ", config.a_k_major,
           ", .b_k_major = ", config.b_k_major, ", .terms = ", config.terms, ", .segments = ", config.segments,
           ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
           ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster, ", .stages = ", config.stages,
@@ -216,6 +220,8 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
   const auto depth = static_cast<unsigned>(
       product.depth_count ? kUsualCountedDepth : std::clamp<int64_t>(nearly_depth, 1024, 16384));
   return {tiling_of(call),
+          call.batch && call.batch->starts_at_diagonal,
+          call.batch && call.batch->is_precise,
           b[0].dtype,
           is_k_major(product, false),
           is_k_major(product, true),
@@ -228,9 +234,9 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
 }
 
 void GemmProblem::add_to(std::string& key) const {
-  add_to_key(key, tiling, dtype, a_k_major, b_k_major, terms, segments, segment_alignment, columns,
-             depth_class, tuning.tile_width, tuning.ping_pong, tuning.cluster, tuning.stages,
-             tuning.piece_width);
+  add_to_key(key, tiling, starts_at_diagonal, is_precise, dtype, a_k_major, b_k_major, terms, segments,
+             segment_alignment, columns, depth_class, tuning.tile_width, tuning.ping_pong, tuning.cluster,
+             tuning.stages, tuning.piece_width);
 }
 
 GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
@@ -250,7 +256,8 @@ GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
       std::nullopt, *config, source_of(call, *config),
       text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative",
            ", cluster ", config->cluster, ", ", config->stages, " stages, a ring of ", config->slots, " x ",
-           config->piece_width, " columns", config->tiling == abi::Tiling::Triangular ? ", mirrored" : "")};
+           config->piece_width, " columns", config->tiling == abi::Tiling::Triangular ? ", mirrored" : "",
+           config->is_precise ? ", precise" : "")};
 }
 
 int64_t count_tiles(const StageCall& call, const abi::GemmConfig& config) {
@@ -260,7 +267,9 @@ int64_t count_tiles(const StageCall& call, const abi::GemmConfig& config) {
   return rows * (call.columns / abi::kSquareSize + 1) / 2 * (abi::kSquareSize / columns);
 }
 
-int64_t choose_clusters(int64_t tiles, int resident_clusters) {
+int64_t choose_clusters(const abi::GemmConfig& config, int64_t tiles, int resident_clusters) {
+  // These tiles differ in K, and waves that lined up with the members would give one cluster all long ones.
+  if (config.starts_at_diagonal) return std::min<int64_t>(tiles, resident_clusters);
   // The fewest that need no more waves. Even waves tend to line up with the groups of rows, and load less.
   return ceil_div(tiles, ceil_div(tiles, int64_t{resident_clusters}));
 }

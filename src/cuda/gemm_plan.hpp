@@ -22,6 +22,8 @@ constexpr TileChoice kTiles[] = {{192, true}, {256, false}, {128, true}, {192, f
 /// so token counts compile nothing.
 struct GemmProblem {
   abi::Tiling tiling;
+  bool starts_at_diagonal;
+  bool is_precise;
   DType dtype;
   bool a_k_major;
   bool b_k_major;
@@ -51,7 +53,7 @@ GemmPlan plan_gemm(const detail::StageCall& call, const GemmProblem& problem);
 int64_t count_tiles(const detail::StageCall& call, const abi::GemmConfig& config);
 
 /// The size of the grid.
-int64_t choose_clusters(int64_t tiles, int resident_clusters);
+int64_t choose_clusters(const abi::GemmConfig& config, int64_t tiles, int resident_clusters);
 
 /// How many cluster rows sweep N together.
 int choose_group_rows(const abi::GemmConfig& config, const detail::Tuning& tuning);

@@ -1,6 +1,7 @@
 #include "ops/engine.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "backend/diagnostics.hpp"
@@ -42,6 +43,20 @@ const Pipeline& pipeline_for(const Program& program, const std::vector<Operand>&
   return ProgramState::of(program).pipeline(usage, accumulators);
 }
 
+/// The same sum, in terms of one K block each.
+std::vector<Term> in_blocks(const Product& product) {
+  std::vector<Term> blocks;
+  for (const Term& term : product.terms) {
+    for (int64_t first = 0; first < term.a.columns; first += abi::kTileDepth) {
+      const int64_t depth = std::min<int64_t>(abi::kTileDepth, term.a.columns - first);
+      Term& block = blocks.emplace_back(term);
+      block.a = block.a.column_range(first, depth);
+      for (Matrix& b : block.b) b = b.column_range(first, depth);
+    }
+  }
+  return blocks;
+}
+
 }  // namespace
 
 Engine::Engine(const Context& context)
@@ -72,7 +87,7 @@ void Engine::run(const Program& program, const Product& first, Batch batch,
   const Shape shape = validate_batch(first, batch, program.accumulators());
   validate_call(program, shape, operands, results);
   if (const std::optional<std::string> obstacle = run_fused(program, first, shape, operands, results, batch))
-    run_general(program, first, shape, operands, results, *obstacle, batch.count);
+    run_general(program, first, shape, operands, results, *obstacle, batch);
 }
 
 void Engine::run(const BlockwiseProgram& program, const Product& product,
@@ -137,15 +152,19 @@ std::optional<std::string> Engine::run_fused(const Program& program, const Produ
 /// The library multiplies into memory, and the program runs without a GEMM.
 void Engine::run_general(const Program& program, const Product& product, Shape shape,
                          const std::vector<Operand>& operands, const std::vector<Result>& results,
-                         const std::string& obstacle, int64_t members) {
+                         const std::string& obstacle, const Batch& batch) {
   std::vector<Buffer> accumulators(program.accumulators());
   for (Buffer& accumulator : accumulators) accumulator = allocate(DType::Float32, shape.rows, shape.columns);
   const int64_t rows = product.terms.front().a.rows;
-  for (int64_t member = 0; member < members; ++member) {
+  for (int64_t member = 0; member < batch.count; ++member) {
     std::vector<Matrix> outputs;
     for (const Buffer& accumulator : accumulators)
       outputs.push_back(accumulator.row_range(member * rows, rows));
-    multiply_into_memory(member_of(product, member), outputs);
+    if (batch.is_precise) {
+      multiply_precisely(member_of(product, batch, member), outputs);
+    } else {
+      multiply_into_memory(member_of(product, batch, member), outputs);
+    }
   }
   report_obstacle(obstacle);
   const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InMemory);
@@ -219,6 +238,28 @@ void Engine::multiply_into_memory(const Product& product, const std::vector<Matr
       column += b.rows;
     }
     store = Store::Add;
+  }
+}
+
+/// In fp32, which keeps the library off the tensor cores, and in runs of blocks as in
+/// kernels/gemm/multiply.cuh.
+void Engine::multiply_precisely(Product product, const std::vector<Matrix>& outputs) {
+  std::vector<Buffer> scratch;
+  for (Term& term : product.terms) {
+    term.a = scratch.emplace_back(packed(DType::Float32, term.a));
+    for (Matrix& b : term.b) b = scratch.emplace_back(packed(DType::Float32, b));
+  }
+  const std::vector<Term> blocks = in_blocks(product);
+  const int length = static_cast<int>(std::ceil(std::sqrt(blocks.size())));
+  const auto run_from = [&](int first) {
+    return Product{{blocks.begin() + first, blocks.begin() + std::min(first + length, count_of(blocks))}};
+  };
+  multiply_into_memory(run_from(0), outputs);
+  std::vector<Matrix> sums = outputs;
+  for (Matrix& sum : sums) sum = scratch.emplace_back(allocate(DType::Float32, sum.rows, sum.columns));
+  for (int first = length; first < count_of(blocks); first += length) {
+    multiply_into_memory(run_from(first), sums);
+    for (int i = 0; i < count_of(sums); ++i) copy(sums[i], {outputs[i], Store::Add});
   }
 }
 

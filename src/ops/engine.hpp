@@ -27,6 +27,9 @@ class Engine {
   [[nodiscard]] const Context& context() const { return backend_->context(); }
   [[nodiscard]] Wave wave() const { return backend_->wave(); }
   [[nodiscard]] int64_t batch_granularity() const { return backend_->batch_granularity(); }
+  [[nodiscard]] bool has_fused_gemm() const {
+    return backend_->has_fused_gemm() && !context().force_general_path;
+  }
   Buffer allocate(DType dtype, int64_t rows, int64_t columns) {
     return backend_->allocate(dtype, rows, columns);
   }
@@ -63,6 +66,11 @@ class Engine {
   /// Adds row i of `rows` to row `indices[i]` of `out`, if there is one. `out` is fp32 and row-major.
   void add_rows(const Buffer& rows, const Matrix& indices, const Matrix& out);
 
+  /// As in Backend.
+  void invert_cholesky_factors(const Buffer& squares, double least_pivot) {
+    backend_->invert_cholesky_factors(squares, static_cast<float>(least_pivot));
+  }
+
   /// Converts, repeats or fills.
   void copy(const Operand& from, const Result& to);
 
@@ -75,11 +83,12 @@ class Engine {
                                        const std::optional<Batch>& batch = std::nullopt);
   void run_general(const Program& program, const Product& product, Shape shape,
                    const std::vector<Operand>& operands, const std::vector<Result>& results,
-                   const std::string& obstacle, int64_t members = 1);
+                   const std::string& obstacle, const Batch& batch = {});
   void report_obstacle(const std::string& obstacle) const;
   void show_to_observer(const Program& program, const Product& product, const std::vector<Operand>& operands,
                         const std::vector<Result>& results) const;
   void multiply_into_memory(const Product& product, const std::vector<Matrix>& outputs);
+  void multiply_precisely(Product product, const std::vector<Matrix>& outputs);
   std::vector<Operand> with_whole_periods(const Program& program, Shape shape, std::vector<Operand> operands,
                                           std::vector<Buffer>& copies);
   Buffer in_blas_layout(const Matrix& matrix);

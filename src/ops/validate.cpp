@@ -105,6 +105,10 @@ Shape validate_batch(const Product& first, Batch batch, int accumulators) {
   for (const Term& term : first.terms) {
     require(has_one_layout(term.a) && std::all_of(term.b.begin(), term.b.end(), has_one_layout),
             "the matrices of a batch must be row-major or column-major, and at least 2 x 2.");
+    const auto fits_spacing = [&](const Matrix& b) { return row_pitch(b) && b.rows <= batch.spacing_of(b); };
+    require(!batch.b_spacing || std::all_of(term.b.begin(), term.b.end(), fits_spacing),
+            "a batch's weights lie ", batch.b_spacing.value_or(0),
+            " rows apart, so they must be row-major and no taller.");
   }
   return {batch.count * each.rows, each.columns};
 }

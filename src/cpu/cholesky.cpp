@@ -1,0 +1,38 @@
+#include "cpu/cholesky.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+namespace stretto::cpu {
+namespace {
+
+void invert_factor(float* square, int64_t size, float least_pivot) {
+  std::vector<float> cross(size);
+  for (int64_t step = 0; step < size; ++step) {
+    float* own = square + step * size;
+    const float pivot = own[step] < least_pivot ? least_pivot : own[step];
+    own[step] = 1;
+    std::copy_n(own, step + 1, cross.begin());
+    for (int64_t row = step + 1; row < size; ++row) {
+      float* values = square + row * size;
+      cross[row] = values[step];
+      values[step] = 0;
+      const float factor = cross[row] / pivot;
+      for (int64_t column = 0; column <= row; ++column) values[column] -= factor * cross[column];
+    }
+    const float scale = 1 / std::sqrt(pivot);
+    std::transform(own, own + step + 1, own, [scale](float value) { return value * scale; });
+    std::fill(own + step + 1, own + size, 0.0F);
+  }
+}
+
+}  // namespace
+
+void invert_cholesky_factors(const Matrix& squares, float least_pivot) {
+  const int64_t size = squares.columns;
+  for (int64_t row = 0; row < squares.rows; row += size)
+    invert_factor(static_cast<float*>(squares.data) + row * size, size, least_pivot);
+}
+
+}  // namespace stretto::cpu

@@ -1,0 +1,11 @@
+// The elimination of kernels/cholesky.cuh, on the host.
+#pragma once
+
+#include "stretto/matrix.hpp"
+
+namespace stretto::cpu {
+
+/// As Backend::invert_cholesky_factors.
+void invert_cholesky_factors(const Matrix& squares, float least_pivot);
+
+}  // namespace stretto::cpu
