@@ -13,9 +13,26 @@ _PUBLISHED = [
 POLAR_EXPRESS = [(a / 1.05, b / 1.05**3, c / 1.05**5) for a, b, c in _PUBLISHED]
 
 
+def rational(s):
+    s = s * (0.984313239819 + 251.007791811 * 6.24990183572e-5 / (s**2 + 6.24990183572e-5))
+    return 3.786003459 * s - 6.894090737 * s**3 + 4.181345423 * s**5
+
+
+def zolotarev(s):
+    shifts = (2.19700185090e-6, 3.05334589384e-4, 3.55927506006e-2)
+    weights = (2.69483237656e-3, 2.63829981296e-2, 0.289361810364)
+    return s * (0.753580826126 + sum(w / (s**2 + c) for w, c in zip(weights, shifts, strict=True)))
+
+
+RATIONAL = {"rational": rational, "zolotarev": zolotarev}
+
+
 def exact(x, steps=POLAR_EXPRESS, eps=0.0):
+    """`steps` may also be a function of the singular values."""
     u, s, vh = torch.linalg.svd(x.double().cpu(), full_matrices=False)
     s = s / s.norm(dim=-1, keepdim=True).clamp(min=eps)
+    if callable(steps):
+        s, steps = steps(s), []
     for a, b, c in steps:
         s = a * s + b * s**3 + c * s**5
     return ((u * s[..., None, :]) @ vh).to(x.device)

@@ -261,6 +261,18 @@ def test_the_general_path_can_be_forced():
     "shape", [(2, 2048, 7168), pytest.param((3, 7168, 2048), marks=pytest.mark.slow)], ids=["wide", "tall"]
 )
 def test_polar(shape):
-    kernels = compiled(stretto.kernels(stretto.polar, meta(*shape, grad=False)))
+    kernels = compiled(stretto.kernels(stretto.polar, meta(*shape, grad=False), method="gram"))
     assert sum("mirrored" in kernel.configuration for kernel in kernels) == 16
+    assert_clean_mainloops({kernel.source: kernel for kernel in kernels}.values())
+
+
+@pytest.mark.parametrize(
+    ("method", "shape"),
+    [("rational", (2, 512, 1024)), pytest.param("zolotarev", (3, 7168, 2048), marks=pytest.mark.slow)],
+)
+def test_rational_polar(method, shape):
+    kernels = compiled(stretto.kernels(stretto.polar, meta(*shape, grad=False), method=method))
+    assert all("precise" in each.configuration for each in kernels if "gemm_inverse" in each.name)
+    (cholesky,) = {each for each in kernels if each.name == "stretto_cholesky"}
+    assert not machine_code.spills(machine_code.listing(cholesky).splitlines())
     assert_clean_mainloops({kernel.source: kernel for kernel in kernels}.values())

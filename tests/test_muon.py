@@ -8,7 +8,7 @@ import pytest
 import torch
 from accuracy import assert_as_accurate
 from models import llama, small_model, tokens
-from polar_reference import POLAR_EXPRESS, TORCH_STEP, exact
+from polar_reference import POLAR_EXPRESS, RATIONAL, TORCH_STEP, exact
 from torch import nn
 
 import stretto
@@ -90,6 +90,29 @@ def test_polar_express(device, method):
     wanted, _ = in_fp64(trained[0], [step[0] for step in gradients], 1.0, steps=POLAR_EXPRESS)
     train(Muon(trained, 1.0, ns_coefficients="polar_express", method=method), trained, gradients)
     assert (trained[0] - wanted).norm() < 0.01 * wanted.norm()
+
+
+@pytest.mark.parametrize("method", RATIONAL)
+def test_rational_steps(device, method):
+    trained = parameters([(256, 400), (256, 400), (72, 40)], device)
+    gradients = random_gradients(trained)
+    wanted = [
+        in_fp64(each, [step[index] for step in gradients], 1.0, steps=RATIONAL[method])[0]
+        for index, each in enumerate(trained)
+    ]
+    train(Muon(trained, 1.0, method=method), trained, gradients)
+    for found, each in zip(trained, wanted, strict=True):
+        assert (found - each).norm() < 2e-3 * each.norm()
+        assert (found - each).abs().max() < 2e-3 * each.abs().max()
+
+
+def test_tuning_does_not_repeat_a_step(device):
+    tuned = parameters([(2048, 4096) if device == "cuda" else (8, 16)], device)
+    plain, gradients = copy.deepcopy(tuned), random_gradients(tuned, 1)
+    train(Muon(plain, 0.5, ns_steps=0), plain, gradients)
+    with stretto.autotune():
+        train(Muon(tuned, 0.5, ns_steps=0), tuned, gradients)
+    torch.testing.assert_close(tuned, plain)
 
 
 def test_the_momentum_is_not_normalised_in_place(device):
@@ -260,6 +283,8 @@ def test_a_step_waits_for_nothing_and_replays_in_a_graph():
         ((6, 4), {"momentum": -1}, "`momentum` is -1"),
         ((6, 4), {"ns_steps": 100}, "`ns_steps` is 100"),
         ((6, 4), {"ns_coefficients": "fast"}, "`ns_coefficients` is 'fast'"),
+        ((6, 4), {"method": "rational", "ns_steps": 6}, "`ns_steps` is 6, but method='rational'"),
+        ((6, 4), {"method": "zolotarev", "ns_coefficients": "polar_express"}, "Leave `ns_coefficients` out"),
         ((6, 4), {"adjust_lr_fn": "rms"}, "`adjust_lr_fn` is 'rms'"),
         ((6, 4), {"algorithm": "sgd"}, "`algorithm` is 'sgd'"),
         ((6, 4), {"algorithm": "adamw", "betas": (0.9, 1)}, "`betas` is"),

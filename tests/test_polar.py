@@ -1,23 +1,34 @@
 """`polar` against its polynomial in fp64, and on the spectra and inputs that break iterations."""
 
+import itertools
+
 import pytest
 import torch
 from accuracy import DTYPES, assert_as_accurate
-from polar_reference import POLAR_EXPRESS, TORCH_STEP, exact, iterated
+from polar_reference import POLAR_EXPRESS, RATIONAL, TORCH_STEP, exact, iterated
 
 import stretto
 from stretto import _native
 
 BF16 = torch.bfloat16
-every_method = pytest.mark.parametrize("method", ["gram", "newton_schulz"])
+polynomial_methods = pytest.mark.parametrize("method", ["gram", "newton_schulz"])
+rational_methods = pytest.mark.parametrize("method", RATIONAL)
+every_method = pytest.mark.parametrize("method", ["gram", "newton_schulz", *RATIONAL])
 
 
 def check(x, steps=POLAR_EXPRESS, /, **options):
-    """fp16 inside makes us far more accurate than PyTorch in bf16. Gram's form is held to that too."""
+    """fp16 inside makes us far more accurate than PyTorch in bf16. Gram's form is held to that too.
+
+    PyTorch has no rational method, so those are held to the error that it makes in its polynomial.
+    """
     before, found = x.clone(), stretto.polar(x, **options)
     assert found.dtype == x.dtype and torch.equal(x, before)
     dtype = torch.float32 if x.dtype == torch.float32 else BF16
-    assert_as_accurate(found, iterated(x.to(dtype), steps), exact(x, steps), dtype)
+    eager, wanted = iterated(x.to(dtype), steps), exact(x, steps)
+    if function := RATIONAL.get(options.get("method")):
+        error, wanted = eager - wanted, exact(x, function)
+        eager = wanted + error
+    assert_as_accurate(found, eager, wanted, dtype)
 
 
 @every_method
@@ -50,6 +61,21 @@ def test_the_gram_form_in_fp32_and_under_autocast(device):
     assert found.dtype == torch.float32 and 1e-4 < (found - exact(x)).norm() / found.norm() < 1e-2
 
 
+@rational_methods
+@pytest.mark.parametrize("shape", [(2, 520, 700), (2, 5, 9000), (9000, 5)], ids=["wide", "thin", "tall"])
+def test_rational_methods_over_several_panels_and_long_sums(device, method, shape):
+    x = torch.randn(shape).to(device, BF16)
+    wanted = exact(x, RATIONAL[method])
+    assert_as_accurate(stretto.polar(x, method=method), wanted.to(BF16), wanted, BF16)
+
+
+@rational_methods
+def test_rational_methods_in_fp32(device, method):
+    x = torch.randn(2, 264, 400, device=device)
+    found = stretto.polar(x, method=method).double()
+    torch.testing.assert_close(found, exact(x, RATIONAL[method]), rtol=0, atol=2e-5)
+
+
 @every_method
 def test_the_general_path(device, method):
     with stretto.general_path():
@@ -62,7 +88,7 @@ def test_any_strides(device):
         check(view)
 
 
-@every_method
+@polynomial_methods
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
@@ -116,26 +142,63 @@ def test_singular_values_of_a_large_matrix(method, spectrum):
     check_spectrum(spectrum, method, 4096, 14336, "cuda")
 
 
-@every_method
-@pytest.mark.parametrize("coefficients", ["polar_express", TORCH_STEP, [TORCH_STEP] * 12], ids=len)
-def test_inputs_whose_roundings_line_up_stay_bounded(device, method, coefficients):
-    row, one = torch.randn(1, 520), torch.zeros(96, 520)
+def lined_up(rows, columns):
+    """Matrices whose roundings do not average out."""
+    row, column, one = torch.randn(1, columns), torch.randn(rows, 1), torch.zeros(rows, columns)
     one[5, 7] = 3
-    x = torch.stack(
-        [torch.full((96, 520), 0.3), row.expand(96, -1), torch.randn(96, 1) * row, one, one + 1e-3 * row]
-    )
+    repeated = [row.expand(rows, -1), column.expand(-1, columns), (torch.arange(rows)[:, None] < 3) * row]
+    rank_one = [torch.full_like(one, 0.3), column * row, column.sign() * row.sign(), one]
+    return torch.stack([*repeated, *rank_one, one + 1e-3 * row])
+
+
+def check_rank_one_over_a_floor(method, rows, columns, device):
+    """The large singular value's errors are what can swamp the small ones."""
+    floor, _, _ = with_spectrum(torch.full((rows,), 1.1e-3, device=device), columns)
+    for matrix in lined_up(rows, columns).to(device):
+        for x, rank in ((matrix, 1), (matrix / matrix.norm() + floor, rows)):
+            with torch.autocast(device, BF16):
+                found = stretto.polar(x, method=method)
+            values = torch.linalg.eigvalsh(found @ found.T)
+            assert values[-rank] >= 0.7**2 and values[-1] <= 1.25**2
+
+
+@rational_methods
+@pytest.mark.parametrize("shape", [(8, 6000), pytest.param((520, 1400), marks=pytest.mark.slow)], ids=str)
+def test_a_rational_step_withstands_roundings_that_line_up(device, method, shape):
+    check_rank_one_over_a_floor(method, *shape, device)
+
+
+@pytest.mark.hopper
+@rational_methods
+def test_so_it_does_for_a_large_matrix_and_on_the_general_path(method):
+    check_rank_one_over_a_floor(method, 2048, 14336, "cuda")
+    with stretto.general_path():
+        check_rank_one_over_a_floor(method, 512, 4096, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("method", "coefficients"),
+    [
+        *itertools.product(["gram", "newton_schulz"], ["polar_express", TORCH_STEP, [TORCH_STEP] * 12]),
+        *itertools.product(RATIONAL, [None]),
+    ],
+)
+def test_inputs_whose_roundings_line_up_stay_bounded(device, method, coefficients):
+    x = lined_up(96, 520)
     largest = torch.linalg.matrix_norm(
         stretto.polar(x.to(device, BF16), method=method, coefficients=coefficients).float(), 2
     )
     assert largest.min() > 0.6 and largest.max() < 1.25
 
 
+@pytest.mark.parametrize("method", ["auto", *RATIONAL])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
-def test_the_inputs_size_does_not_matter(device, dtype):
+def test_the_inputs_size_does_not_matter(device, dtype, method):
     x = torch.randn(24, 40).to(device, dtype)
-    found = stretto.polar(torch.stack([x * 2.0**power for power in (0, -110, -70, -35, 45, 70, 125)]))
+    scaled = torch.stack([x * 2.0**power for power in (0, -110, -70, -35, 45, 70, 125)])
+    found = stretto.polar(scaled, method=method)
     torch.testing.assert_close(found, found[0].expand_as(found), rtol=0, atol=4e-3 if dtype == BF16 else 1e-5)
-    smallest = stretto.polar(torch.full_like(x, 1e-40))
+    smallest = stretto.polar(torch.full_like(x, 1e-40), method=method)
     assert torch.linalg.matrix_norm(smallest.float(), 2) < 1.25
 
 
@@ -150,19 +213,21 @@ def test_zero_gives_zero_and_nan_stays_in_its_matrix(device, method, shape):
     assert found[1].isnan().all() and not found[2].any() and found[3].isnan().any()
 
 
-def test_batches_do_not_change_the_result(device):
+@pytest.mark.parametrize("method", ["auto", "rational"])
+def test_batches_do_not_change_the_result(device, method):
     x = torch.randn(5, 24, 72).to(device, BF16)
-    whole = stretto.polar(x)
+    whole = stretto.polar(x, method=method)
     for workspace_bytes in (0, 17000, 1_200_000):
-        assert torch.equal(stretto.polar(x, workspace_bytes=workspace_bytes), whole)
+        assert torch.equal(stretto.polar(x, method=method, workspace_bytes=workspace_bytes), whole)
 
 
 @pytest.mark.gpu
-def test_scratch_memory_stays_within_the_workspace():
+@pytest.mark.parametrize("method", ["auto", *RATIONAL])
+def test_scratch_memory_stays_within_the_workspace(method):
     x = torch.randn(40, 512, 1024, dtype=BF16, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    stretto.polar(x, workspace_bytes=2**25)
+    stretto.polar(x, method=method, workspace_bytes=2**25)
     assert torch.cuda.max_memory_allocated() - before <= x.nbytes + 1.1 * 2**25
 
 
@@ -218,6 +283,8 @@ def test_nothing(shape):
         ({"coefficients": (1, 2)}, ValueError, r"`coefficients` is \(1, 2\)"),
         ({"coefficients": (1, 2, float("nan"))}, ValueError, "three finite numbers"),
         ({"coefficients": [TORCH_STEP], "steps": 5}, ValueError, "Pass steps=1"),
+        ({"method": "rational", "steps": 5}, ValueError, "`steps` is 5, but method='rational'"),
+        ({"method": "zolotarev", "coefficients": "polar_express"}, ValueError, "Leave `coefficients` out"),
         ({"steps": -1}, ValueError, "`steps` is -1"),
         ({"workspace_bytes": 1.5}, ValueError, "`workspace_bytes` is 1.5"),
     ],

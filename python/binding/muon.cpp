@@ -28,8 +28,12 @@ class Numbers {
 };
 
 detail::PolarOptions read_options(const Arguments& arguments, Numbers& numbers) {
-  static const std::map<std::string, PolarMethod> methods = {
-      {"auto", PolarMethod::Auto}, {"newton_schulz", PolarMethod::NewtonSchulz}, {"gram", PolarMethod::Gram}};
+  static const std::map<std::string, PolarMethod> methods = {{"auto", PolarMethod::Auto},
+                                                             {"polynomial", PolarMethod::Polynomial},
+                                                             {"newton_schulz", PolarMethod::NewtonSchulz},
+                                                             {"gram", PolarMethod::Gram},
+                                                             {"rational", PolarMethod::Rational},
+                                                             {"zolotarev", PolarMethod::Zolotarev}};
   const DType dtype = numbers.next() != 0 ? DType::Float32 : DType::Float16;
   std::vector<detail::Quintic> steps(numbers.whole());
   for (detail::Quintic& step : steps) step = {numbers.next(), numbers.next(), numbers.next()};

@@ -13,7 +13,8 @@ from stretto._arguments import autocast_dtype, check_floating, needs_gradient, w
 
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 WORKSPACE_BYTES = 2**31
-_METHODS = ("auto", "gram", "newton_schulz")
+_RATIONAL_METHODS = ("rational", "zolotarev")
+_METHODS = ("auto", "gram", "newton_schulz", *_RATIONAL_METHODS)
 _MOST_STEPS = 99
 
 # From Amsel, Persson, Musco and Gower, "The Polar Express", arXiv 2505.16932.
@@ -74,16 +75,31 @@ def _steps_of(coefficients: Any, count: int | None, prefix: str) -> list[Sequenc
     )
 
 
+def refuse_polynomial(method: str, name: str, value: Any, default: Any) -> None:
+    """For an option that only the polynomial methods have."""
+    if method in _RATIONAL_METHODS and (tuple(value) if isinstance(value, list) else value) != default:
+        raise ValueError(
+            f"`{name}` is {value!r}, but method={method!r} evaluates a fixed function. Leave `{name}` out, "
+            'or pass method="auto".'
+        )
+
+
 def iteration_of(
     method: str, coefficients: Any, steps: int | None, eps: float, workspace_bytes: int, prefix: str = ""
 ) -> Iteration:
-    """Checks the options. `prefix` is what the caller's names for the coefficients and steps start with."""
+    """Checks the options. `prefix` is what the caller's names for the coefficients and steps start with.
+
+    Given coefficients or steps, "auto" chooses only among the methods that evaluate them.
+    """
     if method not in _METHODS:
         raise ValueError(f"`method` is {method!r}, but must be one of {', '.join(map(repr, _METHODS))}.")
     if not (isinstance(eps, Real) and 0 <= eps < 1e30):
         raise ValueError(f"`eps` is {eps!r}, but must be a small number that is not negative.")
     if not (isinstance(workspace_bytes, int) and 0 <= workspace_bytes <= 2**53):
         raise ValueError(f"`workspace_bytes` is {workspace_bytes!r}, but must be an integer from 0 to 2**53.")
+    if method == "auto" and (coefficients is not None or steps is not None):
+        method = "polynomial"
+    coefficients = "polar_express" if coefficients is None else coefficients
     return Iteration(method, _steps_of(coefficients, steps, prefix), eps, workspace_bytes)
 
 
@@ -91,20 +107,21 @@ def polar(
     x: Tensor,
     *,
     method: str = "auto",
-    coefficients: Coefficients = "polar_express",
+    coefficients: Coefficients | None = None,
     steps: int | None = None,
     workspace_bytes: int = WORKSPACE_BYTES,
 ) -> Tensor:
     """Approximates `U @ Vh` of each matrix's singular value decomposition. It has no gradient.
 
-    Each matrix is divided by its Frobenius norm. Each step then takes a singular value s to
-    `a s + b s**3 + c s**5`. With the defaults, those from 0.001 to 1 end up between 0.7 and 1.25.
+    Each matrix is divided by its Frobenius norm. With any method's defaults, singular values from 0.001 to 1
+    then end up between 0.7 and 1.25.
 
     Args:
         x: [..., rows, columns]. It is iterated in fp16, except that fp32 stays fp32 outside autocast.
-        method: "newton_schulz" multiplies the whole matrix in each step, and "gram" only now and then. They
-            differ in speed and rounding alone. "auto" chooses by the shape.
-        coefficients: "polar_express", one (a, b, c) for all steps, or a list with one for each.
+        method: "newton_schulz" and "gram" take steps from s to `a s + b s**3 + c s**5`, and differ in speed
+            and rounding alone. "rational" and "zolotarev" each evaluate a fixed rational function. "auto"
+            takes the fastest for the shape, but no rational one if given `coefficients` or `steps`.
+        coefficients: "polar_express" by default, one (a, b, c) for all steps, or a list with one for each.
         steps: five by default, or as many as the list has.
         workspace_bytes: matrices are taken in batches whose scratch memory fits in this, or else one by one.
     """
@@ -115,6 +132,8 @@ def polar(
         raise NotImplementedError(
             "`x` requires a gradient, but stretto.polar has none. Pass x.detach(), or use torch.no_grad()."
         )
+    refuse_polynomial(method, "coefficients", coefficients, None)
+    refuse_polynomial(method, "steps", steps, None)
     iteration = iteration_of(method, coefficients, steps, 0.0, workspace_bytes)
     iteration = iteration._replace(in_fp32=x.dtype == torch.float32 and autocast_dtype(x) is None)
     if x.numel() == 0:
@@ -122,5 +141,7 @@ def polar(
     is_turned = not x.is_contiguous() and x.mT.is_contiguous()
     x = x.mT if is_turned else x
     numbers = [float(each) for each in iteration.numbers(1, x.shape[-2])]
-    (result,) = _runtime.run("polar", [with_even_rows(x)], [_runtime.like(x)], numbers, flags=method)
+    (result,) = _runtime.run(
+        "polar", [with_even_rows(x)], [_runtime.like(x)], numbers, flags=iteration.method
+    )
     return result.mT if is_turned else result

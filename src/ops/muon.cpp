@@ -4,15 +4,17 @@
 #include <array>
 #include <functional>
 
+#include "ops/rational.hpp"
 #include "ops/validate.hpp"
 #include "support/arithmetic.hpp"
 
 namespace stretto::detail {
 namespace {
 
-constexpr double kScale = NewtonSchulz::kScale;
+constexpr double kScale = PolarBatch::kScale;
 // A restart costs two products with the long side, and saves three of the squares. They tie near square.
 constexpr double kLeastAspectForGram = 1.25;
+constexpr double kLeastWorkForRational = 1e11;
 
 // Squares are summed at three scales, of which one neither overflows nor underflows.
 constexpr double kForTiny = 0x1p90;
@@ -46,10 +48,15 @@ struct Programs {
       Program::trace("polar_normalise", [](Tile input, Tile buffer, Number share, PerRow scale) {
         return blend(buffer, input, share) * scale;
       });
-  Program result = Program::trace("polar_result", [](Accumulator product) { return product * (1 / kScale); });
-  Program step = Program::trace(
-      "muon_step", [](Accumulator product, Tile parameter, Number rate, Number weight_decay, Number gain) {
-        return descended(parameter, product, rate, weight_decay, gain * (1 / kScale));
+  Program result =
+      Program::trace("polar_result", [](Accumulator product, Tile x, PerRow by_row, PerColumn by_column) {
+        return PolarBatch::finished(product, x, by_row, by_column) * (1 / kScale);
+      });
+  Program step =
+      Program::trace("muon_step", [](Accumulator product, Tile x, PerRow by_row, PerColumn by_column,
+                                     Tile parameter, Number rate, Number weight_decay, Number gain) {
+        return descended(parameter, PolarBatch::finished(product, x, by_row, by_column), rate, weight_decay,
+                         gain * (1 / kScale));
       });
   Program descend = Program::trace(
       "muon_descend", [](Tile direction, Tile parameter, Number rate, Number weight_decay, Number gain) {
@@ -64,16 +71,35 @@ const Programs& programs() {
 
 double buffers_share(const Momentum& momentum) { return momentum.nesterov ? momentum.decay : 1; }
 
-std::vector<Segment> segments_for(const PolarOptions& options, Shape each) {
-  static constexpr std::array kIdentity = {Quintic{1, 0, 0}};
-  const Segment steps = options.steps.empty() ? Segment(kIdentity) : Segment(options.steps);
+/// Neither `Auto` nor `Polynomial`.
+PolarMethod method_for(const Engine& engine, const PolarOptions& options, Shape each, int64_t count) {
+  if (options.method != PolarMethod::Auto && options.method != PolarMethod::Polynomial) return options.method;
   const auto [shorter, longer] = std::minmax(each.rows, each.columns);
+  const bool is_tuned = engine.has_fused_gemm() && options.dtype != DType::Float32;
+  const double work = static_cast<double>(count * shorter) * static_cast<double>(shorter * longer);
+  if (options.method == PolarMethod::Auto && is_tuned && work >= kLeastWorkForRational)
+    return PolarMethod::Rational;
   const bool is_oblong = static_cast<double>(longer) >= kLeastAspectForGram * static_cast<double>(shorter);
-  if (options.method == PolarMethod::Gram || (options.method == PolarMethod::Auto && is_oblong))
-    return stable_segments(steps);
+  return is_oblong ? PolarMethod::Gram : PolarMethod::NewtonSchulz;
+}
+
+Factor find_factor(PolarBatch& batch, PolarMethod method, const std::vector<Quintic>& given) {
+  if (method == PolarMethod::Rational) return halley_and_quintic(batch);
+  if (method == PolarMethod::Zolotarev) return zolotarev(batch);
+  static constexpr std::array kIdentity = {Quintic{1, 0, 0}};
+  const Segment steps = given.empty() ? Segment(kIdentity) : Segment(given);
+  if (method == PolarMethod::Gram) return newton_schulz(batch, stable_segments(steps));
   std::vector<Segment> single_steps;
   for (const Quintic& step : steps) single_steps.emplace_back(&step, 1);
-  return single_steps;
+  return newton_schulz(batch, single_steps);
+}
+
+/// An upper bound on the scratch memory for each matrix.
+int64_t bytes_each(const Engine& engine, PolarMethod method, DType dtype, Shape each) {
+  const Shape wide = PolarBatch::padded_wide(engine, each);
+  const bool is_rational = method == PolarMethod::Rational || method == PolarMethod::Zolotarev;
+  const int64_t scratch = is_rational ? rational_elements(dtype, wide) : newton_schulz_elements(wide);
+  return (wide.rows * wide.columns + scratch) * size_of(dtype);
 }
 
 /// A job's matrices that fall in one batch, from place `first` of it on.
@@ -88,10 +114,15 @@ std::optional<Matrix> rows_of(const std::optional<Stack>& stack, int64_t first, 
   return stack ? std::optional(stack->range(first, count).all) : std::nullopt;
 }
 
-/// As few batches as hold at most `most` matrices each, and as even.
-std::vector<std::vector<Part>> batches_of(const std::vector<PolarJob>& jobs, int64_t most) {
+int64_t count_matrices(const std::vector<PolarJob>& jobs) {
   int64_t total = 0;
   for (const PolarJob& job : jobs) total += job.input.count;
+  return total;
+}
+
+/// As few batches as hold at most `most` matrices each, and as even.
+std::vector<std::vector<Part>> batches_of(const std::vector<PolarJob>& jobs, int64_t most) {
+  const int64_t total = count_matrices(jobs);
   const int64_t size = ceil_div(total, ceil_div(total, most));
   std::vector<std::vector<Part>> batches;
   int64_t filled = size;
@@ -142,7 +173,7 @@ Buffer find_scales(Engine& engine, const std::vector<Part>& batch, const Momentu
 
 void orthogonalise(const Context& context, const PolarOptions& options, const Momentum& momentum,
                    const std::vector<PolarJob>& jobs,
-                   const std::function<void(NewtonSchulz&, const Part&)>& finish) {
+                   const std::function<void(PolarBatch&, const Factor&, const Part&)>& finish) {
   if (jobs.empty()) return;
   Engine engine(context);
   const Shape each = jobs.front().input.each();
@@ -150,14 +181,14 @@ void orthogonalise(const Context& context, const PolarOptions& options, const Mo
     for (const Stack& stack : {input, output, buffer.value_or(input)})
       require_shape("a stack of matrices", stack.all, input.count * each.rows, each.columns);
   }
-  const std::vector<Segment> segments = segments_for(options, each);
-  const int64_t most = options.workspace_bytes / NewtonSchulz::bytes_each(engine, options.dtype, each);
+  const PolarMethod method = method_for(engine, options, each, count_matrices(jobs));
+  const int64_t most = options.workspace_bytes / bytes_each(engine, method, options.dtype, each);
 
   for (const std::vector<Part>& batch : batches_of(jobs, std::max<int64_t>(most, 1))) {
-    NewtonSchulz iteration(engine, options.dtype, each, batch.back().first + batch.back().count());
+    PolarBatch matrices(engine, options.dtype, each, batch.back().first + batch.back().count());
     const Buffer scales = find_scales(engine, batch, momentum, options.eps);
     for (const Part& part : batch) {
-      iteration.load(part.first, part.count(), [&](int64_t taken, const Stack& place) {
+      matrices.load(part.first, part.count(), [&](int64_t taken, const Stack& place) {
         engine.run(
             programs().normalise, Shape{place.all.rows, each.columns},
             {part.job.input.range(taken, place.count).all, rows_of(part.job.buffer, taken, place.count),
@@ -165,8 +196,8 @@ void orthogonalise(const Context& context, const PolarOptions& options, const Mo
             {place.all});
       });
     }
-    iteration.iterate(segments);
-    for (const Part& part : batch) finish(iteration, part);
+    const Factor factor = find_factor(matrices, method, options.steps);
+    for (const Part& part : batch) finish(matrices, factor, part);
   }
 }
 
@@ -174,17 +205,18 @@ void orthogonalise(const Context& context, const PolarOptions& options, const Mo
 
 void polar(const Context& context, const PolarOptions& options, const std::vector<PolarJob>& jobs) {
   orthogonalise(context, options, {.decay = 0, .nesterov = true}, jobs,
-                [](NewtonSchulz& iteration, const Part& part) {
-                  iteration.finish(programs().result, part.first, part.job.output, false, {});
+                [](PolarBatch& matrices, const Factor& factor, const Part& part) {
+                  matrices.finish(programs().result, factor, part.first, part.job.output, false, {});
                 });
 }
 
 void muon_step(const Context& context, const PolarOptions& options, const Momentum& momentum,
                const Descent& descent, const std::vector<PolarJob>& jobs) {
-  orthogonalise(context, options, momentum, jobs, [&](NewtonSchulz& iteration, const Part& part) {
-    iteration.finish(programs().step, part.first, part.job.output, true,
-                     {descent.rate, descent.weight_decay, descent.gain});
-  });
+  orthogonalise(context, options, momentum, jobs,
+                [&](PolarBatch& matrices, const Factor& factor, const Part& part) {
+                  matrices.finish(programs().step, factor, part.first, part.job.output, true,
+                                  {descent.rate, descent.weight_decay, descent.gain});
+                });
 }
 
 void advance_momentum(const Context& context, const Momentum& momentum, const Matrix& gradient,

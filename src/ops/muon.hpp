@@ -7,7 +7,8 @@
 
 namespace stretto::detail {
 
-enum class PolarMethod { Auto, NewtonSchulz, Gram };
+/// `Auto` takes the fastest method, and `Polynomial` the faster of the two that evaluate `steps`.
+enum class PolarMethod { Auto, Polynomial, NewtonSchulz, Gram, Rational, Zolotarev };
 
 struct PolarOptions {
   PolarMethod method;

@@ -10,10 +10,13 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from stretto._arguments import check_floating
-from stretto._polar import WORKSPACE_BYTES, Coefficients, iteration_of
+from stretto._polar import WORKSPACE_BYTES, Coefficients, iteration_of, refuse_polynomial
 from stretto.optim._matrices import GAINS, Splits, Step, Weight, rows_of_parts
 from stretto.optim._ranks import take_step
 
+# As torch.optim.Muon.
+_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_STEPS = 5
 # As torch.optim.AdamW. With `fused`, a loaded state's step counts go to their parameter's device.
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "fused": True}
 
@@ -49,7 +52,7 @@ class Muon(torch.optim.Optimizer):
 
     Args:
         ns_coefficients: as in PyTorch, or "polar_express", or a list with one triple for each step.
-        method: as in `stretto.polar`.
+        method: as in `stretto.polar`, except that "auto" always evaluates `ns_coefficients`.
         splits: for merged weights, how many equal parts their rows form, or each part's rows. Each part is
             treated as a parameter of its own.
         process_group: under DDP, the ranks that have the same parameters and gradients. They share the
@@ -64,9 +67,9 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Coefficients = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Coefficients = _COEFFICIENTS,
         eps: float = 1e-7,
-        ns_steps: int = 5,
+        ns_steps: int = _STEPS,
         adjust_lr_fn: str | None = None,
         *,
         method: str = "auto",
@@ -195,6 +198,8 @@ class Muon(torch.optim.Optimizer):
         names = group.get("param_names") or [f"params[{number}]" for number in range(len(group["params"]))]
         for name, parameter in zip(names, group["params"], strict=True):
             _check_matrix(name, parameter, group["splits"])
+        refuse_polynomial(group["method"], "ns_coefficients", group["ns_coefficients"], _COEFFICIENTS)
+        refuse_polynomial(group["method"], "ns_steps", group["ns_steps"], _STEPS)
         options = [
             group[name] for name in ("method", "ns_coefficients", "ns_steps", "eps", "workspace_bytes")
         ]
