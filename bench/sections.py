@@ -23,6 +23,7 @@ SECTIONS = {
     "families": Section(rounds=5),
     "polar": Section(rounds=5),
     "muon": Section(rounds=5),
+    "convergence": Section(rounds=None),
     "baselines": Section(rounds=5, by_default=False),
     "small": Section(rounds=5),
     "first-step": Section(rounds=None),

@@ -10,6 +10,7 @@ import statistics
 import sys
 import sysconfig
 import time
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -17,6 +18,7 @@ import torch
 from matplotlib.figure import Figure
 from tokenizers import ByteLevelBPETokenizer  # type: ignore[import-untyped]
 from torch import Tensor
+from torch.optim import Optimizer
 from tqdm import tqdm
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -100,7 +102,7 @@ def make_batches(text: str, size: Size, steps: int) -> tuple[Tensor, Tensor]:
     ]
 
 
-def build_model(size: Size, device: str) -> LlamaForCausalLM:
+def build_model(size: Size, device: str, seed: int = 0) -> LlamaForCausalLM:
     config = LlamaConfig.from_dict(
         {
             "hidden_size": size.width,
@@ -113,7 +115,7 @@ def build_model(size: Size, device: str) -> LlamaForCausalLM:
             "use_cache": False,
         }
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device(device):
         return LlamaForCausalLM(config)
 
@@ -133,40 +135,60 @@ def peak_memory_gib(device: str) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
+def autocast(device: str) -> torch.autocast:
+    """On a GPU the weights are fp32 and the GEMMs bf16, as in most training runs."""
+    return torch.autocast(device, torch.bfloat16, enabled=device == "cuda")
+
+
+def stepper(model: LlamaForCausalLM, optimizers: list[Optimizer], steps: int) -> Callable[[Tensor], Tensor]:
+    """Returns a function that trains on one batch, and gives its loss."""
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min(5 * (step + 1) / steps, 1.25 * (1 - step / steps), 1)
+        )
+        for optimizer in optimizers
+    ]
+
+    def step(batch: Tensor) -> Tensor:
+        with autocast(batch.device.type):
+            loss = model(batch, labels=batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        return loss
+
+    return step
+
+
+def evaluate(model: LlamaForCausalLM, batches: Tensor) -> float:
+    with torch.no_grad(), autocast(batches.device.type):
+        return statistics.mean(model(batch, labels=batch).loss.item() for batch in batches)
+
+
 def train(name: str, size: Size, batches: Tensor, held_out: Tensor) -> Run:
     device = batches.device.type
     reset_peak_memory(device)
     model = build_model(size, device)
-    # On a GPU the weights are fp32 and the GEMMs bf16, as in most training runs.
-    autocast = torch.autocast(device, torch.bfloat16, enabled=device == "cuda")
     if name == "stretto":
         stretto.patch(model)
-        with autocast:
+        with autocast(device):
             print(stretto.explain(model))
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=size.learning_rate, betas=(0.9, 0.95), fused=True)
-    steps = len(batches)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(5 * (step + 1) / steps, 1.25 * (1 - step / steps), 1)
-    )
+    step = stepper(model, [optimizer], len(batches))
     losses, seconds = [], []
     for batch in (progress := tqdm(batches, desc=f"{name:7}", unit="step")):
         start = time.perf_counter()
-        with autocast:
-            loss = model(batch, labels=batch).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        losses.append(loss.item())
+        losses.append(step(batch).item())
         seconds.append(time.perf_counter() - start)
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
 
     peak = peak_memory_gib(device)
-    with torch.no_grad(), autocast:
-        held_out_loss = statistics.mean(model(batch, labels=batch).loss.item() for batch in held_out)
-    return Run(losses, held_out_loss, batches[0].numel() / statistics.mean(seconds[UNTIMED_STEPS:]), peak)
+    speed = batches[0].numel() / statistics.mean(seconds[UNTIMED_STEPS:])
+    return Run(losses, evaluate(model, held_out), speed, peak)
 
 
 def report(runs: dict[str, Run], plot: Path) -> None:

@@ -20,6 +20,7 @@ from bench import (
     chart,
     checks,
     cold_start,
+    convergence,
     families,
     floor,
     formulas,
@@ -35,6 +36,7 @@ from bench.race import race
 from bench.rig import Rig
 from bench.sections import SECTIONS, module_of
 from bench.workloads import Gemm, Model
+from examples import demo
 
 LLAMA = Model(
     width=64,
@@ -53,6 +55,9 @@ TINY = {
     **dict.fromkeys(SECTIONS, LLAMA),
     "families": families.Workload(LLAMA, autocast=True),
     "polar": polar.Workload(2, 24, 40),
+    "convergence": convergence.Workload(
+        dataclasses.replace(demo.CPU, width=64, layers=1, batch=1, length=8), 2, 1, 1, demo.__doc__
+    ),
     "gemm": Gemm(24, 128, 64),
     "small": small.Workload(dataclasses.replace(LLAMA, batch=1), prompt_tokens=4, new_tokens=3),
     "tiles": [dataclasses.replace(LLAMA, batch=1, sequence=13)],
@@ -123,12 +128,12 @@ def test_each_section_prints_and_saves_its_rows(section, path, capsys, monkeypat
     # A new process takes seconds to import PyTorch, so the work only makes the trip through pickle.
     monkeypatch.setattr(cold_start, "_in_new_process", lambda _, work: pickle.loads(pickle.dumps(work))())
     rows = run(path, section)[section]["tiny"]
-    counts = {"gemm": 2, "kernels": 7, "linear": 3, "baselines": 3, "small": 2, "tiles": 7}
+    counts = {"gemm": 2, "kernels": 7, "linear": 3, "baselines": 3, "small": 2, "tiles": 7, "convergence": 6}
     assert len(rows) == counts.get(section, 1)
     for row in rows:
         assert (row["card"], row["versions"]["torch"]) == ("no card", torch.__version__)
-        assert row["rounds"] == (None if section == "first-step" else 1)
-        assert ("noise" in row) == (section not in ("first-step", "latency"))
+        assert row["rounds"] == (None if section in ("first-step", "convergence") else 1)
+        assert ("noise" in row) == (section not in ("first-step", "latency", "convergence"))
     printed = capsys.readouterr().out
     assert printed.count("geometric mean") == len(SECTIONS[section].summarised)
     tables.main([str(path)])

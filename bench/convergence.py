@@ -1,0 +1,74 @@
+"""The demo's held-out loss after training with each of Muon's methods, against `torch.optim.Muon`."""
+
+import functools
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import stretto
+from bench.results import Row
+from bench.rig import Rig
+from examples import demo
+
+
+class Workload(NamedTuple):
+    size: demo.Size
+    steps: int = 200
+    seeds: int = 3
+    processes: int = 6  # One training leaves the card mostly idle.
+    text: str | None = None  # By default the demo's.
+
+
+WORKLOADS = {"demo": Workload(demo.SMALL_GPU)}
+_LEARNING_RATE = 2e-3
+_OPTIMIZERS: dict[str, Any] = {
+    "pytorch": torch.optim.Muon,
+    **{
+        method: functools.partial(stretto.optim.Muon, method=method)
+        for method in ("newton_schulz", "gram", "rational", "zolotarev")
+    },
+    "polar_express": functools.partial(stretto.optim.Muon, ns_coefficients="polar_express"),
+}
+
+
+def _train(device: str, size: demo.Size, data: list[Tensor], seed: int, name: str) -> float:
+    """The seed sets the weights and the order of the batches. Only the matrices' optimizer differs."""
+    batches, held_out = (each.to(device) for each in data)
+    model = stretto.patch(demo.build_model(size, device, seed))
+    matrices, *others = stretto.optim.parameter_groups(model)
+    optimizers = [
+        _OPTIMIZERS[name]([matrices], _LEARNING_RATE, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, _LEARNING_RATE, betas=(0.9, 0.95), fused=True),
+    ]
+    step = demo.stepper(model, optimizers, len(batches))
+    for batch in batches[torch.randperm(len(batches), generator=torch.Generator().manual_seed(seed))]:
+        step(batch)
+    return demo.evaluate(model, held_out)
+
+
+def measure(rig: Rig, workload: Workload) -> list[Row]:
+    text = workload.text or demo.built_in_text(with_code=True)
+    data = list(demo.make_batches(text, workload.size, workload.steps))
+    train = functools.partial(_train, rig.device, workload.size, data)
+    runs = [(seed, name) for name in _OPTIMIZERS for seed in range(workload.seeds)]
+    if workload.processes == 1:
+        found = [train(*run) for run in runs]
+    else:
+        with ProcessPoolExecutor(workload.processes, multiprocessing.get_context("spawn")) as pool:
+            found = list(pool.map(train, *zip(*runs, strict=True)))
+    by_run = dict(zip(runs, found, strict=True))
+    losses = {name: [by_run[seed, name] for seed in range(workload.seeds)] for name in _OPTIMIZERS}
+    return [
+        {
+            "method": name,
+            "held-out loss": statistics.mean(own),
+            "over PyTorch's": statistics.mean(own) / statistics.mean(losses["pytorch"]),
+            "lowest": min(own),
+            "highest": max(own),
+        }
+        for name, own in losses.items()
+    ]
