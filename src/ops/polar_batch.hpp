@@ -2,6 +2,7 @@
 // side.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -41,14 +42,7 @@ class PolarBatch {
 
   /// Calls `write(taken, place)` until it has been given room for all of `members` from number `first` on.
   /// `place` is for those from `first + taken` on, which must be written with a norm of at most kScale.
-  template <class Write>
-  void load(int64_t first, int64_t members, const Write& write) {
-    const int64_t step = padded_.rows == each_.rows ? members : 1;
-    for (int64_t taken = 0; taken < members; taken += step)
-      write(taken,
-            Stack{member(x_, first + taken).row_range(0, step * each_.rows).column_range(0, each_.columns),
-                  step});
-  }
+  void load(int64_t first, int64_t members, const std::function<void(int64_t, const Stack&)>& write);
 
   /// X becomes Q X, for a factor without a diagonal.
   void apply(const Factor& factor);
@@ -84,6 +78,8 @@ class PolarBatch {
 
  private:
   [[nodiscard]] bool is_tall() const { return each_.rows > each_.columns; }
+  /// How many of `members` pass through a copy at once, where padding keeps them from being one matrix.
+  [[nodiscard]] int64_t copied_together(int64_t members) const;
   /// Cut to `shape`.
   [[nodiscard]] Product factor_times_x(const Factor& factor, int64_t index, Shape shape) const;
 
