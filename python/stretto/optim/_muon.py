@@ -1,6 +1,6 @@
 """Muon, with AdamW for the parameters that are no matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from numbers import Real
 from typing import Any
 
@@ -122,6 +122,13 @@ class Muon(torch.optim.Optimizer):
                     f"Group {number} of `state_dict` is for {algorithm}, but this optimizer's is for "
                     f"{own['algorithm']}. Build the groups as they were when it was saved."
                 )
+            for parameter, key in zip(own["params"], saved["params"], strict=False):
+                buffer = state_dict["state"].get(key, {}).get("momentum_buffer")
+                if buffer is not None and buffer.shape != parameter.shape:
+                    raise ValueError(
+                        f"Parameter {key} has shape {list(parameter.shape)}, but its momentum in "
+                        f"`state_dict` has {list(buffer.shape)}. List the parameters as they were saved."
+                    )
         super().load_state_dict(state_dict)
         for own, loaded in zip(before, self.param_groups, strict=True):
             for name, value in own.items():
@@ -186,18 +193,22 @@ class Muon(torch.optim.Optimizer):
         _check_not_negative("weight_decay", group["weight_decay"])
         if group["algorithm"] == "adamw":
             _check_not_negative("eps", group["eps"])
-            if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-                raise ValueError(f"`betas` is {group['betas']}, but must be two numbers from 0 to below 1.")
+            betas = group["betas"]
+            if not (
+                isinstance(betas, Collection) and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
+            ):
+                raise ValueError(f"`betas` is {betas}, but must be two numbers from 0 to below 1.")
             return None
         if group["algorithm"] != "muon":
             raise ValueError(f'`algorithm` is {group["algorithm"]!r}, but must be "muon" or "adamw".')
         _check_not_negative("momentum", group["momentum"])
-        if group["adjust_lr_fn"] not in GAINS:
+        if group["adjust_lr_fn"] not in list(GAINS):
             known = ", ".join(map(repr, GAINS))
             raise ValueError(f"`adjust_lr_fn` is {group['adjust_lr_fn']!r}, but must be one of {known}.")
-        names = group.get("param_names") or [f"params[{number}]" for number in range(len(group["params"]))]
-        for name, parameter in zip(names, group["params"], strict=True):
-            _check_matrix(name, parameter, group["splits"])
+        # This runs at every step, so one parameter stands for all that are alike.
+        for number in {(each.shape, each.dtype): i for i, each in enumerate(group["params"])}.values():
+            name = group["param_names"][number] if "param_names" in group else f"params[{number}]"
+            _check_matrix(name, group["params"][number], group["splits"])
         refuse_polynomial(group["method"], "ns_coefficients", group["ns_coefficients"], _COEFFICIENTS)
         refuse_polynomial(group["method"], "ns_steps", group["ns_steps"], _STEPS)
         options = [
