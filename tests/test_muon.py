@@ -12,6 +12,7 @@ from polar_reference import POLAR_EXPRESS, RATIONAL, TORCH_STEP, exact
 from torch import nn
 
 import stretto
+from stretto import _inspect
 from stretto.optim import Muon, parameter_groups
 
 BF16 = torch.bfloat16
@@ -106,6 +107,13 @@ def test_rational_steps(device, method):
         assert (found - each).abs().max() < 2e-3 * each.abs().max()
 
 
+def test_auto_evaluates_the_polynomial_at_any_size():
+    weight = nn.Parameter(torch.empty(32, 2048, 7168, dtype=BF16, device="meta"))
+    with _inspect.recording() as kernels:
+        train(Muon([weight]), [weight], [[torch.empty_like(weight)]])
+    assert sum(kernel.name == "stretto_gemm_polar_polynomial" for kernel in kernels) == 5
+
+
 def test_tuning_does_not_repeat_a_step(device):
     tuned = parameters([(2048, 4096) if device == "cuda" else (8, 16)], device)
     plain, gradients = copy.deepcopy(tuned), random_gradients(tuned, 1)
@@ -127,6 +135,7 @@ def test_the_momentum_is_not_normalised_in_place(device):
     [
         ((3, 256, 264), 1, False),
         ((3, 24, 40), 1, True),
+        ((9, 21, 45), 1, False),
         ((2, 48, 16), 2, False),
         ((2, 48, 16), (32, 8, 8), False),
         ((48, 16), (32, 8, 8), True),
@@ -175,6 +184,13 @@ def test_a_loaded_state_keeps_the_options_that_it_lacks():
     with pytest.raises(ValueError, match="Group 0 of `state_dict` is for another optimizer"):
         optimizer.load_state_dict(torch.optim.AdamW(trained).state_dict())
     assert optimizer.param_groups[0]["lr"] == 0.3
+
+
+def test_a_state_of_other_shapes_is_refused():
+    trained = parameters([(8, 4), (4, 8)])
+    train(saving := Muon(trained), trained, random_gradients(trained, 1))
+    with pytest.raises(ValueError, match=r"Parameter 0 has shape \[4, 8\], but its momentum .* \[8, 4\]"):
+        Muon(trained[::-1]).load_state_dict(saving.state_dict())
 
 
 def test_an_adamw_group_is_pytorchs_adamw(device):
@@ -256,10 +272,11 @@ def test_parameters_without_gradients_or_elements_stay():
 
 
 @pytest.mark.hopper
-def test_a_step_waits_for_nothing_and_replays_in_a_graph():
+@pytest.mark.parametrize("method", ["auto", "rational"])
+def test_a_step_waits_for_nothing_and_replays_in_a_graph(method):
     ours = parameters([(256, 520), (256, 520), (72, 40)], "cuda", BF16)
     plain, gradients, lr = copy.deepcopy(ours), random_gradients(ours, 1), torch.tensor(0.05, device="cuda")
-    captured, optimizer = Muon(ours, lr), Muon(plain, 0.05)
+    captured, optimizer = Muon(ours, lr, method=method), Muon(plain, 0.05, method=method)
     train(captured, ours, gradients)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -285,9 +302,11 @@ def test_a_step_waits_for_nothing_and_replays_in_a_graph():
         ((6, 4), {"ns_coefficients": "fast"}, "`ns_coefficients` is 'fast'"),
         ((6, 4), {"method": "rational", "ns_steps": 6}, "`ns_steps` is 6, but method='rational'"),
         ((6, 4), {"method": "zolotarev", "ns_coefficients": "polar_express"}, "Leave `ns_coefficients` out"),
+        ((6, 4), {"ns_coefficients": None}, "`ns_coefficients` is None"),
         ((6, 4), {"adjust_lr_fn": "rms"}, "`adjust_lr_fn` is 'rms'"),
         ((6, 4), {"algorithm": "sgd"}, "`algorithm` is 'sgd'"),
         ((6, 4), {"algorithm": "adamw", "betas": (0.9, 1)}, "`betas` is"),
+        ((6, 4), {"algorithm": "adamw", "betas": 0.9}, "`betas` is 0.9"),
     ],
 )
 def test_bad_options_add_no_group(shape, options, message):

@@ -41,6 +41,16 @@ def test_shapes(device, method, shape):
     check(torch.randn(shape).to(device, BF16), method=method)
 
 
+@pytest.mark.parametrize("method", ["gram", "rational"])
+@pytest.mark.parametrize("shape", [(13, 21, 45), (13, 45, 21)], ids=str)
+def test_many_small_matrices(device, method, shape):
+    check(torch.randn(shape).to(device, BF16), method=method)
+
+
+def test_small_matrices_share_their_launches():
+    assert gemms_of((100, 21, 45)).count("result") == 2
+
+
 @pytest.mark.hopper
 @every_method
 @pytest.mark.parametrize("shape", [(5, 1024, 1544), (3, 1800, 768), (70, 512, 512)], ids=str)
@@ -254,6 +264,32 @@ def test_restarts(shape, options, segments):
     assert [each.split().count("polynomial") for each in between] == segments
 
 
+@pytest.mark.parametrize(
+    ("shape", "options", "is_rational"),
+    [
+        ((32, 2048, 7168), {}, True),
+        ((32, 2048, 2048), {}, True),
+        ((16, 7168, 2048), {}, True),
+        ((1, 2048, 7168), {}, False),
+        ((128, 2048, 512), {}, False),
+        ((256, 512, 512), {}, False),
+        ((2, 256, 2**18), {}, False),
+        ((32, 2048, 7168), {"coefficients": "polar_express"}, False),
+        ((32, 2048, 7168), {"steps": 5}, False),
+    ],
+)
+def test_what_auto_chooses(shape, options, is_rational):
+    assert gemms_of(shape, **options)[0] == ("precise_gram" if is_rational else "gram")
+
+
+def test_auto_is_polynomial_on_the_general_path():
+    x = torch.empty(32, 2048, 7168, device="meta")
+    with stretto.general_path():
+        found = stretto.kernels(stretto.polar, x.bfloat16()).forward
+    names = {kernel.name for kernel in found + stretto.kernels(stretto.polar, x).forward}
+    assert "stretto_map_polar_gram" in names and "stretto_cholesky" not in names
+
+
 @pytest.mark.hopper
 def test_other_sizes_of_batch_compile_nothing():
     stretto.polar(torch.randn(2, 256, 512, dtype=BF16, device="cuda"))
@@ -279,6 +315,7 @@ def test_nothing(shape):
         ({"x": torch.ones(4)}, ValueError, r"`x` has shape \[4\]"),
         ({"x": torch.ones(4, 4).double()}, TypeError, "`x` is torch.float64"),
         ({"x": torch.ones(4, 4, requires_grad=True)}, NotImplementedError, r"Pass x\.detach"),
+        ({"x": torch.ones(4, 4).to_sparse()}, TypeError, r"Pass x\.to_dense"),
         ({"method": "svd"}, ValueError, "`method` is 'svd', but must be one of 'auto'"),
         ({"coefficients": (1, 2)}, ValueError, r"`coefficients` is \(1, 2\)"),
         ({"coefficients": (1, 2, float("nan"))}, ValueError, "three finite numbers"),

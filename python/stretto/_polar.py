@@ -89,7 +89,7 @@ def iteration_of(
 ) -> Iteration:
     """Checks the options. `prefix` is what the caller's names for the coefficients and steps start with.
 
-    Given coefficients or steps, "auto" chooses only among the methods that evaluate them.
+    Here "auto" chooses only among the methods that evaluate those.
     """
     if method not in _METHODS:
         raise ValueError(f"`method` is {method!r}, but must be one of {', '.join(map(repr, _METHODS))}.")
@@ -97,9 +97,7 @@ def iteration_of(
         raise ValueError(f"`eps` is {eps!r}, but must be a small number that is not negative.")
     if not (isinstance(workspace_bytes, int) and 0 <= workspace_bytes <= 2**53):
         raise ValueError(f"`workspace_bytes` is {workspace_bytes!r}, but must be an integer from 0 to 2**53.")
-    if method == "auto" and (coefficients is not None or steps is not None):
-        method = "polynomial"
-    coefficients = "polar_express" if coefficients is None else coefficients
+    method = "polynomial" if method == "auto" else method
     return Iteration(method, _steps_of(coefficients, steps, prefix), eps, workspace_bytes)
 
 
@@ -126,6 +124,8 @@ def polar(
         workspace_bytes: matrices are taken in batches whose scratch memory fits in this, or else one by one.
     """
     check_floating("x", x)
+    if x.layout != torch.strided:
+        raise TypeError(f"`x` has layout {x.layout}, but must be dense. Pass x.to_dense().")
     if x.dim() < 2:
         raise ValueError(f"`x` has shape {list(x.shape)}, but must be [..., rows, columns].")
     if needs_gradient(x):
@@ -134,7 +134,10 @@ def polar(
         )
     refuse_polynomial(method, "coefficients", coefficients, None)
     refuse_polynomial(method, "steps", steps, None)
-    iteration = iteration_of(method, coefficients, steps, 0.0, workspace_bytes)
+    polynomial = "polar_express" if coefficients is None else coefficients
+    iteration = iteration_of(method, polynomial, steps, 0.0, workspace_bytes)
+    if coefficients is None and steps is None:
+        iteration = iteration._replace(method=method)
     iteration = iteration._replace(in_fp32=x.dtype == torch.float32 and autocast_dtype(x) is None)
     if x.numel() == 0:
         return torch.empty_like(x)

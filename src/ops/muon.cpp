@@ -14,7 +14,6 @@ namespace {
 constexpr double kScale = PolarBatch::kScale;
 // A restart costs two products with the long side, and saves three of the squares. They tie near square.
 constexpr double kLeastAspectForGram = 1.25;
-constexpr double kLeastWorkForRational = 1e11;
 
 // Squares are summed at three scales, of which one neither overflows nor underflows.
 constexpr double kForTiny = 0x1p90;
@@ -71,14 +70,28 @@ const Programs& programs() {
 
 double buffers_share(const Momentum& momentum) { return momentum.nesterov ? momentum.decay : 1; }
 
+/// The thresholds are where the methods tie on an H100.
+bool prefers_rational(Shape each, int64_t count) {
+  // Every panel of the inverse waits for its diagonal squares, however few there are.
+  constexpr int64_t kLeastElements = 50'000'000;
+  // Each tall matrix has a last product of its own, which must fill the card.
+  constexpr int64_t kLeastElementsOfATallOne = 2'500'000;
+  constexpr int64_t kShortestLongSide = 1024;
+  // Past this the Gram matrix can be too inexact for singular values of 0.001.
+  constexpr int64_t kLongestSide = 100'000;
+  const int64_t elements = each.rows * each.columns;
+  const int64_t longer = std::max(each.rows, each.columns);
+  return count * elements >= kLeastElements && longer >= kShortestLongSide && longer <= kLongestSide &&
+         (each.rows <= each.columns || elements >= kLeastElementsOfATallOne);
+}
+
 /// Neither `Auto` nor `Polynomial`.
 PolarMethod method_for(const Engine& engine, const PolarOptions& options, Shape each, int64_t count) {
   if (options.method != PolarMethod::Auto && options.method != PolarMethod::Polynomial) return options.method;
-  const auto [shorter, longer] = std::minmax(each.rows, each.columns);
-  const bool is_tuned = engine.has_fused_gemm() && options.dtype != DType::Float32;
-  const double work = static_cast<double>(count * shorter) * static_cast<double>(shorter * longer);
-  if (options.method == PolarMethod::Auto && is_tuned && work >= kLeastWorkForRational)
+  const bool is_fused = engine.has_fused_gemm() && options.dtype != DType::Float32;
+  if (options.method == PolarMethod::Auto && is_fused && prefers_rational(each, count))
     return PolarMethod::Rational;
+  const auto [shorter, longer] = std::minmax(each.rows, each.columns);
   const bool is_oblong = static_cast<double>(longer) >= kLeastAspectForGram * static_cast<double>(shorter);
   return is_oblong ? PolarMethod::Gram : PolarMethod::NewtonSchulz;
 }
