@@ -63,10 +63,16 @@ def _kernel_bars(row: Row) -> list[Bar]:
     return [Bar(group, row["workload"], row["speed over cuBLAS"])]
 
 
+def _polar_bars(row: Row) -> list[Bar]:
+    methods = ("rational", "gram", "zolotarev")
+    return [Bar(row["workload"], name, row["pytorch ms"] / row[f"{name} ms"]) for name in methods]
+
+
 _COLUMNS: list[dict[str, tuple[str, Callable[[Row], list[Bar]]]]] = [
     {
         "step": ("Training step, against torch.compile", _contender_bars),
         "gemm": ("Plain GEMM (MxNxK), against cuBLAS", _gemm_bars),
+        "polar": ("Polar factor, against PyTorch", _polar_bars),
     },
     {
         "loss": ("Head and loss, against torch.compile", _contender_bars),
@@ -89,7 +95,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     axes.set_yticks([(span[0] + span[-1]) / 2 for span in spans], panel.groups)
     axes.set_ylim(placed[-1][0] + 1, -1)
     reach = 1.25 * max(0.08, *(abs(bar.speed - 1) for bar in panel.bars))
-    axes.set_xlim(1 - reach, 1 + reach)
+    axes.set_xlim(max(1 - reach, 0), 1 + reach)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.axvline(1, color="black", linewidth=1)
     axes.tick_params(axis="y", length=0)

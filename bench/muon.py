@@ -1,5 +1,6 @@
 """An optimizer step on the matrices of a model's layers, against `torch.optim.Muon`."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -21,12 +22,14 @@ def _shapes(model: Model) -> list[tuple[int, int]]:
     return model.layers * [*attention, *2 * [(inner, width)], (width, inner)]
 
 
-def _stepper(kind: type[torch.optim.Optimizer], gradients: list[Tensor]) -> Callable[[], list[Tensor]]:
+def _stepper(
+    kind: Callable[..., torch.optim.Optimizer], gradients: list[Tensor]
+) -> Callable[[], list[Tensor]]:
     """The parameters start at zero, so the first step leaves nothing but its update in them."""
     parameters = [torch.zeros_like(each) for each in gradients]
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
-    optimizer = kind(parameters)  # type: ignore[call-arg]
+    optimizer = kind(parameters)
 
     def step() -> list[Tensor]:
         optimizer.step()
@@ -42,6 +45,9 @@ def measure(rig: Rig, model: Model) -> list[Row]:
         "stretto": _stepper(stretto.optim.Muon, gradients),
     }
     require_close("the update", steps["stretto"](), steps["pytorch"](), 0.05)
+    steps["rational"] = _stepper(functools.partial(stretto.optim.Muon, method="rational"), gradients)
+    polar_update = -1e-3 * stretto.polar(gradients[-1], method="rational")
+    require_close("the rational update", steps["rational"]()[-1:], [polar_update], 0.05)
     times = race(rig, steps, "pytorch")
     return [
         {
