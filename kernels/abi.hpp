@@ -8,6 +8,8 @@ namespace stretto::abi {
 
 constexpr int kWarpLanes = 32;
 
+using Index = long long;  // NOLINT(google-runtime-int): device code has no <cstdint>.
+
 constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
 constexpr int ceil_div(int count, int step) { return count / step + (count % step != 0 ? 1 : 0); }
 
@@ -40,7 +42,7 @@ struct Access {
   bool immediate;  // The value is Binding::number.
   bool repeats_rows;
   bool repeats_columns;
-  bool indexed;  // Binding::indices names an operand's rows, or a per-row result's columns.
+  bool indexed;  // Binding::indices names the rows, but of a per-row result the columns.
   Store store;
   int pass;  // The pass of a map kernel that writes this result.
 };
@@ -82,6 +84,46 @@ struct MapShape {
 constexpr int kAddRowsMost = 4096;
 constexpr int kAddRowsColumns = 8 * kMapThreads;
 
+// ---- Rows in other ranks' memory.
+
+/// Row `i` is number `indices[i]` of all ranks' rows, or without indices number `i`.
+struct PeerRows {
+  char* const* bases;
+  const Index* indices;
+  long long offset;  // These two count bytes.
+  long long pitch;
+  int rows_each;
+
+  /// Null if the index is negative or the rank cannot be reached.
+  [[nodiscard]] constexpr char* address(int row) const {
+    const int index = indices == nullptr ? row : static_cast<int>(indices[row]);
+    char* base = index < 0 ? nullptr : bases[index / rows_each];
+    return base == nullptr ? nullptr : base + offset + index % rows_each * pitch;
+  }
+};
+
+/// A copy from or to other ranks. A row without an address is pulled as zeros, and is not pushed.
+struct RowMove {
+  PeerRows remote;
+  char* local;
+  long long local_pitch;
+  long long row_bytes;
+  const int* row_count;  // Null for all `rows`.
+  int rows;
+  bool pushes;
+};
+
+constexpr int kPullPieceBytes = 2048;
+constexpr int kPullStagingBytes = 8 * kPullPieceBytes;
+
+/// A move that a GEMM makes along the way. The other memory starts as zeros.
+struct Pull {
+  RowMove move;
+  const char* zeros;  // One piece.
+  int* claimed;
+  int* done;  // For each tile of rows.
+};
+
 // ---- GEMM kernels.
 
 constexpr int kTileRows = 128;
@@ -105,7 +147,33 @@ struct TensorMaps {
   TensorMap at[kCount];
 };
 
-enum class Tiling { Dense, Batched, Triangular };
+enum class Tiling { Dense, Batched, Triangular, GroupedRows, GroupedDepth };
+
+/// What a GEMM pulls rows from other ranks for.
+enum class Pulling { Nothing, ForLater, ForA };
+
+constexpr int kGatherWarps = 2;
+
+/// Tiles of one group's rows that sweep N together.
+struct alignas(16) Run {
+  int group;
+  int first_tile;
+  int tiles;
+};
+
+/// A group's rows, without its padding.
+struct alignas(8) Span {
+  int first_row;
+  int rows;
+};
+
+/// The matrix that A's rows, or its K, are gathered from.
+struct Gather {
+  const char* data;
+  const Index* sources;
+  unsigned pitch;  // In bytes.
+  int columns;
+};
 
 /// The tiles of a cluster of two at their widest. A batch's members consist of whole such rows of tiles.
 constexpr int kSquareSize = 2 * kTileRows;
@@ -113,8 +181,17 @@ constexpr int kSquareSize = 2 * kTileRows;
 /// The tile of a precise product, which is cooperative.
 constexpr int kPreciseWidth = 128;
 
+/// How a grouped GEMM's rows come and go. See detail::Grouping.
+struct Transport {
+  bool gathers;
+  Pulling pulling;
+  bool pushes;
+  bool turns_results;  // They are column-major.
+};
+
 struct GemmConfig {
   Tiling tiling;
+  Transport transport;
   bool starts_at_diagonal;  // These two are as in detail::Batch.
   bool is_precise;
   DType dtype;
@@ -132,17 +209,21 @@ struct GemmConfig {
   int slots;          // Steps in the ring of pieces.
   int column_values;  // Per-column operands times the tile's columns.
 
-  // Shared memory holds the stages, the ring of pieces, the per-column values and the barriers.
+  // Shared memory holds the stages, the ring of pieces, pulled rows, the per-column values and the barriers.
   [[nodiscard]] constexpr int stage_bytes() const { return (kTileRows + tile_width) * kSwizzleBytes; }
   [[nodiscard]] constexpr int slot_parts() const { return ping_pong ? 1 : kConsumerGroups; }
   [[nodiscard]] constexpr int slot_bytes() const { return slot_parts() * step_bytes; }
   [[nodiscard]] constexpr int ring_offset() const { return stages * stage_bytes(); }
-  [[nodiscard]] constexpr int columns_offset() const { return ring_offset() + slots * slot_bytes(); }
+  [[nodiscard]] constexpr bool pulls() const { return transport.pulling != Pulling::Nothing; }
+  [[nodiscard]] constexpr int staging_offset() const { return ring_offset() + slots * slot_bytes(); }
+  [[nodiscard]] constexpr int columns_offset() const {
+    return staging_offset() + (pulls() ? kPullStagingBytes : 0);
+  }
   [[nodiscard]] constexpr int barriers_offset() const {
     return columns_offset() + kConsumerGroups * column_values * size_of(DType::Float32);
   }
   [[nodiscard]] constexpr int shared_bytes() const {
-    return barriers_offset() + (2 * stages + (1 + kConsumerGroups) * slots) * size_of(DType::Int64);
+    return barriers_offset() + (2 * stages + (1 + kConsumerGroups) * slots + 1) * size_of(DType::Int64);
   }
 };
 
@@ -156,6 +237,13 @@ struct GemmShape {
   int group_rows;  // Cluster rows that sweep N together, so that their part of A stays in L2.
   const int* row_count;
   const int* depth_count;
+
+  int groups;
+  const Run* runs;  // For each tile of rows.
+  const Span* spans;
+  Gather gather;
+  Pull pull;
+  PeerRows push;
 };
 
 }  // namespace stretto::abi

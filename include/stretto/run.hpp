@@ -54,7 +54,8 @@ struct Result {
     return result;
   }
 
-  /// Row i's value goes to column `columns[i]` of row i of `target`, if there is one.
+  /// Row i's value goes to column `columns[i]` of row i of `target`, if there is one. Of a result with a
+  /// value for each element, row i goes to that row instead.
   static Result scattered(const Matrix& target, const Matrix& columns) {
     Result result(target);
     result.indices = columns;

@@ -22,6 +22,12 @@ class Barrier {
                  : "memory");
   }
   STRETTO_DEVICE void arrive_expecting(int bytes) { cute::set_barrier_transaction_bytes(state_, bytes); }
+  /// Arrives once this thread's cp.async copies so far have landed.
+  STRETTO_DEVICE void arrive_after_copies() {
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(&state_))
+        : "memory");
+  }
   STRETTO_DEVICE uint64_t* for_tma() { return &state_; }
 
   STRETTO_DEVICE void arrive_in_block(unsigned cluster_rank) {
@@ -62,6 +68,9 @@ class Barrier {
 
 /// Makes initialised barriers visible to TMA and to the other blocks of the cluster.
 STRETTO_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+/// Orders ordinary accesses to shared memory with those of TMA and wgmma.
+STRETTO_DEVICE void fence_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Hardware barrier ids, one for each consumer group. Id 0 belongs to __syncthreads.
 enum class GroupBarrier { Turn = 1, Columns = Turn + abi::kConsumerGroups };

@@ -1,13 +1,14 @@
 // The one GEMM mainloop: persistent and warp-specialised.
 //
-// One thread of the first warp group keeps a ring of stages full, and others move the epilogue's tiles.
+// The first warp group's loader keeps a ring of stages full, and its other warps move the epilogue's tiles.
 // Two consumer groups multiply from the stages.
 // In ping-pong they take turns at whole tiles, so one's epilogue runs under the other's products. In
 // cooperative mode each takes half the rows of every tile, which allows a wider tile.
 #pragma once
 
 #include "kernels/gemm/epilogue.cuh"
-#include "kernels/gemm/loader.cuh"
+#include "kernels/gemm/gatherer.cuh"
+#include "kernels/gemm/grouped_schedule.cuh"
 #include "kernels/gemm/mover.cuh"
 #include "kernels/gemm/multiply.cuh"
 #include "kernels/launch.cuh"
@@ -16,8 +17,7 @@
 
 namespace stretto::device {
 
-template <class P, class Schedule = ScheduleOf<P>, class Loader = TmaLoader<P>,
-          class Multiply = MultiplyOf<P>>
+template <class P, class Schedule = ScheduleOf<P>, class Loader = LoaderOf<P>, class Multiply = MultiplyOf<P>>
 class GemmKernel {
   using L = Layout<P>;
 
@@ -34,10 +34,14 @@ class GemmKernel {
 
     if (warp < kProducerWarps) {
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      if (warp == 0 && cute::elect_one_sync()) produce(maps, shape);
+      if (warp < kLoaderWarps && (Loader::kThreads > 1 || cute::elect_one_sync())) produce(maps, shape);
       if constexpr (Movers::kCount > 0) {
-        if (warp > 0 && warp <= Movers::kCount && cute::elect_one_sync())
-          Movers(maps, bindings).run(shape, warp - 1);
+        const int mover = warp - kLoaderWarps;
+        if (mover >= 0 && mover < Movers::kCount && (kConfig.transport.pushes || cute::elect_one_sync()))
+          Movers(maps, bindings).run(shape, mover);
+      }
+      if constexpr (kConfig.pulls()) {
+        if (warp == kProducerWarps - 1) Puller<P>::run(shape.pull);
       }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -52,11 +56,14 @@ class GemmKernel {
  private:
   static constexpr abi::GemmConfig kConfig = P::kGemm;
   static constexpr int kProducerWarps = 4;
-  static constexpr int kProducerRegisters = 24;
-  static constexpr int kConsumerRegisters = 240;
+  static constexpr int kLoaderWarps = abi::ceil_div(Loader::kThreads, abi::kWarpLanes);
+  // Warps that work out addresses need more registers.
+  static constexpr bool kHasBusyProducers = kConfig.transport.gathers || kConfig.transport.pushes;
+  static constexpr int kProducerRegisters = kHasBusyProducers ? 40 : 24;
+  static constexpr int kConsumerRegisters = kHasBusyProducers ? 232 : 240;
   static constexpr int kBothGroups = abi::kConsumerGroups * kGroupThreads;
   using Position = RingPosition<kConfig.stages>;
-  using Movers = Mover<P, Schedule>;
+  using Movers = Mover<P, Schedule, kProducerWarps - kLoaderWarps - (kConfig.pulls() ? 1 : 0)>;
 
   static STRETTO_DEVICE void prefetch(const typename L::Maps& maps) {
     if (!cute::elect_one_sync()) return;
@@ -65,13 +72,14 @@ class GemmKernel {
 
   static STRETTO_DEVICE void init_barriers() {
     for (int stage = 0; stage < kConfig.stages; ++stage) {
-      L::stage_full(stage).init(1);
+      L::stage_full(stage).init(Loader::kArrivals);
       L::stage_empty(stage).init(kConfig.cluster * (kConfig.ping_pong ? 1 : abi::kConsumerGroups));
     }
     for (int slot = 0; slot < kConfig.slots; ++slot) {
       L::slot_done(slot).init(4 * kConfig.slot_parts());
       for (int group = 0; group < abi::kConsumerGroups; ++group) L::slot_ready(group, slot).init(1);
     }
+    if constexpr (kConfig.pulls()) L::pulled().init(Puller<P>::kPieces);
     publish_barriers();
   }
 
@@ -79,7 +87,7 @@ class GemmKernel {
     // A fresh barrier counts as having passed parity 1, so the first lap does not wait.
     Position position{.parity = 1};
     for (Schedule schedule(shape); schedule.has_tile(); schedule.advance()) {
-      const Loader loader(maps, shape, schedule.tile());
+      Loader loader(maps, shape, schedule.tile(), schedule.depth_begin(0));
 #pragma unroll 1
       for (int term = 0; term < kConfig.terms; ++term) {
         int depth = schedule.depth_begin(term);
@@ -121,6 +129,7 @@ class GemmKernel {
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
         L::stage_full(position.stage).wait(position.parity);
+        if constexpr (kConfig.transport.gathers) fence_shared_memory();
         multiply.start(accumulators, position.stage, group_row, block == 0);
         multiply.wait_for_previous();
         if (block > 0) release(last_stage);

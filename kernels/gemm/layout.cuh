@@ -57,11 +57,15 @@ struct Layout {
     return slot_done((1 + group) * kConfig.slots + slot);
   }
 
+  static STRETTO_DEVICE char* pull_staging() { return shared() + kStagingOffset; }
+  static STRETTO_DEVICE Barrier& pulled() { return slot_ready(abi::kConsumerGroups, 0); }
+
   static constexpr int kStageBytes = kConfig.stage_bytes();
 
  private:
   static constexpr int kSlotBytes = kConfig.slot_bytes();
   static constexpr int kRingOffset = kConfig.ring_offset();
+  static constexpr int kStagingOffset = kConfig.staging_offset();
   static constexpr int kColumnsOffset = kConfig.columns_offset();
   static constexpr int kBarriersOffset = kConfig.barriers_offset();
 

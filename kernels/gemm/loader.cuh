@@ -2,9 +2,10 @@
 //
 // A K-major tile is rows of 64 K values. An M/N-major tile is groups of 64 columns, each 64 rows of K.
 // Either way a row is 128 swizzled bytes. Each block of a cluster loads a share of B for all of them.
-// The members of a batch follow each other along a tensor map's outer axis.
+// The members of a batch follow each other along a tensor map's outer axis. Groups' B lie along a third.
 #pragma once
 
+#include "kernels/gemm/puller.cuh"
 #include "kernels/gemm/schedule.cuh"
 
 namespace stretto::device {
@@ -13,52 +14,37 @@ template <class P>
 class TmaLoader {
  public:
   using Maps = typename Layout<P>::Maps;
+  /// How many threads load. One warp elects its own.
+  static constexpr int kThreads = 1;
+  static constexpr int kArrivals = 1;
 
-  STRETTO_DEVICE TmaLoader(const Maps& maps, const abi::GemmShape& shape, Tile tile)
+  STRETTO_DEVICE TmaLoader(const Maps& maps, const abi::GemmShape& shape, Tile tile, int /*first_depth*/)
       : maps_(maps),
         shape_(shape),
-        member_(kConfig.tiling == abi::Tiling::Dense ? 0 : tile.row / shape.member_rows),
+        tile_(tile),
+        member_(kIsBatch ? tile.row / shape.member_rows : 0),
         row_(kConfig.a_k_major ? tile.row : tile.row - member_ * shape.member_rows) {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      const int column = tile.column + column_in_tile(box) % Layout<P>::kColumns;
-      int segment = 0;
-#pragma unroll
-      for (int next = 1; next < kConfig.segments; ++next)
-        segment += column >= shape.segment_start[next] ? 1 : 0;
-      const int accumulator = P::kAccumulators > 1 ? column_in_tile(box) / Layout<P>::kColumns : 0;
-      box_map_[box] = 1 + accumulator * kConfig.segments + segment;
-      box_column_[box] = kConfig.segments > 1 ? column - shape.segment_start[segment] : column;
-      if constexpr (kConfig.b_k_major) box_column_[box] += member_ * shape.b_spacing;
-    }
+    for (int box = 0; box < kBoxes; ++box) boxes_[box] = locate(rank(), box);
+    if constexpr (kConfig.transport.pulling == abi::Pulling::ForA) Puller<P>::await(shape.pull, tile.row);
   }
 
   STRETTO_DEVICE void load(int term, int depth, int stage) const {
-    Barrier& full = Layout<P>::stage_full(stage);
-    full.arrive_expecting(Layout<P>::kStageBytes);
+    constexpr int kGatheredBytes = kConfig.transport.gathers ? abi::kTileRows * abi::kSwizzleBytes : 0;
+    Layout<P>::stage_full(stage).arrive_expecting(Layout<P>::kStageBytes - kGatheredBytes);
     const abi::TensorMap* maps = &maps_.at[term * Layout<P>::kMapsPerTerm];
-
     const int outer_depth = member_ * shape_.depth[term] + depth;
+    if constexpr (!kConfig.transport.gathers) load_a(maps, kConfig.a_k_major ? depth : outer_depth, stage);
 
-    char* a_tile = Layout<P>::a_tile(stage);
-    if constexpr (kConfig.a_k_major) {
-      copy<1>(maps, full, a_tile, depth, row_);
-    } else {
-#pragma unroll
-      for (int row = 0; row < abi::kTileRows; row += abi::kBlockRows) {
-        copy<1>(maps, full, a_tile + row * abi::kSwizzleBytes, row_ + row, outer_depth);
-      }
-    }
-
+    const int b_depth = kConfig.b_k_major ? depth : outer_depth;
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      char* target = Layout<P>::b_tile(stage) + column_in_tile(box) * abi::kSwizzleBytes;
-      if constexpr (kConfig.b_k_major) {
-        copy<kCluster>(maps + box_map_[box], full, target, depth, box_column_[box]);
+      if (kHasGroupsB && !tile_.shares_b) {
+#pragma unroll
+        for (int share = 0; share < kCluster; ++share)
+          load_b<1>(maps, locate(share, box), share, box, b_depth, stage);
       } else {
-        const int share = rank() * (abi::kTileDepth / kCluster);
-        copy<kCluster>(maps + box_map_[box], full, target + share * abi::kSwizzleBytes, box_column_[box],
-                       outer_depth + share);
+        load_b<kCluster>(maps, boxes_[box], rank(), box, b_depth, stage);
       }
     }
   }
@@ -66,33 +52,79 @@ class TmaLoader {
  private:
   static constexpr abi::GemmConfig kConfig = P::kGemm;
   static constexpr int kCluster = kConfig.cluster;
+  static constexpr bool kIsBatch =
+      kConfig.tiling == abi::Tiling::Batched || kConfig.tiling == abi::Tiling::Triangular;
+  static constexpr bool kHasGroupsB = kConfig.tiling == abi::Tiling::GroupedRows;
   // The cluster divides a K-major B by columns. It divides an N-major B by K, since half of a
   // 192-column tile is no whole number of 64-column groups.
   static constexpr int kBoxes = kConfig.tile_width / kConfig.box_width / (kConfig.b_k_major ? kCluster : 1);
+  static constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+  /// Where a box of B comes from.
+  struct Box {
+    int map;
+    int column;
+  };
 
   static STRETTO_DEVICE int rank() { return static_cast<int>(blockIdx.x % kCluster); }
-  static STRETTO_DEVICE int column_in_tile(int box) {
-    return ((kConfig.b_k_major ? rank() * kBoxes : 0) + box) * kConfig.box_width;
+  static STRETTO_DEVICE int column_in_tile(int share, int box) {
+    return ((kConfig.b_k_major ? share * kBoxes : 0) + box) * kConfig.box_width;
+  }
+
+  [[nodiscard]] STRETTO_DEVICE Box locate(int share, int box) const {
+    const int column = tile_.column + column_in_tile(share, box) % Layout<P>::kColumns;
+    int segment = 0;
+#pragma unroll
+    for (int next = 1; next < kConfig.segments; ++next)
+      segment += column >= shape_.segment_start[next] ? 1 : 0;
+    const int accumulator = P::kAccumulators > 1 ? column_in_tile(share, box) / Layout<P>::kColumns : 0;
+    return {1 + accumulator * kConfig.segments + segment,
+            (kConfig.segments > 1 ? column - shape_.segment_start[segment] : column) +
+                (kConfig.b_k_major ? member_ * shape_.b_spacing : 0)};
+  }
+
+  STRETTO_DEVICE void load_a(const abi::TensorMap* map, int depth, int stage) const {
+    uint64_t* full = Layout<P>::stage_full(stage).for_tma();
+    char* tile = Layout<P>::a_tile(stage);
+    if constexpr (kConfig.a_k_major) {
+      cute::SM90_TMA_LOAD_2D::copy(map, full, kHint, tile, depth, row_);
+    } else {
+#pragma unroll
+      for (int row = 0; row < abi::kTileRows; row += abi::kBlockRows)
+        cute::SM90_TMA_LOAD_2D::copy(map, full, kHint, tile + row * abi::kSwizzleBytes, row_ + row, depth);
+    }
   }
 
   template <int kReceivers>
-  static STRETTO_DEVICE void copy(const abi::TensorMap* map, Barrier& full, char* target, int inner,
-                                  int outer) {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    if constexpr (kReceivers == 1) {
-      cute::SM90_TMA_LOAD_2D::copy(map, full.for_tma(), kHint, target, inner, outer);
+  STRETTO_DEVICE void load_b(const abi::TensorMap* maps, Box from, int share, int box, int depth,
+                             int stage) const {
+    const int depth_in_tile = kConfig.b_k_major ? 0 : share * (abi::kTileDepth / kCluster);
+    char* target =
+        Layout<P>::b_tile(stage) + (column_in_tile(share, box) + depth_in_tile) * abi::kSwizzleBytes;
+    const auto copy = [&](const auto&... coordinates) {
+      uint64_t* full = Layout<P>::stage_full(stage).for_tma();
+      if constexpr (kReceivers == 1) {
+        cute::SM90_TMA_LOAD::copy(maps + from.map, full, kHint, target, coordinates...);
+      } else {
+        cute::SM90_TMA_LOAD_MULTICAST::copy(maps + from.map, full, (1U << kReceivers) - 1, kHint, target,
+                                            coordinates...);
+      }
+    };
+    const int inner = kConfig.b_k_major ? depth : from.column;
+    const int outer = kConfig.b_k_major ? from.column : depth + depth_in_tile;
+    if constexpr (kHasGroupsB) {
+      copy(inner, outer, tile_.group);
     } else {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, full.for_tma(), (1U << kReceivers) - 1, kHint, target,
-                                             inner, outer);
+      copy(inner, outer);
     }
   }
 
   const Maps& maps_;
   const abi::GemmShape& shape_;
+  Tile tile_;
   int member_;
   int row_;
-  int box_map_[kBoxes];
-  int box_column_[kBoxes];
+  Box boxes_[kBoxes];
 };
 
 }  // namespace stretto::device

@@ -2,18 +2,20 @@
 // them, by TMA. Each has slots of its own, so waiting for one store holds up no other.
 #pragma once
 
-#include "kernels/gemm/piece_ring.cuh"
+#include "kernels/gemm/pusher.cuh"
 
 namespace stretto::device {
 
-template <class P, class Schedule>
+/// `kWarps` are free for it. Where results are pushed to other ranks, whole warps run this.
+template <class P, class Schedule, int kWarps>
 class Mover {
   using L = Layout<P>;
   using Ring = PieceRing<P>;
   static constexpr abi::GemmConfig kConfig = P::kGemm;
 
  public:
-  static constexpr int kCount = kConfig.slots == 0 ? 0 : (kConfig.slots % 3 == 0 ? 3 : 2 - kConfig.slots % 2);
+  static constexpr int kCount =
+      kConfig.slots == 0 ? 0 : (kConfig.slots % 3 == 0 && kWarps >= 3 ? 3 : 2 - kConfig.slots % 2);
 
   STRETTO_DEVICE Mover(const typename L::Maps& maps, const Bindings<P>& bindings)
       : maps_(maps), bindings_(bindings) {}
@@ -28,6 +30,7 @@ class Mover {
 
     for (unsigned blocks_done = 0; schedule.has_tile(); ++blocks_done) {
       const Tile block = next;
+      [[maybe_unused]] const Pusher<P> pusher(shape, block);
       if ((blocks_done + 1) % L::kRowBlocks != 0) {
         next.row += abi::kBlockRows;
       } else {
@@ -40,8 +43,12 @@ class Mover {
         L::slot_done(step % Ring::kSlots).wait(static_cast<int>(lap % 2));
         // Orders the consumers' writes before the store, and their reads before the refill. In their own
         // threads this fence would wait for all their other memory traffic as well.
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-        store(block, step);
+        fence_shared_memory();
+        if constexpr (kPushes) {
+          pusher.push(step);
+        } else {
+          store(block, step);
+        }
         const bool same_block = step + Ring::kSlots < Ring::kSteps;
         if (same_block || schedule.has_tile()) {
           offer(same_block ? block : next, (step + Ring::kSlots) % Ring::kSteps,
@@ -49,14 +56,17 @@ class Mover {
         }
       }
     }
+    if constexpr (kPushes) Pusher<P>::finish();
   }
 
  private:
+  static constexpr bool kPushes = kConfig.transport.pushes;
   static constexpr int kParts = kConfig.slot_parts();
 
   /// Hands a free slot to the group that computes tile number `turn` of this schedule, with the operands in
   /// it.
   STRETTO_DEVICE void offer(Tile block, unsigned step, unsigned turn) const {
+    if (kPushes && Fragment::lane() != 0) return;
     Barrier& ready = L::slot_ready(kConfig.ping_pong ? turn % 2 : 0, step % Ring::kSlots);
     constexpr int kBytes =
         kParts * P::kSides * L::sum_over(P::kOperand, P::kOperands, Extent::Tile, Ring::piece_bytes);
@@ -68,6 +78,7 @@ class Mover {
         constexpr int kMap = L::operand_map(kIndex);
         for_each_piece(block, step, [&](int part, int side, unsigned row, unsigned column) {
           if constexpr (P::kOperand[kIndex].repeats_rows) row = repeated_row(bindings_.operand(kIndex), row);
+          row = placed<P::kOperand[kIndex].indexed>(bindings_.operand(kIndex), row);
           // An operand that repeats along a row is one head wide.
           if constexpr (P::kOperand[kIndex].repeats_columns) column %= abi::at_least_one(P::kHeadSize);
           cute::SM90_TMA_LOAD_2D::copy(&maps_.at[kMap], ready.for_tma(), kHint,
@@ -83,14 +94,28 @@ class Mover {
     for_each<P::kResults>([&]<int kIndex>() {
       constexpr int kMap = L::result_map(kIndex);
       // Each element is added exactly once, so a reducing store is as repeatable as a plain one.
-      using Copy = cute::conditional_t<P::kResult[kIndex].store == Store::Add, cute::SM90_TMA_REDUCE_ADD_2D,
-                                       cute::SM90_TMA_STORE_2D>;
+      using Copy = cute::conditional_t<P::kResult[kIndex].store == Store::Add, cute::SM90_TMA_REDUCE_ADD,
+                                       cute::SM90_TMA_STORE>;
       for_each_piece(block, step, [&](int part, int side, int row, int column) {
-        Copy::copy(&maps_.at[kMap], Ring::template piece<P::kResult, kIndex>(step, part, side), column, row);
+        const char* piece = Ring::template piece<P::kResult, kIndex>(step, part, side);
+        row = placed<P::kResult[kIndex].indexed>(bindings_.result(kIndex), row);
+        if constexpr (kConfig.tiling != abi::Tiling::GroupedDepth) {
+          Copy::copy(&maps_.at[kMap], piece, column, row);
+        } else if constexpr (kConfig.transport.turns_results) {
+          Copy::copy(&maps_.at[kMap], piece, row, column, block.group);
+        } else {
+          Copy::copy(&maps_.at[kMap], piece, column, row, block.group);
+        }
       });
     });
     cute::tma_store_arrive();
     cute::tma_store_wait<0>();
+  }
+
+  /// A grouped GEMM's indices run on through a tile.
+  template <bool kIsIndexed>
+  static STRETTO_DEVICE int placed(const abi::Binding& binding, int row) {
+    return kIsIndexed ? static_cast<int>(__ldg(binding.indices + row)) : row;
   }
 
   template <class Body>

@@ -74,11 +74,33 @@ class Piece {
     }
   }
 
- private:
+  /// Writes the transpose, given the whole piece: a row of 64 for each column. Only 16-bit rows are swizzled.
+  static STRETTO_DEVICE void write_turned(char* piece, int first_row, int square, const Fragment& fragment) {
+    const float* at = fragment.at;
+    if constexpr (is_half(kDType)) {
+      const int lane = Fragment::lane();
+      char* target =
+          piece + Piece<kDType, abi::kBlockRows>::offset(square * Fragment::kWidth + lane / 16 * 8 + lane % 8,
+                                                         first_row + lane / 8 % 2 * 8);
+      cute::SM90_U16x8_STSM_T::copy(pack<kDType>(at[0], at[1]), pack<kDType>(at[2], at[3]),
+                                    pack<kDType>(at[4], at[5]), pack<kDType>(at[6], at[7]),
+                                    *reinterpret_cast<cute::uint128_t*>(target));
+    } else {
+#pragma unroll
+      for (int i = 0; i < Fragment::kValues; ++i) {
+        const int column = square * Fragment::kWidth + Fragment::lane_column() + Fragment::column_step(i);
+        const int row = first_row + Fragment::lane_row() + 8 * Fragment::half(i);
+        reinterpret_cast<float*>(piece)[column * abi::kBlockRows + row] = at[i];
+      }
+    }
+  }
+
   static STRETTO_DEVICE int offset(int row, int column) {
     const int plain = row * kRowBytes + column * size_of(kDType);
     return plain ^ ((plain >> 7) & (kRowBytes / 16 - 1)) << 4;
   }
+
+ private:
   /// The eight elements that this lane addresses for ldmatrix and stmatrix.
   static STRETTO_DEVICE int matrix_row(int square) {
     return offset(Fragment::lane() % 16, Fragment::lane() / 16 * 8) ^

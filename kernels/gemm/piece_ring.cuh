@@ -81,8 +81,12 @@ class WarpPieces {
   template <int kIndex>
   STRETTO_DEVICE void write(int step, int side, int square, const Fragment& fragment) const {
     using Rows = Piece<P::kResult[kIndex].dtype, Ring::kWidth>;
-    Rows::write(Ring::template piece<P::kResult, kIndex>(step, part(), side) + warp_ % 4 * Rows::kBytes,
-                square, fragment);
+    char* piece = Ring::template piece<P::kResult, kIndex>(step, part(), side);
+    if constexpr (P::kGemm.transport.turns_results) {
+      Rows::write_turned(piece, warp_ % 4 * abi::kWarpRows, square, fragment);
+    } else {
+      Rows::write(piece + warp_ % 4 * Rows::kBytes, square, fragment);
+    }
   }
 
   STRETTO_DEVICE void end_step(int step) {

@@ -8,6 +8,8 @@ namespace stretto::device {
 struct Tile {
   int row;
   int column;
+  int group = 0;
+  bool shares_b = true;  // With the other blocks of the cluster.
 };
 
 /// Every tile of one matrix. Clusters take them in turn, down a group of rows and then along N, and
@@ -143,6 +145,7 @@ using TilesOf = cute::conditional_t<
     cute::conditional_t<P::kGemm.tiling == abi::Tiling::Batched, BatchedSchedule<P>, TriangularSchedule<P>>>;
 
 template <class P>
-using ScheduleOf = cute::conditional_t<P::kGemm.starts_at_diagonal, FromDiagonal<P, TilesOf<P>>, TilesOf<P>>;
+using UngroupedSchedule =
+    cute::conditional_t<P::kGemm.starts_at_diagonal, FromDiagonal<P, TilesOf<P>>, TilesOf<P>>;
 
 }  // namespace stretto::device

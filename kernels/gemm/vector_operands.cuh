@@ -31,11 +31,13 @@ class VectorOperands {
           held_[kIndex][i] = hold<kAccess.dtype>(binding.data, row * binding.row_stride);
         }
       } else if constexpr (kAccess.extent == Extent::PerColumn) {
+        // A grouped GEMM's index is the same throughout a tile.
+        const long long first = kAccess.indexed ? binding.indices[corner.row] * binding.row_stride : 0;
 #pragma unroll
         for (int i = 0; i < kColumnsPerThread; ++i) {
           int column = min(corner.column + own_column(i), columns - 1);
           if constexpr (kAccess.repeats_columns) column = repeated_column(binding, column);
-          held_[kIndex][i] = hold<kAccess.dtype>(binding.data, column * binding.column_stride);
+          held_[kIndex][i] = hold<kAccess.dtype>(binding.data, first + column * binding.column_stride);
         }
       }
     });

@@ -87,13 +87,15 @@ class Row {
       constexpr abi::Access kAccess = P::kResult[kIndex];
       if constexpr (kAccess.extent == Extent::Tile && kAccess.pass == kPass) {
         const abi::Binding& binding = bindings_.result(kIndex);
+        const long long row = kAccess.indexed ? binding.indices[row_] : row_;
+        if (kAccess.indexed && (row < 0 || row >= binding.rows)) return;
 #pragma unroll
         for (int side = 0; side < P::kSides; ++side) {
           float values[kVector];
 #pragma unroll
           for (int i = 0; i < kVector; ++i) values[i] = points[i].result[kIndex][side];
           store<kAccess.dtype, kAccess.store>(
-              binding.data, row_ * binding.row_stride + column_offset(binding, first_column(position, side)),
+              binding.data, row * binding.row_stride + column_offset(binding, first_column(position, side)),
               values);
         }
       }

@@ -109,4 +109,16 @@ std::vector<Matrix> Tensors::next(size_t count) {
   return taken;
 }
 
+std::vector<Operand> read_operands(Arguments& arguments, const Program& program) {
+  std::vector<Operand> operands;
+  operands.reserve(program.operands().size());
+  size_t numbers_taken = 0;
+  for (size_t i = 0; i < program.operands().size(); ++i) {
+    Operand& operand = operands.emplace_back(arguments.inputs.optional());
+    if (arguments.flags.at(i) == 'n') operand = arguments.numbers.at(numbers_taken++);
+    operand.repeats = arguments.flags[i] == 'r';
+  }
+  return operands;
+}
+
 }  // namespace stretto::binding

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "stretto/matrix.hpp"
+#include "stretto/run.hpp"
 
 namespace stretto::binding {
 
@@ -37,5 +37,22 @@ struct Arguments {
   Tensors outputs;
   std::vector<double> numbers;
 };
+
+/// Hands out numbers from left to right, as a braced initialiser asks for them.
+class Numbers {
+ public:
+  explicit Numbers(const Arguments& arguments, size_t first = 0)
+      : numbers_(arguments.numbers), taken_(first) {}
+
+  double next() { return numbers_.at(taken_++); }
+  int64_t whole() { return static_cast<int64_t>(next()); }
+
+ private:
+  const std::vector<double>& numbers_;
+  size_t taken_;
+};
+
+/// The flags have a letter for each operand: `n` for a number, `t` for a tensor, `r` for one that repeats.
+std::vector<Operand> read_operands(Arguments& arguments, const Program& program);
 
 }  // namespace stretto::binding

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "backend/diagnostics.hpp"
+#include "binding/moe.hpp"
 #include "binding/operations.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/jit/compile.hpp"
@@ -149,6 +150,7 @@ NB_MODULE(_native, module) {
   // PyTorch's registry keeps the function that holds our Settings alive past the interpreter's end.
   nb::set_leak_warnings(false);
   bind_diagnostics(module);
+  bind_moe_planning(module);
   module.attr("CPU") = kCpu;
   module.attr("META") = kMeta;
   module.attr("LOSS_STATISTICS") = detail::kLossStatistics;

@@ -14,19 +14,6 @@ using detail::Stack;
 
 namespace {
 
-/// Hands out numbers from left to right, as a braced initialiser asks for them.
-class Numbers {
- public:
-  explicit Numbers(const Arguments& arguments) : numbers_(arguments.numbers) {}
-
-  double next() { return numbers_.at(taken_++); }
-  int64_t whole() { return static_cast<int64_t>(next()); }
-
- private:
-  const std::vector<double>& numbers_;
-  size_t taken_ = 0;
-};
-
 detail::PolarOptions read_options(const Arguments& arguments, Numbers& numbers) {
   static const std::map<std::string, PolarMethod> methods = {{"auto", PolarMethod::Auto},
                                                              {"polynomial", PolarMethod::Polynomial},

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "binding/layer.hpp"
+#include "binding/moe.hpp"
 #include "binding/muon.hpp"
 #include "ops/linear.hpp"
 #include "ops/token_logprobs.hpp"
@@ -15,19 +16,6 @@ namespace stretto::binding {
 using namespace detail;  // NOLINT(google-build-using-namespace): this file is nothing but calls into it.
 
 namespace {
-
-/// The flags have a letter for each operand: `n` for a number, `t` for a tensor, `r` for one that repeats.
-std::vector<Operand> read_operands(Arguments& arguments, const Program& program) {
-  std::vector<Operand> operands;
-  operands.reserve(program.operands().size());
-  size_t numbers_taken = 0;
-  for (size_t i = 0; i < program.operands().size(); ++i) {
-    Operand& operand = operands.emplace_back(arguments.inputs.optional());
-    if (arguments.flags.at(i) == 'n') operand = arguments.numbers.at(numbers_taken++);
-    operand.repeats = arguments.flags[i] == 'r';
-  }
-  return operands;
-}
 
 Linear read_linear(Arguments& arguments) {
   const Program& epilogue = parse(arguments.program);
@@ -183,6 +171,8 @@ void run_operation(std::string_view name, const Context& context, Arguments& arg
       {"cross_entropy_backward", cross_entropy_gradients},
       {"token_logprobs", token_logprobs},
       {"token_logprobs_backward", token_logprobs_gradients},
+      {"moe", moe},
+      {"moe_backward", moe_gradients},
       {"polar", polar_factors},
       {"muon", muon},
       {"muon_momentum", momentum},

@@ -3,6 +3,9 @@
 from stretto import fn, optim
 from stretto._after_attention import after_attention
 from stretto._before_attention import before_attention
+from stretto._experts.context import MoEContext
+from stretto._experts.moe import moe
+from stretto._experts.plan import plan_moe
 from stretto._inspect import kernels
 from stretto._linear import linear, mlp
 from stretto._loss import linear_cross_entropy
@@ -14,6 +17,7 @@ from stretto._tracing.errors import EpilogueError
 
 __all__ = [
     "EpilogueError",
+    "MoEContext",
     "after_attention",
     "autotune",
     "before_attention",
@@ -25,8 +29,10 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "mlp",
+    "moe",
     "optim",
     "patch",
+    "plan_moe",
     "polar",
     "token_logprobs",
     "unpatch",

@@ -7,6 +7,9 @@ META: int
 LOSS_STATISTICS: int
 RANK_ALIGNMENT: int
 LOGPROB_STATISTICS: int
+GROUP_ROWS: int
+MOST_EXPERTS: int
+MOST_RANKS: int
 
 class Tuning:
     tile_width: int
@@ -67,6 +70,20 @@ def prepare_cache() -> tuple[bytes, bool]:
 
 def compile_counts() -> tuple[int, int]: ...
 def finds_gradients_early(dtype: torch.dtype, reduction: str, smooths: bool, has_z_loss: bool, /) -> bool: ...
+def plan_moe_memory(
+    tokens: int,
+    width: int,
+    inner_width: int,
+    experts: int,
+    top_k: int,
+    ranks: int,
+    element_bytes: int,
+    pass_load: float,
+    most_load: float,
+    /,
+) -> tuple[int, int, int, int, int]:
+    """The rows of a pass and the passes, then the bytes that are shared, scratch, and saved by a layer."""
+
 def saved_for_backward(
     program: str,
     through_gemm: bool,

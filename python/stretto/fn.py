@@ -16,6 +16,7 @@ from stretto._tracing.elementwise import record as _record
 from stretto._tracing.errors import unsupported as _unsupported
 
 __all__ = [
+    "clamped_swiglu",
     "column_index",
     "custom",
     "head_amax",
@@ -107,6 +108,12 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     else:
         head_size = cos.shape[-1]
     return x * repeat_heads(cos, x) + rotate_half(x, head_size) * repeat_heads(sin, x)
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float = 7.0, alpha: float = 1.702) -> Tensor:
+    """The activation of gpt-oss. Gate is clamped from above, and up from both sides and shifted by one."""
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
 
 
 def custom(

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/grouping.hpp"
 #include "kernels/abi.hpp"
 #include "program/stages.hpp"
 #include "stretto/run.hpp"
@@ -67,6 +68,7 @@ struct StageCall {
   std::vector<Bound> results = {};   // NOLINT(*-member-init)
   /// The tile operands are a GEMM's row partials, although the stage's domain is whole.
   bool reads_partials = false;
+  const Grouping* grouping = nullptr;
 };
 
 /// Some rows of a matrix, moved to the front in their order and cut into chunks. All are contiguous columns.
@@ -120,8 +122,14 @@ class Backend {
   /// side is a multiple of `batch_granularity` and at most abi::kSquareSize. No element may be much above 1.
   virtual void invert_cholesky_factors(const Matrix& squares, float least_pivot) = 0;
 
-  /// Waits for a count on the device and returns it. Gives nothing where waiting is impossible.
-  virtual std::optional<int32_t> read_count(const Matrix& count) = 0;
+  virtual void perform(const Errand& errand) = 0;
+
+  /// Waits for the device and copies from it. Returns false where waiting is impossible.
+  virtual bool read(void* to, const void* from, size_t bytes) = 0;
+  std::optional<int32_t> read_count(const Matrix& count) {
+    int32_t value = 0;
+    return read(&value, count.data, sizeof(value)) ? std::optional(value) : std::nullopt;
+  }
 
   /// A GEMM stage takes an operand that repeats its rows only if their number is a multiple of this, or at
   /// least M.

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <limits>
 #include <utility>
 
 #include "cpu/blas.hpp"
 #include "cpu/cholesky.hpp"
 #include "cpu/elements.hpp"
+#include "cpu/errands.hpp"
 #include "cpu/interpreter.hpp"
 #include "support/arithmetic.hpp"
 
@@ -104,6 +106,7 @@ class CpuBackend final : public detail::Backend {
   detail::Outcome run(const StageCall& call) override {
     const detail::Batch batch = call.batch.value_or(detail::Batch{});
     if (batch.is_precise) return {{}, "a precise product is summed by the engine"};
+    if (call.grouping != nullptr) return {{}, "groups are multiplied one by one"};
     const detail::Graph& graph = call.stage.graph;
     const int64_t rows = live_count(call.rows, call.row_count);
     const int64_t columns = live_count(call.columns, call.column_count);
@@ -196,8 +199,11 @@ class CpuBackend final : public detail::Backend {
     cpu::invert_cholesky_factors(squares, least_pivot);
   }
 
-  std::optional<int32_t> read_count(const Matrix& count) override {
-    return *static_cast<const int32_t*>(count.data);
+  void perform(const detail::Errand& errand) override { cpu::perform(errand); }
+
+  bool read(void* to, const void* from, size_t bytes) override {
+    std::memcpy(to, from, bytes);
+    return true;
   }
 
  private:

@@ -165,7 +165,9 @@ void Interpreter::reduce(const Node& node, float* out) const {
 
 void Interpreter::store(const Bound& result, const detail::Output& output) const {
   if (has_columns(output.extent)) {
-    store_row(result.matrix, row_, first_column_, count_, values(output.node), result.store);
+    const int64_t row = result.indices ? (*result.indices)[row_] : row_;
+    if (!result.indices || (row >= 0 && row < result.matrix.rows))
+      store_row(result.matrix, row, first_column_, count_, values(output.node), result.store);
     return;
   }
   const int64_t column = result.indices ? (*result.indices)[row_] : 0;

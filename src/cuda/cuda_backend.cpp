@@ -9,6 +9,7 @@
 #include "cuda/cholesky.hpp"
 #include "cuda/codegen.hpp"
 #include "cuda/cublas.hpp"
+#include "cuda/errands.hpp"
 #include "cuda/gemm_operands.hpp"
 #include "cuda/gemm_plan.hpp"
 #include "cuda/launcher.hpp"
@@ -118,13 +119,13 @@ class CudaBackend final : public detail::Backend {
     cuda::invert_cholesky_factors(launcher_, squares, least_pivot);
   }
 
-  std::optional<int32_t> read_count(const Matrix& count) override {
-    if (!launcher_.can_wait()) return std::nullopt;
-    int32_t value = 0;
-    expect(driver().cuMemcpyDtoHAsync(&value, address_of(count.data), sizeof(value), launcher_.stream()),
-           "read a count");
+  void perform(const detail::Errand& errand) override { cuda::perform(launcher_, errand); }
+
+  bool read(void* to, const void* from, size_t bytes) override {
+    if (!launcher_.can_wait()) return false;
+    expect(driver().cuMemcpyDtoHAsync(to, address_of(from), bytes, launcher_.stream()), "read a count");
     expect(driver().cuStreamSynchronize(launcher_.stream()), "wait for a count");
-    return value;
+    return true;
   }
 
   [[nodiscard]] int64_t repeat_granularity() const override { return abi::kBlockRows; }
@@ -199,6 +200,7 @@ class CudaBackend final : public detail::Backend {
     std::vector<abi::TensorMap> maps = tensor_maps_of(call, config);
     std::vector<abi::Binding> bindings = bindings_of(call, partials);
     abi::GemmShape shape = shape_of(call, config, tuning);
+    const Buffer progress = config.pulls() ? start_pull(call, shape.pull) : Buffer();
     std::array<void*, 3> arguments = {maps.data(), bindings.data(), &shape};
     const int64_t clusters = choose_clusters(config, count_tiles(call, config), kernel->resident_clusters());
     kernel->launch(launcher_.stream(), clusters * config.cluster, 1, arguments);
@@ -221,7 +223,20 @@ class CudaBackend final : public detail::Backend {
     shape.group_rows = choose_group_rows(config, tuning);
     shape.row_count = call.row_count;
     shape.depth_count = product.depth_count ? static_cast<const int*>(product.depth_count->data) : nullptr;
+    if (call.grouping != nullptr) describe_groups(call, shape);
     return shape;
+  }
+
+  /// Returns the memory through which the blocks share the work.
+  Buffer start_pull(const StageCall& call, abi::Pull& pull) {
+    constexpr int64_t kZeros = abi::kPullPieceBytes / sizeof(int);
+    Buffer memory = allocate(DType::Int32, 1, kZeros + 1 + call.rows / abi::kTileRows);
+    expect(driver().cuMemsetD32Async(address_of(memory.data), 0, memory.columns, launcher_.stream()),
+           "clear a pull's progress");
+    int* claimed = static_cast<int*>(memory.data) + kZeros;
+    pull = {detail::row_move(call.grouping->pull.value()), static_cast<char*>(memory.data), claimed,
+            claimed + 1};
+    return memory;
   }
 
   /// Rows past a count on the device get no tile, so nothing else would write their partials.

@@ -12,6 +12,7 @@
 namespace stretto::cuda {
 
 using detail::Bound;
+using detail::Grouping;
 using detail::StageCall;
 
 namespace {
@@ -56,28 +57,60 @@ std::optional<std::string> batch_obstacle(const StageCall& call, const detail::B
   return std::nullopt;
 }
 
+bool groups_along(const StageCall& call, Grouping::Axis axis) {
+  return call.grouping != nullptr && call.grouping->axis == axis;
+}
+
+/// A's rows as they lie in memory.
+Matrix stored_a(const StageCall& call) {
+  const Matrix& a = call.product->terms.front().a;
+  return groups_along(call, Grouping::Axis::Depth) ? a.transposed() : a;
+}
+
+/// The matrix through which TMA sees a result.
+Bound stored_result(const StageCall& call, Bound result) {
+  if (groups_along(call, Grouping::Axis::Depth) && !aligned_pitch(result.matrix))
+    result.matrix = result.matrix.transposed();
+  return result;
+}
+
+std::optional<std::string> grouping_obstacle(const StageCall& call, const Grouping& grouping) {
+  const Matrix a = stored_a(call);
+  const int64_t unit = kAlignmentBytes / size_of(a.dtype);
+  if (grouping.stride % unit != 0) return "the groups' matrices are not 16-byte aligned";
+  if (grouping.sources && (a.columns % unit != 0 || a.row_stride > std::numeric_limits<int32_t>::max()))
+    return text("gathered rows of ", a.columns, " elements are not a multiple of 16 bytes, or too far apart");
+  if (grouping.pull && grouping.pull->to.columns % unit != 0)
+    return text("pulled rows of ", grouping.pull->to.columns, " elements are not a multiple of 16 bytes");
+  return std::nullopt;
+}
+
 CUtensorMapDataType type_of(DType dtype) {
   if (dtype == DType::Float32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   return dtype == DType::BFloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
 }
 
 /// The swizzle spans one row of the box. Reads outside the matrix give zeros and writes there are dropped.
-abi::TensorMap encode(const Matrix& matrix, int box_rows, int box_columns) {
-  const std::array<cuuint64_t, 2> sizes = {static_cast<cuuint64_t>(matrix.columns),
-                                           static_cast<cuuint64_t>(matrix.rows)};
-  const auto pitch = static_cast<cuuint64_t>(aligned_pitch(matrix).value());
-  const std::array<cuuint32_t, 2> box = {static_cast<cuuint32_t>(box_columns),
-                                         static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 2> steps = {1, 1};
-  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
+/// With `each`, there is such a matrix for each of its groups, along a third axis.
+abi::TensorMap encode(const Matrix& matrix, int box_rows, int box_columns, const Grouping* each = nullptr) {
+  const auto wide = [](int64_t size) { return static_cast<cuuint64_t>(size); };
+  const std::array sizes = {wide(matrix.columns), wide(matrix.rows),
+                            wide(each != nullptr ? each->groups.count : 1)};
+  const std::array pitches = {wide(aligned_pitch(matrix).value()),
+                              wide(each != nullptr ? each->stride * size_of(matrix.dtype) : 0)};
+  const std::array<cuuint32_t, 3> box = {static_cast<cuuint32_t>(box_columns),
+                                         static_cast<cuuint32_t>(box_rows), 1};
+  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
+  if (box_columns * size_of(matrix.dtype) == 128) swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
   if (box_columns * size_of(matrix.dtype) == 64) swizzle = CU_TENSOR_MAP_SWIZZLE_64B;
   if (box_columns * size_of(matrix.dtype) == 32) swizzle = CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
-  expect(
-      driver().cuTensorMapEncodeTiled(&map, type_of(matrix.dtype), 2, matrix.data, sizes.data(), &pitch,
-                                      box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describe a matrix to TMA");
+  expect(driver().cuTensorMapEncodeTiled(
+             &map, type_of(matrix.dtype), each != nullptr ? 3 : 2, matrix.data, sizes.data(), pitches.data(),
+             box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+         "describe a matrix to TMA");
   return std::bit_cast<abi::TensorMap>(map);
 }
 
@@ -98,13 +131,18 @@ std::optional<std::string> layout_obstacle(const StageCall& call) {
                 ") must be contiguous and 16-byte aligned along one axis");
   }
   if (auto obstacle = call.batch ? batch_obstacle(call, *call.batch) : std::nullopt) return obstacle;
+  if (auto obstacle = call.grouping != nullptr ? grouping_obstacle(call, *call.grouping) : std::nullopt)
+    return obstacle;
+  const bool takes_indices = groups_along(call, Grouping::Axis::Rows);
   const detail::Graph& graph = call.stage.graph;
   for (int i = 0; i < count_of(call.operands); ++i) {
-    if (call.operands[i].indices) return "an operand's rows are gathered";
+    if (call.operands[i].indices && !takes_indices) return "an operand's rows are gathered";
     if (graph.operands[i] != Extent::Tile) continue;
     if (auto obstacle = tile_obstacle(call.operands[i], call)) return obstacle;
   }
-  for (const Bound& result : call.results) {
+  for (const Bound& given : call.results) {
+    if (given.indices && !takes_indices) return "a result's rows are scattered";
+    const Bound result = stored_result(call, given);
     if (auto obstacle = tile_obstacle(result, call)) return obstacle;
     // TMA clips a load at the last element, but a store only at the end of that element's 16 bytes.
     const Matrix& matrix = result.matrix;
@@ -116,6 +154,27 @@ std::optional<std::string> layout_obstacle(const StageCall& call) {
   return std::nullopt;
 }
 
+abi::Transport transport_of(const StageCall& call) {
+  if (call.grouping == nullptr) return {};
+  const Grouping& grouping = *call.grouping;
+  abi::Pulling pulling = abi::Pulling::Nothing;
+  if (grouping.pull) pulling = grouping.pull->fills_a ? abi::Pulling::ForA : abi::Pulling::ForLater;
+  return {grouping.sources.has_value(), pulling, grouping.push.has_value(),
+          grouping.axis == Grouping::Axis::Depth && !aligned_pitch(call.results.front().matrix)};
+}
+
+void describe_groups(const StageCall& call, abi::GemmShape& shape) {
+  const Grouping& grouping = *call.grouping;
+  shape.groups = static_cast<int>(grouping.groups.count);
+  shape.runs = grouping.groups.runs;
+  shape.spans = grouping.groups.spans;
+  shape.push = grouping.push.value_or(abi::PeerRows{});
+  if (!grouping.sources) return;
+  const Matrix a = stored_a(call);
+  shape.gather = {static_cast<const char*>(a.data), static_cast<const abi::Index*>(grouping.sources->data),
+                  static_cast<unsigned>(a.row_stride * size_of(a.dtype)), static_cast<int>(a.columns)};
+}
+
 std::vector<abi::TensorMap> tensor_maps_of(const StageCall& call, const abi::GemmConfig& config) {
   std::vector<abi::TensorMap> maps;
   maps.reserve(call.product->terms.size() * (1 + call.product->terms[0].b.size()) + call.operands.size() +
@@ -124,23 +183,28 @@ std::vector<abi::TensorMap> tensor_maps_of(const StageCall& call, const abi::Gem
   const auto all_members = [&](const Matrix& first, std::optional<int64_t> spacing = std::nullopt) {
     return first.row_range(0, (batch.count - 1) * spacing.value_or(first.rows) + first.rows);
   };
+  const Grouping* of_b = groups_along(call, Grouping::Axis::Rows) ? call.grouping : nullptr;
+  const Grouping* of_results = groups_along(call, Grouping::Axis::Depth) ? call.grouping : nullptr;
   for (const Term& term : call.product->terms) {
     maps.push_back(config.a_k_major
                        ? encode(all_members(term.a), abi::kTileRows, abi::kTileDepth)
                        : encode(all_members(term.a.transposed()), abi::kTileDepth, abi::kTileDepth));
     for (const Matrix& b : term.b) {
-      maps.push_back(
-          config.b_k_major
-              ? encode(all_members(b, batch.b_spacing), config.box_width, abi::kTileDepth)
-              : encode(all_members(b.transposed()), abi::kTileDepth / config.cluster, config.box_width));
+      maps.push_back(config.b_k_major
+                         ? encode(all_members(b, batch.b_spacing), config.box_width, abi::kTileDepth, of_b)
+                         : encode(all_members(b.transposed()), abi::kTileDepth / config.cluster,
+                                  config.box_width, of_b));
     }
   }
   for (int i = 0; i < count_of(call.operands); ++i) {
     if (call.stage.graph.operands[i] != Extent::Tile) continue;
     maps.push_back(encode(call.operands[i].matrix, abi::kBlockRows, config.piece_width));
   }
-  for (const Bound& result : call.results)
-    maps.push_back(encode(result.matrix, abi::kBlockRows, config.piece_width));
+  for (const Bound& result : call.results) {
+    maps.push_back(config.transport.turns_results
+                       ? encode(result.matrix.transposed(), config.piece_width, abi::kBlockRows, of_results)
+                       : encode(result.matrix, abi::kBlockRows, config.piece_width, of_results));
+  }
   return maps;
 }
 

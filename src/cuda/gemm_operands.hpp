@@ -16,6 +16,11 @@ std::optional<std::string> layout_obstacle(const detail::StageCall& call);
 /// True for K-major. Otherwise, for a call without an obstacle, M/N-major.
 bool is_k_major(const Product& product, bool of_b);
 
+abi::Transport transport_of(const detail::StageCall& call);
+
+/// Fills in what a grouped call adds to its shape, but for a pull.
+void describe_groups(const detail::StageCall& call, abi::GemmShape& shape);
+
 std::vector<abi::TensorMap> tensor_maps_of(const detail::StageCall& call, const abi::GemmConfig& config);
 
 }  // namespace stretto::cuda

@@ -1,6 +1,7 @@
 #include "cuda/gemm_plan.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <map>
@@ -112,6 +113,7 @@ class Planner {
 
     abi::GemmConfig config{};
     config.tiling = problem_.tiling;
+    config.transport = problem_.transport;
     config.starts_at_diagonal = problem_.starts_at_diagonal;
     config.is_precise = problem_.is_precise;
     config.dtype = problem_.dtype;
@@ -129,7 +131,8 @@ class Planner {
     if (whole % config.box_width != 0 || config.box_width % kKMajorBoxStep != 0) return std::nullopt;
 
     std::optional<abi::GemmConfig> deepest;
-    for (const int piece_width : {tuning_.piece_width, 32, 16}) {
+    // Whole cache lines make the best use of a link between GPUs.
+    for (const int piece_width : {tuning_.piece_width, config.transport.pushes ? 64 : 0, 32, 16}) {
       const int span = graph_.head_size > 0 ? graph_.head_size / sides_ : columns;
       const bool usable = (piece_width == 16 || piece_width == 32 || piece_width == 64) &&
                           span % piece_width == 0 &&
@@ -175,14 +178,33 @@ bool head_reduction_reads_tiles(const Graph& graph) {
   return false;
 }
 
+bool is_grouped(const abi::GemmConfig& config) {
+  return config.tiling == abi::Tiling::GroupedRows || config.tiling == abi::Tiling::GroupedDepth;
+}
+
 abi::Tiling tiling_of(const StageCall& call) {
+  if (call.grouping != nullptr)
+    return call.grouping->axis == detail::Grouping::Axis::Rows ? abi::Tiling::GroupedRows
+                                                               : abi::Tiling::GroupedDepth;
   if (!call.batch) return abi::Tiling::Dense;
   return call.batch->is_symmetric ? abi::Tiling::Triangular : abi::Tiling::Batched;
 }
 
 std::string name_of(abi::Tiling tiling) {
-  if (tiling == abi::Tiling::Dense) return "Dense";
-  return tiling == abi::Tiling::Batched ? "Batched" : "Triangular";
+  return std::array{"Dense", "Batched", "Triangular", "GroupedRows", "GroupedDepth"}.at(
+      static_cast<int>(tiling));
+}
+
+std::string literal(const abi::Transport& transport) {
+  return text("{.gathers = ", transport.gathers, ", .pulling = abi::Pulling::",
+              std::array{"Nothing", "ForLater", "ForA"}.at(static_cast<int>(transport.pulling)),
+              ", .pushes = ", transport.pushes, ", .turns_results = ", transport.turns_results, "}");
+}
+
+std::string features_of(const abi::GemmConfig& config) {
+  return text(config.tiling == abi::Tiling::Triangular ? ", mirrored" : "",
+              is_grouped(config) ? ", grouped" : "", config.transport.gathers ? ", gathering" : "",
+              config.pulls() ? ", pulling" : "", config.transport.pushes ? ", pushing" : "");
 }
 
 KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
@@ -192,7 +214,8 @@ KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
       .math = call.stage.bit_exact ? "PreciseMath" : "FastMath",
       .configuration = text(
           "abi::GemmConfig kGemm = {\n      .tiling = abi::Tiling::", name_of(config.tiling),
-          ", .starts_at_diagonal = ", config.starts_at_diagonal, ", .is_precise = ", config.is_precise,
+          ",\n      .transport = ", literal(config.transport),
+          ",\n      .starts_at_diagonal = ", config.starts_at_diagonal, ", .is_precise = ", config.is_precise,
           ",\n      .dtype = ", name_in_source(config.dtype), ", .a_k_major = ", config.a_k_major,
           ", .b_k_major = ", config.b_k_major, ", .terms = ", config.terms, ", .segments = ", config.segments,
           ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
@@ -220,6 +243,7 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
   const auto depth = static_cast<unsigned>(
       product.depth_count ? kUsualCountedDepth : std::clamp<int64_t>(nearly_depth, 1024, 16384));
   return {tiling_of(call),
+          transport_of(call),
           call.batch && call.batch->starts_at_diagonal,
           call.batch && call.batch->is_precise,
           b[0].dtype,
@@ -234,9 +258,10 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
 }
 
 void GemmProblem::add_to(std::string& key) const {
-  add_to_key(key, tiling, starts_at_diagonal, is_precise, dtype, a_k_major, b_k_major, terms, segments,
-             segment_alignment, columns, depth_class, tuning.tile_width, tuning.ping_pong, tuning.cluster,
-             tuning.stages, tuning.piece_width);
+  add_to_key(key, tiling, transport.gathers, transport.pulling, transport.pushes, transport.turns_results,
+             starts_at_diagonal, is_precise, dtype, a_k_major, b_k_major, terms, segments, segment_alignment,
+             columns, depth_class, tuning.tile_width, tuning.ping_pong, tuning.cluster, tuning.stages,
+             tuning.piece_width);
 }
 
 GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
@@ -256,18 +281,22 @@ GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
       std::nullopt, *config, source_of(call, *config),
       text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative",
            ", cluster ", config->cluster, ", ", config->stages, " stages, a ring of ", config->slots, " x ",
-           config->piece_width, " columns", config->tiling == abi::Tiling::Triangular ? ", mirrored" : "",
-           config->is_precise ? ", precise" : "")};
+           config->piece_width, " columns", features_of(*config), config->is_precise ? ", precise" : "")};
 }
 
 int64_t count_tiles(const StageCall& call, const abi::GemmConfig& config) {
   const int64_t rows = ceil_div(call.rows, int64_t{config.cluster} * abi::kTileRows);
   const int64_t columns = config.tile_width / call.stage.graph.accumulators;
+  if (config.tiling == abi::Tiling::GroupedDepth)
+    return call.grouping->groups.count * rows * ceil_div(call.columns, columns);
   if (config.tiling != abi::Tiling::Triangular) return rows * ceil_div(call.columns, columns);
   return rows * (call.columns / abi::kSquareSize + 1) / 2 * (abi::kSquareSize / columns);
 }
 
 int64_t choose_clusters(const abi::GemmConfig& config, int64_t tiles, int resident_clusters) {
+  // Only the device knows how many of these tiles there are, or how long each takes.
+  if (is_grouped(config))
+    return config.pulls() ? resident_clusters : std::min<int64_t>(tiles, resident_clusters);
   // These tiles differ in K, and waves that lined up with the members would give one cluster all long ones.
   if (config.starts_at_diagonal) return std::min<int64_t>(tiles, resident_clusters);
   // The fewest that need no more waves. Even waves tend to line up with the groups of rows, and load less.

@@ -22,6 +22,7 @@ constexpr TileChoice kTiles[] = {{192, true}, {256, false}, {128, true}, {192, f
 /// so token counts compile nothing.
 struct GemmProblem {
   abi::Tiling tiling;
+  abi::Transport transport;
   bool starts_at_diagonal;
   bool is_precise;
   DType dtype;

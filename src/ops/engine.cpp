@@ -132,7 +132,7 @@ std::optional<std::string> Engine::obstacle_for(Shape shape) const {
 std::optional<std::string> Engine::run_fused(const Program& program, const Product& product, Shape shape,
                                              const std::vector<Operand>& operands,
                                              const std::vector<Result>& results,
-                                             const std::optional<Batch>& batch) {
+                                             const std::optional<Batch>& batch, const Grouping* grouping) {
   if (std::optional<std::string> obstacle = obstacle_for(shape)) return obstacle;
   std::vector<Buffer> copies;
   const bool repeats = std::any_of(operands.begin(), operands.end(), std::mem_fn(&Operand::repeats));
@@ -143,9 +143,10 @@ std::optional<std::string> Engine::run_fused(const Program& program, const Produ
                                        .operands = repeats ? lengthened : operands,
                                        .results = results,
                                        .product = &product,
-                                       .batch = batch};
+                                       .batch = batch,
+                                       .grouping = grouping};
   std::optional<std::string> obstacle = Execution(*backend_, pipeline, arguments).run();
-  if (!obstacle && !batch) show_to_observer(program, product, operands, results);
+  if (!obstacle && !batch && grouping == nullptr) show_to_observer(program, product, operands, results);
   return obstacle;
 }
 
@@ -167,6 +168,12 @@ void Engine::run_general(const Program& program, const Product& product, Shape s
     }
   }
   report_obstacle(obstacle);
+  run_on_accumulators(program, product, shape, operands, results, accumulators);
+}
+
+void Engine::run_on_accumulators(const Program& program, const Product& product, Shape shape,
+                                 const std::vector<Operand>& operands, const std::vector<Result>& results,
+                                 std::span<const Buffer> accumulators) {
   const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InMemory);
   Execution(*backend_, pipeline, {shape, operands, results, &product, accumulators}).run();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "backend/backend.hpp"
@@ -41,6 +42,9 @@ class Engine {
            const std::vector<Result>& results, const std::optional<Matrix>& row_count = std::nullopt);
   void run(const Program& program, const Product& first, Batch batch, const std::vector<Operand>& operands,
            const std::vector<Result>& results);
+  /// On the general path this waits for the device, and takes the groups one by one.
+  void run(const Program& program, const Product& first, const Grouping& grouping,
+           const std::vector<Operand>& operands, const std::vector<Result>& results);
   /// `later_operands` are the rest of `program.combine`'s.
   void run(const BlockwiseProgram& program, const Product& product, const std::vector<Operand>& operands,
            const std::vector<Operand>& later_operands, const std::vector<Result>& results);
@@ -71,6 +75,8 @@ class Engine {
     backend_->invert_cholesky_factors(squares, static_cast<float>(least_pivot));
   }
 
+  void perform(const Errand& errand) { backend_->perform(errand); }
+
   /// Converts, repeats or fills.
   void copy(const Operand& from, const Result& to);
 
@@ -80,10 +86,23 @@ class Engine {
   std::optional<std::string> run_fused(const Program& program, const Product& product, Shape shape,
                                        const std::vector<Operand>& operands,
                                        const std::vector<Result>& results,
-                                       const std::optional<Batch>& batch = std::nullopt);
+                                       const std::optional<Batch>& batch = std::nullopt,
+                                       const Grouping* grouping = nullptr);
   void run_general(const Program& program, const Product& product, Shape shape,
                    const std::vector<Operand>& operands, const std::vector<Result>& results,
                    const std::string& obstacle, const Batch& batch = {});
+  void run_on_accumulators(const Program& program, const Product& product, Shape shape,
+                           const std::vector<Operand>& operands, const std::vector<Result>& results,
+                           std::span<const Buffer> accumulators);
+  std::vector<abi::Span> read_spans(const Groups& groups, const Matrix& row_count, int64_t rows,
+                                    const std::string& obstacle);
+  Buffer rows_in_memory(const Matrix& rows, const Grouping& grouping, const Matrix& row_count);
+  void run_rows_by_group(const Program& program, const Product& first, const Grouping& grouping, Shape shape,
+                         const std::vector<Operand>& operands, std::vector<Result> results,
+                         const std::string& obstacle);
+  void run_depth_by_group(const Program& program, const Product& first, const Grouping& grouping, Shape shape,
+                          const std::vector<Operand>& operands, const Result& result,
+                          const std::string& obstacle);
   void report_obstacle(const std::string& obstacle) const;
   void show_to_observer(const Program& program, const Product& product, const std::vector<Operand>& operands,
                         const std::vector<Result>& results) const;

@@ -62,7 +62,10 @@ StageCall Execution::bind(const Stage& stage) {
     const Bound bound = bind_result(stage.results[i], stage.domain, stage.graph.outputs[i].extent);
     call.results.push_back(is_turned(stage.domain) ? turned(bound) : bound);
   }
-  if (call.product != nullptr) call.batch = arguments_.batch;
+  if (call.product != nullptr) {
+    call.batch = arguments_.batch;
+    call.grouping = arguments_.grouping;
+  }
   if (call.batch && !can_mirror(call)) call.batch->is_symmetric = false;
   return call;
 }

@@ -22,6 +22,7 @@ class Execution {
     /// As in StageCall.
     bool reads_partials = false;
     std::optional<Batch> batch = std::nullopt;
+    const Grouping* grouping = nullptr;
   };
 
   Execution(Backend& backend, const Pipeline& pipeline, const Arguments& arguments)

@@ -22,6 +22,7 @@ namespace {
 struct Fault {
   float index;
   float size;
+  abi::PeerFault peer;
 };
 
 thread_local Fault cpu_fault = {};
@@ -38,8 +39,27 @@ Fault& fault_of(const Context& context) {
   return *device_fault;
 }
 
+std::string describe(const abi::PeerFault& fault) {
+  if (fault.kind == abi::PeerFault::Late) {
+    return text("rank ", fault.rank,
+                " did not answer within the context's `timeout`, or has given up itself. ",
+                "The context can no longer be used. Create a new one on all ranks.");
+  }
+  if (fault.kind == abi::PeerFault::OtherCall) {
+    return text("rank ", fault.rank,
+                " is in another call: its direction, dtype or sizes differ from this rank's. ",
+                "All ranks must make the same calls in the same order. The context can still be used.");
+  }
+  return text("rank ", fault.rank, " was sent ", fault.rows,
+              " rows, which is more than the plan's `most_load`. ",
+              "Every rank raises this, and the context can still be used. Discard the step's gradients, ",
+              "and skip the batch or plan for more.");
+}
+
 void throw_if_set(Fault& fault, const char* call) {
   const Fault found = std::exchange(fault, {});
+  if (found.peer.kind != abi::PeerFault::None)
+    throw std::runtime_error(text("stretto.moe failed in ", call, " because ", describe(found.peer)));
   if (found.index == 0) return;
   throw std::out_of_range(text("a loss's `target` or a gather's `index` in ", call, " holds ", std::fixed,
                                std::setprecision(0), found.index, ", but must be in [0, ", found.size,
@@ -57,9 +77,12 @@ std::array<Result, 2> index_fault(const Context& context, int64_t rows) {
   return {from_every_row(fault.index), from_every_row(fault.size)};
 }
 
+abi::PeerFault* peer_fault(const Context& context) { return &fault_of(context).peer; }
+
 void throw_device_fault() {
   Fault* fault = device_fault;
-  if (fault == nullptr || *static_cast<volatile float*>(&fault->index) == 0) return;
+  const volatile Fault* latest = fault;
+  if (fault == nullptr || (latest->index == 0 && latest->peer.kind == abi::PeerFault::None)) return;
   // The kernel may still be finding bad labels, which would raise the same fault again later.
   cuda::synchronize(last_reporting_device);
   throw_if_set(*fault, "an earlier call, whose result is NaN,");

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "kernels/experts/meeting.hpp"
 #include "stretto/run.hpp"
 
 namespace stretto::detail {
@@ -10,6 +11,9 @@ namespace stretto::detail {
 /// Where a program's two per-row results report a label or index that is out of range: the index, which
 /// is then never zero, and the size of the range. On a GPU all devices and threads share one place.
 std::array<Result, 2> index_fault(const Context& context, int64_t rows);
+
+/// Where a meeting of ranks reports what went wrong.
+abi::PeerFault* peer_fault(const Context& context);
 
 /// Throws and clears what a GPU has reported so far, if anything. Costs one read of host memory otherwise.
 void throw_device_fault();

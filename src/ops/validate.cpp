@@ -32,8 +32,8 @@ void validate_operand(int number, const Operand& operand, Extent extent, Shape s
   const Matrix& matrix = *operand.matrix;
   const Shape full = shape_of(extent, shape);
   if (operand.indices) {
-    require(has_rows(extent) && !operand.repeats, "operand ", number,
-            " cannot be gathered, as it repeats or has no rows.");
+    require(extent != Extent::Number && !operand.repeats, "operand ", number,
+            " cannot be gathered, as it repeats or is one number.");
     require_indices(*operand.indices, shape.rows);
     require_size("a gathered operand's number of rows", matrix.rows);
   }
@@ -50,13 +50,14 @@ void validate_result(int number, const Result& result, Extent extent, Shape shap
   const Matrix& matrix = *result.matrix;
   const Shape full = shape_of(extent, shape);
   if (result.indices) {
-    require(extent == Extent::PerRow, "result ", number,
-            " cannot be scattered, as it is not one value a row.");
+    require(has_rows(extent), "result ", number, " cannot be scattered, as it has no rows.");
     require_indices(*result.indices, shape.rows);
-    require_size("a scattered result's number of columns", matrix.columns);
+    require_size("a scattered result's size", std::max(matrix.rows, matrix.columns));
   }
-  require(matrix.rows == full.rows && (matrix.columns == full.columns || result.indices), "result ", number,
-          " is ", matrix, ", but must be ", full.rows, " x ", full.columns, ".");
+  const bool rows_fit = matrix.rows == full.rows || (result.indices && extent == Extent::Tile);
+  const bool columns_fit = matrix.columns == full.columns || (result.indices && extent == Extent::PerRow);
+  require(rows_fit && columns_fit, "result ", number, " is ", matrix, ", but must be ", full.rows, " x ",
+          full.columns, ".");
 }
 
 }  // namespace

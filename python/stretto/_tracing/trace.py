@@ -71,7 +71,7 @@ class Trace:
         self.had_gradients = torch.is_grad_enabled()
         self.promotes_to_fp32 = not x.is_cpu and autocast_dtype(x) is not None
         self.lines: list[str] = []
-        self.flags = ""  # A letter for each operand; see read_operands in python/binding/operations.cpp.
+        self.flags = ""  # A letter for each operand; see read_operands in python/binding/arguments.hpp.
         self.operands: list[Tensor | None] = []
         self.numbers: list[float] = []
         self.number_operands: list[float] = []

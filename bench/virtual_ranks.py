@@ -1,0 +1,51 @@
+"""Several ranks of a mixture of experts on one device, with the kernels and addressing of real ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto import _runtime
+from stretto._experts.call import backward_into, forward_on_stack, gradient_specs
+from stretto._experts.context import COLLECT, COMPUTE, PUBLISH, MoEContext
+from stretto._experts.moe import prepared
+from stretto._experts.plan import MoEPlan
+
+
+def virtual_contexts(plan: MoEPlan, device: str, timeout: float = 10.0) -> list[MoEContext]:
+    buffers = [torch.zeros(plan.shared_bytes, dtype=torch.uint8, device=device) for _ in range(plan.ranks)]
+    return [MoEContext._over(plan, buffers, rank, timeout) for rank in range(plan.ranks)]
+
+
+class InTurns:
+    """One layer's call on all ranks, a phase at a time on one stream, so that no rank ever has to wait.
+
+    `arguments` has for each rank the positional arguments of `prepared`, with x as a matrix.
+    """
+
+    def __init__(self, contexts: Sequence[MoEContext], arguments: Sequence[Sequence[Any]]) -> None:
+        self._ranks = [(context, *prepared(*own)) for context, own in zip(contexts, arguments, strict=True)]
+
+    def forward(self) -> list[Tensor]:
+        results, self._leases = [], []
+        for context, _, (x, *_) in self._ranks:
+            results += _runtime.allocate([_runtime.like(x)], x.device)
+            self._leases.append(context._stack().lease(x.dtype))
+        for phase in (PUBLISH, COMPUTE, COLLECT):
+            for (context, call, inputs), y, lease in zip(self._ranks, results, self._leases, strict=True):
+                forward_on_stack(context._bound(call, phase), inputs, y, lease)
+        return results
+
+    def backward(self, upstream: Sequence[Tensor]) -> list[list[Tensor]]:
+        """For each rank, the gradients of those of its tensors that require one."""
+        leases, self._leases, found = self._leases, [], []
+        for _, call, inputs in self._ranks:
+            wanted = [each is not None and each.requires_grad for each in inputs]
+            found.append(_runtime.allocate(gradient_specs(call, inputs, wanted), inputs[0].device))
+        for phase in (PUBLISH, COMPUTE, COLLECT):
+            for (context, call, inputs), lease, dy, own in zip(
+                self._ranks, leases, upstream, found, strict=True
+            ):
+                backward_into(context._bound(call, phase), inputs, [lease.memory, lease.tickets], dy, own)
+        return [[each for each in own if each is not None] for own in found]

@@ -1,0 +1,119 @@
+// The barrier between ranks that can reach each other's memory. Host and device code share this file.
+//
+// A call opens once its rank has published its tokens, and closes once it has sent all results. Each is a
+// signal to every rank and then a wait for theirs. A signal carries a word, so that all ranks learn of a
+// trouble in the same call. They then stay out of every call until their hosts have raised the error, which
+// each does in its own time, and so they are in step again when they retry.
+#pragma once
+
+#include "kernels/abi.hpp"
+
+namespace stretto::abi {
+
+constexpr int kMostRanks = 128;
+
+struct PeerFault {
+  enum Kind : int { None, Late, OtherCall, TooManyRows };
+  int kind;
+  int rank;
+  int rows;
+};
+
+/// The start of each rank's shared memory, which must be zero before any rank's first call.
+struct Mailbox {
+  /// From each rank, an epoch above a word. A rank is at most one epoch ahead, so two entries do.
+  unsigned long long signals[2][kMostRanks];
+  /// Each rank's shared memory, or null throughout a call that has failed to open.
+  char* reachable[kMostRanks];
+  /// Zero while the call goes well. Routing reports its excess here.
+  int trouble;
+  unsigned epoch;
+  /// After a missed deadline the epochs differ for good.
+  PeerFault lasting;
+};
+
+struct Meeting {
+  enum class Step { Open, AwaitOpen, Close, AwaitClose };
+
+  char* shared[kMostRanks];
+  int rank;
+  int ranks;
+  Step step;
+  unsigned call;  // What all ranks must agree on, in 31 bits.
+  long long deadline_nanoseconds;
+  PeerFault* fault;  // The host's.
+
+  /// `Memory` has `release()`, `acquire()`, `write(place, value)`, `read(place)` and `nanoseconds()`.
+  template <class Memory>
+  constexpr void hold() const {
+    Mailbox& own = mailbox(rank);
+    if (step == Step::Open) {
+      if (own.lasting.kind != PeerFault::None) report<Memory>(own.lasting);
+      own.trouble = Memory::read(fault->kind) == PeerFault::None ? 0 : kFailed;
+    }
+    if (own.trouble != kFailed && (step == Step::Open || step == Step::Close)) {
+      ++own.epoch;
+      signal<Memory>(step == Step::Open ? call : own.trouble);
+    } else if (own.trouble != kFailed) {
+      const PeerFault found = await<Memory>();
+      if (found.kind != PeerFault::None) fail<Memory>(found);
+    }
+    for (int peer = 0; step == Step::AwaitOpen && peer < ranks; ++peer)
+      own.reachable[peer] = own.trouble == 0 ? shared[peer] : nullptr;
+  }
+
+ private:
+  static constexpr int kFailed = -1;
+  static constexpr unsigned kGaveUp = ~0U;
+  static constexpr int kWordBits = 32;
+
+  [[nodiscard]] Mailbox& mailbox(int owner) const { return *reinterpret_cast<Mailbox*>(shared[owner]); }
+
+  template <class Memory>
+  constexpr void signal(unsigned word) const {
+    const unsigned long long epoch = mailbox(rank).epoch;
+    Memory::release();
+    for (int peer = 0; peer < ranks; ++peer)
+      Memory::write(mailbox(peer).signals[epoch % 2][rank], epoch << kWordBits | word);
+  }
+
+  template <class Memory>
+  [[nodiscard]] constexpr PeerFault await() const {
+    Mailbox& own = mailbox(rank);
+    const long long start = Memory::nanoseconds();
+    PeerFault found = {};
+    for (int peer = 0; peer < ranks; ++peer) {
+      unsigned long long seen = Memory::read(own.signals[own.epoch % 2][peer]);
+      while (seen >> kWordBits != own.epoch && Memory::nanoseconds() - start < deadline_nanoseconds)
+        seen = Memory::read(own.signals[own.epoch % 2][peer]);
+      const auto word = static_cast<unsigned>(seen);
+      if (seen >> kWordBits != own.epoch || word == kGaveUp) return {PeerFault::Late, peer, 0};
+      if (found.kind != PeerFault::None) continue;
+      if (step == Step::AwaitOpen && word != call) found = {PeerFault::OtherCall, peer, 0};
+      if (step == Step::AwaitClose && word != 0)
+        found = {PeerFault::TooManyRows, peer, static_cast<int>(word)};
+    }
+    Memory::acquire();
+    return found;
+  }
+
+  template <class Memory>
+  constexpr void fail(const PeerFault& found) const {
+    mailbox(rank).trouble = kFailed;
+    report<Memory>(found);
+    if (found.kind != PeerFault::Late) return;
+    mailbox(rank).lasting = found;
+    // This rank will soon overwrite what a slow peer is still reading.
+    signal<Memory>(kGaveUp);
+  }
+
+  template <class Memory>
+  constexpr void report(const PeerFault& found) const {
+    fault->rank = found.rank;
+    fault->rows = found.rows;
+    Memory::release();
+    Memory::write(fault->kind, found.kind);
+  }
+};
+
+}  // namespace stretto::abi

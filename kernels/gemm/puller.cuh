@@ -1,0 +1,78 @@
+// A spare warp of the producer group that copies rows from other ranks into local memory, while the GEMM
+// runs.
+//
+// A peer's memory is not cached here, so reading it for every column of tiles would cross the link many
+// times. Blocks claim the work in order. None waits for a block that has not started, so the grid need not
+// fit at once.
+#pragma once
+
+#include "kernels/gemm/layout.cuh"
+
+namespace stretto::device {
+
+template <class P>
+class Puller {
+  using L = Layout<P>;
+
+ public:
+  static STRETTO_DEVICE void run(const abi::Pull& pull) {
+    const abi::RowMove& move = pull.move;
+    const int claims = *move.row_count / abi::kTileRows * claims_in_tile(pull);
+    if (claims == 0) return;
+    const bool copies = lane() < kPieces;
+    char* staging = L::pull_staging() + lane() * abi::kPullPieceBytes;
+    int parity = 0;
+#pragma unroll 1
+    for (int claim = next_claim(pull); claim < claims; parity ^= 1) {
+      const int piece = claim * kPieces + lane();
+      const int row = piece / pieces_in_row(pull);
+      const int offset = (piece - row * pieces_in_row(pull)) * abi::kPullPieceBytes;
+      const int bytes = min(abi::kPullPieceBytes, static_cast<int>(move.row_bytes) - offset);
+      if (copies) {
+        const char* source = move.remote.address(row);
+        L::pulled().arrive_expecting(bytes);
+        cute::SM90_BULK_COPY_G2S::copy(source == nullptr ? pull.zeros : source + offset,
+                                       L::pulled().for_tma(), staging, bytes);
+      }
+      int& done = pull.done[claim / claims_in_tile(pull)];
+      claim = next_claim(pull);
+      if (copies) {
+        L::pulled().wait(parity);
+        cute::SM90_BULK_COPY_S2G::copy(staging, move.local + row * move.local_pitch + offset, bytes);
+        cute::tma_store_arrive();
+        asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;" ::: "memory");
+      }
+      __syncwarp();
+      if (lane() == 0) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&done) : "memory");
+    }
+  }
+
+  /// Returns once TMA may read the tile that starts at `row`.
+  static STRETTO_DEVICE void await(const abi::Pull& pull, unsigned row) {
+    int done = 0;
+    while (done < claims_in_tile(pull)) {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                   : "=r"(done)
+                   : "l"(pull.done + row / abi::kTileRows)
+                   : "memory");
+    }
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+  }
+
+  /// The lanes that take a piece of each claim.
+  static constexpr int kPieces = abi::kPullStagingBytes / abi::kPullPieceBytes;
+
+ private:
+  static STRETTO_DEVICE int lane() { return static_cast<int>(threadIdx.x % abi::kWarpLanes); }
+  static STRETTO_DEVICE int pieces_in_row(const abi::Pull& pull) {
+    return abi::ceil_div(static_cast<int>(pull.move.row_bytes), abi::kPullPieceBytes);
+  }
+  static STRETTO_DEVICE int claims_in_tile(const abi::Pull& pull) {
+    return abi::kTileRows / kPieces * pieces_in_row(pull);
+  }
+  static STRETTO_DEVICE int next_claim(const abi::Pull& pull) {
+    return __shfl_sync(kAllLanes, lane() == 0 ? atomicAdd(pull.claimed, 1) : 0, 0);
+  }
+};
+
+}  // namespace stretto::device

@@ -1,0 +1,113 @@
+"""A call of `moe` as the native library takes it, and its place in autograd."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stretto import _native, _runtime
+from stretto._arguments import needs_gradient
+from stretto._experts.stack import Lease, Stack
+from stretto._runtime import Spec, Tensors
+
+# A call's tensors are x, expert_ids, scores, w13, w2, b13, b2, norm_weight and the activation's operands.
+_IDS, _W13, _W2, _OPERANDS = 1, 3, 4, 8
+NO_PEERS = (0.0,)
+
+
+class Call(NamedTuple):
+    program: str
+    flags: str
+    numbers: list[float]  # The activation's, and then those that describe the experts.
+    turned: tuple[bool, bool]  # Whether w13 and w2 are passed as their transposes.
+    gradient_buffers: tuple[Tensor | None, Tensor | None]
+    peers: Sequence[float] = NO_PEERS
+    stack: Stack | None = None
+
+
+def as_stored(matrices: Tensor) -> tuple[Tensor, bool]:
+    """A contiguous 3-D tensor, and whether it is the transpose of the one given."""
+    if not matrices.is_contiguous() and matrices.mT.is_contiguous():
+        return matrices.mT, True
+    return matrices.contiguous(), False
+
+
+def run(call: Call, inputs: Sequence[Any]) -> Tensor:
+    if needs_gradient(*inputs):
+        y: Tensor = _runtime.apply(_Moe, call, *inputs)
+        return y
+    numbers = [*call.numbers, *call.peers]
+    specs = [_runtime.like(inputs[0]), None, None]
+    y, _, _ = _runtime.run("moe", [*inputs, None], specs, numbers, call.program, call.flags)
+    return y
+
+
+def _gate_up_spec(call: Call, inputs: Sequence[Any]) -> Spec:
+    """Room for every route, and for padding each expert's to whole tiles."""
+    routes, w13 = inputs[_IDS].numel(), inputs[_W13]
+    rows = routes + min(routes, w13.shape[0]) * (_native.GROUP_ROWS - 1)
+    return (rows, w13.shape[2 if call.turned[0] else 1]), w13.dtype
+
+
+def forward_on_stack(call: Call, inputs: Sequence[Any], y: Tensor, lease: Lease) -> None:
+    outputs = [y, lease.memory, lease.tickets]
+    numbers = [*call.numbers, *call.peers]
+    _runtime.fill("moe", [*inputs, lease.below], outputs, numbers, call.program, call.flags)
+
+
+def gradient_specs(call: Call, inputs: Sequence[Any], wanted: Sequence[bool]) -> list[Spec | None]:
+    """For all inputs but the ids. The native library sums those of operands in place, and so in fp32."""
+    specs = [_runtime.like(tensor, want) for tensor, want in zip(inputs, wanted, strict=True)]
+    specs[_OPERANDS:] = [spec and (spec[0], torch.float32) for spec in specs[_OPERANDS:]]
+    for position, buffer in zip((_W13, _W2), call.gradient_buffers, strict=True):
+        if buffer is not None:
+            specs[position] = None
+    return specs[:_IDS] + specs[_IDS + 1 :]
+
+
+def backward_into(call: Call, inputs: Sequence[Any], kept: Tensors, dy: Tensor, gradients: Tensors) -> None:
+    """`kept` is the memory of gate and up, and the tickets if that is a stack."""
+    outputs, turned = list(gradients), list(call.turned)
+    for which, buffer in enumerate(call.gradient_buffers):
+        if buffer is not None:
+            outputs[_W13 - 1 + which], turned[which] = as_stored(buffer)
+    adds = [buffer is not None for buffer in call.gradient_buffers]
+    numbers = [*call.numbers, *call.peers, *turned, *adds]
+    _runtime.fill("moe_backward", [*inputs, *kept, dy], outputs, numbers, call.program, call.flags)
+
+
+class _Moe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *inputs: Any) -> Tensor:
+        x = inputs[0]
+        y: Tensor
+        if call.stack is None:
+            specs = [_runtime.like(x), _gate_up_spec(call, inputs), None]
+            numbers = [*call.numbers, *call.peers]
+            y, gate_up, _ = _runtime.run("moe", [*inputs, None], specs, numbers, call.program, call.flags)
+        else:
+            gate_up, (y,) = None, _runtime.allocate([_runtime.like(x)], x.device)
+            ctx.lease = call.stack.lease(x.dtype)
+            forward_on_stack(call, inputs, y, ctx.lease)
+        ctx.save_for_backward(*inputs, gate_up)
+        ctx.call = call
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        _runtime.refuse_double_backward("moe")
+        call: Call = ctx.call
+        *inputs, gate_up = ctx.saved_tensors
+        specs = gradient_specs(call, inputs, ctx.needs_input_grad[1:])
+        if call.stack is None and all(buffer is None for buffer in call.gradient_buffers):
+            numbers = [*call.numbers, *call.peers, float(call.turned[0]), float(call.turned[1]), 0.0, 0.0]
+            arguments = [*inputs, gate_up, None, dy]
+            gradients = _runtime.run("moe_backward", arguments, specs, numbers, call.program, call.flags)
+        else:
+            # The stack's memory is free after this, so a second backward pass computes gate and up again.
+            lease, ctx.lease = getattr(ctx, "lease", None), None
+            kept = [gate_up, None] if lease is None else [lease.memory, lease.tickets]
+            gradients = _runtime.allocate(specs, dy.device)
+            backward_into(call, inputs, kept, dy, gradients)
+        return (None, gradients[0], None, *gradients[1:])

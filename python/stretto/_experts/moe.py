@@ -1,0 +1,190 @@
+"""`stretto.moe`: checks its arguments and traces its activation."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto import _native
+from stretto._arguments import (
+    as_matrix,
+    as_result,
+    autocast_dtype,
+    check_floating,
+    check_input,
+    check_shape,
+    check_tensor,
+)
+from stretto._experts.call import Call, as_stored, run
+from stretto._experts.context import MoEContext
+from stretto._tracing.epilogue import TracedEpilogue, trace_epilogue
+from stretto._tracing.errors import unsupported
+
+Activation = Callable[[Tensor, Tensor], Tensor]
+_SWIGLU = TracedEpilogue("accumulator\naccumulator\nsilu 0\nmul 2 1\nreturn 3", "", [], [], True, [])
+
+
+def moe(
+    x: Tensor,
+    expert_ids: Tensor,
+    scores: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    *,
+    activation: Activation | None = None,
+    context: MoEContext | None = None,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    norm_eps: float | None = None,
+    norm_weight: Tensor | None = None,
+    add_gradients_to: Sequence[Tensor | None] = (None, None),
+) -> Tensor:
+    """Sums `scores[t, k] * w2[e] @ activation(*(w13[e] @ x[t]).chunk(2))` over k; e is `expert_ids[t, k]`.
+
+    Args:
+        x: [..., D].
+        expert_ids: [..., K], int32 or int64. A route whose id is no expert's, such as -1, is switched off.
+        scores: [..., K].
+        w13: [E, 2F, D], the gate's rows first. With several ranks, only this rank's experts.
+        w2: [E, D, F]. Either weight may be the transposed view of a contiguous tensor.
+        activation: a function of gate and up, as for `stretto.mlp`. SwiGLU by default. It may capture
+            numbers and tensors of shape [] or [F], which get gradients.
+        context: spreads the experts over ranks, and bounds the memory of saved activations.
+        b13: [E, 2F], added before the activation.
+        b2: [E, D], added to each expert's output.
+        norm_eps: if given, each expert's output is divided by its root mean square before its score applies.
+        norm_weight: [D] or [E, D], the gain of that norm.
+        add_gradients_to: a buffer or None for each of w13 and w2, of its shape and any floating dtype. The
+            backward pass adds that weight's gradient there, and leaves its `.grad` alone.
+    """
+    arguments = (x, expert_ids, scores, w13, w2, b13, b2, norm_weight)
+    if context is None and not any(buffer is not None for buffer in _two_buffers(add_gradients_to)):
+        return as_result(run(*prepared(*arguments, activation, norm_eps)), x.shape)
+    return _with_state(arguments, activation, norm_eps, add_gradients_to, context)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _with_state(
+    arguments: Any, activation: Any, norm_eps: float | None, buffers: Any, context: MoEContext | None
+) -> Tensor:
+    """Writes to memory that no graph owns, which a compiler must not reorder or repeat."""
+    if context is not None and not isinstance(context, MoEContext):
+        raise TypeError(f"`context` is a {type(context).__name__}, but must be a stretto.MoEContext or None.")
+    call, inputs = prepared(*arguments, activation, norm_eps, buffers)
+    return as_result(run(call, inputs) if context is None else context._run(call, inputs), arguments[0].shape)
+
+
+def prepared(
+    x: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    gain: Tensor | None = None,
+    activation: Activation | None = None,
+    norm_eps: float | None = None,
+    buffers: Sequence[Tensor | None] = (None, None),
+) -> tuple[Call, list[Any]]:
+    _check_routes(x, ids, scores)
+    dtype = autocast_dtype(x) or x.dtype
+    _check_weights(x, w13, w2)
+    experts, width, inner_width = w2.shape
+    for name, vectors, size in (("b13", b13, 2 * inner_width), ("b2", b2, width)):
+        if vectors is not None:
+            check_floating(name, vectors, x)
+            check_shape(name, vectors, (experts, size), "a row for each expert")
+    gain = _gain_of_each(gain, norm_eps, x, experts)
+    both = [
+        _buffer_for(which, buffer, (w13, w2)[which]) for which, buffer in enumerate(_two_buffers(buffers))
+    ]
+
+    rows = as_matrix(x.to(dtype))
+    traced = _SWIGLU if activation is None else _traced(activation, rows, inner_width)
+    (w13, w13_is_turned), (w2, w2_is_turned) = as_stored(w13.to(dtype)), as_stored(w2.to(dtype))
+    shape = [experts, -1 if norm_eps is None else norm_eps, w13_is_turned, w2_is_turned]
+    numbers = [*traced.numbers, *[float(each) for each in shape]]
+    call = Call(traced.program, traced.flags, numbers, (w13_is_turned, w2_is_turned), (both[0], both[1]))
+    routes = [as_matrix(each).contiguous() for each in (ids, scores)]
+    return call, [rows, *routes, w13, w2, b13, b2, gain, *traced.operands]
+
+
+def _check_routes(x: Tensor, ids: Tensor, scores: Tensor) -> None:
+    check_input("x", x)
+    check_tensor("expert_ids", ids, x)
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"`expert_ids` is {ids.dtype}, but must be int32 or int64. Cast it.")
+    check_shape("expert_ids", ids, (*x.shape[:-1], None), "each token's routes")
+    if ids.shape[-1] == 0:
+        raise ValueError(f"`expert_ids` has shape {list(ids.shape)}, but each token needs a route. Pass -1.")
+    check_floating("scores", scores, x)
+    check_shape("scores", scores, ids.shape, "one for each of `expert_ids`")
+
+
+def _check_weights(x: Tensor, w13: Tensor, w2: Tensor) -> None:
+    for name, weight in (("w13", w13), ("w2", w2)):
+        check_floating(name, weight, x)
+        if weight.dtype != x.dtype and autocast_dtype(x) is None:
+            raise TypeError(f"`{name}` is {weight.dtype}, but `x` is {x.dtype}. Cast one, or use autocast.")
+    check_shape("w2", w2, (None, x.shape[-1], None), "experts, the width of `x`, and the experts' own width")
+    experts, width, inner_width = w2.shape
+    check_shape("w13", w13, (experts, 2 * inner_width, width), "for each expert the gate's rows, then up's")
+    if w2.numel() == 0 or experts > _native.MOST_EXPERTS:
+        raise ValueError(
+            f"`w2` has shape {list(w2.shape)}, but must not be empty or have more than "
+            f"{_native.MOST_EXPERTS} experts. Spread more than that over ranks."
+        )
+
+
+def _gain_of_each(gain: Tensor | None, eps: float | None, x: Tensor, experts: int) -> Tensor | None:
+    if eps is not None and not (isinstance(eps, int | float) and 0 <= eps < math.inf):
+        raise ValueError(f"`norm_eps` is {eps!r}, but must be None or a small number that is not negative.")
+    if gain is None:
+        return None
+    if eps is None:
+        raise ValueError("`norm_weight` is given, but `norm_eps` is None. Pass that too, such as 1e-6.")
+    check_floating("norm_weight", gain, x)
+    shape = (x.shape[-1],) if gain.dim() == 1 else (experts, x.shape[-1])
+    check_shape("norm_weight", gain, shape, "one gain for all experts, or a row for each")
+    # In fp32 a shared gain's gradient is rounded once, and not for each expert.
+    return gain.float().expand(experts, -1)
+
+
+def _two_buffers(buffers: Any) -> Sequence[Tensor | None]:
+    if not isinstance(buffers, tuple | list) or len(buffers) != 2:
+        raise TypeError("`add_gradients_to` must be a pair: a tensor or None for `w13`, and one for `w2`.")
+    return buffers
+
+
+def _buffer_for(which: int, buffer: Tensor | None, weight: Tensor) -> Tensor | None:
+    if buffer is None:
+        return None
+    name = f"add_gradients_to[{which}]"
+    check_floating(name, buffer, weight)
+    check_shape(name, buffer, weight.shape, "the shape of its weight")
+    if not (buffer.is_contiguous() or buffer.mT.is_contiguous()):
+        raise ValueError(
+            f"`{name}` has strides {buffer.stride()}, but it or its transpose must be contiguous."
+        )
+    return buffer.detach() if weight.requires_grad else None
+
+
+def _traced(activation: Activation, x: Tensor, inner_width: int) -> TracedEpilogue:
+    if isinstance(activation, Tensor) or not callable(activation):
+        raise TypeError(f"`activation` must be a function or None, but is a {type(activation).__name__}.")
+    # An expert's rows are not the tokens, so any number of them will do that is not taken for a broadcast.
+    rows, weight = (x.new_empty(()).expand(size, x.shape[-1]) for size in (2, inner_width))
+    traced = trace_epilogue(activation, rows, [weight, weight], ())
+    if not traced.is_single or not traced.results[0].is_tile:
+        raise unsupported(
+            "`activation` must return one tensor of the shape of gate and up.", "Combine its results."
+        )
+    if "r" in traced.flags:
+        raise unsupported(
+            f"`activation` captures a tensor that is neither a number nor {inner_width} wide.",
+            "Repeat it to that width.",
+        )
+    return traced

@@ -1,0 +1,205 @@
+// With z = dy W2, one epilogue gives the score's gradient <z, h>, those of gate and up from score * z, and
+// score * h for W2's gradient. So neither h nor an expert's output is kept.
+#include "ops/moe/experts.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// The fewest 16-bit columns whose rows TMA can address.
+constexpr int64_t kNarrowest = 8;
+
+/// A GEMM takes the matrix that it gathers from as if that had the pass's rows.
+Matrix as_operand(const RoutedRows& rows) {
+  Matrix nominal = rows.matrix;
+  nominal.row_stride = row_pitch(nominal).value();
+  if (rows.sources) nominal.rows = rows.sources->rows;
+  return nominal;
+}
+
+Operand as_tile(const RoutedRows& rows) {
+  return rows.sources ? Operand::gathered(rows.matrix, *rows.sources) : rows.matrix;
+}
+
+}  // namespace
+
+ExpertPass::ExpertPass(Engine& engine, const Experts& experts, const Pass& pass, const RoutedRows& x,
+                       const Kept& kept)
+    : engine_(engine),
+      experts_(experts),
+      programs_(activation_programs(experts.activation)),
+      pass_(pass),
+      x_(x),
+      kept_(kept) {}
+
+void ExpertPass::forward(const RoutedRows& out) {
+  const Buffer hidden = allocate(experts_.inner_width());
+  project_up(pass_.row_count, hidden, kept_.gate_up);
+  if (!experts_.norm_eps) return project_down(hidden, out);
+
+  const Buffer local = out.remote ? allocate(experts_.width()) : Buffer{out.matrix};
+  project_down(hidden, {local});
+  engine_.run(expert_programs().norm, shape(experts_.width()),
+              {local, experts_.norm_gain ? of_each_expert(experts_.norm_gain) : 1.0, *experts_.norm_eps},
+              {local}, pass_.row_count);
+  if (out.remote) engine_.perform(row_move(local, *out.remote, true, pass_.row_count));
+}
+
+void ExpertPass::backward(const ExpertsUpstream& upstream, const std::optional<RoutedRows>& dx,
+                          const std::optional<Matrix>& d_scores, const ExpertGradients& gradients) {
+  trouble_ = upstream.trouble;
+  std::vector<GateUp> parts;
+  if (kept_.gate_up) parts.push_back(*kept_.gate_up);
+  Buffer recomputed;
+  if (kept_.lost_count) {
+    recomputed = allocate(2 * experts_.inner_width());
+    parts.push_back({recomputed, *kept_.lost_count});
+    project_up(*kept_.lost_count, std::nullopt, parts.back());
+  }
+
+  OutputGradient d_out =
+      scored(upstream.dy, Operand::gathered(upstream.scores, pass_.routes), gradients.b2.has_value());
+  if (experts_.norm_eps) d_out = through_norm(d_out, parts, d_scores, gradients.norm_gain);
+  const Buffer d_gate_up = through_activation(d_out, parts, dx || gradients.w13 || gradients.b13,
+                                              experts_.norm_eps ? std::nullopt : d_scores, gradients);
+  if (dx) {
+    Grouping grouping = by_rows(experts_.w13.stride);
+    grouping.push = dx->remote;
+    if (x_.remote && kept_.gate_up && gradients.w13)
+      grouping.pull = {*x_.remote, x_.matrix, kept_.gate_up->row_count};
+    multiply(expert_programs().add_bias, {d_gate_up}, pass_.row_count, {experts_.w13.first.transposed()},
+             grouping, {std::nullopt}, {dx->matrix});
+  }
+  // Only A can be gathered, so this is the transpose.
+  if (const auto& w13 = gradients.w13)
+    sum_outer_products(x_, d_gate_up, {w13->first.transposed(), w13->stride}, gradients.w13_store);
+  if (gradients.b13) sum_rows({d_gate_up}, std::nullopt, *gradients.b13);
+}
+
+std::vector<Operand> ExpertPass::reading(const GateUp& gate_up, const std::vector<Operand>& more) const {
+  std::vector<Operand> operands = {half(gate_up.matrix, 0), half(gate_up.matrix, 1)};
+  for (Operand& operand : operands) operand.indices = gate_up.places;
+  operands.insert(operands.end(), more.begin(), more.end());
+  operands.insert(operands.end(), experts_.operands.begin(), experts_.operands.end());
+  return operands;
+}
+
+void ExpertPass::multiply(const Program& program, const RoutedRows& rows, const Matrix& row_count,
+                          const std::vector<Matrix>& weights, Grouping grouping,
+                          const std::vector<Operand>& operands, const std::vector<Result>& results) {
+  grouping.sources = rows.sources;
+  if (rows.remote) grouping.pull = {*rows.remote, rows.matrix, row_count, true};
+  engine_.run(program, {{{as_operand(rows), weights}}, row_count}, grouping, operands, results);
+}
+
+void ExpertPass::sum_outer_products(const RoutedRows& left, const Matrix& right, const ExpertMatrices& out,
+                                    Store store) {
+  engine_.run(expert_programs().weight_gradient,
+              {{{as_operand(left).transposed(), {right.transposed()}}}, std::nullopt, pass_.row_count},
+              {Grouping::Axis::Depth, pass_.groups, out.stride, left.sources}, {trouble_},
+              {{out.first, pass_.number > 0 ? Store::Add : store}});
+}
+
+void ExpertPass::sum_rows(const RoutedRows& rows, const std::optional<Matrix>& weights, const Matrix& out) {
+  Buffer ones;
+  if (!weights) {
+    ones = allocate(kNarrowest);
+    engine_.copy(1.0, ones);
+  }
+  sum_outer_products(rows, weights.value_or(ones).column_range(0, 1),
+                     {out.row_range(0, 1).transposed(), out.row_stride}, Store::Overwrite);
+}
+
+void ExpertPass::project_up(const Matrix& row_count, const std::optional<Matrix>& hidden,
+                            const std::optional<GateUp>& gate_up) {
+  std::vector<Matrix> weights;
+  std::vector<Operand> operands;
+  std::vector<Result> results = {hidden};
+  for (const int64_t which : {0, 1}) {
+    weights.push_back(half(experts_.w13.first.transposed(), which).transposed());
+    operands.push_back(experts_.b13 ? of_each_expert(half(*experts_.b13, which)) : std::nullopt);
+    results.emplace_back(gate_up ? std::optional(half(gate_up->matrix, which)) : std::nullopt);
+    if (gate_up) results.back().indices = gate_up->places;
+  }
+  operands.insert(operands.end(), experts_.operands.begin(), experts_.operands.end());
+  multiply(programs_.forward, x_, row_count, weights, by_rows(experts_.w13.stride), operands, results);
+}
+
+void ExpertPass::project_down(const Matrix& hidden, const RoutedRows& out) {
+  Grouping grouping = by_rows(experts_.w2.stride);
+  grouping.push = out.remote;
+  multiply(expert_programs().add_bias, {hidden}, pass_.row_count, {experts_.w2.first}, grouping,
+           {of_each_expert(experts_.b2)}, {out.matrix});
+}
+
+ExpertPass::OutputGradient ExpertPass::scored(const RoutedRows& rows, const Operand& scores, bool for_bias) {
+  OutputGradient gradient{.rows = rows,
+                          .marked_scores = engine_.allocate(DType::Float32, pass_.rows(), 1),
+                          .scores = for_bias ? allocate(kNarrowest) : Buffer(),
+                          .owner = {}};
+  engine_.run(expert_programs().mark_scores, shape(1), {pass_.routes, scores},
+              {gradient.marked_scores, for_bias ? Result(gradient.scores.column_range(0, 1)) : std::nullopt},
+              pass_.row_count);
+  return gradient;
+}
+
+ExpertPass::OutputGradient ExpertPass::through_norm(const OutputGradient& upstream,
+                                                    const std::vector<GateUp>& parts,
+                                                    const std::optional<Matrix>& d_scores,
+                                                    const std::optional<Matrix>& d_gain) {
+  const Buffer hidden = allocate(experts_.inner_width());
+  for (const GateUp& part : parts)
+    engine_.run(programs_.rebuild, shape(hidden.columns), reading(part, {}), {hidden}, part.row_count);
+  const Buffer out = allocate(experts_.width());
+  project_down(hidden, {out});
+
+  const Buffer d_out = allocate(experts_.width());
+  const Buffer for_gain = allocate(d_gain ? experts_.width() : 0);
+  engine_.run(expert_programs().norm_backward, shape(out.columns),
+              {out, experts_.norm_gain ? of_each_expert(experts_.norm_gain) : 1.0, experts_.norm_eps.value(),
+               as_tile(pulled(upstream.rows)), upstream.marked_scores},
+              {d_out, d_gain ? Result(for_gain) : std::nullopt, d_scores}, pass_.row_count);
+  if (d_gain) sum_rows({for_gain}, std::nullopt, *d_gain);
+  OutputGradient gradient = scored({d_out}, 1.0, upstream.scores.rows > 0);
+  gradient.owner = d_out;
+  return gradient;
+}
+
+Buffer ExpertPass::through_activation(const OutputGradient& upstream, const std::vector<GateUp>& parts,
+                                      bool is_wanted, const std::optional<Matrix>& d_scores,
+                                      const ExpertGradients& gradients) {
+  RoutedRows dy = upstream.rows;
+  std::optional<Buffer> through_bias;
+  if (d_scores && experts_.b2) {
+    dy = pulled(dy);
+    through_bias = engine_.allocate(DType::Float32, pass_.rows(), 1);
+    engine_.run(expert_programs().dot_rows, shape(experts_.width()),
+                {as_tile(dy), of_each_expert(experts_.b2)}, {*through_bias}, pass_.row_count);
+  }
+
+  Buffer d_gate_up = allocate(is_wanted ? 2 * experts_.inner_width() : 0);
+  const Buffer scored_hidden = allocate(gradients.w2 ? experts_.inner_width() : 0);
+  std::vector<Result> results = {is_wanted ? Result(half(d_gate_up, 0)) : std::nullopt,
+                                 is_wanted ? Result(half(d_gate_up, 1)) : std::nullopt,
+                                 gradients.w2 ? Result(scored_hidden) : std::nullopt, d_scores};
+  Flags wanted;
+  for (const std::optional<Matrix>& operand : gradients.operands) {
+    wanted.push_back(operand.has_value());
+    if (operand) results.emplace_back(operand, Store::Add);
+  }
+  for (const GateUp& part : parts) {
+    multiply(activation_backward(experts_.activation, wanted), dy, part.row_count,
+             {experts_.w2.first.transposed()}, by_rows(experts_.w2.stride),
+             reading(part, {upstream.marked_scores, std::optional<Matrix>(through_bias)}), results);
+  }
+  if (gradients.w2) sum_outer_products(dy, scored_hidden, *gradients.w2, gradients.w2_store);
+  if (gradients.b2) sum_rows(dy, upstream.scores, *gradients.b2);
+  return d_gate_up;
+}
+
+RoutedRows ExpertPass::pulled(RoutedRows rows) {
+  if (rows.remote) engine_.perform(row_move(rows.matrix, *rows.remote, false, pass_.row_count));
+  rows.remote.reset();
+  return rows;
+}
+
+}  // namespace stretto::detail

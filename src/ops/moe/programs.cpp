@@ -1,0 +1,144 @@
+#include "ops/moe/programs.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "program/gradients.hpp"
+#include "program/program_state.hpp"
+#include "program/trace.hpp"
+#include "support/memo.hpp"
+#include "support/text.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// Marking padding in the score saves the backward epilogue the registers of a second operand.
+constexpr double kPadding = std::numeric_limits<float>::lowest();
+
+/// An activation need not be finite where padding evaluates it, and NaN times zero would reach a gradient.
+Value without_padding(Value marked_score, Value value) { return where(marked_score != kPadding, value, 0); }
+
+Values declare_operands(const Graph& activation) {
+  Values operands;
+  for (const Extent extent : activation.operands) operands.push_back(declare_operand(extent));
+  return operands;
+}
+
+Value activate(const Graph& activation, Value gate, Value up, const Values& operands) {
+  const std::vector<int> moved = Trace::graph().append(activation, [&](int number) -> std::optional<int> {
+    const Node& node = activation[number];
+    if (node.op == Op::Accumulator) return Trace::node(node.index == 0 ? gate : up);
+    return node.op == Op::Operand ? std::optional(Trace::node(operands[node.index])) : std::nullopt;
+  });
+  return Trace::value(moved[activation.outputs.front().node]);
+}
+
+Values trace_backward(const Graph& activation, const Flags& wanted) {
+  const Accumulator product;
+  const Tile gate;
+  const Tile up;
+  const PerRow score;
+  const PerRow rest;
+  Values operands = declare_operands(activation);
+  Values inputs = {gate, up};
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!wanted.at(i)) continue;
+    inputs.push_back(operands[i]);
+    operands[i] = without_padding(score, operands[i]);
+  }
+  const Value hidden = activate(activation, gate, up, operands);
+  const Values found = gradients({{hidden, score * product}}, inputs);
+
+  Values results = {without_padding(score, found[0]), without_padding(score, found[1]),
+                    without_padding(score, score * hidden), sum(product * hidden) + rest};
+  results.insert(results.end(), found.begin() + 2, found.end());
+  return results;
+}
+
+void require_activation(const Graph& graph) {
+  require(graph.accumulators == 2 && graph.outputs.size() == 1 && graph.outputs[0].extent == Extent::Tile,
+          "`activation` must take gate and up, and return one tensor of their shape.");
+  const auto spans_tokens = [](const Node& node) {
+    return node.reduces(Over::Column) || node.op == Op::RowIndex || node.op == Op::RowCount;
+  };
+  require(
+      std::none_of(graph.nodes.begin(), graph.nodes.end(), spans_tokens) && graph.picks.empty() &&
+          std::none_of(graph.operands.begin(), graph.operands.end(), has_rows),
+      "`activation` looks across tokens or at a token's position, but an expert sees its tokens one by one.");
+}
+
+}  // namespace
+
+Value unless(Value trouble, Value value) {
+  return where(trouble, std::numeric_limits<double>::quiet_NaN(), value);
+}
+
+const ActivationPrograms& activation_programs(const Program& activation) {
+  static Memo<ActivationPrograms> programs;
+  const Graph& graph = ProgramState::of(activation).graph();
+  std::string key;
+  add_to_key(key, &graph);
+  return programs.get(key, [&] {
+    require_activation(graph);
+    return ActivationPrograms{
+        Program::trace("experts_gate_up",
+                       [&](Accumulator gate, Accumulator up, PerColumn b_gate, PerColumn b_up) {
+                         return Values{activate(graph, gate + b_gate, up + b_up, declare_operands(graph)),
+                                       gate + b_gate, up + b_up};
+                       }),
+        Program::trace("experts_activation", [&](Tile gate, Tile up) {
+          return activate(graph, gate, up, declare_operands(graph));
+        })};
+  });
+}
+
+const Program& activation_backward(const Program& activation, const Flags& wanted) {
+  static Memo<Program> programs;
+  const Graph& graph = ProgramState::of(activation).graph();
+  std::string key;
+  add_to_key(key, &graph);
+  key.append(wanted.begin(), wanted.end());
+  return programs.get(
+      key, [&] { return Program::build("experts_backward", [&] { return trace_backward(graph, wanted); }); });
+}
+
+const ExpertPrograms& expert_programs() {
+  static const ExpertPrograms programs = {
+      Program::trace("experts_scores",
+                     [](PerRow route, PerRow score) {
+                       return Values{where(route >= 0, score, kPadding), where(route >= 0, score, 0)};
+                     }),
+      Program::trace("experts_down", [](Accumulator product, PerColumn bias) { return product + bias; }),
+      Program::trace("experts_weight_gradient",
+                     [](Accumulator product, Number trouble) { return unless(trouble, product); }),
+      Program::trace("experts_dot_rows", [](Tile left, Tile right) { return sum(left * right); }),
+      Program::trace("experts_norm",
+                     [](Tile out, Tile gain, Number eps) { return rms_norm(out, eps) * gain; }),
+      Program::trace("experts_norm_backward",
+                     [](Tile out, Tile gain, Number eps, Tile dy, PerRow score) {
+                       const Value normed = rms_norm(out, eps);
+                       const Value d_out = gradients({{normed, score * dy * gain}}, {out})[0];
+                       return Values{without_padding(score, d_out),
+                                     without_padding(score, score * dy * normed), sum(dy * gain * normed)};
+                     }),
+      Program::trace("copy_column", [](PerRow values) { return values; })};
+  return programs;
+}
+
+const Program& combine_program(int routes) {
+  static Memo<Program> programs;
+  return programs.get(text(routes), [routes] {
+    return Program::trace("experts_combine", [routes](Tile so_far, Number trouble) {
+      Value total = so_far;
+      for (int route = 0; route < routes; ++route) {
+        const Tile row;
+        const PerRow place;
+        const PerRow score;
+        total = total + where(place >= 0, score, 0) * row;
+      }
+      return unless(trouble, total);
+    });
+  });
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,53 @@
+// Sorting routes into the rows of grouped GEMMs, and summing each token's rows again.
+#pragma once
+
+#include "ops/engine.hpp"
+
+namespace stretto::detail {
+
+/// The rows that scratch memory is sized for, and how often it is used.
+struct Capacity {
+  int64_t pass_rows;
+  int64_t passes;
+};
+
+/// The most rows that `routes` can take with their padding.
+int64_t rows_for(int64_t routes, int64_t groups);
+
+/// The rows of one pass. Each matrix but the count is a column of int64, as in abi::Routing.
+struct Pass {
+  int64_t number;
+  Groups groups;
+  Matrix row_count;
+  Matrix routes;
+  Matrix tokens;
+  Matrix experts;
+
+  [[nodiscard]] int64_t rows() const { return routes.rows; }
+};
+
+class Routes {
+ public:
+  /// `ids` is tokens x top_k and contiguous. The experts are those from `first_id` on. `excess` is as in
+  /// abi::Routing. Without it the routes are this rank's own, and have `places`.
+  Routes(Engine& engine, const Matrix& ids, int64_t first_id, int64_t experts, Capacity capacity,
+         int* excess);
+
+  [[nodiscard]] Pass pass(int64_t number) const;
+
+  /// tokens x top_k, column-major: each route's row, or -1.
+  [[nodiscard]] const Matrix& places() const { return places_; }
+
+ private:
+  Capacity capacity_;
+  Buffer memory_;
+  Matrix places_;
+  abi::Routing routing_;
+};
+
+/// `out[t]` becomes the sum over k of `scores[t, k] * rows[places[t, k]]`, in fp32 and in that order. Absent
+/// scores are one. Where `trouble` is not zero, everything is NaN.
+void combine(Engine& engine, const Matrix& rows, const Matrix& places, const std::optional<Matrix>& scores,
+             const std::optional<Matrix>& trouble, const Matrix& out);
+
+}  // namespace stretto::detail
