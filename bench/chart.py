@@ -77,6 +77,7 @@ _COLUMNS: list[dict[str, tuple[str, Callable[[Row], list[Bar]]]]] = [
     {
         "loss": ("Head and loss, against torch.compile", _contender_bars),
         "kernels": ("Fused kernels, against bare cuBLAS", _kernel_bars),
+        "moe": ("Experts, against compiled grouped_mm", _contender_bars),
     },
 ]
 

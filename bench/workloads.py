@@ -48,6 +48,23 @@ class Gemm(NamedTuple):
         return f"{self.m}x{self.n}x{self.k}"
 
 
+class Mixture(NamedTuple):
+    """A layer's experts, and the tokens that go through them."""
+
+    tokens: int
+    width: int
+    inner_width: int
+    experts: int
+    top_k: int
+
+    @property
+    def routes(self) -> int:
+        return self.tokens * self.top_k
+
+    def __str__(self) -> str:
+        return f"{self.tokens}x{self.width}x{self.inner_width}-{self.top_k}of{self.experts}"
+
+
 MODELS = {
     "llama-1b": Model(
         width=2048,
@@ -144,6 +161,12 @@ GEMMS = [
     Gemm(16384, 4096, 1024),
     Gemm(8192, 8192, 8192),
     Gemm(16384, 4096, 14336),
+]
+
+MIXTURES = [
+    Mixture(16384, 2048, 768, 128, 8),
+    Mixture(32768, 4096, 1024, 128, 8),
+    Mixture(8192, 4096, 14336, 8, 2),
 ]
 
 # Keep these out of any fitting of the planner's cost model: they are its test.

@@ -35,7 +35,7 @@ from bench.__main__ import main
 from bench.race import race
 from bench.rig import Rig
 from bench.sections import SECTIONS, module_of
-from bench.workloads import Gemm, Model
+from bench.workloads import Gemm, Mixture, Model
 from examples import demo
 
 LLAMA = Model(
@@ -51,8 +51,10 @@ LLAMA = Model(
     tied=True,
 )
 QWEN3 = dataclasses.replace(LLAMA, family="qwen3")
+MIXTURE = Mixture(tokens=32, width=64, inner_width=32, experts=4, top_k=2)
 TINY = {
     **dict.fromkeys(SECTIONS, LLAMA),
+    **dict.fromkeys(("moe", "moe-ranks", "moe-packing"), MIXTURE),
     "families": families.Workload(LLAMA, autocast=True),
     "polar": polar.Workload(2, 24, 40),
     "convergence": convergence.Workload(
@@ -129,7 +131,7 @@ def test_each_section_prints_and_saves_its_rows(section, path, capsys, monkeypat
     monkeypatch.setattr(cold_start, "_in_new_process", lambda _, work: pickle.loads(pickle.dumps(work))())
     rows = run(path, section)[section]["tiny"]
     counts = {"gemm": 2, "kernels": 7, "linear": 3, "baselines": 3, "small": 2, "tiles": 7, "convergence": 6}
-    assert len(rows) == counts.get(section, 1)
+    assert len(rows) == {**counts, "moe-packing": 3}.get(section, 1)
     for row in rows:
         assert (row["card"], row["versions"]["torch"]) == ("no card", torch.__version__)
         assert row["rounds"] == (None if section in ("first-step", "convergence") else 1)

@@ -1,0 +1,114 @@
+"""`stretto.moe`, forward and backward, against transformers' compiled experts, Liger and six bare `bmm`s."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+import stretto
+from bench.checks import fused_kernels
+from bench.liger import note_if_absent
+from bench.race import race
+from bench.results import Row
+from bench.rig import LIGER_TUNING, Rig, Work
+from bench.routed import Routed, random_inputs, require_close_in_pieces, top_k
+from bench.workloads import MIXTURES, Mixture
+
+WORKLOADS = {str(shape): shape for shape in MIXTURES}
+_HOT_SHARES = 8
+Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # Of x, ids and scores.
+
+
+def _module(kind: Any, shape: Mixture, inputs: Routed) -> Any:
+    """An experts module of transformers' or Liger's, on our very weights."""
+    config = AutoConfig.for_model(
+        "mixtral",
+        hidden_size=shape.width,
+        intermediate_size=shape.inner_width,
+        num_local_experts=shape.experts,
+        experts_implementation="grouped_mm",
+    )
+    with torch.device("meta"):
+        module = kind(config)
+    module.gate_up_proj, module.down_proj = inputs.w13, inputs.w2
+    return module
+
+
+def skewed_ids(rig: Rig, shape: Mixture) -> Tensor:
+    """Expert 0 gets eight times its share. A token names it twice only if all tokens name it."""
+    by_route = (top_k(rig, shape._replace(experts=shape.experts - 1))[0] + 1).T.contiguous()
+    by_route.view(-1)[: _HOT_SHARES * shape.routes // shape.experts] = 0
+    return by_route.T[torch.randperm(shape.tokens, device=rig.device)].contiguous()
+
+
+def saved_mib(experts: Experts, inputs: Routed) -> float:
+    """What a forward pass keeps alive besides the weights. That includes x, even if it only saves a copy."""
+    storages = {inputs.x.data_ptr(): inputs.x.untyped_storage()}
+
+    def note(tensor: Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda unused: unused):
+        experts(*inputs[:3])
+    weights = (inputs.w13.data_ptr(), inputs.w2.data_ptr())
+    return sum(each.nbytes() for address, each in storages.items() if address not in weights) / 2**20
+
+
+def _floor(rig: Rig, shape: Mixture, inputs: Routed) -> Work:
+    rows, w13, w2 = shape.routes // shape.experts, inputs.w13.detach(), inputs.w2.detach()
+    x, hidden = (rig.randn(shape.experts, rows, width) for width in (shape.width, shape.inner_width))
+
+    def products() -> tuple[Tensor, ...]:
+        gate_up, y = x @ w13.mT, hidden @ w2.mT
+        return y @ w2, y.mT @ hidden, gate_up @ w13, gate_up.mT @ x
+
+    return products
+
+
+def _of_first_expert(found: tuple[Tensor, ...]) -> list[Tensor]:
+    return [*found[:3], *(gradient[0] for gradient in found[3:])]
+
+
+def measure(rig: Rig, shape: Mixture) -> list[Row]:
+    inputs, dy = random_inputs(rig, shape), rig.randn(shape.tokens, shape.width)
+    inputs = inputs._replace(w13=nn.Parameter(inputs.w13), w2=nn.Parameter(inputs.w2))
+    rig.compile_ahead(fused_kernels(stretto.moe, *inputs))
+    contenders: dict[str, Experts] = {"compiled": rig.compile(_module(MixtralExperts, shape, inputs).forward)}
+    if liger := rig.liger():
+        contenders["liger"] = _module(liger.swiglu.LigerExperts, shape, inputs)
+    contenders["stretto"] = lambda x, ids, scores: stretto.moe(x, ids, scores, inputs.w13, inputs.w2)
+
+    def stepper(experts: Experts, ids: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+        return lambda: (
+            y := experts(inputs.x, ids, inputs.scores),
+            *torch.autograd.grad(y, inputs.leaves, dy),
+        )
+
+    steps = {name: stepper(experts, inputs.ids) for name, experts in contenders.items()}
+    require_close_in_pieces("stretto", steps["stretto"](), steps["compiled"](), 0.02)
+    if liger:
+        # It adds up the scores' gradient in bf16.
+        require_close_in_pieces("liger", steps["liger"](), steps["compiled"](), 0.1)
+    hot_ids = skewed_ids(rig, shape)
+    skewed, reference = (stepper(contenders[name], hot_ids) for name in ("stretto", "compiled"))
+    require_close_in_pieces("skewed", _of_first_expert(skewed()), _of_first_expert(reference()), 0.02)
+
+    saved = {name: saved_mib(experts, inputs) for name, experts in contenders.items()}
+    times = race(rig, {**steps, "skewed": skewed, "floor": _floor(rig, shape, inputs)}, "compiled")
+    return [
+        {
+            **times.columns(),
+            **note_if_absent(steps),
+            **({LIGER_TUNING: os.environ.get(LIGER_TUNING, "1")} if liger else {}),
+            "speed-up over compiled": times.speed("stretto", over="compiled"),
+            "TFLOP/s": 18 * shape.routes * shape.width * shape.inner_width / times.ms["stretto"] / 1e9,
+            "skewed speed over balanced": times.speed("skewed", over="stretto"),
+            "noise": times.noise,
+            **{f"{name} saves MiB": mib for name, mib in saved.items()},
+            "saved over compiled": saved["stretto"] / saved["compiled"],
+        }
+    ]
