@@ -133,7 +133,6 @@ constexpr int kBlockRows = 64;  // The rows of one wgmma.
 constexpr int kWarpRows = 16;   // Each warp's share of them.
 constexpr int kConsumerGroups = 2;
 constexpr int kConsumerWarps = 4 * kConsumerGroups;
-constexpr int kGemmThreads = (4 + kConsumerWarps) * kWarpLanes;
 constexpr int kMaxTerms = 8;
 constexpr int kMaxSegments = 8;
 
@@ -151,8 +150,6 @@ enum class Tiling { Dense, Batched, Triangular, GroupedRows, GroupedDepth };
 
 /// What a GEMM pulls rows from other ranks for.
 enum class Pulling { Nothing, ForLater, ForA };
-
-constexpr int kGatherWarps = 2;
 
 /// Tiles of one group's rows that sweep N together.
 struct alignas(16) Run {
@@ -173,6 +170,9 @@ struct Gather {
   const Index* sources;
   unsigned pitch;  // In bytes.
   int columns;
+  /// From one K block of a row to the next. Given it as a constant, ptxas moves every address through one
+  /// register.
+  long long block_bytes = kSwizzleBytes;
 };
 
 /// The tiles of a cluster of two at their widest. A batch's members consist of whole such rows of tiles.
@@ -208,6 +208,10 @@ struct GemmConfig {
   int step_bytes;     // The room that one group's pieces of one step take.
   int slots;          // Steps in the ring of pieces.
   int column_values;  // Per-column operands times the tile's columns.
+
+  [[nodiscard]] constexpr int threads() const {
+    return (4 + kConsumerWarps + (transport.gathers ? 4 : 0)) * kWarpLanes;
+  }
 
   // Shared memory holds the stages, the ring of pieces, pulled rows, the per-column values and the barriers.
   [[nodiscard]] constexpr int stage_bytes() const { return (kTileRows + tile_width) * kSwizzleBytes; }

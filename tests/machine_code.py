@@ -39,9 +39,10 @@ def loop_around(lines, pattern):
 
 
 def mainloop(kernel):
-    """The consumers' loop over K, and the producer's. The kernel must have a cluster."""
+    """The consumers' loop over K, and the producers'. The kernel must have a cluster."""
     lines = listing(kernel).splitlines()
-    return loop_around(lines, "HGMMA") + loop_around(lines, "UTMALDG.*MULTICAST")
+    gatherers = loop_around(lines, r"LDGSTS\.E") if "gathering" in kernel.configuration else []
+    return loop_around(lines, "HGMMA") + loop_around(lines, "UTMALDG.*MULTICAST") + gatherers
 
 
 def spills(instructions):

@@ -1,7 +1,7 @@
 // The one GEMM mainloop: persistent and warp-specialised.
 //
-// The first warp group's loader keeps a ring of stages full, and its other warps move the epilogue's tiles.
-// Two consumer groups multiply from the stages.
+// One thread of the first warp group keeps a ring of stages full, and others move the epilogue's tiles.
+// Two consumer groups multiply from the stages. If A is gathered, a fourth group does that.
 // In ping-pong they take turns at whole tiles, so one's epilogue runs under the other's products. In
 // cooperative mode each takes half the rows of every tile, which allows a wider tile.
 #pragma once
@@ -9,6 +9,7 @@
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/gatherer.cuh"
 #include "kernels/gemm/grouped_schedule.cuh"
+#include "kernels/gemm/loader.cuh"
 #include "kernels/gemm/mover.cuh"
 #include "kernels/gemm/multiply.cuh"
 #include "kernels/launch.cuh"
@@ -17,7 +18,8 @@
 
 namespace stretto::device {
 
-template <class P, class Schedule = ScheduleOf<P>, class Loader = LoaderOf<P>, class Multiply = MultiplyOf<P>>
+template <class P, class Schedule = ScheduleOf<P>, class Loader = TmaLoader<P>,
+          class Multiply = MultiplyOf<P>>
 class GemmKernel {
   using L = Layout<P>;
 
@@ -34,14 +36,18 @@ class GemmKernel {
 
     if (warp < kProducerWarps) {
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      if (warp < kLoaderWarps && (Loader::kThreads > 1 || cute::elect_one_sync())) produce(maps, shape);
+      if (warp == 0 && cute::elect_one_sync()) produce<Loader>(maps, shape);
       if constexpr (Movers::kCount > 0) {
-        const int mover = warp - kLoaderWarps;
-        if (mover >= 0 && mover < Movers::kCount && (kConfig.transport.pushes || cute::elect_one_sync()))
-          Movers(maps, bindings).run(shape, mover);
+        if (warp > 0 && warp <= Movers::kCount && (kConfig.transport.pushes || cute::elect_one_sync()))
+          Movers(maps, bindings).run(shape, warp - 1);
       }
       if constexpr (kConfig.pulls()) {
         if (warp == kProducerWarps - 1) Puller<P>::run(shape.pull);
+      }
+    } else if (kGathers && warp >= kProducerWarps + abi::kConsumerWarps) {
+      if constexpr (kGathers) {
+        cutlass::arch::warpgroup_reg_dealloc<kGathererRegisters>();
+        produce<Gatherer<P>>(maps, shape);
       }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -56,14 +62,14 @@ class GemmKernel {
  private:
   static constexpr abi::GemmConfig kConfig = P::kGemm;
   static constexpr int kProducerWarps = 4;
-  static constexpr int kLoaderWarps = abi::ceil_div(Loader::kThreads, abi::kWarpLanes);
-  // Warps that work out addresses need more registers.
-  static constexpr bool kHasBusyProducers = kConfig.transport.gathers || kConfig.transport.pushes;
-  static constexpr int kProducerRegisters = kHasBusyProducers ? 40 : 24;
-  static constexpr int kConsumerRegisters = kHasBusyProducers ? 232 : 240;
+  static constexpr bool kGathers = kConfig.transport.gathers;
+  // Warps that work out addresses need more registers. All groups' together are at most 512.
+  static constexpr int kProducerRegisters = kConfig.transport.pushes || kConfig.pulls() ? 40 : 24;
+  static constexpr int kGathererRegisters = kGathers ? 40 : 0;
+  static constexpr int kConsumerRegisters = (512 - kProducerRegisters - kGathererRegisters) / 16 * 8;
   static constexpr int kBothGroups = abi::kConsumerGroups * kGroupThreads;
   using Position = RingPosition<kConfig.stages>;
-  using Movers = Mover<P, Schedule, kProducerWarps - kLoaderWarps - (kConfig.pulls() ? 1 : 0)>;
+  using Movers = Mover<P, Schedule, kProducerWarps - 1 - (kConfig.pulls() ? 1 : 0)>;
 
   static STRETTO_DEVICE void prefetch(const typename L::Maps& maps) {
     if (!cute::elect_one_sync()) return;
@@ -72,7 +78,7 @@ class GemmKernel {
 
   static STRETTO_DEVICE void init_barriers() {
     for (int stage = 0; stage < kConfig.stages; ++stage) {
-      L::stage_full(stage).init(Loader::kArrivals);
+      L::stage_full(stage).init(1 + (kGathers ? kGroupThreads : 0));
       L::stage_empty(stage).init(kConfig.cluster * (kConfig.ping_pong ? 1 : abi::kConsumerGroups));
     }
     for (int slot = 0; slot < kConfig.slots; ++slot) {
@@ -83,18 +89,19 @@ class GemmKernel {
     publish_barriers();
   }
 
+  template <class Filler>
   static STRETTO_DEVICE void produce(const typename L::Maps& maps, const abi::GemmShape& shape) {
     // A fresh barrier counts as having passed parity 1, so the first lap does not wait.
     Position position{.parity = 1};
     for (Schedule schedule(shape); schedule.has_tile(); schedule.advance()) {
-      Loader loader(maps, shape, schedule.tile(), schedule.depth_begin(0));
+      Filler filler(maps, shape, schedule.tile(), schedule.depth_begin(0));
 #pragma unroll 1
       for (int term = 0; term < kConfig.terms; ++term) {
         int depth = schedule.depth_begin(term);
 #pragma unroll 1
         for (int left = schedule.depth_blocks(term); left > 0; --left, depth += abi::kTileDepth) {
           L::stage_empty(position.stage).wait(position.parity);
-          loader.load(term, depth, position.stage);
+          filler.load(term, depth, position.stage);
           position.step();
         }
       }
@@ -129,7 +136,7 @@ class GemmKernel {
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
         L::stage_full(position.stage).wait(position.parity);
-        if constexpr (kConfig.transport.gathers) fence_shared_memory();
+        if constexpr (kGathers) fence_shared_memory();
         multiply.start(accumulators, position.stage, group_row, block == 0);
         multiply.wait_for_previous();
         if (block > 0) release(last_stage);

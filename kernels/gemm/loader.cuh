@@ -14,9 +14,6 @@ template <class P>
 class TmaLoader {
  public:
   using Maps = typename Layout<P>::Maps;
-  /// How many threads load. One warp elects its own.
-  static constexpr int kThreads = 1;
-  static constexpr int kArrivals = 1;
 
   STRETTO_DEVICE TmaLoader(const Maps& maps, const abi::GemmShape& shape, Tile tile, int /*first_depth*/)
       : maps_(maps),

@@ -41,10 +41,14 @@ class HalfMultiply {
     for (int step = 0; step < abi::kTileDepth / kWgmmaDepth; ++step) {
 #pragma unroll
       for (int block = 0; block < Layout<P>::kRowBlocks; ++block) {
-        wgmma(a + in_units(block * kGroupBytes + step * step_bytes(kConfig.a_k_major)),
-              b + in_units(step * step_bytes(kConfig.b_k_major)), accumulators[block],
-              first_block && step == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One,
-              cute::make_int_sequence<kConfig.tile_width / 2>{});
+#pragma unroll
+        for (int column = 0; column < kConfig.tile_width; column += kWgmmaWidth) {
+          wgmma(a + in_units(block * kGroupBytes + step * step_bytes(kConfig.a_k_major)),
+                b + in_units(column * abi::kSwizzleBytes + step * step_bytes(kConfig.b_k_major)),
+                accumulators[block] + column / 2,
+                first_block && step == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One,
+                cute::make_int_sequence<kWgmmaWidth / 2>{});
+        }
       }
     }
     cute::warpgroup_commit_batch();
@@ -65,6 +69,9 @@ class HalfMultiply {
  private:
   static constexpr abi::GemmConfig kConfig = P::kGemm;
   static constexpr int kWgmmaDepth = 16;
+  // The gathering group leaves a thread 128 registers at launch, and no one instruction may need more.
+  static constexpr int kWgmmaWidth =
+      kConfig.transport.gathers && kConfig.tile_width == 256 ? 128 : kConfig.tile_width;
   static constexpr int kGroupBytes = 64 * abi::kSwizzleBytes;
 
   static constexpr gmma::Major major(bool k_major) { return k_major ? gmma::Major::K : gmma::Major::MN; }
@@ -86,7 +93,7 @@ class HalfMultiply {
   template <int... kRegister>
   static STRETTO_DEVICE void wgmma(uint64_t a, uint64_t b, float* accumulator, gmma::ScaleOut keep,
                                    cute::int_sequence<kRegister...> /*registers*/) {
-    using Instruction = typename WgmmaFor<kConfig.dtype, kConfig.tile_width, major(kConfig.a_k_major),
+    using Instruction = typename WgmmaFor<kConfig.dtype, kWgmmaWidth, major(kConfig.a_k_major),
                                           major(kConfig.b_k_major)>::Type;
     Instruction::fma(a, b, accumulator[kRegister]..., keep);
   }

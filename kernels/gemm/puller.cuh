@@ -15,36 +15,38 @@ class Puller {
   using L = Layout<P>;
 
  public:
+  /// While one claim's pieces arrive, the last one is announced and the next is looked up.
   static STRETTO_DEVICE void run(const abi::Pull& pull) {
-    const abi::RowMove& move = pull.move;
-    const int claims = *move.row_count / abi::kTileRows * claims_in_tile(pull);
+    const int claims = *pull.move.row_count / abi::kTileRows * claims_in_tile(pull);
     if (claims == 0) return;
     const bool copies = lane() < kPieces;
     char* staging = L::pull_staging() + lane() * abi::kPullPieceBytes;
-    int parity = 0;
+    int last_claim = -1;
+    int claim = next_claim(pull);
+    const char* source = copies && claim < claims ? source_of(pull, claim) : nullptr;
 #pragma unroll 1
-    for (int claim = next_claim(pull); claim < claims; parity ^= 1) {
-      const int piece = claim * kPieces + lane();
-      const int row = piece / pieces_in_row(pull);
-      const int offset = (piece - row * pieces_in_row(pull)) * abi::kPullPieceBytes;
-      const int bytes = min(abi::kPullPieceBytes, static_cast<int>(move.row_bytes) - offset);
+    for (int parity = 0; claim < claims; parity ^= 1) {
+      const auto [row, offset] = piece_of(pull, claim);
+      const int bytes = min(abi::kPullPieceBytes, static_cast<int>(pull.move.row_bytes) - offset);
       if (copies) {
-        const char* source = move.remote.address(row);
         L::pulled().arrive_expecting(bytes);
-        cute::SM90_BULK_COPY_G2S::copy(source == nullptr ? pull.zeros : source + offset,
-                                       L::pulled().for_tma(), staging, bytes);
+        cute::SM90_BULK_COPY_G2S::copy(source, L::pulled().for_tma(), staging, bytes);
       }
-      int& done = pull.done[claim / claims_in_tile(pull)];
-      claim = next_claim(pull);
+      const int following = next_claim(pull);
+      if (last_claim >= 0) announce(pull, last_claim);
+      last_claim = claim;
+      claim = following;
       if (copies) {
+        if (claim < claims) source = source_of(pull, claim);
         L::pulled().wait(parity);
-        cute::SM90_BULK_COPY_S2G::copy(staging, move.local + row * move.local_pitch + offset, bytes);
+        cute::SM90_BULK_COPY_S2G::copy(staging, pull.move.local + row * pull.move.local_pitch + offset,
+                                       bytes);
         cute::tma_store_arrive();
-        asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;" ::: "memory");
+        cute::tma_store_wait<0>();
       }
       __syncwarp();
-      if (lane() == 0) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&done) : "memory");
     }
+    if (last_claim >= 0) announce(pull, last_claim);
   }
 
   /// Returns once TMA may read the tile that starts at `row`.
@@ -63,6 +65,32 @@ class Puller {
   static constexpr int kPieces = abi::kPullStagingBytes / abi::kPullPieceBytes;
 
  private:
+  struct Place {
+    int row;
+    int offset;
+  };
+
+  static STRETTO_DEVICE Place piece_of(const abi::Pull& pull, int claim) {
+    const int piece = claim * kPieces + lane();
+    const int row = piece / pieces_in_row(pull);
+    return {row, (piece - row * pieces_in_row(pull)) * abi::kPullPieceBytes};
+  }
+
+  static STRETTO_DEVICE const char* source_of(const abi::Pull& pull, int claim) {
+    const auto [row, offset] = piece_of(pull, claim);
+    const char* start = pull.move.remote.address(row);
+    return start == nullptr ? pull.zeros : start + offset;
+  }
+
+  static STRETTO_DEVICE void announce(const abi::Pull& pull, int claim) {
+    asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;" ::: "memory");
+    __syncwarp();
+    if (lane() == 0) {
+      asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(pull.done + claim / claims_in_tile(pull))
+                   : "memory");
+    }
+  }
+
   static STRETTO_DEVICE int lane() { return static_cast<int>(threadIdx.x % abi::kWarpLanes); }
   static STRETTO_DEVICE int pieces_in_row(const abi::Pull& pull) {
     return abi::ceil_div(static_cast<int>(pull.move.row_bytes), abi::kPullPieceBytes);

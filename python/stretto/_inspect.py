@@ -36,7 +36,7 @@ class Kernel:
 
     @property
     def registers(self) -> int:
-        """For each thread at launch. A GEMM's consumer threads then raise theirs to 240."""
+        """For each thread at launch. A GEMM's consumer threads then raise theirs to 224 or more."""
         return self._reported(r"Used (\d+) registers")
 
     @property

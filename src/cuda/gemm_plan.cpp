@@ -90,11 +90,17 @@ class Planner {
     if (config.tile_width < 256)
       factor += 0.035 * std::max(0.0, std::log2(problem_.depth_class / kDepthInCache));
     if (config.stages < kEnoughStages) factor *= 1.1;
+    // Beside a gathering group the consumers have fewer registers, and tile operands then slow an epilogue.
+    const bool is_cramped = config.transport.gathers && traffic_.input_bytes > 0;
+    if (is_cramped && config.tile_width > 128 && (!config.ping_pong || problem_.depth_class <= kDepthInCache))
+      factor *= 1.15;
     if (!config.ping_pong) {
       // Nothing hides a cooperative epilogue. It costs about as much as this much more K.
       const int output_bytes = traffic_.output_bytes * (config.tiling == abi::Tiling::Triangular ? 2 : 1);
       const double epilogue_depth =
           (50.0 * traffic_.input_bytes + 20.0 * output_bytes + 6.0 * graph_.size()) / graph_.accumulators;
+      // Pushing rows takes a few warps far longer than TMA.
+      if (config.transport.pushes) factor *= 1 + 600.0 / problem_.depth_class;
       factor *= (1 + epilogue_depth / problem_.depth_class) * (config.tile_width == 256 ? 1.0 : 1.05);
     }
     const bool unwanted = (tuning_.tile_width != 0 && tuning_.tile_width != config.tile_width) ||
@@ -222,12 +228,12 @@ KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
           ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster, ", .stages = ", config.stages,
           ",\n      .piece_width = ", config.piece_width, ", .step_bytes = ", config.step_bytes,
           ", .slots = ", config.slots, ", .column_values = ", config.column_values, "}"),
-      .entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kGemmThreads, 1) ", name,
+      .entry_point = text("extern \"C\" __global__ void __launch_bounds__(", config.threads(), ", 1) ", name,
                           "(\n", "    const __grid_constant__ Layout<Program>::Maps maps,\n",
                           "    const __grid_constant__ Bindings<Program> bindings,\n",
                           "    const __grid_constant__ abi::GemmShape shape) {\n",
                           "  GemmKernel<Program>::run(maps, bindings, shape);\n}\n")};
-  return {name, generate_source(call, kernel), abi::kGemmThreads, config.shared_bytes(), config.cluster};
+  return {name, generate_source(call, kernel), config.threads(), config.shared_bytes(), config.cluster};
 }
 
 }  // namespace

@@ -114,7 +114,7 @@ void backward_alone(Engine& engine, const Moe& moe, const Stash& stash, const Ma
   if (gradients.x) combine(engine, dx, routes.places(), std::nullopt, std::nullopt, *gradients.x);
   if (gradients.scores) {
     const Matrix by_route = as_column(*gradients.scores);
-    engine.copy(0.0, by_route.transposed());
+    engine.copy(0.0, by_route);
     engine.run(
         expert_programs().copy_column, Shape{pass.rows(), 1}, {d_scores},
         {Result::scattered({by_route.data, by_route.dtype, pass.rows(), by_route.rows, 0, 1}, pass.routes)},
