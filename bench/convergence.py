@@ -1,9 +1,8 @@
 """The demo's held-out loss after training with each of Muon's methods, against `torch.optim.Muon`."""
 
 import functools
-import multiprocessing
 import statistics
-from concurrent.futures import ProcessPoolExecutor
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,6 @@ class Workload(NamedTuple):
     size: demo.Size
     steps: int = 200
     seeds: int = 3
-    processes: int = 6  # One training leaves the card mostly idle.
     text: str | None = None  # By default the demo's.
 
 
@@ -35,10 +33,9 @@ _OPTIMIZERS: dict[str, Any] = {
 }
 
 
-def _train(device: str, size: demo.Size, data: list[Tensor], seed: int, name: str) -> float:
+def _train(size: demo.Size, batches: Tensor, held_out: Tensor, seed: int, name: str) -> float:
     """The seed sets the weights and the order of the batches. Only the matrices' optimizer differs."""
-    batches, held_out = (each.to(device) for each in data)
-    model = stretto.patch(demo.build_model(size, device, seed))
+    model = stretto.patch(demo.build_model(size, batches.device.type, seed))
     matrices, *others = stretto.optim.parameter_groups(model)
     optimizers = [
         _OPTIMIZERS[name]([matrices], _LEARNING_RATE, adjust_lr_fn="match_rms_adamw"),
@@ -51,17 +48,16 @@ def _train(device: str, size: demo.Size, data: list[Tensor], seed: int, name: st
 
 
 def measure(rig: Rig, workload: Workload) -> list[Row]:
-    text = workload.text or demo.built_in_text(with_code=True)
-    data = list(demo.make_batches(text, workload.size, workload.steps))
-    train = functools.partial(_train, rig.device, workload.size, data)
-    runs = [(seed, name) for name in _OPTIMIZERS for seed in range(workload.seeds)]
-    if workload.processes == 1:
-        found = [train(*run) for run in runs]
-    else:
-        with ProcessPoolExecutor(workload.processes, multiprocessing.get_context("spawn")) as pool:
-            found = list(pool.map(train, *zip(*runs, strict=True)))
-    by_run = dict(zip(runs, found, strict=True))
-    losses = {name: [by_run[seed, name] for seed in range(workload.seeds)] for name in _OPTIMIZERS}
+    text = workload.text or demo.built_in_text(with_code=rig.device == "cuda")
+    batches, held_out = (
+        each.to(rig.device) for each in demo.make_batches(text, workload.size, workload.steps)
+    )
+    losses: dict[str, list[float]] = {}
+    for name in _OPTIMIZERS:
+        losses[name] = [
+            _train(workload.size, batches, held_out, seed, name) for seed in range(workload.seeds)
+        ]
+        print(f"{name}: {losses[name]}", file=sys.stderr)
     return [
         {
             "method": name,

@@ -58,7 +58,7 @@ TINY = {
     "families": families.Workload(LLAMA, autocast=True),
     "polar": polar.Workload(2, 24, 40),
     "convergence": convergence.Workload(
-        dataclasses.replace(demo.CPU, width=64, layers=1, batch=1, length=8), 2, 1, 1, demo.__doc__
+        dataclasses.replace(demo.CPU, width=64, layers=1, batch=1, length=8), 2, 1, demo.__doc__
     ),
     "gemm": Gemm(24, 128, 64),
     "small": small.Workload(dataclasses.replace(LLAMA, batch=1), prompt_tokens=4, new_tokens=3),
