@@ -63,7 +63,23 @@ def olmo2(*place, **changes):
     return model
 
 
+# A balancing loss that is large enough to show in the routers' gradients.
+_ROUTING = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+
+
+def mixtral(*place, **changes):
+    sizes = {"num_local_experts": 4, "intermediate_size": 72, "sliding_window": 24}
+    return small_model("Mixtral", *place, **{**_ROUTING, **sizes, **changes})
+
+
+def qwen3_moe(*place, **changes):
+    """Its first layer is dense."""
+    sizes = {"num_experts": 5, "moe_intermediate_size": 72, "head_dim": 64, "mlp_only_layers": [0]}
+    return small_model("Qwen3Moe", *place, **{**_ROUTING, **sizes, **changes})
+
+
 FAMILIES = [llama, mistral, qwen2, qwen3, gemma2, gemma3, olmo2]
+MIXTURES = [mixtral, qwen3_moe]
 
 
 def with_lora(model, **options):

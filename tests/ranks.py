@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from models import gemma2, with_lora
+from models import gemma2, mixtral, with_lora
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
@@ -98,6 +98,21 @@ CASES = {
     "trl": (tiny, fsdp(with_norm)),
     "tensor parallel": (tiny, tensor_parallel),
 }
+
+
+def experts_alone(model, mesh):
+    for layer in model.model.layers:
+        fully_shard(layer.mlp.experts, mesh=mesh)
+    return fsdp()(model, mesh)
+
+
+# The balancing loss of a whole batch is not the mean of its parts', so these train without one.
+MIXTURE_CASES = {
+    "experts, ddp": (lambda: tiny(mixtral), ddp()),
+    "experts in their layer": (lambda: tiny(mixtral), fsdp()),
+    "experts alone": (lambda: tiny(mixtral), experts_alone),
+}
+CASES |= MIXTURE_CASES
 
 
 def whole_batch(step):

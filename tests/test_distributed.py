@@ -10,7 +10,7 @@ import pytest
 import ranks
 import torch
 from accuracy import assert_as_accurate
-from ranks import CASES, STEPS, train, whole_batch
+from ranks import CASES, MIXTURE_CASES, STEPS, train, whole_batch
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5, "check_dtype": False}
 NEEDS = {"trl": "trl", "lora on a head alone": "peft", "trainer": "accelerate"}
@@ -39,6 +39,8 @@ def launch(request, tmp_path_factory):
 def one_process(name):
     """The stock model in fp64 after training, and its losses and gradients."""
     model = CASES[name][0]().double()
+    if name in MIXTURE_CASES:
+        model.set_experts_implementation("eager")  # The default has no fp64.
     return model, train(model)[0]
 
 
@@ -53,13 +55,15 @@ def check_gradients_and_logits(seen, name):
 
 def check_fused(seen, name):
     loss = "token_logprobs" if name == "trl" else "cross_entropy"
-    for operation, count in ((loss, 1), ("rms_norm", 1), ("before_attention", 2), ("after_attention", 2)):
+    is_sparse = name in MIXTURE_CASES
+    second_half, norms, parts = ("moe", 3, 6) if is_sparse else ("after_attention", 1, 4)
+    for operation, count in ((loss, 1), ("rms_norm", norms), ("before_attention", 2), (second_half, 2)):
         assert seen["operations"].count(f"{operation}_backward") == count * STEPS
     assert seen["reads"] == 0
     # With an adapter the logits come from a copy of the weights, which no step changes.
     assert name in ("trl", "lora on a head alone") or 'logits="eager"' in seen["late logits"]
     for report in seen["reports"]:
-        assert "4 of 4 parts are fused" in report and "stock" not in report
+        assert f"{parts} of {parts} parts are fused" in report and "stock" not in report
 
 
 def check_bf16(seen, stock):

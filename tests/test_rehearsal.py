@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from models import gemma3, llama, olmo2, qwen2, qwen3, tokens, with_lora
+from models import MIXTURES, gemma3, llama, olmo2, qwen2, qwen3, tokens, with_lora
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stretto
@@ -108,7 +108,7 @@ def lora(**options):
     return lambda model: with_lora(model, **options)
 
 
-@pytest.mark.parametrize("family", [qwen2, gemma3, olmo2])
+@pytest.mark.parametrize("family", [qwen2, gemma3, olmo2, *MIXTURES])
 def test_other_families_are_rehearsed(rehearsals, family):
     launched = meta_step(family)
     assert launched and set().union(*rehearsals) == launched

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import constants
-from models import gemma2, llama, with_lora
+from models import gemma2, llama, mixtral, with_lora
 from tokenizers import Tokenizer, models, pre_tokenizers
 from training import VOCABULARY, examples, tiny, trainer_options, watching_logits
 
@@ -189,6 +189,15 @@ def test_sft_trainer(trl, tmp_path, operations, case):
     assert_same_run(patched, run(lambda model: model))
 
 
+def test_sft_trainer_adds_the_balancing_loss(trl, tmp_path, operations):
+    patched, stock = (
+        trained(sft_trainer(trl, each, tmp_path)) for each in (stretto.patch(tiny(mixtral)), tiny(mixtral))
+    )
+    assert operations.count("token_logprobs_backward") == 8 and all_fused(patched.model)
+    assert figures(patched)[0]["aux_loss"] > 0
+    assert_same_run(patched, stock)
+
+
 def test_sft_trainer_runs_our_head_under_its_autocast(trl, tmp_path, monkeypatch):
     from stretto.hf import _trl
 
@@ -262,6 +271,15 @@ def assert_same_scores(pair, **options):
 
 def head_of(model):
     return stretto.explain(model).parts[-1]
+
+
+def test_trls_head_takes_the_balancing_loss_from_the_config(trl, operations):
+    stock = tiny(mixtral, output_router_logits=True)
+    pair = [with_trls_head(trl, model) for model in (stretto.patch(copy.deepcopy(stock)), stock)]
+    assert_same_scores(pair)
+    assert_same_scores(pair, router_aux_loss_coef=3.0, attention_mask=batch()["labels"] != -100)
+    assert_same_scores(pair, output_router_logits=False)
+    assert operations.count("token_logprobs") == 3
 
 
 def test_every_field_of_trls_head(trl, operations):

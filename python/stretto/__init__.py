@@ -9,7 +9,7 @@ from stretto._experts.plan import plan_moe
 from stretto._inspect import kernels
 from stretto._linear import linear, mlp
 from stretto._loss import linear_cross_entropy
-from stretto._patch import explain, patch, unpatch
+from stretto._patch import explain, patch, register_experts, unpatch
 from stretto._polar import polar
 from stretto._runtime import autotune, check, general_path
 from stretto._token_logprobs import token_logprobs
@@ -34,6 +34,7 @@ __all__ = [
     "patch",
     "plan_moe",
     "polar",
+    "register_experts",
     "token_logprobs",
     "unpatch",
 ]

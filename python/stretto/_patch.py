@@ -1,4 +1,4 @@
-"""`patch`, `unpatch` and `explain`. They import transformers only when they are called."""
+"""`patch`, `unpatch`, `explain` and `register_experts`. Only a call imports transformers."""
 
 from typing import TYPE_CHECKING, TypeVar
 
@@ -26,7 +26,8 @@ def patch(
     `explain` says why.
 
     Args:
-        model: a Llama, Mistral, Qwen2, Qwen3, Gemma2, Gemma3 or OLMo2, or a module that contains one.
+        model: a Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Gemma2, Gemma3 or OLMo2, or a module that
+            contains one.
         precision: None, to compute in the model's own dtype or that of autocast.
         logits: with labels, "lazy" computes `output.logits` only if it is read. "eager" always computes
             them, and the loss from them, as the stock model does.
@@ -63,3 +64,12 @@ def explain(model: nn.Module) -> "Report":
     from stretto.hf._report import report_on
 
     return report_on(model)
+
+
+def register_experts() -> None:
+    """Lets any transformers model with experts be given `experts_implementation="stretto"`."""
+    from transformers.integrations.moe import ExpertsInterface
+
+    from stretto.hf._experts import IMPLEMENTATION, experts_forward
+
+    ExpertsInterface.register(IMPLEMENTATION, experts_forward)

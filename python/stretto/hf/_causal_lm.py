@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.loss import loss_utils
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from stretto._loss import linear_cross_entropy
+from stretto.hf._balancing import ROUTER_LOGITS, balancing_loss
 from stretto.hf._families import Family
 from stretto.hf._lazy_logits import lazy_logits
 from stretto.hf._lm_head import Operands, head_obstacle, stand_in_operands, through_head
@@ -52,9 +53,15 @@ def _loss(
     return loss / (items.to(loss.device) if isinstance(items, Tensor) else items)
 
 
-def _fused_forward(
-    patch: Patch, model: Any, softcap: float | None, labels: Tensor, options: dict[str, Any]
-) -> Any:
+def _with_balancing_loss(model: Any, mask: Tensor | None, outputs: dict[str, Any]) -> Any:
+    if "router_logits" in outputs:
+        outputs["aux_loss"] = aux_loss = balancing_loss(model, outputs["router_logits"], mask)
+        outputs["loss"] = outputs["loss"] + model.router_aux_loss_coef * aux_loss.to(outputs["loss"].device)
+    return MoeCausalLMOutputWithPast(**outputs)
+
+
+def _fused_forward(patch: Patch, family: Family, model: Any, labels: Tensor, options: dict[str, Any]) -> Any:
+    softcap = family.softcap_of(model)
     return_dict, keep = options.pop("return_dict", None), options.pop("logits_to_keep", 0)
     outputs = dict(model.model(**options, return_dict=True).items())
     hidden = outputs.pop("last_hidden_state")
@@ -66,15 +73,18 @@ def _fused_forward(
     def loss_and_logits(head: Operands) -> list[Tensor]:
         return [_loss(patch, model, head, softcap, labels, options), lazy_logits(*head, softcap)]
 
-    results: list[Any] = through_head(model, hidden, loss_and_logits)
-    output = CausalLMOutputWithPast(loss=results[0], logits=results[1], **outputs)
+    outputs["loss"], outputs["logits"] = through_head(model, hidden, loss_and_logits)
+    if family.has_experts:
+        output = _with_balancing_loss(model, options.get("attention_mask"), outputs)
+    else:
+        output = CausalLMOutputWithPast(**outputs)
     return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
 
 def target_for(family: Family) -> Target:
     parameters = parameters_of(family.causal_lm.forward)
     too_new = unknown_parameter(
-        parameters, (*COMMON, "input_ids", "inputs_embeds", "labels", "logits_to_keep")
+        parameters, (*COMMON, "input_ids", "inputs_embeds", "labels", "logits_to_keep", ROUTER_LOGITS)
     )
 
     def obstacle(model: Any) -> str | None:
@@ -96,6 +106,8 @@ def target_for(family: Family) -> Target:
             patch.falls_back("it was given no labels, as with label smoothing or a trainer's own loss")
         if labels is None or patch is None or patch.falls_back(obstacle(self)):
             return type(self).forward(self, *args, **kwargs)
-        return _fused_forward(patch, self, family.softcap_of(self), labels, options)
+        if ROUTER_LOGITS in parameters and options.get(ROUTER_LOGITS) is None:
+            options[ROUTER_LOGITS] = self.config.output_router_logits
+        return _fused_forward(patch, family, self, labels, options)
 
     return Target(family.causal_lm, "head and loss", forward, obstacle, rehearse_tokens)

@@ -1,4 +1,4 @@
-"""A decoder layer, on the two fused halves."""
+"""A decoder layer, on the two fused halves. A sparse one calls its own router and experts."""
 
 import functools
 from typing import Any
@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from stretto._after_attention import Gains, second_half
 from stretto._before_attention import AttentionInputs, first_half
 from stretto._projections import Norms
+from stretto.hf._before_experts import before_experts
 from stretto.hf._families import Family
 from stretto.hf._layer_obstacles import call_obstacle, gating_of, layer_obstacle, norms_of_halves
 from stretto.hf._linears import projection_of
@@ -87,8 +88,17 @@ def _second_half(
     )
 
 
+def _before_experts(
+    family: Family, layer: Any, attended: Tensor, residual: Tensor, get: Any = getattr
+) -> tuple[Tensor, Tensor]:
+    out, gain = projection_of(layer.self_attn.o_proj, get), get(layer.post_attention_layernorm, "weight")
+    return before_experts(attended.flatten(2), residual, out, gain, _norms(family, layer, 1))
+
+
 def _rehearse(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, recomputes: bool, *, family: Family) -> Tensor:
     q, _, _, residual = _first_half(family, layer, x, cos, sin, stand_in)
+    if family.is_sparse(layer):
+        return torch.add(*_before_experts(family, layer, q.contiguous(), residual, stand_in))
     return _second_half(family, layer, q.contiguous(), residual, recomputes, stand_in)
 
 
@@ -112,6 +122,9 @@ def target_for(family: Family) -> Target:
         compile_ahead(patch, rehearse, layer, x, cos, sin, patch.recomputes_mlp)
         q, k, v, residual = _first_half(family, layer, x, cos, sin)
         attended = _attend(family, layer.self_attn, q, k, v, options)
+        if family.is_sparse(layer):
+            stream, normalised = _before_experts(family, layer, attended, residual)
+            return stream + layer.mlp(normalised)
         return _second_half(family, layer, attended, residual, patch.recomputes_mlp)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

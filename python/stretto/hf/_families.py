@@ -25,6 +25,7 @@ class Family:
 
     name: str  # What the classes' names start with.
     _: dataclasses.KW_ONLY
+    folder: str | None = None  # Among transformers' models, if it is not the name in lower case.
     backbone_suffix: str = "Model"
     norms: NormNames = _BEFORE
     # What attention's `q_norm` and `k_norm` span, if it has them.
@@ -38,14 +39,21 @@ class Family:
     # Further keywords for the attention function, each with where the attention module finds its value.
     attention_options: dict[str, str] = dataclasses.field(default_factory=dict)
     caps_logits: bool = False
+    # Whether layers may have a router and experts in place of the MLP.
+    has_experts: bool = False
 
     def __post_init__(self) -> None:
-        folder = self.name.lower()
+        folder = self.folder or self.name.lower()
         self.source: Any = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
-        self.causal_lm, self.backbone, self.layer, self.attention, self.mlp, self.norm = (
+        self.causal_lm, self.backbone, self.layer, self.attention, self.norm = (
             getattr(self.source, self.name + part)
-            for part in ("ForCausalLM", self.backbone_suffix, "DecoderLayer", "Attention", "MLP", "RMSNorm")
+            for part in ("ForCausalLM", self.backbone_suffix, "DecoderLayer", "Attention", "RMSNorm")
         )
+        self.mlp: Any = getattr(self.source, self.name + "MLP", None)
+        self.experts: Any = getattr(self.source, self.name + "Experts") if self.has_experts else None
+
+    def is_sparse(self, layer: Any) -> bool:
+        return self.has_experts and (self.mlp is None or not isinstance(layer.mlp, self.mlp))
 
     def eps_of(self, norm: Any) -> float:
         return getattr(norm, self.eps_attribute)
@@ -68,8 +76,10 @@ _GEMMA: dict[str, Any] = {
 FAMILIES = (
     Family("Llama"),
     Family("Mistral", attention_options={"sliding_window": "config.sliding_window"}),
+    Family("Mixtral", attention_options={"sliding_window": "config.sliding_window"}, has_experts=True),
     Family("Qwen2", attention_options=_WINDOW),
     Family("Qwen3", qk_norms="head", attention_options=_WINDOW),
+    Family("Qwen3Moe", folder="qwen3_moe", qk_norms="head", attention_options=_WINDOW, has_experts=True),
     Family("Gemma2", attention_options={**_WINDOW, "softcap": "attn_logit_softcapping"}, **_GEMMA),
     Family("Gemma3", backbone_suffix="TextModel", qk_norms="head", attention_options=_WINDOW, **_GEMMA),
     Family("Olmo2", norms=_AFTER, qk_norms="projection", norms_promote=False),

@@ -37,23 +37,30 @@ def _norms_obstacle(family: Family, norms: list[tuple[str, Any]]) -> str | None:
     return None
 
 
+def _mlp_obstacle(family: Family, mlp: Any) -> str | None:
+    return (
+        module_obstacle("mlp", mlp, family.mlp)
+        or linear_obstacle("mlp.gate_proj", mlp.gate_proj)
+        or linear_obstacle("mlp.up_proj", mlp.up_proj)
+        or linear_obstacle("mlp.down_proj", mlp.down_proj)
+        or module_obstacle("mlp.act_fn", mlp.act_fn, _SILU, nn.SiLU, _GELU_TANH)
+    )
+
+
 def layer_obstacle(family: Family, layer: Any) -> str | None:
-    attention, mlp = layer.self_attn, layer.mlp
+    attention = layer.self_attn
     obstacle = (
         global_obstacle()
         or class_obstacle(layer)
         or function_obstacle(family.source, "apply_rotary_pos_emb", "rotate_half")
         or function_obstacle(family.norm, *family.norm_helpers)
         or module_obstacle("self_attn", attention, family.attention)
-        or module_obstacle("mlp", mlp, family.mlp)
         or linear_obstacle("self_attn.q_proj", attention.q_proj)
         or linear_obstacle("self_attn.k_proj", attention.k_proj)
         or linear_obstacle("self_attn.v_proj", attention.v_proj)
         or linear_obstacle("self_attn.o_proj", attention.o_proj)
-        or linear_obstacle("mlp.gate_proj", mlp.gate_proj)
-        or linear_obstacle("mlp.up_proj", mlp.up_proj)
-        or linear_obstacle("mlp.down_proj", mlp.down_proj)
-        or module_obstacle("mlp.act_fn", mlp.act_fn, _SILU, nn.SiLU, _GELU_TANH)
+        # A sparse layer calls its `mlp`, so that may be anything.
+        or (None if family.is_sparse(layer) else _mlp_obstacle(family, layer.mlp))
     )
     if obstacle is not None:
         return obstacle

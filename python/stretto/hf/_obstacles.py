@@ -47,7 +47,7 @@ def _is_users(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__name__", "") != "output_capturing_hook"
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True
     return bool(module._forward_hooks) and any(_is_users(hook) for hook in module._forward_hooks.values())
@@ -88,4 +88,4 @@ def module_obstacle(name: str, module: nn.Module, *stock_types: type) -> str | N
             return f"{name}.{problem}"
     if has_own_forward(module) or is_replaced(type(module), "forward"):
         return f"{name} has a replaced forward"
-    return f"{name} has a hook" if _has_hooks(module) else None
+    return f"{name} has a hook" if has_hooks(module) else None

@@ -1,12 +1,13 @@
 """Puts our forward functions on a model's instances, and takes them off. No class or module is changed."""
 
+import dataclasses
 import types
 import warnings
 from typing import Any
 
 from torch import nn
 
-from stretto.hf import _causal_lm, _decoder_layer, _final_norm
+from stretto.hf import _causal_lm, _decoder_layer, _experts, _final_norm
 from stretto.hf._families import FAMILIES, FAMILY_NAMES
 from stretto.hf._obstacles import has_own_forward
 from stretto.hf._state import ATTRIBUTE, Patch, patch_of
@@ -15,6 +16,12 @@ from stretto.hf._trl import adapt_to_trl, trl_obstacle
 from stretto.hf._wrappers import wrappers_of
 
 _LAYERS = {family.layer: _decoder_layer.target_for(family) for family in FAMILIES}
+_MIXTURES = {family.layer: family for family in FAMILIES if family.has_experts}
+_SPARSE_LAYERS = {
+    layer: dataclasses.replace(_LAYERS[layer], work="norms, attention's projections, RoPE")
+    for layer in _MIXTURES
+}
+_EXPERTS = {layer: _experts.target_for(family.experts) for layer, family in _MIXTURES.items()}
 # A final norm is told from the other norms by the backbone that holds it.
 _FINAL_NORMS = {family.backbone: _final_norm.target_for(family) for family in FAMILIES}
 _LOSSES = {family.causal_lm: _causal_lm.target_for(family) for family in FAMILIES}
@@ -29,19 +36,35 @@ def _instances(model: nn.Module, targets: dict[type, Target]) -> list[tuple[str,
     ]
 
 
-def _final_norms(name: str, backbone: Any, target: Target) -> list[tuple[str, nn.Module, Target]]:
-    """PEFT may have put the norm, and copies of it to train, inside a wrapper."""
-    inside = list(backbone.norm.named_modules(prefix=f"{name}.norm".lstrip(".")))
-    norms = [(path, each) for path, each in inside if isinstance(each, target.stock_type)]
-    return [(path, each, target) for path, each in norms or inside[:1]]
+def _unwrapped(name: str, owner: Any, part: str, target: Target) -> list[tuple[str, nn.Module, Target]]:
+    """PEFT may have put that part, and copies of it to train, inside a wrapper."""
+    inside = list(owner.get_submodule(part).named_modules(prefix=f"{name}.{part}".lstrip(".")))
+    found = [(path, each) for path, each in inside if isinstance(each, target.stock_type)]
+    return [(path, each, target) for path, each in found or inside[:1]]
+
+
+def _layers_and_experts(model: nn.Module) -> list[tuple[str, nn.Module, Target]]:
+    layers, experts = [], []
+    for name, layer, target in _instances(model, _LAYERS):
+        kind = target.stock_type
+        is_sparse = kind in _MIXTURES and _MIXTURES[kind].is_sparse(layer)
+        layers.append((name, layer, _SPARSE_LAYERS[kind] if is_sparse else target))
+        if is_sparse:
+            part = "mlp.experts" if hasattr(layer.mlp, "experts") else "mlp"
+            experts += _unwrapped(name, layer, part, _EXPERTS[kind])
+    return layers + experts
 
 
 def targets_in(model: nn.Module) -> list[tuple[str, nn.Module, Target]]:
-    """In the order in which they run."""
+    """The layers, their experts, the final norms and the heads."""
     backbones, models = _instances(model, _FINAL_NORMS), _instances(model, _LOSSES)
     return [
-        *_instances(model, _LAYERS),
-        *[norm for backbone in backbones for norm in _final_norms(*backbone)],
+        *_layers_and_experts(model),
+        *[
+            norm
+            for name, backbone, target in backbones
+            for norm in _unwrapped(name, backbone, "norm", target)
+        ],
         *[(f"{name}.lm_head".lstrip("."), module, target) for name, module, target in models],
     ]
 
@@ -91,7 +114,7 @@ def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool) ->
         )
     for _, module, target in found:
         before, keeps_stock_head = patch_of(module), not lazy_logits and target in _LOSSES.values()
-        recomputes = recomputes_mlp and target in _LAYERS.values()
+        recomputes = recomputes_mlp and target in (*_LAYERS.values(), *_EXPERTS.values())
         if (
             before is not None
             and before.obstacle is None

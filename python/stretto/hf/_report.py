@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from stretto._inspect import architecture_of, kernels
+from stretto.hf import _experts
 from stretto.hf._families import FAMILY_NAMES
 from stretto.hf._fsdp import as_gathered, sharded_parameters
 from stretto.hf._patching import targets_in, wrapper_obstacle
-from stretto.hf._state import patch_of
+from stretto.hf._state import Patch, patch_of
 from stretto.hf._target import Target
 
 _TOKENS = 256  # Which path a GEMM takes does not depend on it.
@@ -42,7 +43,9 @@ class Report:
             names = [part.name for part in alike]
             span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
             lines.append(f"  {span} ({work}): {'fused' if fused else 'stock'}, {detail}")
-        lines.append("  Embeddings and attention are the model's own.")
+        has_experts = any(part.work == _experts.WORK for part in self.parts)
+        own = "Embeddings, attention, routers and all else" if has_experts else "Embeddings and attention"
+        lines.append(f"  {own} are the model's own.")
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -61,12 +64,16 @@ def _where_it_runs(module: nn.Module, target: Target, first: torch.Tensor) -> st
 
 def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module, str], Any]) -> Part:
     patch = patch_of(module)
+    if _experts.uses_interface(module) and (patch is None or patch.obstacle):
+        patch, target = Patch(), _experts.INTERFACE
     if patch is None:
         return Part(name, target.work, False, "because stretto.patch has not been called")
     gathered = as_gathered(module, sharded)
-    obstacle = patch.obstacle or wrapper_obstacle(module, target) or target.obstacle(gathered)
+    diversion = None if target is _experts.INTERFACE else wrapper_obstacle(module, target)
+    obstacle = patch.obstacle or diversion or target.obstacle(gathered)
     if obstacle is not None:
-        return Part(name, target.work, False, f"because {obstacle}")
+        refusal = "; a call raises an error" if _experts.uses_interface(module) else ""
+        return Part(name, target.work, False, f"because {obstacle}{refusal}")
     last_call = f"; its last call ran stock, because {patch.last_fallback}" if patch.last_fallback else ""
     recomputes = "; gate and up are recomputed in backward" if patch.recomputes_mlp else ""
     # FSDP may keep its shards on another device than it computes on.
@@ -88,5 +95,12 @@ def _unknown_heads(model: nn.Module, known: list[Part]) -> list[Part]:
 
 def report_on(model: nn.Module) -> Report:
     sharded = sharded_parameters(model)
-    parts = [_part(name, module, target, sharded) for name, module, target in targets_in(model)]
+    found = targets_in(model)
+    known = {module for _, module, _ in found}
+    found += [
+        (name, module, _experts.INTERFACE)
+        for name, module in model.named_modules()
+        if module not in known and _experts.uses_interface(module)
+    ]
+    parts = [_part(name, module, target, sharded) for name, module, target in found]
     return Report(type(model).__name__, parts + _unknown_heads(model, parts) if parts else [])

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto._token_logprobs import token_logprobs
+from stretto.hf._balancing import ROUTER_LOGITS, balancing_loss
 from stretto.hf._lm_head import Operands, through_head
 from stretto.hf._rehearsal import compile_ahead
 from stretto.hf._state import Patch, patch_of
@@ -30,7 +31,7 @@ _FIELDS = ("log_probs", "entropy", "is_top1", "mean_logits")
 _SETTINGS = {"temperature", "final_logit_softcapping", "logit_scale", "cast_lm_head_to_fp32", "outputs"}
 _PLUMBING = {"original_forward", "text_config", "backbone_attr"}
 _KEYWORDS = ("fused_lm_head", "labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
-_UNSUPPORTED_KEYWORDS = ("support_ids", "score_ids", "output_router_logits")
+_UNSUPPORTED_KEYWORDS = ("support_ids", "score_ids")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _head_obstacle(function: Any) -> str | None:
     if (
         function.__code__.co_qualname != _HEAD
         or set(settings) - _PLUMBING != _SETTINGS
-        or not set(function.__kwdefaults__) <= {*_KEYWORDS, *_UNSUPPORTED_KEYWORDS}
+        or not set(function.__kwdefaults__) <= {*_KEYWORDS, *_UNSUPPORTED_KEYWORDS, ROUTER_LOGITS}
     ):
         return "this version of TRL has put a loss in its place that Stretto does not know"
     if settings["cast_lm_head_to_fp32"]:
@@ -108,9 +109,13 @@ def adapt_to_trl(model: Any, target: Target) -> None:
             return inner.__func__(self, *args, **kwargs)
         patch = patch_of(self)
         if kwargs.get("fused_lm_head") and patch is not None:
-            unsupported = [name for name in _UNSUPPORTED_KEYWORDS if kwargs.get(name) is not None]
+            has_routers = hasattr(self.config, ROUTER_LOGITS)
+            refused = _UNSUPPORTED_KEYWORDS if has_routers else (*_UNSUPPORTED_KEYWORDS, ROUTER_LOGITS)
+            unsupported = [name for name in refused if kwargs.get(name) is not None]
             if not patch.falls_back(f"TRL passed {unsupported[0]}" if unsupported else target.obstacle(self)):
                 given = {name: kwargs.pop(name, None) for name in _KEYWORDS}
+                if has_routers:
+                    given[ROUTER_LOGITS] = kwargs.pop(ROUTER_LOGITS, self.config.output_router_logits)
                 kwargs[REQUEST] = functools.partial(_answer, patch, head, given)
         return inner(*args, **kwargs)
 
@@ -136,7 +141,10 @@ def _mean_logits(operands: Operands, labels: Tensor, temperature: float) -> Tens
 
 
 def _answer(patch: Patch, head: _Head, given: dict[str, Any], model: Any, options: dict[str, Any]) -> Any:
-    hidden = model.model(**{**options, "use_cache": False, "return_dict": True}).last_hidden_state
+    if ROUTER_LOGITS in given:
+        options[ROUTER_LOGITS] = given[ROUTER_LOGITS]
+    outputs = model.model(**{**options, "use_cache": False, "return_dict": True})
+    hidden = outputs.last_hidden_state
     is_shifted = given["shift_labels"] is not None
     # Ignoring the last token costs nothing, whereas cutting it off would copy the hidden states.
     labels = given["shift_labels"] if is_shifted else F.pad(given["labels"][:, 1:], (0, 1), value=_IGNORED)
@@ -153,4 +161,11 @@ def _answer(patch: Patch, head: _Head, given: dict[str, Any], model: Any, option
     fields = {name: (each if is_shifted else each[:, :-1]).clone() for name, each in fields.items()}
     items = given["num_items_in_batch"]
     count = fields["label_mask"].sum().clamp(min=1) if items is None else items
-    return head.output_type(loss=-fields["log_probs"].sum() / count, **fields)
+    loss = -fields["log_probs"].sum() / count
+    if given.get(ROUTER_LOGITS):
+        weight = given["router_aux_loss_coef"]
+        fields["aux_loss"] = balancing_loss(model, outputs.router_logits, options.get("attention_mask")).to(
+            loss
+        )
+        loss = loss + (model.config.router_aux_loss_coef if weight is None else weight) * fields["aux_loss"]
+    return head.output_type(loss=loss, **fields)

@@ -1,0 +1,76 @@
+"""What an experts module's gate computes, and why `stretto.moe` cannot take the module's place."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.activations import ACT2CLS
+from transformers.integrations import moe as stock
+
+from stretto._experts.moe import Activation
+from stretto._native import MOST_EXPERTS
+from stretto._tracing.epilogue import trace_epilogue
+from stretto.hf._obstacles import has_hooks, module_obstacle, parameter_obstacle
+
+_SILU: Any = ACT2CLS["silu"]
+# Every other flag must have its default, including those that a newer transformers adds.
+_DEFAULT_FLAGS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(stock.use_experts_implementation).parameters.items()
+    if name not in ("experts_class", "experts_interface", "is_transposed", "has_bias")
+}
+_FLAG_MEANINGS = {
+    "is_concatenated": "its gate and up are interleaved",
+    "has_gate": "it has no gate",
+    "has_post_expert_norm": "it has a norm of its own after each expert",
+}
+
+
+class GateAndUp:
+    """What `_apply_gate` is given. In the kernel the two halves are never one tensor."""
+
+    def __init__(self, gate: Tensor, up: Tensor) -> None:
+        self._halves = gate, up
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, Tensor]:
+        if chunks != 2 or dim not in (-1, 1):
+            raise TypeError(f"it takes {chunks} chunks along dimension {dim}, not the two halves")
+        return self._halves
+
+
+def activation_of(experts: Any) -> Activation | None:
+    """None for SwiGLU, which needs no tracing."""
+    is_default = type(experts)._apply_gate is stock._default_apply_gate and "_apply_gate" not in vars(experts)
+    if is_default and module_obstacle("act_fn", experts.act_fn, _SILU, nn.SiLU) is None:
+        return None
+    return lambda gate, up: experts._apply_gate(GateAndUp(gate, up))
+
+
+def _gate_obstacle(experts: Any, w2: Tensor) -> str | None:
+    activation = activation_of(experts)
+    if activation is None:
+        return None
+    act_fn = getattr(experts, "act_fn", None)
+    if isinstance(act_fn, nn.Module) and has_hooks(act_fn):
+        return "act_fn has a hook"
+    inner = w2.shape[1 if experts.is_transposed else 2]
+    rows, weight = (w2.new_empty(()).expand(size, 1) for size in (2, inner))
+    try:
+        trace_epilogue(activation, rows, [weight, weight], ())
+    except (TypeError, AttributeError, ValueError) as error:
+        return f"its gate cannot be traced ({str(error).splitlines()[0]})"
+    return None
+
+
+def experts_obstacle(experts: Any) -> str | None:
+    """The module itself is still called, so its own hooks and FSDP2's are no obstacle."""
+    for name, default in _DEFAULT_FLAGS.items():
+        if getattr(experts, name, default) != default:
+            return _FLAG_MEANINGS.get(name, f"it sets `{name}`, which Stretto does not know")
+    w2 = experts.down_proj
+    return (
+        parameter_obstacle("gate_up_proj", experts.gate_up_proj)
+        or parameter_obstacle("down_proj", w2)
+        or (f"it has more than {MOST_EXPERTS} experts" if w2.shape[0] > MOST_EXPERTS else None)
+        or _gate_obstacle(experts, w2)
+    )
