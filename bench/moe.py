@@ -14,12 +14,14 @@ from bench.checks import fused_kernels
 from bench.liger import note_if_absent
 from bench.race import race
 from bench.results import Row
-from bench.rig import LIGER_TUNING, Rig, Work
+from bench.rig import Rig, Work
 from bench.routed import Routed, random_inputs, require_close_in_pieces, top_k
 from bench.workloads import MIXTURES, Mixture
 
 WORKLOADS = {str(shape): shape for shape in MIXTURES}
 _HOT_SHARES = 8
+# Unless this is 0, Liger compiles and times over 200 configurations for each shape, which takes minutes.
+_LIGER_TUNING = "LIGER_FUSED_MOE_AUTOTUNE"
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # Of x, ids and scores.
 
 
@@ -103,7 +105,7 @@ def measure(rig: Rig, shape: Mixture) -> list[Row]:
         {
             **times.columns(),
             **note_if_absent(steps),
-            **({LIGER_TUNING: os.environ.get(LIGER_TUNING, "1")} if liger else {}),
+            **({_LIGER_TUNING: os.environ.get(_LIGER_TUNING, "1")} if liger else {}),
             "speed-up over compiled": times.speed("stretto", over="compiled"),
             "TFLOP/s": 18 * shape.routes * shape.width * shape.inner_width / times.ms["stretto"] / 1e9,
             "skewed speed over balanced": times.speed("skewed", over="stretto"),

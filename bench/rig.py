@@ -5,7 +5,6 @@ import functools
 import gc
 import importlib
 import importlib.util
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -16,7 +15,6 @@ from torch.nn.attention import SDPBackend
 from stretto._inspect import Kernel, compile_all
 
 Work = Callable[[], object]
-LIGER_TUNING = "LIGER_FUSED_MOE_AUTOTUNE"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +86,4 @@ class Rig:
         """`liger_kernel.transformers`, or None if it is not installed."""
         if importlib.util.find_spec("liger_kernel") is None:
             return None
-        # Read on import. At 1, Liger's experts compile and time over 200 configurations for each shape.
-        os.environ.setdefault(LIGER_TUNING, "0")
         return importlib.import_module("liger_kernel.transformers")

@@ -63,7 +63,7 @@ def test_the_demo_refuses_too_little_text(text):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tutorial.md", "docs/models.md", "docs/loss.md", "docs/muon.md"]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("tutorial", "models", "loss", "muon", "moe"))]
 )
 def test_code_in_the_docs(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
