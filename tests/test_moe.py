@@ -68,6 +68,8 @@ ACTIVATIONS = {
     "clamped": functools.partial(stretto.fn.clamped_swiglu, limit=2.0),
     "0 / 0 in padding": lambda gate, up: gate * up / (gate * gate + up * up).sqrt(),
     "normed": lambda gate, up: F.rms_norm(F.gelu(gate) * up, gate.shape[-1:], eps=1e-6),
+    "ignores up": lambda gate, up: gate * gate,
+    "ignores gate": lambda gate, up: up,
 }
 
 
@@ -92,6 +94,14 @@ def test_captured_tensors_get_gradients(device):
 
     captured = [randn(dtype=BF16, device=device), randn(40, dtype=BF16, device=device)]
     compare(capturing(ours), capturing(reference), [*captured, *problem(device, torch.float32)], BF16)
+
+
+def test_a_captured_tensor_without_a_slope_gets_zeros(device):
+    x, *_ = arguments = problem(device, BF16)
+    limits = randn(40, dtype=BF16, device=device)
+    y = ours(*arguments, activation=lambda gate, up: torch.where(gate > limits, gate, up) + limits.detach())
+    d_limits, dx = torch.autograd.grad(y.sum(), [limits, x], materialize_grads=True)
+    assert dx.any() and not d_limits.any()
 
 
 @pytest.mark.parametrize("counts", [[0, 37, 0, 1], [0, 0, 0, 0], [128, 0, 256, 129], [0, 0, 0, 600]], ids=str)

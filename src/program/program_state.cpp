@@ -11,17 +11,9 @@ using detail::ProgramState;
 using detail::Trace;
 
 Program Program::build(const std::string& name, const std::function<Values()>& function) {
-  const Trace trace(name);
-  for (const Value result : function())
-    Trace::graph().outputs.push_back({Trace::node(result), Trace::extent(result)});
-  // Each is a kernel parameter, and the backward pass has about twice as many.
-  constexpr int kMaxBindings = 128;
-  const Graph& graph = Trace::graph();
-  const int bindings = graph.accumulators + count_of(graph.operands) + count_of(graph.outputs);
-  require(bindings <= kMaxBindings, "program ", name, " has ", bindings,
-          " products, operands and results, but may have ", kMaxBindings,
-          ". Every Python number in an epilogue counts as an operand. Move part of it out of the epilogue.");
-  return ProgramState::intern(std::move(Trace::graph()));
+  return ProgramState::build(name, [&] {
+    for (const Value result : function()) Trace::add_output(result, Trace::extent(result));
+  });
 }
 
 int Program::accumulators() const { return state_->graph().accumulators; }
@@ -32,6 +24,19 @@ namespace detail {
 
 ProgramState::ProgramState(Graph graph) : graph_(std::move(graph)) {
   for (const Output& output : graph_.outputs) result_extents_.push_back(output.extent);
+}
+
+Program ProgramState::build(const std::string& name, const std::function<void()>& add_outputs) {
+  const Trace trace(name);
+  add_outputs();
+  // Each is a kernel parameter, and the backward pass has about twice as many.
+  constexpr int kMaxBindings = 128;
+  const Graph& graph = Trace::graph();
+  const int bindings = graph.accumulators + count_of(graph.operands) + count_of(graph.outputs);
+  require(bindings <= kMaxBindings, "program ", name, " has ", bindings,
+          " products, operands and results, but may have ", kMaxBindings,
+          ". Every Python number in an epilogue counts as an operand. Move part of it out of the epilogue.");
+  return intern(std::move(Trace::graph()));
 }
 
 Program ProgramState::intern(Graph graph) {

@@ -19,6 +19,8 @@ class ProgramState {
  public:
   explicit ProgramState(Graph graph);
 
+  /// Like Program::build, for a function that gives its results their extents with Trace::add_output.
+  static Program build(const std::string& name, const std::function<void()>& add_outputs);
   /// The one Program that stands for all graphs equal to this one.
   static Program intern(Graph graph);
   static ProgramState& of(const Program& program) { return *program.state_; }

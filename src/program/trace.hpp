@@ -20,6 +20,8 @@ class Trace {
   static Extent extent(Value value) { return graph()[node(value)].extent; }
   static Value add(const Node& node) { return value(graph().add(node)); }
   static Value add(Op op, const Values& arguments = {});
+  /// The value is broadcast to `extent`.
+  static void add_output(Value value, Extent extent) { graph().outputs.push_back({node(value), extent}); }
 
  private:
   static Trace& current();

@@ -33,7 +33,7 @@ Value activate(const Graph& activation, Value gate, Value up, const Values& oper
   return Trace::value(moved[activation.outputs.front().node]);
 }
 
-Values trace_backward(const Graph& activation, const Flags& wanted) {
+void trace_backward(const Graph& activation, const Flags& wanted) {
   const Accumulator product;
   const Tile gate;
   const Tile up;
@@ -49,10 +49,11 @@ Values trace_backward(const Graph& activation, const Flags& wanted) {
   const Value hidden = activate(activation, gate, up, operands);
   const Values found = gradients({{hidden, score * product}}, inputs);
 
-  Values results = {without_padding(score, found[0]), without_padding(score, found[1]),
-                    without_padding(score, score * hidden), sum(product * hidden) + rest};
-  results.insert(results.end(), found.begin() + 2, found.end());
-  return results;
+  // An input that the activation ignores has a constant gradient, which must still fill its result.
+  for (const Value tile : {found[0], found[1], score * hidden})
+    Trace::add_output(without_padding(score, tile), Extent::Tile);
+  Trace::add_output(sum(product * hidden) + rest, Extent::PerRow);
+  for (size_t i = 2; i < inputs.size(); ++i) Trace::add_output(found[i], Trace::extent(inputs[i]));
 }
 
 void require_activation(const Graph& graph) {
@@ -99,7 +100,7 @@ const Program& activation_backward(const Program& activation, const Flags& wante
   add_to_key(key, &graph);
   key.append(wanted.begin(), wanted.end());
   return programs.get(
-      key, [&] { return Program::build("experts_backward", [&] { return trace_backward(graph, wanted); }); });
+      key, [&] { return ProgramState::build("experts_backward", [&] { trace_backward(graph, wanted); }); });
 }
 
 const ExpertPrograms& expert_programs() {
