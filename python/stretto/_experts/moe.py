@@ -59,20 +59,18 @@ def moe(
         add_gradients_to: a buffer or None for each of w13 and w2, of its shape and any floating dtype. The
             backward pass adds that weight's gradient there, and leaves its `.grad` alone.
     """
-    arguments = (x, expert_ids, scores, w13, w2, b13, b2, norm_weight)
+    arguments = (x, expert_ids, scores, w13, w2, b13, b2, norm_weight, activation, norm_eps)
     if context is None and not any(buffer is not None for buffer in _two_buffers(add_gradients_to)):
-        return as_result(run(*prepared(*arguments, activation, norm_eps)), x.shape)
-    return _with_state(arguments, activation, norm_eps, add_gradients_to, context)
+        return as_result(run(*prepared(*arguments)), x.shape)
+    return _with_state((*arguments, add_gradients_to), context)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _with_state(
-    arguments: Any, activation: Any, norm_eps: float | None, buffers: Any, context: MoEContext | None
-) -> Tensor:
+def _with_state(arguments: tuple[Any, ...], context: MoEContext | None) -> Tensor:
     """Writes to memory that no graph owns, which a compiler must not reorder or repeat."""
     if context is not None and not isinstance(context, MoEContext):
         raise TypeError(f"`context` is a {type(context).__name__}, but must be a stretto.MoEContext or None.")
-    call, inputs = prepared(*arguments, activation, norm_eps, buffers)
+    call, inputs = prepared(*arguments)
     return as_result(run(call, inputs) if context is None else context._run(call, inputs), arguments[0].shape)
 
 
