@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from accuracy import randn, weight
 from epilogue_cases import CASES, arguments_for
 from models import gemma2, gemma3, llama, loss_and_gradients, olmo2, qwen2, qwen3, tokens, with_lora
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._pytree import tree_leaves
 
 import stretto
@@ -106,6 +108,23 @@ def test_inductor_with_changing_token_counts(device):
         ]
         with torch._dynamo.config.patch(error_on_recompile=length == 77):
             assert_same(function, compiled, arguments)
+
+
+def test_every_node_prints_on_one_line():
+    """On a GPU, Inductor prints nodes into comments of its code. A second line there is a syntax error."""
+    printed = []
+
+    def note(graph, inputs):
+        printed.extend(node.format_node() for node in graph.graph.nodes if "stretto" in str(node.target))
+        return make_boxed_func(graph)
+
+    def function(x, w):
+        return stretto.linear(x, w, lambda z: z.tanh() * z)
+
+    backend = aot_autograd(fw_compiler=note, bw_compiler=note)
+    arguments = [randn(5, 8, dtype=torch.float32, device="cpu"), weight(8, 8, torch.float32, "cpu")]
+    assert_same(function, torch.compile(function, fullgraph=True, backend=backend), arguments)
+    assert [len(each.splitlines()) for each in printed] == [1, 1]
 
 
 def test_a_changed_global_or_closure_is_seen(monkeypatch):

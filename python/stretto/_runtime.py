@@ -1,5 +1,6 @@
 """The one way from PyTorch into the native library: Python allocates the outputs and C++ fills them."""
 
+import ast
 import contextlib
 import functools
 import importlib.util
@@ -114,6 +115,9 @@ def _unpack_specs(ranks: list[int], sizes: list[int], dtypes: list[int]) -> list
     ]
 
 
+_unquoted = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+
+
 # How torch.compile sees every operation. It allocates its own outputs, so nothing is mutated.
 @torch.library.custom_op("stretto::run", mutates_args=())
 def _operator(
@@ -123,9 +127,10 @@ def _operator(
     sizes: list[int],
     dtypes: list[int],
     numbers: list[float],
-    program: str,
+    quoted_program: str,
     flags: str,
 ) -> list[Tensor]:
+    program = _unquoted(quoted_program)
     outputs = fill(operation, inputs, None, numbers, program, flags, _unpack_specs(ranks, sizes, dtypes))
     return [output for output in outputs if output is not None]
 
@@ -160,7 +165,9 @@ def run(
     ranks = [-1 if spec is None else len(spec[0]) for spec in specs]
     sizes = [size for spec in specs if spec is not None for size in spec[0]]
     dtypes = [0 if spec is None else _DTYPES.index(spec[1]) for spec in specs]
-    given = iter(torch.ops.stretto.run(operation, inputs, ranks, sizes, dtypes, numbers, program, flags))
+    # On a GPU, Inductor copies the arguments into comments of its code, which a line break would end.
+    quoted = repr(program)
+    given = iter(torch.ops.stretto.run(operation, inputs, ranks, sizes, dtypes, numbers, quoted, flags))
     return [None if spec is None else next(given) for spec in specs]
 
 
