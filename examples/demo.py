@@ -168,17 +168,20 @@ def evaluate(model: LlamaForCausalLM, batches: Tensor) -> float:
         return statistics.mean(model(batch, labels=batch).loss.item() for batch in batches)
 
 
-def train(name: str, size: Size, batches: Tensor, held_out: Tensor) -> Run:
+def adamw(model: LlamaForCausalLM, size: Size) -> Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=size.learning_rate, betas=(0.9, 0.95), fused=True)
+
+
+def train(name: str, size: Size, batches: Tensor, held_out: Tensor, precision: str | None = None) -> Run:
     device = batches.device.type
     reset_peak_memory(device)
     model = build_model(size, device)
     if name == "stretto":
-        stretto.patch(model)
+        stretto.patch(model, precision=precision)
         with autocast(device):
             print(stretto.explain(model))
 
-    optimizer = torch.optim.AdamW(model.parameters(), lr=size.learning_rate, betas=(0.9, 0.95), fused=True)
-    step = stepper(model, [optimizer], len(batches))
+    step = stepper(model, [adamw(model, size)], len(batches))
     losses, seconds = [], []
     for batch in (progress := tqdm(batches, desc=f"{name:7}", unit="step")):
         start = time.perf_counter()
@@ -220,6 +223,7 @@ def main() -> None:
         "--text", type=Path, help="a text file to train on; by default Python's own documentation"
     )
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--precision", choices=("fp8", "mxfp8"), help="of the patched model's layers")
     parser.add_argument("--plot", type=Path, default=Path("demo.png"))
     arguments = parser.parse_args()
     if arguments.steps <= UNTIMED_STEPS:
@@ -237,7 +241,8 @@ def main() -> None:
         print(f"No GPU, so a tiny model checks the maths on the CPU back end, not the speed: {size}")
     text = built_in_text(with_code=device == "cuda") if arguments.text is None else read_text(arguments.text)
     batches, held_out = (each.to(device) for each in make_batches(text, size, arguments.steps))
-    report({name: train(name, size, batches, held_out) for name in ("stock", "stretto")}, arguments.plot)
+    runs = {name: train(name, size, batches, held_out, arguments.precision) for name in ("stock", "stretto")}
+    report(runs, arguments.plot)
 
 
 if __name__ == "__main__":

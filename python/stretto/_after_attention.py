@@ -18,6 +18,7 @@ from stretto._arguments import (
     needs_gradient,
     shape_only,
 )
+from stretto._precision import TRAINING_FORMATS, check_precision, in_precision
 from stretto._projections import Flattened, Group, Norms, Projection, cast_weights, with_biases
 from stretto._runtime import Spec, like
 
@@ -47,6 +48,7 @@ def after_attention(
     *,
     eps: float = 1e-6,
     biases: Sequence[Tensor | None] = (None, None, None, None),
+    precision: str | None = None,
 ) -> Tensor:
     """`h + down(silu(gate(n)) * up(n))`, where `h = residual + out(attention)` and n is its RMS norm.
 
@@ -57,10 +59,14 @@ def after_attention(
         gain: [H], the norm's weight.
         eps: added to the mean square.
         biases: those of out, gate, up and down.
+        precision: "fp8" or "mxfp8", as for `stretto.linear`.
     """
     check_floating("gain", gain)
+    check_precision(precision, TRAINING_FORMATS)
     projections = with_biases((w_out, w_gate, w_up, w_down), biases)
-    return second_half(attention, residual, projections, Gains(before_mlp=gain), Norms(eps))
+    return second_half(
+        attention, residual, projections, Gains(before_mlp=gain), Norms(eps), precision=precision
+    )
 
 
 def second_half(
@@ -72,6 +78,7 @@ def second_half(
     *,
     gating: str = "silu",
     recomputes: bool = False,
+    precision: str | None = None,
 ) -> Tensor:
     """`gating` may also be "gelu_tanh". With `recomputes`, backward repeats the GEMM of gate and up."""
     check_input("attention", attention)
@@ -92,7 +99,7 @@ def second_half(
 
     inputs.append(as_matrix(residual))
     trains = needs_gradient(*inputs)
-    y: Tensor = _runtime.apply(_AfterAttention, flat.numbers, gating, trains, recomputes, *inputs)
+    y: Tensor = _runtime.apply(_AfterAttention, flat.numbers, gating, precision, trains, recomputes, *inputs)
     return as_result(y, residual.shape)
 
 
@@ -110,23 +117,30 @@ def _state_specs(inputs: Sequence[Any], stream: Spec, keeps_gate: bool) -> list[
 class _AfterAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, numbers: list[float], gating: str, trains: bool, recomputes: bool, *given: Any
+        ctx: Any,
+        numbers: list[float],
+        gating: str,
+        precision: str | None,
+        trains: bool,
+        recomputes: bool,
+        *given: Any,
     ) -> Tensor:
         attention, residual = given[0], given[-1]
         inputs, dtypes = cast_weights(given[:-1], _GROUPS, attention.dtype)
         stream = (residual.shape, torch.promote_types(residual.dtype, attention.dtype))
         specs = [*_state_specs(inputs, stream, trains and not recomputes), stream]
-        *state, y = _runtime.run("after_attention", [*inputs, residual], specs, numbers, gating)
+        operation = in_precision("after_attention", precision)
+        *state, y = _runtime.run(operation, [*inputs, residual], specs, numbers, gating)
         if trains:
-            is_read = _OUT.needs_input(ctx.needs_input_grad[4:])
+            is_read = _OUT.needs_input(ctx.needs_input_grad[5:])
             ctx.save_for_backward(attention if is_read else shape_only(attention), *inputs[1:], *state)
-            ctx.numbers, ctx.gating, ctx.dtypes = numbers, gating, dtypes
+            ctx.numbers, ctx.gating, ctx.precision, ctx.dtypes = numbers, gating, precision, dtypes
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         _runtime.refuse_double_backward("after_attention")
-        saved, wanted, dtypes = ctx.saved_tensors, ctx.needs_input_grad[4:], ctx.dtypes
+        saved, wanted, dtypes = ctx.saved_tensors, ctx.needs_input_grad[5:], ctx.dtypes
         specs = [
             like(dy, wanted[-1]),
             like(saved[0], wanted[0]),
@@ -138,10 +152,9 @@ class _AfterAttention(torch.autograd.Function):
             like(saved[_DOWN_GAIN], wanted[_DOWN_GAIN]),
         ]
         flags = "".join([group.flags(wanted) for group in _GROUPS])
-        d_residual, *others = _runtime.run(
-            "after_attention_backward", [*saved, dy], specs, ctx.numbers, ctx.gating, flags
-        )
+        operation = in_precision("after_attention_backward", ctx.precision)
+        d_residual, *others = _runtime.run(operation, [*saved, dy], specs, ctx.numbers, ctx.gating, flags)
         found = iter(others)
         gradients = [next(found), *_OUT.gradients(saved, wanted, found), next(found), next(found)]
         gradients += [*_GATE_UP.gradients(saved, wanted, found), *_DOWN.gradients(saved, wanted, found)]
-        return (None, None, None, None, *gradients, next(found), d_residual)
+        return (None, None, None, None, None, *gradients, next(found), d_residual)

@@ -16,6 +16,7 @@ from stretto._arguments import (
     check_vector,
     needs_gradient,
 )
+from stretto._precision import TRAINING_FORMATS, check_precision, in_precision
 from stretto._projections import Flattened, Group, Norms, Projection, cast_weights, with_biases
 from stretto._runtime import like
 
@@ -45,6 +46,7 @@ def before_attention(
     biases: Sequence[Tensor | None] = (None, None, None),
     q_gain: Tensor | None = None,
     k_gain: Tensor | None = None,
+    precision: str | None = None,
 ) -> AttentionInputs:
     """RMS norm of x, its q, k and v projections, and rotate-half RoPE on q and k.
 
@@ -57,10 +59,12 @@ def before_attention(
         biases: those of q, k and v.
         q_gain, k_gain: [head size], both or neither. With them, each head of q and k gets an RMS norm before
             RoPE, as in Qwen3.
+        precision: "fp8" or "mxfp8", as for `stretto.linear`.
     """
     check_floating("gain", gain)
+    check_precision(precision, TRAINING_FORMATS)
     projections = with_biases((w_q, w_k, w_v), biases)
-    return first_half(x, gain, projections, cos, sin, Norms(eps), (q_gain, k_gain))
+    return first_half(x, gain, projections, cos, sin, Norms(eps), (q_gain, k_gain), precision=precision)
 
 
 def first_half(
@@ -73,6 +77,7 @@ def first_half(
     qk_gains: Sequence[Tensor | None] = (None, None),
     *,
     norms_each_head: bool = True,
+    precision: str | None = None,
 ) -> AttentionInputs:
     """Without a gain x gets no norm. Unless `norms_each_head`, a norm of q or k spans all its heads."""
     check_input("x", x)
@@ -91,7 +96,7 @@ def first_half(
 
     inputs += [cos, sin, *qk_gains]
     keeps_z = qk_gains[0] is not None and (not norms_each_head or needs_gradient(*inputs))
-    q, k, v, residual = _runtime.apply(_BeforeAttention, flat.numbers, dtype, keeps_z, *inputs)
+    q, k, v, residual = _runtime.apply(_BeforeAttention, flat.numbers, dtype, precision, keeps_z, *inputs)
     q, k, v = (part.view(*lead, part.shape[-1] // head_size, head_size) for part in (q, k, v))
     return AttentionInputs(q, k, v, residual.view(x.shape))
 
@@ -134,7 +139,7 @@ def _rope_table(name: str, table: Tensor, x: Tensor) -> Tensor:
 class _BeforeAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, numbers: list[float], dtype: torch.dtype, keeps_z: bool, *given: Any
+        ctx: Any, numbers: list[float], dtype: torch.dtype, precision: str | None, keeps_z: bool, *given: Any
     ) -> tuple[Tensor, ...]:
         inputs, dtypes = cast_weights(given, [_QKV], dtype)
         x, gain = inputs[:2]
@@ -145,9 +150,11 @@ class _BeforeAttention(torch.autograd.Function):
             _QKV.low_rank_spec(inputs, tokens, dtype),
             ((tokens, widths[0] + widths[1]), dtype) if keeps_z else None,
         ]
-        *state, separate_qk = _runtime.run("before_attention", inputs, specs, numbers)
+        *state, separate_qk = _runtime.run(
+            in_precision("before_attention", precision), inputs, specs, numbers
+        )
         ctx.save_for_backward(*inputs, *state)
-        ctx.numbers, ctx.dtypes = numbers, dtypes
+        ctx.numbers, ctx.precision, ctx.dtypes = numbers, precision, dtypes
         q, k, v = state[0].split(widths, dim=1)
         if keeps_z:
             q, k = separate_qk.split(widths[:2], dim=1)
@@ -156,11 +163,12 @@ class _BeforeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         _runtime.refuse_double_backward("before_attention")
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[4:]
         specs = [like(saved[i], wanted[i]) for i in (0, 1, len(wanted) - 2, len(wanted) - 1)]
         specs += _QKV.gradient_specs(saved, wanted, ctx.dtypes)
+        operation = in_precision("before_attention_backward", ctx.precision)
         dx, d_gain, d_q_gain, d_k_gain, *others = _runtime.run(
-            "before_attention_backward", [*saved, *upstream], specs, ctx.numbers, flags=_QKV.flags(wanted)
+            operation, [*saved, *upstream], specs, ctx.numbers, flags=_QKV.flags(wanted)
         )
         d_projections = _QKV.gradients(saved, wanted, iter(others))
-        return (None, None, None, dx, d_gain, *d_projections, None, None, d_q_gain, d_k_gain)
+        return (None, None, None, None, dx, d_gain, *d_projections, None, None, d_q_gain, d_k_gain)

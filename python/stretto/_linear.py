@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stretto._arguments import FLOATING, autocast_dtype, check_input, gemm_weight, with_even_rows
 from stretto._linear_plan import Plan, make_plan, run_in_graph, run_plan
+from stretto._precision import check_precision
 from stretto._tracing.epilogue import Result, trace_epilogue
 from stretto._tracing.errors import unsupported
 from stretto._tracing.fingerprint import fingerprint
@@ -35,6 +36,7 @@ def linear(
     epilogue: Callable[..., Any] | None = None,
     *operands: Any,
     out_dtype: OutDType = None,
+    precision: str | None = None,
 ) -> Any:
     """`epilogue(x @ weight.T, *operands)` as one GEMM kernel, with gradients.
 
@@ -45,21 +47,30 @@ def linear(
         operands: its further arguments. Tensors must broadcast to [..., N].
         out_dtype: one for all results or one for each. By default a full result has the dtype that eager
             PyTorch would give it, and a reduced one is fp32.
+        precision: "fp8" or "mxfp8" rounds both operands of each GEMM to that format, in the backward pass
+            too. "nvfp4" does so for inference. See docs/low-precision.md.
     """
     if epilogue is None and operands:
         raise TypeError(f"`linear` was given {len(operands)} operand(s), but no epilogue to pass them to.")
-    return _call(x, weight, _products if epilogue is None else epilogue, None, operands, out_dtype)
+    return _call(x, weight, _products if epilogue is None else epilogue, None, operands, out_dtype, precision)
 
 
-def mlp(x: Tensor, w_in: Weights, activation: Callable[..., Any], w_out: Tensor, *operands: Any) -> Tensor:
+def mlp(
+    x: Tensor,
+    w_in: Weights,
+    activation: Callable[..., Any],
+    w_out: Tensor,
+    *operands: Any,
+    precision: str | None = None,
+) -> Tensor:
     """`linear(x, w_in, activation, *operands) @ w_out.T`.
 
     The activation's backward pass is the epilogue of `dy @ w_out`, which also computes the activation
-    again, so only the products of `w_in` are kept for it.
+    again, so only the products of `w_in` are kept for it. `precision` is as for `linear`.
     """
     if w_out is None:
         raise TypeError("`w_out` must be a tensor, but is None. Without one, use stretto.linear.")
-    return _call(x, w_in, activation, w_out, operands, None)
+    return _call(x, w_in, activation, w_out, operands, None, precision)
 
 
 def _call(
@@ -69,9 +80,10 @@ def _call(
     w_out: Tensor | None,
     operands: Sequence[Any],
     out_dtype: OutDType,
+    precision: str | None,
 ) -> Any:
     if torch.compiler.is_compiling():
-        return _first_call(None, x, weight, epilogue, w_out, operands, out_dtype)
+        return _first_call(None, x, weight, epilogue, w_out, operands, out_dtype, precision)
 
     # The key holds all that checking, tracing and planning depend on. None stands for something unknown.
     factors: list[Any] = [x, *weight, w_out] if isinstance(weight, tuple | list) else [x, weight, w_out]
@@ -80,6 +92,7 @@ def _call(
         len(factors),
         torch.is_grad_enabled(),
         out_dtype is None or fingerprint(out_dtype),
+        precision is None or fingerprint(precision),
     ]
     for each in (*factors, *operands):
         if isinstance(each, Tensor):
@@ -89,7 +102,7 @@ def _call(
     key = None if None in parts or not isinstance(x, Tensor) else (autocast_dtype(x), *parts)
     known = _known_calls.get(key)
     if known is None:
-        return _first_call(key, x, weight, epilogue, w_out, operands, out_dtype)
+        return _first_call(key, x, weight, epilogue, w_out, operands, out_dtype, precision)
 
     if known.autocast_to is not None:
         factors = [each if each is None else each.to(known.autocast_to) for each in factors]
@@ -107,7 +120,9 @@ def _first_call(
     w_out: Tensor | None,
     operands: Sequence[Any],
     out_dtype: OutDType,
+    precision: str | None,
 ) -> Any:
+    check_precision(precision)
     x, weights = _gemm_operands(given, weight, "weight" if w_out is None else "w_in")
     _check_callable("epilogue" if w_out is None else "activation", epilogue)
     traced = trace_epilogue(epilogue, x, weights, operands)
@@ -120,9 +135,9 @@ def _first_call(
     inputs = [with_even_rows(x), *weights, w_out, *bound]
     call = (traced.numbers, traced.program, traced.flags)
     if torch.compiler.is_compiling():
-        outputs = run_in_graph(call, [tuple(result) for result in results], len(weights), *inputs)
+        outputs = run_in_graph(call, precision, [tuple(result) for result in results], len(weights), *inputs)
     else:
-        plan = make_plan(call, results, len(weights), inputs)
+        plan = make_plan(call, precision, results, len(weights), inputs)
         outputs = run_plan(plan, inputs)
         # A call is remembered only if its own tensors can be passed on as they are, but for autocast.
         numbers = [None] * len(traced.numbers)

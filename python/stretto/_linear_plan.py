@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stretto import _native, _runtime
 from stretto._arguments import needs_gradient, shape_only
+from stretto._precision import check_trainable, in_precision
 from stretto._runtime import Spec, Tensors
 from stretto._tracing.epilogue import Result
 
@@ -18,6 +19,7 @@ Call = tuple[list[float], str, str]  # The numbers, program and flags of `_runti
 
 
 class Backward(NamedTuple):
+    operation: str
     # What to save: positions among the inputs followed by the outputs. Position -1 gives None.
     saved: list[int]
     needs_x: bool
@@ -26,18 +28,23 @@ class Backward(NamedTuple):
 
 
 class Plan(NamedTuple):
+    operation: str
     call: Call
     results: int
     outputs: list[Spec | None]  # The results, then each product if the backward pass reads it.
     backward: Backward | None
 
 
-def make_plan(call: Call, results: Sequence[Result], count: int, inputs: Sequence[Any]) -> Plan:
+def make_plan(
+    call: Call, precision: str | None, results: Sequence[Result], count: int, inputs: Sequence[Any]
+) -> Plan:
     """`count` is the number of weights."""
     specs: list[Spec | None] = [(result.shape, result.dtype) for result in results]
+    operation = in_precision("linear", precision)
     if not needs_gradient(*inputs):
-        return Plan(call, len(results), specs + [None] * count, None)
+        return Plan(operation, call, len(results), specs + [None] * count, None)
 
+    check_trainable(precision)
     x, first_operand = inputs[0], count + 2
     wanted = [each is not None and each.requires_grad for each in inputs]
     is_mlp = inputs[count + 1] is not None
@@ -55,29 +62,40 @@ def make_plan(call: Call, results: Sequence[Result], count: int, inputs: Sequenc
     saved = [*range(first_operand), *positions(first_operand, operands)]
     saved += positions(len(inputs) + len(results), products) + positions(len(inputs), kept_results)
     gradients = [_runtime.like(tensor, want) for tensor, want in zip(inputs, wanted, strict=True)]
-    backward = Backward(saved, any(wanted[1 : count + 1]), [each.matrix_shape for each in results], gradients)
+    backward = Backward(
+        in_precision("linear_backward", precision),
+        saved,
+        any(wanted[1 : count + 1]),
+        [each.matrix_shape for each in results],
+        gradients,
+    )
     product = ((*x.shape[:-1], inputs[1].shape[0]), x.dtype)
-    return Plan(call, len(results), specs + [product if keep else None for keep in products], backward)
+    return Plan(
+        operation, call, len(results), specs + [product if keep else None for keep in products], backward
+    )
 
 
 def run_plan(plan: Plan, inputs: Tensors) -> Sequence[Tensor]:
     if plan.backward is None:
-        return _runtime.run("linear", inputs, plan.outputs, *plan.call)[: plan.results]
+        return _runtime.run(plan.operation, inputs, plan.outputs, *plan.call)[: plan.results]
     return _Linear.apply(plan, *inputs)
 
 
 @torch.compiler.allow_in_graph
-def run_in_graph(call: Call, results: list[tuple[Any, ...]], count: int, *inputs: Any) -> Sequence[Tensor]:
+def run_in_graph(
+    call: Call, precision: str | None, results: list[tuple[Any, ...]], count: int, *inputs: Any
+) -> Sequence[Tensor]:
     """For torch.compile. It leaves the backward pass to the autograd engine, because Dynamo's own tracing
     would give an unused result a gradient of zeros instead of none, and zero times infinity is NaN."""
-    return run_plan(make_plan(call, [Result(*each) for each in results], count, inputs), list(inputs))
+    plan = make_plan(call, precision, [Result(*each) for each in results], count, inputs)
+    return run_plan(plan, list(inputs))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, *inputs: Any) -> tuple[Tensor, ...]:
         assert plan.backward is not None
-        outputs = _runtime.run("linear", list(inputs), plan.outputs, *plan.call)
+        outputs = _runtime.run(plan.operation, list(inputs), plan.outputs, *plan.call)
         at_hand = [*inputs, *outputs, None]
         if not plan.backward.needs_x:
             at_hand[0] = shape_only(inputs[0])
@@ -98,5 +116,5 @@ class _Linear(torch.autograd.Function):
         ]
         return (
             None,
-            *_runtime.run("linear_backward", [*ctx.saved_tensors, *matrices], backward.gradients, *call),
+            *_runtime.run(backward.operation, [*ctx.saved_tensors, *matrices], backward.gradients, *call),
         )

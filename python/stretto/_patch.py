@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from torch import nn
 
+from stretto._precision import TRAINING_FORMATS, check_precision
+
 if TYPE_CHECKING:
     from stretto.hf._report import Report
 
@@ -28,24 +30,23 @@ def patch(
     Args:
         model: a Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Gemma2, Gemma3 or OLMo2, or a module that
             contains one.
-        precision: None, to compute in the model's own dtype or that of autocast.
+        precision: None, to compute in the model's own dtype or that of autocast. "fp8" or "mxfp8" rounds
+            the operands of the layers' and experts' GEMMs to that format, forward and backward. The head and
+            routers stay as they are.
         logits: with labels, "lazy" computes `output.logits` only if it is read. "eager" always computes
             them, and the loss from them, as the stock model does.
         recompute: "mlp" keeps no gate and up, a layer's largest saved tensor, and repeats their GEMM in the
             backward pass.
     """
     _check_model(model)
-    if precision is not None:
-        raise ValueError(
-            f"`precision` is {precision!r}, but only None, the model's own precision, is available."
-        )
+    check_precision(precision, TRAINING_FORMATS)
     if logits not in ("lazy", "eager"):
         raise ValueError(f'`logits` is {logits!r}, but must be "lazy" or "eager".')
     if recompute not in (None, "mlp"):
         raise ValueError(f'`recompute` is {recompute!r}, but must be "mlp" or None.')
     from stretto.hf._patching import patch_model
 
-    patch_model(model, lazy_logits=logits == "lazy", recomputes_mlp=recompute == "mlp")
+    patch_model(model, lazy_logits=logits == "lazy", recomputes_mlp=recompute == "mlp", precision=precision)
     return model
 
 

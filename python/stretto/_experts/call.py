@@ -9,6 +9,7 @@ from torch import Tensor
 from stretto import _native, _runtime
 from stretto._arguments import needs_gradient
 from stretto._experts.stack import Lease, Stack
+from stretto._precision import in_precision
 from stretto._runtime import Spec, Tensors
 
 # A call's tensors are x, expert_ids, scores, w13, w2, b13, b2, norm_weight and the activation's operands.
@@ -22,6 +23,7 @@ class Call(NamedTuple):
     numbers: list[float]  # The activation's, and then those that describe the experts.
     turned: tuple[bool, bool]  # Whether w13 and w2 are passed as their transposes.
     gradient_buffers: tuple[Tensor | None, Tensor | None]
+    precision: str | None
     peers: Sequence[float] = NO_PEERS
     stack: Stack | None = None
 
@@ -39,7 +41,8 @@ def run(call: Call, inputs: Sequence[Any]) -> Tensor:
         return y
     numbers = [*call.numbers, *call.peers]
     specs = [_runtime.like(inputs[0]), None, None]
-    y, _, _ = _runtime.run("moe", [*inputs, None], specs, numbers, call.program, call.flags)
+    operation = in_precision("moe", call.precision)
+    y, _, _ = _runtime.run(operation, [*inputs, None], specs, numbers, call.program, call.flags)
     return y
 
 
@@ -53,7 +56,8 @@ def _gate_up_spec(call: Call, inputs: Sequence[Any]) -> Spec:
 def forward_on_stack(call: Call, inputs: Sequence[Any], y: Tensor, lease: Lease) -> None:
     outputs = [y, lease.memory, lease.tickets]
     numbers = [*call.numbers, *call.peers]
-    _runtime.fill("moe", [*inputs, lease.below], outputs, numbers, call.program, call.flags)
+    operation = in_precision("moe", call.precision)
+    _runtime.fill(operation, [*inputs, lease.below], outputs, numbers, call.program, call.flags)
 
 
 def gradient_specs(call: Call, inputs: Sequence[Any], wanted: Sequence[bool]) -> list[Spec | None]:
@@ -74,7 +78,8 @@ def backward_into(call: Call, inputs: Sequence[Any], kept: Tensors, dy: Tensor, 
             outputs[_W13 - 1 + which], turned[which] = as_stored(buffer)
     adds = [buffer is not None for buffer in call.gradient_buffers]
     numbers = [*call.numbers, *call.peers, *turned, *adds]
-    _runtime.fill("moe_backward", [*inputs, *kept, dy], outputs, numbers, call.program, call.flags)
+    operation = in_precision("moe_backward", call.precision)
+    _runtime.fill(operation, [*inputs, *kept, dy], outputs, numbers, call.program, call.flags)
 
 
 class _Moe(torch.autograd.Function):
@@ -85,7 +90,8 @@ class _Moe(torch.autograd.Function):
         if call.stack is None:
             specs = [_runtime.like(x), _gate_up_spec(call, inputs), None]
             numbers = [*call.numbers, *call.peers]
-            y, gate_up, _ = _runtime.run("moe", [*inputs, None], specs, numbers, call.program, call.flags)
+            operation = in_precision("moe", call.precision)
+            y, gate_up, _ = _runtime.run(operation, [*inputs, None], specs, numbers, call.program, call.flags)
         else:
             gate_up, (y,) = None, _runtime.allocate([_runtime.like(x)], x.device)
             ctx.lease = call.stack.lease(x.dtype)
@@ -102,8 +108,8 @@ class _Moe(torch.autograd.Function):
         specs = gradient_specs(call, inputs, ctx.needs_input_grad[1:])
         if call.stack is None and all(buffer is None for buffer in call.gradient_buffers):
             numbers = [*call.numbers, *call.peers, float(call.turned[0]), float(call.turned[1]), 0.0, 0.0]
-            arguments = [*inputs, gate_up, None, dy]
-            gradients = _runtime.run("moe_backward", arguments, specs, numbers, call.program, call.flags)
+            operation, arguments = in_precision("moe_backward", call.precision), [*inputs, gate_up, None, dy]
+            gradients = _runtime.run(operation, arguments, specs, numbers, call.program, call.flags)
         else:
             # The stack's memory is free after this, so a second backward pass computes gate and up again.
             lease, ctx.lease = getattr(ctx, "lease", None), None

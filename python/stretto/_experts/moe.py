@@ -16,9 +16,11 @@ from stretto._arguments import (
     check_input,
     check_shape,
     check_tensor,
+    needs_gradient,
 )
 from stretto._experts.call import Call, as_stored, run
 from stretto._experts.context import MoEContext
+from stretto._precision import check_precision, check_trainable
 from stretto._tracing.epilogue import TracedEpilogue, trace_epilogue
 from stretto._tracing.errors import unsupported
 
@@ -40,6 +42,7 @@ def moe(
     norm_eps: float | None = None,
     norm_weight: Tensor | None = None,
     add_gradients_to: Sequence[Tensor | None] = (None, None),
+    precision: str | None = None,
 ) -> Tensor:
     """Sums `scores[t, k] * w2[e] @ activation(*(w13[e] @ x[t]).chunk(2))` over k; e is `expert_ids[t, k]`.
 
@@ -58,11 +61,12 @@ def moe(
         norm_weight: [D] or [E, D], the gain of that norm.
         add_gradients_to: a buffer or None for each of w13 and w2, of its shape and any floating dtype. The
             backward pass adds that weight's gradient there, and leaves its `.grad` alone.
+        precision: "fp8", "mxfp8" or, for inference, "nvfp4", as for `stretto.linear`.
     """
     arguments = (x, expert_ids, scores, w13, w2, b13, b2, norm_weight, activation, norm_eps)
     if context is None and not any(buffer is not None for buffer in _two_buffers(add_gradients_to)):
-        return as_result(run(*prepared(*arguments)), x.shape)
-    return _with_state((*arguments, add_gradients_to), context)
+        return as_result(run(*prepared(*arguments, precision=precision)), x.shape)
+    return _with_state((*arguments, add_gradients_to, precision), context)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -86,7 +90,9 @@ def prepared(
     activation: Activation | None = None,
     norm_eps: float | None = None,
     buffers: Sequence[Tensor | None] = (None, None),
+    precision: str | None = None,
 ) -> tuple[Call, list[Any]]:
+    check_precision(precision)
     _check_routes(x, ids, scores)
     dtype = autocast_dtype(x) or x.dtype
     _check_weights(x, w13, w2)
@@ -105,9 +111,13 @@ def prepared(
     (w13, w13_is_turned), (w2, w2_is_turned) = as_stored(w13.to(dtype)), as_stored(w2.to(dtype))
     shape = [experts, -1 if norm_eps is None else norm_eps, w13_is_turned, w2_is_turned]
     numbers = [*traced.numbers, *[float(each) for each in shape]]
-    call = Call(traced.program, traced.flags, numbers, (w13_is_turned, w2_is_turned), (both[0], both[1]))
+    turned = (w13_is_turned, w2_is_turned)
+    call = Call(traced.program, traced.flags, numbers, turned, (both[0], both[1]), precision)
     routes = [as_matrix(each).contiguous() for each in (ids, scores)]
-    return call, [rows, *routes, w13, w2, b13, b2, gain, *traced.operands]
+    inputs = [rows, *routes, w13, w2, b13, b2, gain, *traced.operands]
+    if precision is not None and needs_gradient(*inputs):
+        check_trainable(precision)
+    return call, inputs
 
 
 def _check_routes(x: Tensor, ids: Tensor, scores: Tensor) -> None:

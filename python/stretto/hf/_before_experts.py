@@ -19,7 +19,7 @@ def _plus_terms(product: Any, *terms: Any) -> Any:
 
 
 def before_experts(
-    attended: Tensor, residual: Tensor, out: Projection, gain: Tensor, norms: Norms
+    attended: Tensor, residual: Tensor, out: Projection, gain: Tensor, norms: Norms, precision: str | None
 ) -> tuple[Tensor, Tensor]:
     """The residual stream and its norm. The router needs all of that, so no GEMM can take on its scale."""
     dtype = autocast_dtype(attended) or attended.dtype
@@ -29,5 +29,7 @@ def before_experts(
         dropped = F.dropout(attended, dropout) if dropout else attended
         terms.append(F.linear(F.linear(dropped.to(a.dtype), a) * scale, b))
     stream_dtype = torch.promote_types(residual.dtype, dtype)
-    stream = linear(attended, out.weight, _plus_terms, *terms, residual, out_dtype=stream_dtype)
+    stream = linear(
+        attended, out.weight, _plus_terms, *terms, residual, out_dtype=stream_dtype, precision=precision
+    )
     return stream, rms_norm(stream, gain, *norms)

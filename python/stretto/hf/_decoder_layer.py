@@ -17,7 +17,7 @@ from stretto.hf._layer_obstacles import call_obstacle, gating_of, layer_obstacle
 from stretto.hf._linears import projection_of
 from stretto.hf._rehearsal import compile_ahead, stand_in
 from stretto.hf._signatures import COMMON, by_name, parameters_of, unknown_parameter
-from stretto.hf._state import Patch, patch_of
+from stretto.hf._state import Patch, patch_of, precision_of
 from stretto.hf._target import Target
 
 # Older transformers checkpoints around a layer's call, and newer inside the class's forward, which we skip.
@@ -34,7 +34,7 @@ def _norms(family: Family, layer: Any, half: int) -> Norms:
 
 
 def _first_half(
-    family: Family, layer: Any, x: Tensor, cos: Tensor, sin: Tensor, get: Any = getattr
+    family: Family, layer: Any, x: Tensor, cos: Tensor, sin: Tensor, precision: str | None, get: Any = getattr
 ) -> AttentionInputs:
     attention = layer.self_attn
     return first_half(
@@ -46,6 +46,7 @@ def _first_half(
         _norms(family, layer, 0),
         [_gain(attention, name if family.qk_norms else None, get) for name in ("q_norm", "k_norm")],
         norms_each_head=family.qk_norms != "projection",
+        precision=precision,
     )
 
 
@@ -71,7 +72,13 @@ def _attend(
 
 
 def _second_half(
-    family: Family, layer: Any, attended: Tensor, residual: Tensor, recomputes: bool, get: Any = getattr
+    family: Family,
+    layer: Any,
+    attended: Tensor,
+    residual: Tensor,
+    recomputes: bool,
+    precision: str | None,
+    get: Any = getattr,
 ) -> Tensor:
     mlp = layer.mlp
     return second_half(
@@ -85,21 +92,31 @@ def _second_half(
         _norms(family, layer, 1),
         gating=gating_of(mlp),
         recomputes=recomputes,
+        precision=precision,
     )
 
 
 def _before_experts(
-    family: Family, layer: Any, attended: Tensor, residual: Tensor, get: Any = getattr
+    family: Family, layer: Any, attended: Tensor, residual: Tensor, precision: str | None, get: Any = getattr
 ) -> tuple[Tensor, Tensor]:
     out, gain = projection_of(layer.self_attn.o_proj, get), get(layer.post_attention_layernorm, "weight")
-    return before_experts(attended.flatten(2), residual, out, gain, _norms(family, layer, 1))
+    return before_experts(attended.flatten(2), residual, out, gain, _norms(family, layer, 1), precision)
 
 
-def _rehearse(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, recomputes: bool, *, family: Family) -> Tensor:
-    q, _, _, residual = _first_half(family, layer, x, cos, sin, stand_in)
+def _rehearse(
+    layer: Any,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    recomputes: bool,
+    precision: str | None,
+    *,
+    family: Family,
+) -> Tensor:
+    q, _, _, residual = _first_half(family, layer, x, cos, sin, precision, stand_in)
     if family.is_sparse(layer):
-        return torch.add(*_before_experts(family, layer, q.contiguous(), residual, stand_in))
-    return _second_half(family, layer, q.contiguous(), residual, recomputes, stand_in)
+        return torch.add(*_before_experts(family, layer, q.contiguous(), residual, precision, stand_in))
+    return _second_half(family, layer, q.contiguous(), residual, recomputes, precision, stand_in)
 
 
 def target_for(family: Family) -> Target:
@@ -114,18 +131,18 @@ def target_for(family: Family) -> Target:
         weight = projection_of(layer.self_attn.q_proj).weight
         x = torch.empty(1, tokens, weight.shape[1], dtype=weight.dtype, device="meta", requires_grad=True)
         table = x.new_empty(1, tokens, layer.self_attn.head_dim)
-        return rehearse(layer, x, table, table, False)
+        return rehearse(layer, x, table, table, False, precision_of(layer))
 
     def fused(layer: Any, patch: Patch, given: dict[str, Any], x: Tensor) -> Tensor:
         options = dict(given)  # A checkpoint runs this twice.
         cos, sin = options.pop("position_embeddings")
-        compile_ahead(patch, rehearse, layer, x, cos, sin, patch.recomputes_mlp)
-        q, k, v, residual = _first_half(family, layer, x, cos, sin)
+        compile_ahead(patch, rehearse, layer, x, cos, sin, patch.recomputes_mlp, patch.precision)
+        q, k, v, residual = _first_half(family, layer, x, cos, sin, patch.precision)
         attended = _attend(family, layer.self_attn, q, k, v, options)
         if family.is_sparse(layer):
-            stream, normalised = _before_experts(family, layer, attended, residual)
+            stream, normalised = _before_experts(family, layer, attended, residual, patch.precision)
             return stream + layer.mlp(normalised)
-        return _second_half(family, layer, attended, residual, patch.recomputes_mlp)
+        return _second_half(family, layer, attended, residual, patch.recomputes_mlp, patch.precision)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         options = by_name(parameters, args, kwargs)

@@ -13,7 +13,7 @@ from stretto.hf._experts_obstacles import activation_of, experts_obstacle
 from stretto.hf._obstacles import class_obstacle
 from stretto.hf._rehearsal import compile_ahead
 from stretto.hf._signatures import by_name, parameters_of, unknown_parameter
-from stretto.hf._state import Patch, patch_of
+from stretto.hf._state import Patch, patch_of, precision_of
 from stretto.hf._target import Target
 
 IMPLEMENTATION = "stretto"
@@ -33,7 +33,14 @@ def _context_without_memory(w2: Tensor, top_k: int) -> MoEContext:
     return MoEContext(plan, device=w2.device)
 
 
-def _fused(experts: Any, x: Tensor, ids: Tensor, scores: Tensor, recomputes: bool = False) -> Tensor:
+def _fused(
+    experts: Any,
+    x: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    recomputes: bool = False,
+    precision: str | None = None,
+) -> Tensor:
     w13, w2 = experts.gate_up_proj, experts.down_proj
     if experts.is_transposed:
         w13, w2 = w13.mT, w2.mT
@@ -49,6 +56,7 @@ def _fused(experts: Any, x: Tensor, ids: Tensor, scores: Tensor, recomputes: boo
         else None,
         b13=experts.gate_up_proj_bias if experts.has_bias else None,
         b2=experts.down_proj_bias if experts.has_bias else None,
+        precision=precision,
     )
     return y.to(x.dtype)
 
@@ -74,7 +82,8 @@ def _rehearse_tokens(experts: Any, tokens: int) -> Tensor:
     w2 = experts.down_proj
     width = w2.shape[2 if experts.is_transposed else 1]
     x = torch.empty(tokens, width, dtype=w2.dtype, device="meta", requires_grad=True)
-    return _rehearse(experts, x, x.new_empty(tokens, 1, dtype=torch.int64), x.new_empty(tokens, 1))
+    ids, scores = x.new_empty(tokens, 1, dtype=torch.int64), x.new_empty(tokens, 1)
+    return _rehearse(experts, x, ids, scores, False, precision_of(experts))
 
 
 def experts_forward(
@@ -113,7 +122,7 @@ def target_for(stock_type: Any) -> Target:
             return type(self).forward(self, *args, **kwargs)
         given = by_name(parameters, args, kwargs)
         x, ids, scores = (given[name] for name in _PARAMETERS)
-        compile_ahead(patch, _rehearse, self, x, ids, scores, patch.recomputes_mlp)
-        return _fused(self, x, ids, scores, patch.recomputes_mlp)
+        compile_ahead(patch, _rehearse, self, x, ids, scores, patch.recomputes_mlp, patch.precision)
+        return _fused(self, x, ids, scores, patch.recomputes_mlp, patch.precision)
 
     return Target(stock_type, WORK, forward, obstacle, _rehearse_tokens)

@@ -105,7 +105,7 @@ def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
 _REPLICATE = _replicate_for_data_parallel.__name__
 
 
-def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool) -> None:
+def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool, precision: str | None) -> None:
     found = targets_in(model)
     if not found:
         warnings.warn(
@@ -115,17 +115,20 @@ def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool) ->
     for _, module, target in found:
         before, keeps_stock_head = patch_of(module), not lazy_logits and target in _LOSSES.values()
         recomputes = recomputes_mlp and target in (*_LAYERS.values(), *_EXPERTS.values())
+        own_precision = None if target in (*_FINAL_NORMS.values(), *_LOSSES.values()) else precision
         if (
             before is not None
             and before.obstacle is None
             and has_own_forward(module)
             and not keeps_stock_head
         ):
-            before.recomputes_mlp = recomputes
+            if before.precision != own_precision:
+                before.rehearsed_modes.clear()
+            before.recomputes_mlp, before.precision = recomputes, own_precision
             continue
         _restore(module, target)
         obstacle = _permanent_obstacle(module, target, keeps_stock_head)
-        setattr(module, ATTRIBUTE, Patch(obstacle, recomputes))
+        setattr(module, ATTRIBUTE, Patch(obstacle, recomputes, own_precision))
         if obstacle is None:
             module.forward = types.MethodType(target.forward, module)
             setattr(module, _REPLICATE, types.MethodType(_replicate_for_data_parallel, module))

@@ -12,7 +12,7 @@ from stretto.hf import _experts
 from stretto.hf._families import FAMILY_NAMES
 from stretto.hf._fsdp import as_gathered, sharded_parameters
 from stretto.hf._patching import targets_in, wrapper_obstacle
-from stretto.hf._state import Patch, patch_of
+from stretto.hf._state import Patch, patch_of, precision_of
 from stretto.hf._target import Target
 
 _TOKENS = 256  # Which path a GEMM takes does not depend on it.
@@ -63,7 +63,8 @@ def _where_it_runs(module: nn.Module, target: Target, first: torch.Tensor) -> st
 
 
 def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module, str], Any]) -> Part:
-    patch = patch_of(module)
+    patch, precision = patch_of(module), precision_of(module)
+    missed = "" if precision is None else f", so it is not in {precision}"
     if _experts.uses_interface(module) and (patch is None or patch.obstacle):
         patch, target = Patch(), _experts.INTERFACE
     if patch is None:
@@ -73,14 +74,17 @@ def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module,
     obstacle = patch.obstacle or diversion or target.obstacle(gathered)
     if obstacle is not None:
         refusal = "; a call raises an error" if _experts.uses_interface(module) else ""
-        return Part(name, target.work, False, f"because {obstacle}{refusal}")
-    last_call = f"; its last call ran stock, because {patch.last_fallback}" if patch.last_fallback else ""
+        return Part(name, target.work, False, f"because {obstacle}{missed}{refusal}")
+    fallback = patch.last_fallback
+    last_call = f"; its last call ran stock, because {fallback}{missed}" if fallback else ""
     recomputes = "; gate and up are recomputed in backward" if patch.recomputes_mlp else ""
     # FSDP may keep its shards on another device than it computes on.
     first = (
         torch.empty(0, device=next(iter(sharded.values())).device) if sharded else next(module.parameters())
     )
-    return Part(name, target.work, True, _where_it_runs(gathered, target, first) + recomputes + last_call)
+    where = _where_it_runs(gathered, target, first)
+    where = where + missed if patch.precision is None else f"in {precision}, {where}"
+    return Part(name, target.work, True, where + recomputes + last_call)
 
 
 def _unknown_heads(model: nn.Module, known: list[Part]) -> list[Part]:

@@ -15,6 +15,7 @@ class Patch:
     # Why the module always runs stock, if it does.
     obstacle: str | None = None
     recomputes_mlp: bool = False
+    precision: str | None = None
     # Why the last call ran stock, if it did.
     last_fallback: str | None = None
     rehearsed_modes: set[Mode] = dataclasses.field(default_factory=set)
@@ -27,7 +28,7 @@ class Patch:
         return reason is not None or self.obstacle is not None
 
     def __deepcopy__(self, memo: Any) -> "Patch":
-        return Patch(self.obstacle, self.recomputes_mlp)
+        return Patch(self.obstacle, self.recomputes_mlp, self.precision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle stores a bound method by name, so a pickled model comes back stock. It then needs no Stretto.
@@ -37,3 +38,8 @@ class Patch:
 def patch_of(module: nn.Module) -> Patch | None:
     found: Patch | None = getattr(module, ATTRIBUTE, None)
     return found
+
+
+def precision_of(module: nn.Module) -> str | None:
+    patch = patch_of(module)
+    return None if patch is None else patch.precision
