@@ -44,7 +44,10 @@ struct Access {
   bool repeats_columns;
   bool indexed;  // Binding::indices names the rows, but of a per-row result the columns.
   Store store;
-  int pass;  // The pass of a map kernel that writes this result.
+  int pass;               // The pass of a map kernel that writes this result.
+  bool quantized_across;  // A GEMM's result may have FP8 copies, with blocks along its rows or its columns.
+  bool quantized_down;
+  bool is_only_quantized;
 };
 
 struct Reduction {
@@ -127,7 +130,7 @@ struct Pull {
 // ---- GEMM kernels.
 
 constexpr int kTileRows = 128;
-constexpr int kTileDepth = 64;
+constexpr int kTileDepth = 64;  // Of 16-bit operands.
 constexpr int kSwizzleBytes = 128;
 constexpr int kBlockRows = 64;  // The rows of one wgmma.
 constexpr int kWarpRows = 16;   // Each warp's share of them.
@@ -208,12 +211,17 @@ struct GemmConfig {
   int step_bytes;     // The room that one group's pieces of one step take.
   int slots;          // Steps in the ring of pieces.
   int column_values;  // Per-column operands times the tile's columns.
+  int scale_columns;  // With FP8 operands, the adjacent columns of the B tile that share a scale.
+
+  [[nodiscard]] constexpr bool is_scaled() const { return dtype == DType::Fp8; }
+  [[nodiscard]] constexpr int block_depth() const { return kSwizzleBytes / size_of(dtype); }
 
   [[nodiscard]] constexpr int threads() const {
     return (4 + kConsumerWarps + (transport.gathers ? 4 : 0)) * kWarpLanes;
   }
 
-  // Shared memory holds the stages, the ring of pieces, pulled rows, the per-column values and the barriers.
+  // Shared memory holds the stages, the ring of pieces, pulled rows, the per-column values, the stages'
+  // scales and the barriers.
   [[nodiscard]] constexpr int stage_bytes() const { return (kTileRows + tile_width) * kSwizzleBytes; }
   [[nodiscard]] constexpr int slot_parts() const { return ping_pong ? 1 : kConsumerGroups; }
   [[nodiscard]] constexpr int slot_bytes() const { return slot_parts() * step_bytes; }
@@ -223,8 +231,15 @@ struct GemmConfig {
   [[nodiscard]] constexpr int columns_offset() const {
     return staging_offset() + (pulls() ? kPullStagingBytes : 0);
   }
-  [[nodiscard]] constexpr int barriers_offset() const {
+  [[nodiscard]] constexpr int scales_offset() const {
     return columns_offset() + kConsumerGroups * column_values * size_of(DType::Float32);
+  }
+  /// A's and then B's, in whole 16 bytes.
+  [[nodiscard]] constexpr int stage_scales() const {
+    return is_scaled() ? kTileRows + ceil_div(tile_width / scale_columns, 4) * 4 : 0;
+  }
+  [[nodiscard]] constexpr int barriers_offset() const {
+    return scales_offset() + stages * stage_scales() * size_of(DType::Float32);
   }
   [[nodiscard]] constexpr int shared_bytes() const {
     return barriers_offset() + (2 * stages + (1 + kConsumerGroups) * slots + 1) * size_of(DType::Int64);

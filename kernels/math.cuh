@@ -108,6 +108,27 @@ STRETTO_DEVICE float combine(float x, float y) {
   }
 }
 
+/// Two 16-bit values in one register, the first in its low half.
+template <DType kDType>
+STRETTO_DEVICE unsigned pack(float first, float second) {
+  if constexpr (kDType == DType::BFloat16) {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return reinterpret_cast<const unsigned&>(pair);
+  } else {
+    const __half2 pair = __floats2half2_rn(first, second);
+    return reinterpret_cast<const unsigned&>(pair);
+  }
+}
+
+template <DType kDType>
+STRETTO_DEVICE float2 unpack(unsigned pair) {
+  if constexpr (kDType == DType::BFloat16) {
+    return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U));
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+}
+
 constexpr unsigned kAllLanes = 0xffffffffU;
 
 /// The mask of this thread's own run of `kCount` lanes.

@@ -3,8 +3,11 @@
 
 namespace stretto {
 
-enum class DType : unsigned char { Float32, BFloat16, Float16, Int32, Int64, Bool };
+/// The last three are formats: codes that mean something only with their blocks' scales. See
+/// docs/low-precision.md.
+enum class DType : unsigned char { Float32, BFloat16, Float16, Int32, Int64, Bool, Fp8, MxFp8, NvFp4 };
 
+/// In bytes. Two codes of NvFp4 share theirs.
 constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::Int64: return 8;
@@ -12,11 +15,19 @@ constexpr int size_of(DType dtype) {
     case DType::Int32: return 4;
     case DType::BFloat16:
     case DType::Float16: return 2;
-    case DType::Bool: return 1;
+    case DType::Bool:
+    case DType::Fp8:
+    case DType::MxFp8:
+    case DType::NvFp4: return 1;
   }
   return 0;
 }
 
+constexpr long long bytes_of(DType dtype, long long elements) {
+  return dtype == DType::NvFp4 ? (elements + 1) / 2 : elements * size_of(dtype);
+}
+
+constexpr bool is_quantized(DType dtype) { return dtype >= DType::Fp8; }
 constexpr bool is_half(DType dtype) { return dtype == DType::BFloat16 || dtype == DType::Float16; }
 constexpr bool is_floating(DType dtype) { return dtype == DType::Float32 || is_half(dtype); }
 

@@ -7,6 +7,25 @@
 
 namespace stretto {
 
+namespace detail {
+/// How a quantized matrix's scales follow one of its axes.
+struct ScaleAxis {
+  int64_t block = 1;         // The elements that share a scale.
+  int64_t first = 0;         // Where the view starts, among those of the whole matrix.
+  int64_t stride = 0;        // From one block's scale to the next's.
+  int64_t outer_stride = 0;  // From one element's outer scale to the next's.
+};
+
+struct Scales {
+  void* data = nullptr;
+  float* outer = nullptr;  // NvFp4's second factor, for the whole matrix or for each row.
+  ScaleAxis rows = {};
+  ScaleAxis columns = {};
+  /// From the scales of one matrix of a stack to the next's. Their outer scales are adjacent.
+  int64_t matrix_stride = 0;
+};
+}  // namespace detail
+
 /// A strided two-dimensional view. Strides count elements. A per-row vector is M x 1, a per-column
 /// vector 1 x N and a number 1 x 1.
 struct Matrix {
@@ -16,20 +35,29 @@ struct Matrix {
   int64_t columns = 0;
   int64_t row_stride = 0;
   int64_t column_stride = 1;
+  /// Only with a quantized dtype, which is for Stretto's own operations.
+  detail::Scales scales = {};
 
   static Matrix row_major(void* data, DType dtype, int64_t rows, int64_t columns) {
     return {data, dtype, rows, columns, columns, 1};
   }
 
-  [[nodiscard]] Matrix transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
+  [[nodiscard]] Matrix transposed() const {
+    return {data,
+            dtype,
+            columns,
+            rows,
+            column_stride,
+            row_stride,
+            {scales.data, scales.outer, scales.columns, scales.rows, scales.matrix_stride}};
+  }
 
   [[nodiscard]] Matrix row_range(int64_t first, int64_t count) const {
-    return {static_cast<char*>(data) + first * row_stride * size_of(dtype),
-            dtype,
-            count,
-            columns,
-            row_stride,
-            column_stride};
+    Matrix range = *this;
+    range.data = static_cast<char*>(data) + bytes_of(dtype, first * row_stride);
+    range.rows = count;
+    range.scales.rows.first += first;
+    return range;
   }
 
   [[nodiscard]] Matrix column_range(int64_t first, int64_t count) const {

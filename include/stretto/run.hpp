@@ -66,6 +66,9 @@ struct Result {
   Store store = Store::Overwrite;
   std::optional<Matrix> indices;
   bool owns_padding = false;
+  /// For Stretto's own operations: copies of a tile result in a low-precision format, one along each axis at
+  /// most. They need no `matrix`.
+  std::vector<Matrix> quantized;
 };
 
 // NOLINTEND(google-explicit-constructor)

@@ -12,6 +12,7 @@
 namespace stretto::device {
 
 constexpr int kGroupThreads = 4 * abi::kWarpLanes;
+constexpr int kBothGroups = abi::kConsumerGroups * kGroupThreads;
 
 /// A barrier in shared memory that counts arrivals and the bytes that TMA delivers.
 class Barrier {
@@ -73,7 +74,11 @@ STRETTO_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.relea
 STRETTO_DEVICE void fence_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Hardware barrier ids, one for each consumer group. Id 0 belongs to __syncthreads.
-enum class GroupBarrier { Turn = 1, Columns = Turn + abi::kConsumerGroups };
+enum class GroupBarrier {
+  Turn = 1,
+  Columns = Turn + abi::kConsumerGroups,
+  Staged = Columns + abi::kConsumerGroups
+};
 
 STRETTO_DEVICE void arrive_and_wait(GroupBarrier barrier, int group, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(static_cast<int>(barrier) + group), "r"(threads) : "memory");

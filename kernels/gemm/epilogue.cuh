@@ -3,6 +3,7 @@
 
 #include "kernels/gemm/mirror.cuh"
 #include "kernels/gemm/piece_ring.cuh"
+#include "kernels/gemm/quantizing_store.cuh"
 #include "kernels/gemm/vector_operands.cuh"
 
 namespace stretto::device {
@@ -15,8 +16,15 @@ class Epilogue {
  public:
   using Accumulators = typename L::Accumulators;
 
-  STRETTO_DEVICE Epilogue(const Bindings<P>& bindings, int warp, int rows, int columns)
-      : bindings_(bindings), pieces_(warp), vectors_(bindings, warp / 4), rows_(rows), columns_(columns) {}
+  STRETTO_DEVICE Epilogue(const Bindings<P>& bindings, const typename L::AllLines& lines, int warp, int rows,
+                          int columns)
+      : bindings_(bindings),
+        lines_(lines),
+        pieces_(warp),
+        vectors_(bindings, warp / 4),
+        warp_(warp),
+        rows_(rows),
+        columns_(columns) {}
 
   /// Starts the loads for a tile, given the warp's first row and the tile's first column.
   STRETTO_DEVICE void begin_tile(Tile corner) {
@@ -25,12 +33,13 @@ class Epilogue {
   }
 
   /// One copy of the code serves all row blocks, which halves its size and its time to compile.
-  /// Registers cannot be indexed, so the next block moves up instead.
-  STRETTO_DEVICE void finish_tile(Accumulators& accumulators) {
+  /// Registers cannot be indexed, so the next block moves up instead. Quantizing stores overwrite
+  /// `last_stage`.
+  STRETTO_DEVICE void finish_tile(Accumulators& accumulators, int last_stage) {
     vectors_.share_columns();
 #pragma unroll 1
     for (int block = 0; block < L::kRowBlocks; ++block) {
-      finish_block(accumulators[0]);
+      finish_block(accumulators[0], last_stage);
 #pragma unroll
       for (int i = 0; i < P::kGemm.tile_width / 2; ++i)
         accumulators[0][i] = accumulators[L::kRowBlocks - 1][i];
@@ -55,8 +64,9 @@ class Epilogue {
     return corner_.row + Fragment::lane_row() + 8 * half;
   }
 
-  STRETTO_DEVICE void finish_block(const Block& accumulators) {
+  STRETTO_DEVICE void finish_block(const Block& accumulators, int last_stage) {
     Totals totals = {};
+    QuantizingStore<P> copies(lines_, L::a_tile(last_stage), warp_);
     if constexpr (kMirrors) mirror_ = Mirror(corner_, columns_);
     start_rows(totals);
 #pragma unroll
@@ -67,11 +77,12 @@ class Epilogue {
       for (int square = 0; square < kSquares; ++square) {
         Points points;
         evaluate<true>(accumulators, step, square, totals, points);
-        write_results(step, square, points);
+        write_results(step, square, points, copies);
         if (square == kSquares - 1) pieces_.end_step(step);
         add_to_rows(step, square, points, totals);
         write_column_partials(step, square, points);
       }
+      copies.end_step(step, corner_, rows_, columns_);
     }
     write_row_partials(totals);
   }
@@ -111,14 +122,17 @@ class Epilogue {
     }
   }
 
-  STRETTO_DEVICE void write_results(int step, int square, const Points& points) const {
+  STRETTO_DEVICE void write_results(int step, int square, const Points& points,
+                                    QuantizingStore<P>& copies) const {
     for_each<P::kResults>([&]<int kIndex>() {
 #pragma unroll
       for (int side = 0; side < P::kSides; ++side) {
         Fragment fragment;
 #pragma unroll
         for (int i = 0; i < Fragment::kValues; ++i) fragment.at[i] = points[i].result[kIndex][side];
-        pieces_.template write<kIndex>(step, side, square, fragment);
+        if constexpr (!P::kResult[kIndex].is_only_quantized)
+          pieces_.template write<kIndex>(step, side, square, fragment);
+        copies.template hold<kIndex>(column_of(step, square, side), fragment);
         if constexpr (kMirrors) {
           mirror_.template store<P::kResult[kIndex].dtype>(bindings_.result(kIndex),
                                                            column_of(step, square, side), fragment);
@@ -214,8 +228,10 @@ class Epilogue {
   }
 
   const Bindings<P>& bindings_;
+  const typename L::AllLines& lines_;
   WarpPieces<P> pieces_;
   VectorOperands<P> vectors_;
+  int warp_;
   int rows_;
   int columns_;
   Tile corner_ = {};

@@ -67,7 +67,7 @@ class GroupedDepthSchedule : public DenseSchedule<P> {
     return span_.rows > 0 ? span_.first_row : -abi::kTileRows;
   }
   [[nodiscard]] STRETTO_DEVICE int depth_blocks(int /*term*/ = 0) const {
-    return abi::at_least_one(abi::ceil_div(span_.rows, abi::kTileDepth));
+    return abi::at_least_one(abi::ceil_div(span_.rows, Layout<P>::kDepth));
   }
 
  private:

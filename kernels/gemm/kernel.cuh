@@ -1,9 +1,10 @@
 // The one GEMM mainloop: persistent and warp-specialised.
 //
 // One thread of the first warp group keeps a ring of stages full, and others move the epilogue's tiles.
-// Two consumer groups multiply from the stages. If A is gathered, a fourth group does that.
-// In ping-pong they take turns at whole tiles, so one's epilogue runs under the other's products. In
-// cooperative mode each takes half the rows of every tile, which allows a wider tile.
+// Two consumer groups multiply from the stages. If A is gathered, a fourth group does that. With FP8
+// operands, a warp of the first group brings their scales. In ping-pong they take turns at whole tiles, so
+// one's epilogue runs under the other's products. In cooperative mode each takes half the rows of every tile,
+// which allows a wider tile.
 #pragma once
 
 #include "kernels/gemm/epilogue.cuh"
@@ -11,12 +12,18 @@
 #include "kernels/gemm/grouped_schedule.cuh"
 #include "kernels/gemm/loader.cuh"
 #include "kernels/gemm/mover.cuh"
-#include "kernels/gemm/multiply.cuh"
+#include "kernels/gemm/scale_loader.cuh"
+#include "kernels/gemm/scaled_multiply.cuh"
 #include "kernels/launch.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
 
 namespace stretto::device {
+
+template <class P>
+using MultiplyOf =
+    cute::conditional_t<P::kGemm.is_scaled(), ScaledMultiply<P>,
+                        cute::conditional_t<P::kGemm.is_precise, PreciseMultiply<P>, HalfMultiply<P>>>;
 
 template <class P, class Schedule = ScheduleOf<P>, class Loader = TmaLoader<P>,
           class Multiply = MultiplyOf<P>>
@@ -25,7 +32,7 @@ class GemmKernel {
 
  public:
   static STRETTO_DEVICE void run(const typename L::Maps& maps, const Bindings<P>& bindings,
-                                 const abi::GemmShape& shape) {
+                                 const abi::GemmShape& shape, const typename L::AllLines& lines) {
     // The shuffle tells the compiler that the value is the same across the warp.
     const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / abi::kWarpLanes), 0);
     if (threadIdx.x == 0) init_barriers();
@@ -43,6 +50,8 @@ class GemmKernel {
       }
       if constexpr (kConfig.pulls()) {
         if (warp == kProducerWarps - 1) Puller<P>::run(shape.pull);
+      } else if constexpr (kIsScaled) {
+        if (warp == kProducerWarps - 1) produce<ScaleLoader<P>>(lines, shape);
       }
     } else if (kGathers && warp >= kProducerWarps + abi::kConsumerWarps) {
       if constexpr (kGathers) {
@@ -51,7 +60,7 @@ class GemmKernel {
       }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-      consume(bindings, shape, warp - kProducerWarps);
+      consume(bindings, shape, lines, warp - kProducerWarps);
     }
 
     // No block may exit while its neighbour can still arrive at its barriers.
@@ -63,13 +72,16 @@ class GemmKernel {
   static constexpr abi::GemmConfig kConfig = P::kGemm;
   static constexpr int kProducerWarps = 4;
   static constexpr bool kGathers = kConfig.transport.gathers;
+  static constexpr bool kIsScaled = kConfig.is_scaled();
   // Warps that work out addresses need more registers. All groups' together are at most 512.
-  static constexpr int kProducerRegisters = kConfig.transport.pushes || kConfig.pulls() ? 40 : 24;
+  static constexpr int kProducerRegisters =
+      kConfig.transport.pushes || kConfig.pulls() || kIsScaled ? 40 : 24;
   static constexpr int kGathererRegisters = kGathers ? 40 : 0;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters - kGathererRegisters) / 16 * 8;
-  static constexpr int kBothGroups = abi::kConsumerGroups * kGroupThreads;
+  // Each warp reads the scales at its own pace, so it must release a stage itself.
+  static constexpr int kReleasingThreads = kIsScaled ? abi::kWarpLanes : kGroupThreads;
   using Position = RingPosition<kConfig.stages>;
-  using Movers = Mover<P, Schedule, kProducerWarps - 1 - (kConfig.pulls() ? 1 : 0)>;
+  using Movers = Mover<P, Schedule, kProducerWarps - 1 - (kConfig.pulls() || kIsScaled ? 1 : 0)>;
 
   static STRETTO_DEVICE void prefetch(const typename L::Maps& maps) {
     if (!cute::elect_one_sync()) return;
@@ -78,8 +90,9 @@ class GemmKernel {
 
   static STRETTO_DEVICE void init_barriers() {
     for (int stage = 0; stage < kConfig.stages; ++stage) {
-      L::stage_full(stage).init(1 + (kGathers ? kGroupThreads : 0));
-      L::stage_empty(stage).init(kConfig.cluster * (kConfig.ping_pong ? 1 : abi::kConsumerGroups));
+      L::stage_full(stage).init(1 + (kGathers ? kGroupThreads : 0) + (kIsScaled ? abi::kWarpLanes : 0));
+      L::stage_empty(stage).init(kConfig.cluster * (kConfig.ping_pong ? kGroupThreads : kBothGroups) /
+                                 kReleasingThreads);
     }
     for (int slot = 0; slot < kConfig.slots; ++slot) {
       L::slot_done(slot).init(4 * kConfig.slot_parts());
@@ -89,17 +102,17 @@ class GemmKernel {
     publish_barriers();
   }
 
-  template <class Filler>
-  static STRETTO_DEVICE void produce(const typename L::Maps& maps, const abi::GemmShape& shape) {
+  template <class Filler, class Sources>
+  static STRETTO_DEVICE void produce(const Sources& sources, const abi::GemmShape& shape) {
     // A fresh barrier counts as having passed parity 1, so the first lap does not wait.
     Position position{.parity = 1};
     for (Schedule schedule(shape); schedule.has_tile(); schedule.advance()) {
-      Filler filler(maps, shape, schedule.tile(), schedule.depth_begin(0));
+      Filler filler(sources, shape, schedule.tile(), schedule.depth_begin(0));
 #pragma unroll 1
       for (int term = 0; term < kConfig.terms; ++term) {
         int depth = schedule.depth_begin(term);
 #pragma unroll 1
-        for (int left = schedule.depth_blocks(term); left > 0; --left, depth += abi::kTileDepth) {
+        for (int left = schedule.depth_blocks(term); left > 0; --left, depth += L::kDepth) {
           L::stage_empty(position.stage).wait(position.parity);
           filler.load(term, depth, position.stage);
           position.step();
@@ -108,11 +121,12 @@ class GemmKernel {
     }
   }
 
-  static STRETTO_DEVICE void consume(const Bindings<P>& bindings, const abi::GemmShape& shape, int warp) {
+  static STRETTO_DEVICE void consume(const Bindings<P>& bindings, const abi::GemmShape& shape,
+                                     const typename L::AllLines& lines, int warp) {
     const int group = warp / 4;
     const int group_row = kConfig.ping_pong ? 0 : group * abi::kBlockRows;
     Schedule schedule(shape);
-    Epilogue<P> epilogue(bindings, warp, schedule.rows(), shape.columns);
+    Epilogue<P> epilogue(bindings, lines, warp, schedule.rows(), shape.columns);
     Position position;
     const auto leave_tile_to_other_group = [&] {
       if (schedule.has_tile()) position.skip(schedule.depth_blocks());
@@ -139,22 +153,31 @@ class GemmKernel {
         if constexpr (kGathers) fence_shared_memory();
         multiply.start(accumulators, position.stage, group_row, block == 0);
         multiply.wait_for_previous();
-        if (block > 0) release(last_stage);
+        if constexpr (kIsScaled) {
+          if (block + 1 < blocks) release(position.stage);
+        } else {
+          if (block > 0) release(last_stage);
+        }
         last_stage = position.stage;
         position.step();
       }
       if (kConfig.ping_pong && schedule.has_tile()) arrive(GroupBarrier::Turn, 1 - group, kBothGroups);
       multiply.wait_for_all(accumulators);
-      release(last_stage);
+      if constexpr (!QuantizingStore<P>::kIsUsed) release(last_stage);
 
-      epilogue.finish_tile(accumulators);
+      epilogue.finish_tile(accumulators, last_stage);
+      if constexpr (QuantizingStore<P>::kIsUsed) {
+        fence_shared_memory();
+        release(last_stage);
+      }
       if constexpr (kConfig.ping_pong) leave_tile_to_other_group();
     }
   }
 
   /// Tells every producer of the cluster, as each of them writes part of this stage's B tile.
   static STRETTO_DEVICE void release(int stage) {
-    const unsigned rank = threadIdx.x % kGroupThreads;
+    if constexpr (kIsScaled) __syncwarp();
+    const unsigned rank = threadIdx.x % kReleasingThreads;
     if (rank < kConfig.cluster) L::stage_empty(stage).arrive_in_block(rank);
   }
 };

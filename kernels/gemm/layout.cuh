@@ -3,6 +3,7 @@
 
 #include "kernels/gemm/barriers.cuh"
 #include "kernels/point.cuh"
+#include "kernels/quantized/coding.hpp"
 
 namespace stretto::device {
 
@@ -16,13 +17,16 @@ struct Layout {
   static constexpr int kRowBlocks = kConfig.ping_pong ? 2 : 1;
   using Accumulators = float[kRowBlocks][kConfig.tile_width / 2];
 
+  static constexpr int kDepth = kConfig.block_depth();
   static constexpr int kMapsPerTerm = 1 + P::kAccumulators * kConfig.segments;
 
-  /// Sums `weight(access)` over the first `end` entries of a table that have the given extent.
+  /// Sums `weight(access)` over the first `end` entries of a table that have the given extent, and are stored
+  /// as they are.
   template <class Weight>
   static constexpr int sum_over(const abi::Access* table, int end, Extent extent, Weight weight) {
     int total = 0;
-    for (int i = 0; i < end; ++i) total += table[i].extent == extent ? weight(table[i]) : 0;
+    for (int i = 0; i < end; ++i)
+      total += table[i].extent == extent && !table[i].is_only_quantized ? weight(table[i]) : 0;
     return total;
   }
   static constexpr int count(const abi::Access* table, int end, Extent extent) {
@@ -37,6 +41,12 @@ struct Layout {
   }
   using Maps = abi::TensorMaps<result_map(P::kResults)>;
 
+  /// With FP8 operands, one for each of their tensor maps. Then two for each result: across and down.
+  static constexpr int kOperandLines = kConfig.is_scaled() ? kConfig.terms * kMapsPerTerm : 0;
+  struct AllLines {
+    abi::Lines at[kConfig.is_scaled() ? kOperandLines + 2 * P::kResults : 1];
+  };
+
   static STRETTO_DEVICE char* shared() {
     extern __shared__ __align__(1024) char memory[];
     return memory;
@@ -49,6 +59,10 @@ struct Layout {
   static STRETTO_DEVICE float* column_values(int group) {
     return reinterpret_cast<float*>(shared() + kColumnsOffset) + group * kConfig.column_values;
   }
+  static STRETTO_DEVICE float* a_scales(int stage) {
+    return reinterpret_cast<float*>(shared() + kScalesOffset) + stage * kStageScales;
+  }
+  static STRETTO_DEVICE float* b_scales(int stage) { return a_scales(stage) + abi::kTileRows; }
   static STRETTO_DEVICE Barrier& stage_full(int stage) { return barriers()[stage]; }
   static STRETTO_DEVICE Barrier& stage_empty(int stage) { return barriers()[kConfig.stages + stage]; }
   static STRETTO_DEVICE Barrier& slot_done(int slot) { return barriers()[2 * kConfig.stages + slot]; }
@@ -67,6 +81,8 @@ struct Layout {
   static constexpr int kRingOffset = kConfig.ring_offset();
   static constexpr int kStagingOffset = kConfig.staging_offset();
   static constexpr int kColumnsOffset = kConfig.columns_offset();
+  static constexpr int kScalesOffset = kConfig.scales_offset();
+  static constexpr int kStageScales = kConfig.stage_scales();
   static constexpr int kBarriersOffset = kConfig.barriers_offset();
 
   static STRETTO_DEVICE Barrier* barriers() { return reinterpret_cast<Barrier*>(shared() + kBarriersOffset); }

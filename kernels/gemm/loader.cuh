@@ -1,14 +1,33 @@
 // Fills a mainloop stage with one K block of A and B, by TMA.
 //
-// A K-major tile is rows of 64 K values. An M/N-major tile is groups of 64 columns, each 64 rows of K.
-// Either way a row is 128 swizzled bytes. Each block of a cluster loads a share of B for all of them.
-// The members of a batch follow each other along a tensor map's outer axis. Groups' B lie along a third.
+// A K-major tile is rows of 64 K values, or 128 in FP8. An M/N-major tile is groups of 64 columns, each 64
+// rows of K. Either way a row is 128 swizzled bytes. Each block of a cluster loads a share of B for all of
+// them. The members of a batch follow each other along a tensor map's outer axis. Groups' B lie along a
+// third.
 #pragma once
 
 #include "kernels/gemm/puller.cuh"
 #include "kernels/gemm/schedule.cuh"
 
 namespace stretto::device {
+
+/// Where a column of the B tile comes from: which of a term's matrices, and which column of that.
+struct SourceOfB {
+  int map;
+  int column;
+};
+
+template <class P>
+STRETTO_DEVICE SourceOfB source_of_b(const abi::GemmShape& shape, Tile tile, int column_in_tile) {
+  constexpr int kSegments = P::kGemm.segments;
+  const int column = tile.column + column_in_tile % Layout<P>::kColumns;
+  int segment = 0;
+#pragma unroll
+  for (int next = 1; next < kSegments; ++next) segment += column >= shape.segment_start[next] ? 1 : 0;
+  const int accumulator = P::kAccumulators > 1 ? column_in_tile / Layout<P>::kColumns : 0;
+  return {1 + accumulator * kSegments + segment,
+          kSegments > 1 ? column - shape.segment_start[segment] : column};
+}
 
 template <class P>
 class TmaLoader {
@@ -57,11 +76,7 @@ class TmaLoader {
   static constexpr int kBoxes = kConfig.tile_width / kConfig.box_width / (kConfig.b_k_major ? kCluster : 1);
   static constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
-  /// Where a box of B comes from.
-  struct Box {
-    int map;
-    int column;
-  };
+  using Box = SourceOfB;
 
   static STRETTO_DEVICE int rank() { return static_cast<int>(blockIdx.x % kCluster); }
   static STRETTO_DEVICE int column_in_tile(int share, int box) {
@@ -69,15 +84,8 @@ class TmaLoader {
   }
 
   [[nodiscard]] STRETTO_DEVICE Box locate(int share, int box) const {
-    const int column = tile_.column + column_in_tile(share, box) % Layout<P>::kColumns;
-    int segment = 0;
-#pragma unroll
-    for (int next = 1; next < kConfig.segments; ++next)
-      segment += column >= shape_.segment_start[next] ? 1 : 0;
-    const int accumulator = P::kAccumulators > 1 ? column_in_tile(share, box) / Layout<P>::kColumns : 0;
-    return {1 + accumulator * kConfig.segments + segment,
-            (kConfig.segments > 1 ? column - shape_.segment_start[segment] : column) +
-                (kConfig.b_k_major ? member_ * shape_.b_spacing : 0)};
+    const Box found = source_of_b<P>(shape_, tile_, column_in_tile(share, box));
+    return {found.map, found.column + (kConfig.b_k_major ? member_ * shape_.b_spacing : 0)};
   }
 
   STRETTO_DEVICE void load_a(const abi::TensorMap* map, int depth, int stage) const {

@@ -92,6 +92,7 @@ class Mover {
   /// Returns once the slot has been read.
   STRETTO_DEVICE void store(Tile block, unsigned step) const {
     for_each<P::kResults>([&]<int kIndex>() {
+      if (P::kResult[kIndex].is_only_quantized) return;
       constexpr int kMap = L::result_map(kIndex);
       // Each element is added exactly once, so a reducing store is as repeatable as a plain one.
       using Copy = cute::conditional_t<P::kResult[kIndex].store == Store::Add, cute::SM90_TMA_REDUCE_ADD,

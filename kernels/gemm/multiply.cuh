@@ -10,6 +10,21 @@ namespace stretto::device {
 
 namespace gmma = cute::SM90::GMMA;
 
+constexpr int kGroupBytes = 64 * abi::kSwizzleBytes;
+
+/// A descriptor counts addresses in these.
+constexpr int in_units(int bytes) { return bytes / 16; }
+
+template <bool kKMajor>
+STRETTO_DEVICE uint64_t describe(const char* tile) {
+  cute::GmmaDescriptor descriptor;
+  descriptor.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(tile) / 16;
+  descriptor.bitfield.leading_byte_offset_ = kKMajor ? 1 : in_units(kGroupBytes);
+  descriptor.bitfield.stride_byte_offset_ = in_units(8 * abi::kSwizzleBytes);
+  descriptor.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
+  return descriptor;
+}
+
 template <DType kDType, int kWidth, gmma::Major kA, gmma::Major kB>
 struct WgmmaFor;
 
@@ -72,22 +87,10 @@ class HalfMultiply {
   // The gathering group leaves a thread 128 registers at launch, and no one instruction may need more.
   static constexpr int kWgmmaWidth =
       kConfig.transport.gathers && kConfig.tile_width == 256 ? 128 : kConfig.tile_width;
-  static constexpr int kGroupBytes = 64 * abi::kSwizzleBytes;
 
   static constexpr gmma::Major major(bool k_major) { return k_major ? gmma::Major::K : gmma::Major::MN; }
   static constexpr int step_bytes(bool k_major) {
     return kWgmmaDepth * (k_major ? size_of(kConfig.dtype) : abi::kSwizzleBytes);
-  }
-  static constexpr int in_units(int bytes) { return bytes / 16; }
-
-  template <bool kKMajor>
-  static STRETTO_DEVICE uint64_t describe(const char* tile) {
-    cute::GmmaDescriptor descriptor;
-    descriptor.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(tile) / 16;
-    descriptor.bitfield.leading_byte_offset_ = kKMajor ? 1 : in_units(kGroupBytes);
-    descriptor.bitfield.stride_byte_offset_ = in_units(8 * abi::kSwizzleBytes);
-    descriptor.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
-    return descriptor;
   }
 
   template <int... kRegister>
@@ -139,8 +142,5 @@ class PreciseMultiply : HalfMultiply<P> {
   int run_blocks_ = 0;
   int run_length_ = 8;
 };
-
-template <class P>
-using MultiplyOf = cute::conditional_t<P::kGemm.is_precise, PreciseMultiply<P>, HalfMultiply<P>>;
 
 }  // namespace stretto::device

@@ -23,17 +23,6 @@ struct alignas(8) Fragment {
   float at[kValues];
 };
 
-template <DType kDType>
-STRETTO_DEVICE uint32_t pack(float first, float second) {
-  if constexpr (kDType == DType::BFloat16) {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
-    return reinterpret_cast<const uint32_t&>(pair);
-  } else {
-    const __half2 pair = __floats2half2_rn(first, second);
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-}
-
 /// 16 rows of `kWidth` columns, under the TMA swizzle that spans one such row.
 template <DType kDType, int kWidth>
 class Piece {
@@ -49,7 +38,7 @@ class Piece {
       cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(piece + matrix_row(square)),
                                     packed[0], packed[1], packed[2], packed[3]);
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) pairs[pair] = unpack(packed[pair]);
+      for (int pair = 0; pair < 4; ++pair) pairs[pair] = unpack<kDType>(packed[pair]);
     } else {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
@@ -109,14 +98,6 @@ class Piece {
   static STRETTO_DEVICE int own_pair(int square, int pair) {
     return offset(Fragment::lane_row() + 8 * Fragment::half(2 * pair), Fragment::lane_column()) ^
            ((square * Fragment::kWidth + Fragment::column_step(2 * pair)) * size_of(kDType));
-  }
-
-  static STRETTO_DEVICE float2 unpack(uint32_t pair) {
-    if constexpr (kDType == DType::BFloat16) {
-      return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U));
-    } else {
-      return __half22float2(reinterpret_cast<const __half2&>(pair));
-    }
   }
 };
 

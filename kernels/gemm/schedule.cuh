@@ -29,10 +29,10 @@ class DenseSchedule {
   /// A term's K range ends where its data ends. With a count on the device the first block therefore
   /// starts below zero, where TMA reads zeros, and whatever lies past the count is never touched.
   [[nodiscard]] STRETTO_DEVICE int depth_begin(int term) const {
-    return shape_.depth_count == nullptr ? 0 : depth(term) - depth_blocks(term) * abi::kTileDepth;
+    return shape_.depth_count == nullptr ? 0 : depth(term) - depth_blocks(term) * Layout<P>::kDepth;
   }
   [[nodiscard]] STRETTO_DEVICE int depth_blocks(int term) const {
-    return abi::at_least_one(abi::ceil_div(depth(term), abi::kTileDepth));
+    return abi::at_least_one(abi::ceil_div(depth(term), Layout<P>::kDepth));
   }
   [[nodiscard]] STRETTO_DEVICE int depth_blocks() const {
     int blocks = 0;
@@ -129,7 +129,7 @@ class FromDiagonal : public Tiles {
     return diagonal < this->shape_.depth[term] ? diagonal : 0;
   }
   [[nodiscard]] STRETTO_DEVICE int depth_blocks(int term) const {
-    return Tiles::depth_blocks(term) - depth_begin(term) / abi::kTileDepth;
+    return Tiles::depth_blocks(term) - depth_begin(term) / Layout<P>::kDepth;
   }
   [[nodiscard]] STRETTO_DEVICE int depth_blocks() const {
     int blocks = 0;

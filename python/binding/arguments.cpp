@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "binding/quantized.hpp"
 #include "support/text.hpp"
 
 namespace nb = nanobind;
@@ -13,9 +14,10 @@ namespace {
 /// Interned, and never released, so that they need no interpreter at exit.
 nb::handle name(const char* attribute) { return PyUnicode_InternFromString(attribute); }
 
-Matrix matrix_of(nb::handle tensor) {
+Matrix view_of(nb::handle tensor, bool as_bytes) {
   static const nb::handle data_ptr = name("data_ptr");
   static const nb::handle dtype = name("dtype");
+  static const nb::handle itemsize = name("itemsize");
   static const nb::handle shape = name("shape");
   static const nb::handle stride = name("stride");
 
@@ -23,7 +25,9 @@ Matrix matrix_of(nb::handle tensor) {
   const size_t rank = sizes.size();
   // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives addresses as integers.
   Matrix matrix{reinterpret_cast<void*>(nb::cast<uintptr_t>(tensor.attr(data_ptr)())),
-                dtype_of(tensor.attr(dtype)),
+                as_bytes && nb::cast<int>(tensor.attr(dtype).attr(itemsize)) == 1
+                    ? DType::Bool
+                    : dtype_of(tensor.attr(dtype)),
                 1,
                 1,
                 0,
@@ -73,14 +77,23 @@ DType dtype_of(nb::handle torch_dtype) {
          ", but Stretto takes float32, bfloat16, float16, int32, int64 and bool.");
 }
 
+Matrix matrix_of(nb::handle tensor, bool is_dry_run, bool as_bytes) {
+  const Matrix matrix = view_of(tensor, as_bytes);
+  if (!is_dry_run && matrix.rows * matrix.columns > 0 && !has_memory(tensor, matrix)) {
+    refuse("a ", matrix, " ", nb::type_name(tensor.type()).c_str(), " has no memory of its own. It may be ",
+           "sharded, quantized or freed; pass a plain tensor.");
+  }
+  return matrix;
+}
+
 Tensors::Tensors(const nb::list& tensors, bool is_dry_run) {
   matrices_.reserve(tensors.size());
   for (const nb::handle tensor : tensors) {
-    const auto& matrix =
-        matrices_.emplace_back(tensor.is_none() ? std::nullopt : std::optional(matrix_of(tensor)));
-    if (matrix && !is_dry_run && matrix->rows * matrix->columns > 0 && !has_memory(tensor, *matrix)) {
-      refuse("a ", *matrix, " ", nb::type_name(tensor.type()).c_str(),
-             " has no memory of its own. It may be ", "sharded, quantized or freed; pass a plain tensor.");
+    std::optional<Matrix>& matrix = matrices_.emplace_back();
+    if (nb::isinstance<nb::tuple>(tensor)) {
+      matrix = quantized_matrix_of(nb::borrow<nb::tuple>(tensor), is_dry_run);
+    } else if (!tensor.is_none()) {
+      matrix = matrix_of(tensor, is_dry_run);
     }
   }
 }

@@ -13,10 +13,13 @@ namespace stretto::binding {
 
 DType dtype_of(nanobind::handle torch_dtype);
 
+/// Its leading dimensions become the rows. With `as_bytes`, any dtype of one byte is given as Bool.
+Matrix matrix_of(nanobind::handle tensor, bool is_dry_run, bool as_bytes = false);
+
 /// Hands out entries from left to right, as a braced initialiser asks for them.
 class Tensors {
  public:
-  /// Each entry is None or a tensor. Its leading dimensions become the rows, so a vector is one row.
+  /// Each entry is None, a tensor or a quantized one. A vector is one row.
   Tensors(const nanobind::list& tensors, bool is_dry_run);
 
   std::optional<Matrix> optional();
@@ -36,6 +39,7 @@ struct Arguments {
   Tensors inputs;
   Tensors outputs;
   std::vector<double> numbers;
+  std::optional<DType> precision = std::nullopt;
 };
 
 /// Hands out numbers from left to right, as a braced initialiser asks for them.

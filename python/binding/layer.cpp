@@ -74,7 +74,7 @@ class Reader {
 
  private:
   Projections projections(int count) {
-    Projections read;
+    Projections read{.precision = arguments_.precision};
     for (int i = 0; i < count; ++i) {
       Projection& part = read.parts.emplace_back(Projection{in_.next(), in_.optional(), std::nullopt});
       const std::optional<Matrix> a = in_.optional();

@@ -22,7 +22,8 @@ std::optional<ExpertMatrices> read_matrices(const std::optional<Matrix>& all, in
   const bool is_turned = numbers.next() != 0;
   if (!all) return std::nullopt;
   const Matrix first = all->row_range(0, all->rows / experts);
-  return ExpertMatrices{is_turned ? first.transposed() : first, first.rows * first.columns};
+  return ExpertMatrices{is_turned ? first.transposed() : first,
+                        first.rows * (is_quantized(first.dtype) ? first.row_stride : first.columns)};
 }
 
 std::optional<detail::Peers> read_peers(Numbers& numbers) {
@@ -57,7 +58,9 @@ detail::Moe read_moe(Arguments& arguments, Numbers& numbers) {
                       .norm_gain = in.optional(),
                       .norm_eps = eps >= 0 ? std::optional(eps) : std::nullopt,
                       .activation = activation,
-                      .operands = read_operands(arguments, activation)},
+                      .operands = read_operands(arguments, activation),
+                      .dtype = routed[0].dtype,
+                      .precision = arguments.precision},
           .peers = read_peers(numbers)};
 }
 

@@ -6,6 +6,7 @@
 #include "binding/layer.hpp"
 #include "binding/moe.hpp"
 #include "binding/muon.hpp"
+#include "binding/quantized.hpp"
 #include "ops/linear.hpp"
 #include "ops/token_logprobs.hpp"
 #include "program/parse.hpp"
@@ -24,7 +25,8 @@ Linear read_linear(Arguments& arguments) {
                 .x = in.next(),
                 .weights = in.next(epilogue.accumulators()),
                 .operands = {},
-                .w_out = in.optional()};
+                .w_out = in.optional(),
+                .precision = arguments.precision};
   linear.operands = read_operands(arguments, epilogue);
   return linear;
 }
@@ -37,7 +39,8 @@ struct GemmCall {
 };
 
 /// The last two numbers are how many terms there are and how many weights each has. After the operands'
-/// flags, each result has one: `o` to overwrite it, `p` to overwrite its padding too, `a` to add to it.
+/// flags, each result has one: `o` to overwrite it, `p` to overwrite its padding too, `a` to add to it. With
+/// `q` it takes two more outputs, for quantized copies: one as it is, and one of its transpose.
 GemmCall read_gemm(Arguments& arguments) {
   const Program& program = parse(arguments.program);
   const size_t numbers = arguments.numbers.size();
@@ -51,6 +54,10 @@ GemmCall read_gemm(Arguments& arguments) {
   for (const char store : arguments.flags.substr(operands.size())) {
     results.emplace_back(arguments.outputs.optional(), store == 'a' ? Store::Add : Store::Overwrite);
     results.back().owns_padding = store == 'p';
+    if (store != 'q') continue;
+    if (const auto across = arguments.outputs.optional()) results.back().quantized.push_back(*across);
+    if (const auto down = arguments.outputs.optional())
+      results.back().quantized.push_back(down->transposed());
   }
   return {program, product, operands, results};
 }
@@ -173,12 +180,16 @@ void run_operation(std::string_view name, const Context& context, Arguments& arg
       {"token_logprobs_backward", token_logprobs_gradients},
       {"moe", moe},
       {"moe_backward", moe_gradients},
+      {"quantize", quantize},
+      {"dequantize", dequantize},
       {"polar", polar_factors},
       {"muon", muon},
       {"muon_momentum", momentum},
       {"muon_descend", descend},
   };
-  const auto found = operations.find(name);
+  const size_t colon = name.find(':');
+  if (colon != std::string_view::npos) arguments.precision = format_named(name.substr(colon + 1));
+  const auto found = operations.find(name.substr(0, colon));
   require(found != operations.end(), "Stretto has no operation named ", name, ".");
   found->second(context, arguments);
 }

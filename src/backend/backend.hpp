@@ -1,11 +1,14 @@
 // What the CPU and CUDA back ends provide: scratch memory, running one stage, and what no stage can do.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "backend/coding.hpp"
 #include "backend/grouping.hpp"
 #include "kernels/abi.hpp"
 #include "program/stages.hpp"
@@ -32,6 +35,9 @@ struct Bound {
   bool repeats_columns = false;
   Store store = Store::Overwrite;
   bool owns_padding = false;
+  /// A result's quantized copies, as in Result. If it has no other, `matrix` gives only its shape.
+  std::span<const Matrix> quantized = {};  // NOLINT(*-member-init)
+  bool is_only_quantized = false;
 };
 
 /// Products of one shape, of which a Product describes the first. Each of its matrices is followed in memory
@@ -124,6 +130,10 @@ class Backend {
 
   virtual void perform(const Errand& errand) = 0;
 
+  /// No size is zero.
+  virtual void quantize(const Quantizing& job) = 0;
+  virtual void dequantize(const Dequantizing& job) = 0;
+
   /// Waits for the device and copies from it. Returns false where waiting is impossible.
   virtual bool read(void* to, const void* from, size_t bytes) = 0;
   std::optional<int32_t> read_count(const Matrix& count) {
@@ -166,6 +176,28 @@ inline bool is_blas_layout(const Matrix& matrix) {
 
 /// Product number `index` of a batch.
 Product member_of(Product first, const Batch& batch, int64_t index);
+
+template <class Test>
+bool any_matrix(const Product& product, const Test& test) {
+  return std::any_of(product.terms.begin(), product.terms.end(), [&](const Term& term) {
+    return test(term.a) || std::any_of(term.b.begin(), term.b.end(), test);
+  });
+}
+
+inline bool has_quantized_operand(const Product& product) {
+  return any_matrix(product, [](const Matrix& matrix) { return is_quantized(matrix.dtype); });
+}
+
+inline bool is_all(DType dtype, const Product& product) {
+  return !any_matrix(product, [dtype](const Matrix& matrix) { return matrix.dtype != dtype; });
+}
+
+/// Of Results or Bounds.
+template <class Target>
+bool has_quantized_copy(const std::vector<Target>& results) {
+  return std::any_of(results.begin(), results.end(),
+                     [](const Target& result) { return !result.quantized.empty(); });
+}
 
 /// What a reduction of nothing gives.
 float identity(Combine combine);

@@ -8,6 +8,7 @@
 
 #include "cpu/blas.hpp"
 #include "cpu/cholesky.hpp"
+#include "cpu/coding.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/errands.hpp"
 #include "cpu/interpreter.hpp"
@@ -107,6 +108,9 @@ class CpuBackend final : public detail::Backend {
     const detail::Batch batch = call.batch.value_or(detail::Batch{});
     if (batch.is_precise) return {{}, "a precise product is summed by the engine"};
     if (call.grouping != nullptr) return {{}, "groups are multiplied one by one"};
+    if (call.product != nullptr &&
+        (detail::has_quantized_operand(*call.product) || has_quantized_copy(call.results)))
+      return {{}, "low-precision formats take passes of their own"};
     const detail::Graph& graph = call.stage.graph;
     const int64_t rows = live_count(call.rows, call.row_count);
     const int64_t columns = live_count(call.columns, call.column_count);
@@ -200,6 +204,9 @@ class CpuBackend final : public detail::Backend {
   }
 
   void perform(const detail::Errand& errand) override { cpu::perform(errand); }
+
+  void quantize(const detail::Quantizing& job) override { cpu::quantize(job); }
+  void dequantize(const detail::Dequantizing& job) override { cpu::dequantize(job); }
 
   bool read(void* to, const void* from, size_t bytes) override {
     std::memcpy(to, from, bytes);

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "support/text.hpp"
+
 namespace stretto::cpu {
 namespace {
 
@@ -50,18 +52,24 @@ struct Float16 {
   uint16_t bits;
 };
 
-/// Calls `body` with a pointer of the matrix's own element type.
+/// Calls `body` with a pointer of the element's own type.
 template <class Body>
-void with_elements(const Matrix& matrix, int64_t row, int64_t column, const Body& body) {
-  void* first = matrix.row_range(row, 1).column_range(column, 1).data;
-  switch (matrix.dtype) {
+void with_elements(void* data, DType dtype, int64_t offset, const Body& body) {
+  void* first = static_cast<char*>(data) + offset * size_of(dtype);
+  switch (dtype) {
     case DType::Float32: return body(static_cast<float*>(first));
     case DType::BFloat16: return body(static_cast<BFloat16*>(first));
     case DType::Float16: return body(static_cast<Float16*>(first));
     case DType::Int32: return body(static_cast<int32_t*>(first));
     case DType::Int64: return body(static_cast<int64_t*>(first));
     case DType::Bool: return body(static_cast<bool*>(first));
+    default: refuse("a ", dtype, " matrix can only be multiplied or dequantized.");
   }
+}
+
+template <class Body>
+void with_elements(const Matrix& matrix, int64_t row, int64_t column, const Body& body) {
+  with_elements(matrix.data, matrix.dtype, row * matrix.row_stride + column * matrix.column_stride, body);
 }
 
 }  // namespace
@@ -91,6 +99,17 @@ void store_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t 
                     }
                   }
                 });
+}
+
+float SingleElements::load(void* data, DType dtype, int64_t offset) {
+  float value = 0;
+  with_elements(data, dtype, offset, [&](const auto* element) { value = static_cast<float>(*element); });
+  return value;
+}
+
+void SingleElements::store(void* data, DType dtype, int64_t offset, float value) {
+  with_elements(data, dtype, offset,
+                [=]<class Element>(Element* element) { *element = static_cast<Element>(value); });
 }
 
 }  // namespace stretto::cpu

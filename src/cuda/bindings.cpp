@@ -22,6 +22,13 @@ abi::Binding binding_of(const Bound& bound) {
           .number = bound.number.value_or(0)};
 }
 
+std::optional<Matrix> quantized_copy(const Bound& result, bool is_down) {
+  for (const Matrix& copy : result.quantized) {
+    if (detail::is_stored_by_rows(copy) != is_down) return is_down ? copy.transposed() : copy;
+  }
+  return std::nullopt;
+}
+
 abi::Access access_of(const Bound& bound, Extent extent) {
   return {.extent = extent,
           .dtype = bound.matrix.dtype,
@@ -30,7 +37,10 @@ abi::Access access_of(const Bound& bound, Extent extent) {
           .repeats_columns = bound.repeats_columns,
           .indexed = bound.indices.has_value(),
           .store = bound.store,
-          .pass = 0};
+          .pass = 0,
+          .quantized_across = quantized_copy(bound, false).has_value(),
+          .quantized_down = quantized_copy(bound, true).has_value(),
+          .is_only_quantized = bound.is_only_quantized};
 }
 
 std::string key_of(const detail::StageCall& call) {
@@ -40,7 +50,9 @@ std::string key_of(const detail::StageCall& call) {
   for (const std::vector<Bound>* list : {&call.operands, &call.results}) {
     for (const Bound& bound : *list) {
       add_to_key(key, bound.matrix.dtype, bound.number.has_value(), bound.repeats_rows, bound.repeats_columns,
-                 bound.indices.has_value(), bound.store);
+                 bound.indices.has_value(), bound.store, bound.is_only_quantized,
+                 static_cast<char>(bound.quantized.size()));
+      for (const Matrix& copy : bound.quantized) add_to_key(key, detail::is_stored_by_rows(copy));
     }
   }
   return key;

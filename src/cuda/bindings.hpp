@@ -12,6 +12,9 @@ namespace stretto::cuda {
 /// What TMA and vector loads need of an address and a pitch.
 constexpr int kAlignmentBytes = 16;
 
+/// The copy whose blocks lie along the result's rows, or the transpose of that whose blocks run down it.
+std::optional<Matrix> quantized_copy(const detail::Bound& result, bool is_down);
+
 abi::Access access_of(const detail::Bound& bound, Extent extent);
 
 /// Identifies the stage and everything about the call that `access_of` sees.

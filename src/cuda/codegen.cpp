@@ -27,7 +27,8 @@ std::string literal(const abi::Access& access) {
   return text("{", enumerator("Extent", {"Number", "PerRow", "PerColumn", "Tile"}, access.extent), ", ",
               name_in_source(access.dtype), ", ", access.immediate, ", ", access.repeats_rows, ", ",
               access.repeats_columns, ", ", access.indexed, ", ",
-              enumerator("Store", {"Overwrite", "Add", "IfNonZero"}, access.store), ", ", access.pass, "}");
+              enumerator("Store", {"Overwrite", "Add", "IfNonZero"}, access.store), ", ", access.pass, ", ",
+              access.quantized_across, ", ", access.quantized_down, ", ", access.is_only_quantized, "}");
 }
 
 std::string literal(const abi::Reduction& reduction) {
@@ -131,7 +132,8 @@ class Body {
 int sides_of(const Graph& graph) { return graph.has(Op::RotateHalf) ? 2 : 1; }
 
 std::string name_in_source(DType dtype) {
-  return enumerator("DType", {"Float32", "BFloat16", "Float16", "Int32", "Int64", "Bool"}, dtype);
+  return enumerator(
+      "DType", {"Float32", "BFloat16", "Float16", "Int32", "Int64", "Bool", "Fp8", "MxFp8", "NvFp4"}, dtype);
 }
 
 std::string generate_source(const detail::StageCall& call, const KernelText& kernel) {

@@ -8,8 +8,10 @@
 #include "cuda/bindings.hpp"
 #include "cuda/cholesky.hpp"
 #include "cuda/codegen.hpp"
+#include "cuda/coding.hpp"
 #include "cuda/cublas.hpp"
 #include "cuda/errands.hpp"
+#include "cuda/gemm_formats.hpp"
 #include "cuda/gemm_operands.hpp"
 #include "cuda/gemm_plan.hpp"
 #include "cuda/launcher.hpp"
@@ -29,7 +31,6 @@ using detail::Tuning;
 
 namespace {
 
-constexpr int64_t kMaxGridY = 65535;
 // Without a row reduction, longer rows are shared among blocks.
 constexpr int64_t kBlockColumns = 16384;
 
@@ -67,8 +68,7 @@ class CudaBackend final : public detail::Backend {
   detail::Outcome run(const StageCall& call) override {
     if (call.product == nullptr) return {run_map(call)};
     if (!has_fused_gemm()) return {{}, text("the GPU is sm_", launcher_.architecture(), ", not Hopper")};
-    const DType dtype = call.product->terms[0].a.dtype;
-    if (!is_half(dtype)) return {{}, text("the operands are ", dtype)};
+    if (auto obstacle = format_obstacle(call)) return {{}, std::move(obstacle)};
     if (auto obstacle = layout_obstacle(call)) return {{}, std::move(obstacle)};
     const GemmPlan& plan = gemm_plan(call, tuning_);
     if (plan.obstacle) return {{}, plan.obstacle};
@@ -120,6 +120,9 @@ class CudaBackend final : public detail::Backend {
   }
 
   void perform(const detail::Errand& errand) override { cuda::perform(launcher_, errand); }
+
+  void quantize(const detail::Quantizing& job) override { cuda::quantize(launcher_, job); }
+  void dequantize(const detail::Dequantizing& job) override { cuda::dequantize(launcher_, job); }
 
   bool read(void* to, const void* from, size_t bytes) override {
     if (!launcher_.can_wait()) return false;
@@ -201,7 +204,8 @@ class CudaBackend final : public detail::Backend {
     std::vector<abi::Binding> bindings = bindings_of(call, partials);
     abi::GemmShape shape = shape_of(call, config, tuning);
     const Buffer progress = config.pulls() ? start_pull(call, shape.pull) : Buffer();
-    std::array<void*, 3> arguments = {maps.data(), bindings.data(), &shape};
+    std::vector<abi::Lines> lines = lines_of(call);
+    std::array<void*, 4> arguments = {maps.data(), bindings.data(), &shape, lines.data()};
     const int64_t clusters = choose_clusters(config, count_tiles(call, config), kernel->resident_clusters());
     kernel->launch(launcher_.stream(), clusters * config.cluster, 1, arguments);
     return partials;

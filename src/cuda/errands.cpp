@@ -4,39 +4,26 @@
 #include <array>
 #include <numeric>
 
+#include "cuda/job.hpp"
 #include "support/arithmetic.hpp"
-#include "support/text.hpp"
 
 namespace stretto::cuda {
 namespace {
 
 constexpr int64_t kBlocksOnAMultiprocessor = 8;
 
-/// A kernel that hands its one parameter to a function of kernels/experts/.
-KernelSource source_of(const char* name, const char* header, const char* type, const char* function,
-                       int threads) {
-  return {text("stretto_", name),
-          text("#include <kernels/experts/", header, ".cuh>\n\nusing namespace stretto;\n\n",
-               "extern \"C\" __global__ void __launch_bounds__(", threads, ") stretto_", name,
-               "(const __grid_constant__ abi::", type, " job) {\n  device::", function, "(job);\n}\n"),
-          threads};
-}
-
 template <class Job>
 void launch(Launcher& launcher, const KernelSource& source, const char* description, Job job, int64_t items,
             int64_t most_blocks) {
-  const Kernel* kernel = launcher.load(source, detail::KernelReport::Kind::Map, description);
-  if (kernel == nullptr) return;
-  std::array<void*, 1> arguments = {&job};
-  kernel->launch(launcher.stream(), std::clamp<int64_t>(ceil_div(items, source.threads), 1, most_blocks), 1,
-                 arguments);
+  launch_job(launcher, source, description, job,
+             std::clamp<int64_t>(ceil_div(items, source.threads), 1, most_blocks));
 }
 
 void carry_out(Launcher& launcher, const abi::Routing& routing) {
   constexpr int kThreads = abi::kRoutingWarps * abi::kWarpLanes;
   static const std::array steps = {
-      source_of("count_routes", "routing", "Routing", "RouteSorter::count", kThreads),
-      source_of("place_routes", "routing", "Routing", "RouteSorter::place", kThreads)};
+      job_source("count_routes", "experts/routing", "Routing", "RouteSorter::count", kThreads),
+      job_source("place_routes", "experts/routing", "Routing", "RouteSorter::place", kThreads)};
   // Even with few routes, the groups' padding is work for several blocks.
   const int64_t items = std::max<int64_t>(routing.routes, int64_t{routing.groups} * abi::kWarpLanes);
   for (const KernelSource& step : steps)
@@ -44,13 +31,13 @@ void carry_out(Launcher& launcher, const abi::Routing& routing) {
 }
 
 void carry_out(Launcher& launcher, const abi::Meeting& meeting) {
-  static const KernelSource source = source_of("meet", "meeting", "Meeting", "meet", 1);
+  static const KernelSource source = job_source("meet", "experts/meeting", "Meeting", "meet", 1);
   launch(launcher, source, "one thread", meeting, 1, 1);
 }
 
 void carry_out(Launcher& launcher, const abi::RowMove& move) {
   const auto source_for = [](const char* function) {
-    return source_of("move_rows", "move_rows", "RowMove", function, abi::kMapThreads);
+    return job_source("move_rows", "experts/move_rows", "RowMove", function, abi::kMapThreads);
   };
   static const std::array<std::pair<int64_t, KernelSource>, 3> by_unit = {
       {{16, source_for("move_rows<uint4>")},
@@ -67,7 +54,7 @@ void carry_out(Launcher& launcher, const abi::RowMove& move) {
 
 void carry_out(Launcher& launcher, const abi::Placement& placement) {
   static const KernelSource source =
-      source_of("place_saved", "placement", "Placement", "place", abi::kMapThreads);
+      job_source("place_saved", "experts/placement", "Placement", "place", abi::kMapThreads);
   launch(launcher, source, "a thread for each row", placement, placement.pass_rows,
          kBlocksOnAMultiprocessor * launcher.multiprocessors());
 }

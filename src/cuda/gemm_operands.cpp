@@ -46,7 +46,7 @@ std::optional<std::string> batch_obstacle(const StageCall& call, const detail::B
     return text("a batch's M, ", first.a.rows, ", is no multiple of ", abi::kSquareSize);
   if (count_of(first.b) != call.stage.graph.accumulators) return "a batch has weights side by side";
   // Along an outer axis, what follows a member's K is the next member's and not zeros.
-  const bool has_outer_depth = !is_k_major(product, false) || !is_k_major(product, true);
+  const bool has_outer_depth = !is_k_major(call, false) || !is_k_major(call, true);
   for (const Term& term : product.terms) {
     if (has_outer_depth && term.a.columns % abi::kTileDepth != 0)
       return text("a batch's K, ", term.a.columns, ", is no multiple of ", abi::kTileDepth);
@@ -77,7 +77,10 @@ Bound stored_result(const StageCall& call, Bound result) {
 std::optional<std::string> grouping_obstacle(const StageCall& call, const Grouping& grouping) {
   const Matrix a = stored_a(call);
   const int64_t unit = kAlignmentBytes / size_of(a.dtype);
-  if (grouping.stride % unit != 0) return "the groups' matrices are not 16-byte aligned";
+  const Matrix& stacked = grouping.axis == Grouping::Axis::Rows ? call.product->terms.front().b.front()
+                                                                : call.results.front().matrix;
+  if (bytes_of(stacked.dtype, grouping.stride) % kAlignmentBytes != 0)
+    return "the groups' matrices are not 16-byte aligned";
   if (grouping.sources && (a.columns % unit != 0 || a.row_stride > std::numeric_limits<int32_t>::max()))
     return text("gathered rows of ", a.columns, " elements are not a multiple of 16 bytes, or too far apart");
   if (grouping.pull && grouping.pull->to.columns % unit != 0)
@@ -86,6 +89,7 @@ std::optional<std::string> grouping_obstacle(const StageCall& call, const Groupi
 }
 
 CUtensorMapDataType type_of(DType dtype) {
+  if (dtype == DType::Fp8) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (dtype == DType::Float32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   return dtype == DType::BFloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
 }
@@ -116,15 +120,17 @@ abi::TensorMap encode(const Matrix& matrix, int box_rows, int box_columns, const
 
 }  // namespace
 
-bool is_k_major(const Product& product, bool of_b) {
-  // A count on the device shifts K by any number of elements, which only an outer coordinate allows.
-  return !product.depth_count && all_addressable(product, of_b, true);
+bool is_k_major(const StageCall& call, bool of_b) {
+  // A count on the device shifts K by any number of elements, which only an outer coordinate allows. Groups
+  // start at whole tiles.
+  const bool is_shifted = call.product->depth_count && call.grouping == nullptr;
+  return !is_shifted && all_addressable(*call.product, of_b, true);
 }
 
 std::optional<std::string> layout_obstacle(const StageCall& call) {
   const Product& product = *call.product;
   for (const bool of_b : {false, true}) {
-    if (is_k_major(product, of_b) || all_addressable(product, of_b, false)) continue;
+    if (is_k_major(call, of_b) || all_addressable(product, of_b, false)) continue;
     if (product.depth_count) return "a K on the device needs both operands M/N-major";
     const Matrix& matrix = of_b ? product.terms[0].b[0] : product.terms[0].a;
     return text(of_b ? "the weights (" : "the input (", matrix,
@@ -141,6 +147,7 @@ std::optional<std::string> layout_obstacle(const StageCall& call) {
     if (auto obstacle = tile_obstacle(call.operands[i], call)) return obstacle;
   }
   for (const Bound& given : call.results) {
+    if (given.is_only_quantized) continue;
     if (given.indices && !takes_indices) return "a result's rows are scattered";
     const Bound result = stored_result(call, given);
     if (auto obstacle = tile_obstacle(result, call)) return obstacle;
@@ -187,13 +194,13 @@ std::vector<abi::TensorMap> tensor_maps_of(const StageCall& call, const abi::Gem
   const Grouping* of_results = groups_along(call, Grouping::Axis::Depth) ? call.grouping : nullptr;
   for (const Term& term : call.product->terms) {
     maps.push_back(config.a_k_major
-                       ? encode(all_members(term.a), abi::kTileRows, abi::kTileDepth)
+                       ? encode(all_members(term.a), abi::kTileRows, config.block_depth())
                        : encode(all_members(term.a.transposed()), abi::kTileDepth, abi::kTileDepth));
     for (const Matrix& b : term.b) {
-      maps.push_back(config.b_k_major
-                         ? encode(all_members(b, batch.b_spacing), config.box_width, abi::kTileDepth, of_b)
-                         : encode(all_members(b.transposed()), abi::kTileDepth / config.cluster,
-                                  config.box_width, of_b));
+      maps.push_back(config.b_k_major ? encode(all_members(b, batch.b_spacing), config.box_width,
+                                               config.block_depth(), of_b)
+                                      : encode(all_members(b.transposed()), abi::kTileDepth / config.cluster,
+                                               config.box_width, of_b));
     }
   }
   for (int i = 0; i < count_of(call.operands); ++i) {
@@ -201,6 +208,7 @@ std::vector<abi::TensorMap> tensor_maps_of(const StageCall& call, const abi::Gem
     maps.push_back(encode(call.operands[i].matrix, abi::kBlockRows, config.piece_width));
   }
   for (const Bound& result : call.results) {
+    if (result.is_only_quantized) continue;
     maps.push_back(config.transport.turns_results
                        ? encode(result.matrix.transposed(), config.piece_width, abi::kBlockRows, of_results)
                        : encode(result.matrix, abi::kBlockRows, config.piece_width, of_results));

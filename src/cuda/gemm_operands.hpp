@@ -14,7 +14,7 @@ namespace stretto::cuda {
 std::optional<std::string> layout_obstacle(const detail::StageCall& call);
 
 /// True for K-major. Otherwise, for a call without an obstacle, M/N-major.
-bool is_k_major(const Product& product, bool of_b);
+bool is_k_major(const detail::StageCall& call, bool of_b);
 
 abi::Transport transport_of(const detail::StageCall& call);
 

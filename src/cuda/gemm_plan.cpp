@@ -41,6 +41,7 @@ struct Traffic {
   int widest_element = 2;
   int column_operands = 0;
   int ring_bytes = 0;  // Less than their sum, as results overwrite operands.
+  bool quantizes = false;
 
   explicit Traffic(const StageCall& call) {
     std::map<int, int> unclaimed;  // Operands that no result overwrites yet, by element size.
@@ -54,6 +55,8 @@ struct Traffic {
     }
     ring_bytes = input_bytes;
     for (const detail::Bound& result : call.results) {
+      quantizes = quantizes || !result.quantized.empty();
+      if (result.is_only_quantized) continue;
       const int bytes = size_of(result.matrix.dtype);
       output_bytes += bytes;
       if (--unclaimed[bytes] < 0) ring_bytes += bytes;
@@ -85,8 +88,8 @@ class Planner {
   [[nodiscard]] double cost(const abi::GemmConfig& config) const {
     // Narrow tiles load more for each product, which counts once a wave's operands outgrow L2.
     double factor = 1;
-    if (config.tile_width == 128) factor = 1.09;
-    if (config.tile_width == 192) factor = 0.995;
+    if (config.tile_width == 128) factor = config.is_scaled() ? 1.15 : 1.09;
+    if (config.tile_width == 192) factor = config.is_scaled() ? 1.02 : 0.995;
     if (config.tile_width < 256)
       factor += 0.035 * std::max(0.0, std::log2(problem_.depth_class / kDepthInCache));
     if (config.stages < kEnoughStages) factor *= 1.1;
@@ -116,6 +119,9 @@ class Planner {
     const bool is_triangular = problem_.tiling == abi::Tiling::Triangular;
     if (is_triangular && abi::kSquareSize % columns != 0) return std::nullopt;
     if (problem_.is_precise && (tile.ping_pong || tile.width != abi::kPreciseWidth)) return std::nullopt;
+    // One group's sums are scaled while the other's products run, so both must work on the same tile.
+    if (problem_.dtype == DType::Fp8 && tile.ping_pong) return std::nullopt;
+    if (traffic_.quantizes && (columns % abi::kEncodedTile != 0 || sides_ > 1)) return std::nullopt;
 
     abi::GemmConfig config{};
     config.tiling = problem_.tiling;
@@ -135,6 +141,7 @@ class Planner {
     const int whole = problem_.segments > 1 ? std::gcd(columns, problem_.segment_alignment) : columns;
     config.box_width = problem_.b_k_major ? std::gcd(whole, tile.width / config.cluster) : kNMajorBoxWidth;
     if (whole % config.box_width != 0 || config.box_width % kKMajorBoxStep != 0) return std::nullopt;
+    config.scale_columns = std::gcd(whole, problem_.scale_rows);
 
     std::optional<abi::GemmConfig> deepest;
     // Whole cache lines make the best use of a link between GPUs.
@@ -210,7 +217,8 @@ std::string literal(const abi::Transport& transport) {
 std::string features_of(const abi::GemmConfig& config) {
   return text(config.tiling == abi::Tiling::Triangular ? ", mirrored" : "",
               is_grouped(config) ? ", grouped" : "", config.transport.gathers ? ", gathering" : "",
-              config.pulls() ? ", pulling" : "", config.transport.pushes ? ", pushing" : "");
+              config.pulls() ? ", pulling" : "", config.transport.pushes ? ", pushing" : "",
+              config.is_scaled() ? ", fp8" : "");
 }
 
 KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
@@ -227,12 +235,14 @@ KernelSource source_of(const StageCall& call, const abi::GemmConfig& config) {
           ",\n      .tile_width = ", config.tile_width, ", .box_width = ", config.box_width,
           ", .ping_pong = ", config.ping_pong, ", .cluster = ", config.cluster, ", .stages = ", config.stages,
           ",\n      .piece_width = ", config.piece_width, ", .step_bytes = ", config.step_bytes,
-          ", .slots = ", config.slots, ", .column_values = ", config.column_values, "}"),
+          ", .slots = ", config.slots, ", .column_values = ", config.column_values,
+          ", .scale_columns = ", config.scale_columns, "}"),
       .entry_point = text("extern \"C\" __global__ void __launch_bounds__(", config.threads(), ", 1) ", name,
                           "(\n", "    const __grid_constant__ Layout<Program>::Maps maps,\n",
                           "    const __grid_constant__ Bindings<Program> bindings,\n",
-                          "    const __grid_constant__ abi::GemmShape shape) {\n",
-                          "  GemmKernel<Program>::run(maps, bindings, shape);\n}\n")};
+                          "    const __grid_constant__ abi::GemmShape shape,\n",
+                          "    const __grid_constant__ Layout<Program>::AllLines lines) {\n",
+                          "  GemmKernel<Program>::run(maps, bindings, shape, lines);\n}\n")};
   return {name, generate_source(call, kernel), config.threads(), config.shared_bytes(), config.cluster};
 }
 
@@ -253,8 +263,9 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
           call.batch && call.batch->starts_at_diagonal,
           call.batch && call.batch->is_precise,
           b[0].dtype,
-          is_k_major(product, false),
-          is_k_major(product, true),
+          is_k_major(call, false),
+          is_k_major(call, true),
+          static_cast<int>(b[0].scales.rows.block),
           count_of(product.terms),
           segments,
           static_cast<int>(alignment),
@@ -265,9 +276,9 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
 
 void GemmProblem::add_to(std::string& key) const {
   add_to_key(key, tiling, transport.gathers, transport.pulling, transport.pushes, transport.turns_results,
-             starts_at_diagonal, is_precise, dtype, a_k_major, b_k_major, terms, segments, segment_alignment,
-             columns, depth_class, tuning.tile_width, tuning.ping_pong, tuning.cluster, tuning.stages,
-             tuning.piece_width);
+             starts_at_diagonal, is_precise, dtype, a_k_major, b_k_major, scale_rows, terms, segments,
+             segment_alignment, columns, depth_class, tuning.tile_width, tuning.ping_pong, tuning.cluster,
+             tuning.stages, tuning.piece_width);
 }
 
 GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
@@ -287,7 +298,8 @@ GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
       std::nullopt, *config, source_of(call, *config),
       text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative",
            ", cluster ", config->cluster, ", ", config->stages, " stages, a ring of ", config->slots, " x ",
-           config->piece_width, " columns", features_of(*config), config->is_precise ? ", precise" : "")};
+           config->piece_width, " columns", features_of(*config), config->is_precise ? ", precise" : "",
+           has_quantized_copy(call.results) ? ", quantizing" : "")};
 }
 
 int64_t count_tiles(const StageCall& call, const abi::GemmConfig& config) {

@@ -28,6 +28,7 @@ struct GemmProblem {
   DType dtype;
   bool a_k_major;
   bool b_k_major;
+  int scale_rows;  // With FP8 operands, the rows of B that share their scales.
   int terms;
   int segments;
   int segment_alignment;  // The largest power of two, up to 256, at whose multiples all segments start.

@@ -9,6 +9,7 @@
 namespace stretto::cuda {
 
 constexpr int kHopper = 90;
+constexpr int64_t kMaxGridY = 65535;
 
 struct KernelSource {
   std::string name;

@@ -76,7 +76,7 @@ Tuning race(CUstream stream, const Run& run, const std::vector<Tuning>& candidat
 bool can_repeat(const detail::StageCall& call) {
   const auto is_fresh = [&](const detail::Bound& result) {
     const auto is_same = [&](const detail::Bound& operand) {
-      return operand.matrix.data == result.matrix.data;
+      return !result.is_only_quantized && operand.matrix.data == result.matrix.data;
     };
     return result.store == Store::Overwrite &&
            std::none_of(call.operands.begin(), call.operands.end(), is_same);

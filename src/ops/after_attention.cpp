@@ -17,7 +17,7 @@ const GatedPrograms& programs_for(const AfterAttention& half) {
 }
 
 /// `out` is `residual` plus the block's output.
-void join_stream(Engine& engine, const BlockOutput& block, const Matrix& input, const Matrix& residual,
+void join_stream(Engine& engine, const BlockOutput& block, const Factor& input, const Matrix& residual,
                  const Matrix& out) {
   const OwnedProduct product = project(engine, block.projection, input);
   if (!block.norm) return add_to_product(engine, product, bias_of(block.projection), residual, out);
@@ -27,7 +27,7 @@ void join_stream(Engine& engine, const BlockOutput& block, const Matrix& input, 
 
 /// What the gate and up projections multiply, and the row scale that they must still apply.
 struct MlpInput {
-  Buffer values;
+  Factor values;
   Operand scale = 1.0;
 };
 
@@ -41,10 +41,10 @@ MlpInput project_out_delaying_norm(Engine& engine, const AfterAttention& half, c
       });
   const Norm& norm = half.h.norm.value();
   const Buffer gained = engine.allocate(half.gate_up.dtype(), residual.rows, residual.columns);
-  engine.run(program, project(engine, half.out.projection, half.attention),
+  engine.run(program, project(engine, half.out.projection, {Buffer{half.attention}}),
              {bias_of(half.out.projection), residual, norm.gain, norm.offset(), norm.eps},
              {half.h.stream, gained, half.h.scale});
-  return {gained, half.h.scale};
+  return {{gained}, half.h.scale};
 }
 
 /// One pass for the norm after attention and the norm before the MLP.
@@ -59,43 +59,44 @@ MlpInput project_out_between_norms(Engine& engine, const AfterAttention& half, c
   const Norm& first = half.out.norm.value();
   const Norm& second = half.h.norm.value();
   const Matrix& z = half.out.before_norm.value();
-  add_to_product(engine, project(engine, half.out.projection, half.attention), bias_of(half.out.projection),
-                 std::nullopt, z);
+  add_to_product(engine, project(engine, half.out.projection, {Buffer{half.attention}}),
+                 bias_of(half.out.projection), std::nullopt, z);
   const Buffer normalised = engine.allocate(half.gate_up.dtype(), z.rows, z.columns);
   engine.run(program, Shape{z.rows, z.columns},
              {z, residual, first.gain, first.offset(), first.eps, second.gain, second.offset(), second.eps},
              {half.h.stream, normalised, half.h.scale});
-  return {normalised};
+  return {{normalised}};
 }
 
 MlpInput project_out(Engine& engine, const AfterAttention& half, const Matrix& residual) {
   const DType dtype = half.gate_up.dtype();
   if (half.h.norm && half.out.norm) return project_out_between_norms(engine, half, residual);
   // h * gain can overflow fp16 where the normalised value would not. And adapters keep a product of the
-  // input for their gradients, which would lack the scale.
-  if (half.h.norm && dtype != DType::Float16 && !half.gate_up.low_rank)
+  // input for their gradients, which would lack the scale. And a low precision must round the values that the
+  // backward pass finds again.
+  if (half.h.norm && dtype != DType::Float16 && !half.gate_up.low_rank && !half.gate_up.precision)
     return project_out_delaying_norm(engine, half, residual);
-  join_stream(engine, half.out, half.attention, residual, half.h.stream);
-  return {projection_input(engine, half.h, dtype)};
+  join_stream(engine, half.out, {Buffer{half.attention}}, residual, half.h.stream);
+  return {projection_input(engine, half.h, half.gate_up, half.gate_up.input_uses())};
 }
 
-/// Fills `kept`, if given, and the activation, if that is given or part of `kept`.
-void activate(Engine& engine, const AfterAttention& half, const Product& product, const Operand& scale,
-              const std::optional<Matrix>& kept, const std::optional<Matrix>& activation) {
+/// Fills `kept`, if given, and returns the activation.
+Factor activate(Engine& engine, const AfterAttention& half, const Product& product, const Operand& scale,
+                const std::optional<Matrix>& kept, Uses uses) {
   const GatedPrograms& programs = programs_for(half);
   const bool keeps = kept && programs.keeps_activation;
-  engine.run(
-      programs.forward, product, {scale, bias_of(half.gate_up, 0), bias_of(half.gate_up, 1)},
-      {keeps ? half_of(kept, 1) : activation, half_of(kept, 0), keeps ? std::nullopt : half_of(kept, 1)});
+  Rounding rounding(engine, half.down.projection.precision);
+  const Shape shape{half.h.stream.rows, half.gate_up.parts.front().weight.rows};
+  Factor activation = keeps ? rounding.beside({half_of(kept, 1).value()}, uses)
+                            : rounding.allocate(half.gate_up.dtype(), shape, uses);
+  engine.run(programs.forward, product, {scale, bias_of(half.gate_up, 0), bias_of(half.gate_up, 1)},
+             {activation.as_result(), half_of(kept, 0), keeps ? std::nullopt : half_of(kept, 1)});
+  return activation;
 }
 
-Buffer find_activation(Engine& engine, const AfterAttention& half, const MlpInput& input) {
-  Buffer activation =
-      half.kept && programs_for(half).keeps_activation
-          ? Buffer{half_of(half.kept, 1).value()}
-          : engine.allocate(input.values.dtype, input.values.rows, half.gate_up.parts.front().weight.rows);
-  activate(engine, half, project(engine, half.gate_up, input.values), input.scale, half.kept, activation);
-  return activation;
+Factor find_activation(Engine& engine, const AfterAttention& half, const MlpInput& input) {
+  return activate(engine, half, project(engine, half.gate_up, input.values), input.scale, half.kept,
+                  half.down.projection.input_uses());
 }
 
 /// Returns the gradient of the projection's output, in its dtype. Also finds those of the gain and the bias.
@@ -114,8 +115,9 @@ Buffer leave_stream(Engine& engine, const BlockOutput& block, const BlockOutputG
 }
 
 struct GateUpGradients {
-  std::optional<Buffer> dz;        // T x 2I
-  std::optional<Buffer> z_dot_dz;  // T x 1
+  bool is_wanted;
+  Factor dz;                                      // T x 2I, or without any form
+  std::optional<Buffer> z_dot_dz = std::nullopt;  // T x 1
 };
 
 void down_backward(Engine& engine, const AfterAttention& half, const AfterAttentionGradients& d,
@@ -123,19 +125,24 @@ void down_backward(Engine& engine, const AfterAttention& half, const AfterAttent
   const GatedPrograms& programs = programs_for(half);
   const Matrix other = half_of(kept, 1).value();
   const Buffer dz = leave_stream(engine, half.down, d.down, dy);
-  ProjectionsBackward backward(engine, half.down.projection, dz);
-  std::optional<Buffer> rebuilt;
-  if (needs_input(d.down.projection) && !programs.keeps_activation)
-    rebuilt = engine.allocate(other.dtype, other.rows, other.columns);
-  const std::optional<Buffer> rest = found.dz ? backward.masked_term() : std::nullopt;
-  if (found.dz || rebuilt) {
+  // A kept activation is read here anyway, so quantizing it on the way saves a pass.
+  const bool is_at_hand = programs.keeps_activation && !(found.is_wanted && half.down.projection.precision);
+  const Uses uses = is_at_hand ? Uses{} : input_uses(d.down.projection);
+  const Factor rebuilt = Rounding(engine, half.down.projection.precision)
+                             .allocate(other.dtype, {other.rows, other.columns}, uses);
+  ProjectionsBackward backward(engine, half.down.projection, {dz}, d.down.projection,
+                               found.is_wanted || uses.any());
+  const std::optional<Buffer> rest = found.is_wanted ? backward.masked_term() : std::nullopt;
+  if (found.is_wanted || uses.any()) {
     engine.run(programs.backward, backward.product(),
                {std::optional<Matrix>(rest), half_of(kept, 0), other, bias_of(half.gate_up, 0),
                 bias_of(half.gate_up, 1)},
-               {half_of(found.dz, 0), half_of(found.dz, 1), std::optional<Matrix>(found.z_dot_dz),
-                std::optional<Matrix>(rebuilt), d.gate_up.at(0).bias, d.gate_up.at(1).bias});
+               {found.dz.column_range(0, other.columns).as_result(),
+                found.dz.column_range(other.columns, other.columns).as_result(),
+                std::optional<Matrix>(found.z_dot_dz), rebuilt.as_result(), d.gate_up.at(0).bias,
+                d.gate_up.at(1).bias});
   }
-  backward.find_gradients(rebuilt ? *rebuilt : other, d.down.projection);
+  backward.find_gradients(is_at_hand ? Factor{Buffer{other}} : rebuilt);
 }
 
 void mlp_backward(Engine& engine, const AfterAttention& half, const AfterAttentionGradients& d,
@@ -143,21 +150,26 @@ void mlp_backward(Engine& engine, const AfterAttention& half, const AfterAttenti
   const int64_t tokens = d.y.rows;
   const DType dtype = half.gate_up.dtype();
   const Buffer dy = engine.packed(d.y.dtype, d.y);
-  GateUpGradients found;
-  if (dh || d.gain || wants_any(d.gate_up)) found.dz = engine.allocate(dtype, tokens, half.gate_up.width());
+  const int64_t width = half.gate_up.width();
+  GateUpGradients found{dh || d.gain || wants_any(d.gate_up), {}};
+  if (found.is_wanted) {
+    const Uses uses = dz_uses(half.gate_up, d.gate_up, dh || d.gain);
+    found.dz = Rounding(engine, half.gate_up.precision).allocate(dtype, {tokens, width}, uses, width / 2);
+  }
   if (dh && half.h.norm) found.z_dot_dz = engine.allocate(DType::Float32, tokens, 1);
 
-  std::optional<Buffer> input;
+  std::optional<Factor> input;
   if (half.kept) {
     down_backward(engine, half, d, dy, *half.kept, found);
   } else {
-    input = projection_input_again(engine, half.h, dtype);
-    const Buffer kept = engine.allocate(dtype, tokens, half.gate_up.width());
-    activate(engine, half, project_again(engine, half.gate_up, *input), 1.0, kept, std::nullopt);
+    input =
+        projection_input_again(engine, half.h, half.gate_up, input_uses(d.gate_up) | Uses{.across = true});
+    const Buffer kept = engine.allocate(dtype, tokens, width);
+    activate(engine, half, project_again(engine, half.gate_up, *input), 1.0, kept, {});
     down_backward(engine, half, d, dy, kept, found);
   }
-  if (!found.dz) return;
-  normed_projections_backward(engine, half.h, half.gate_up, {*found.dz, found.z_dot_dz, dy, dh, d.gain},
+  if (!found.is_wanted) return;
+  normed_projections_backward(engine, half.h, half.gate_up, {found.dz, found.z_dot_dz, dy, dh, d.gain},
                               d.gate_up, input);
 }
 
@@ -166,7 +178,7 @@ void mlp_backward(Engine& engine, const AfterAttention& half, const AfterAttenti
 void after_attention_forward(const Context& context, const AfterAttention& half, const Matrix& residual,
                              const Matrix& y) {
   Engine engine(context);
-  const Buffer activation = find_activation(engine, half, project_out(engine, half, residual));
+  const Factor activation = find_activation(engine, half, project_out(engine, half, residual));
   join_stream(engine, half.down, activation, half.h.stream, y);
 }
 
@@ -181,10 +193,10 @@ void after_attention_backward(const Context& context, const AfterAttention& half
   if (!reaches_out || !dh) return;
 
   const Buffer dz = leave_stream(engine, half.out, d.out, *dh);
-  ProjectionsBackward backward(engine, half.out.projection, dz);
+  ProjectionsBackward backward(engine, half.out.projection, {dz}, d.out.projection, d.attention.has_value());
   if (d.attention)
     add_to_product(engine, backward.product(), std::nullopt, backward.masked_term(), *d.attention);
-  backward.find_gradients(half.attention, d.out.projection);
+  backward.find_gradients({Buffer{half.attention}});
 }
 
 }  // namespace stretto::detail

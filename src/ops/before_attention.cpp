@@ -128,7 +128,7 @@ void before_attention_forward(const Context& context, const BeforeAttention& hal
                               const std::optional<Matrix>& separate_qk) {
   Engine engine(context);
   // No GEMM of this layer precedes the norm, so it needs a pass, and that may as well apply the scale.
-  const Buffer input = projection_input(engine, half.x, half.projections.dtype());
+  const Factor input = projection_input(engine, half.x, half.projections, half.projections.input_uses());
   const OwnedProduct product = project(engine, half.projections, input);
   const std::optional<Buffer> bias = biases_side_by_side(engine, half.projections);
   if (has_head_norms(half)) return project_with_head_norms(engine, half, product, bias, separate_qk);
@@ -162,7 +162,7 @@ void before_attention_backward(const Context& context, const BeforeAttention& ha
   if (!found.dz) return;
   normed_projections_backward(
       engine, half.x, half.projections,
-      {*found.dz, column_range(found.running_z_dot_dz, kValuePart, 1), d.residual, d.x, d.gain},
+      {{*found.dz}, column_range(found.running_z_dot_dz, kValuePart, 1), d.residual, d.x, d.gain},
       d.projections);
 }
 

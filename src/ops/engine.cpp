@@ -39,8 +39,25 @@ const Pipeline& pipeline_for(const Program& program, const std::vector<Operand>&
                                             : (operand.number ? Presence::Number : Presence::Absent));
   }
   for (const Result& result : results)
-    usage.results.push_back(result.matrix ? Presence::Present : Presence::Absent);
+    usage.results.push_back(result.matrix || !result.quantized.empty() ? Presence::Present
+                                                                       : Presence::Absent);
   return ProgramState::of(program).pipeline(usage, accumulators);
+}
+
+bool quantizes_outside_gemm(const Pipeline& pipeline, const std::vector<Result>& results) {
+  const auto is_quantized_result = [&](Slot slot) {
+    return slot.kind == Slot::Kind::Result && !results[slot.index].quantized.empty();
+  };
+  return std::any_of(pipeline.stages.begin(), pipeline.stages.end(), [&](const Stage& stage) {
+    return stage.graph.accumulators == 0 &&
+           std::any_of(stage.results.begin(), stage.results.end(), is_quantized_result);
+  });
+}
+
+const Program& plain_product() {
+  static const Program program =
+      Program::trace("sum_of_products", [](Accumulator product) { return product; });
+  return program;
 }
 
 /// The same sum, in terms of one K block each.
@@ -69,6 +86,12 @@ void Engine::run(const Program& program, Shape shape, const std::vector<Operand>
   require(program.accumulators() == 0,
           "the program has accumulators, so it takes a Product instead of a Shape.");
   validate_call(program, shape, operands, results);
+  if (has_quantized_copy(results)) {
+    const auto call = [&](const std::vector<Result>& plain) {
+      run(program, shape, operands, plain, row_count);
+    };
+    return run_then_quantize(call, results, row_count);
+  }
   Execution(*backend_, pipeline_for(program, operands, results, Accumulators::InMemory),
             {.shape = shape, .operands = operands, .results = results, .row_count = row_count})
       .run();
@@ -78,8 +101,11 @@ void Engine::run(const Program& program, const Product& product, const std::vect
                  const std::vector<Result>& results) {
   const Shape shape = validate_product(product, program.accumulators());
   validate_call(program, shape, operands, results);
-  if (const std::optional<std::string> obstacle = run_fused(program, product, shape, operands, results))
-    run_general(program, product, shape, operands, results, *obstacle);
+  const std::optional<std::string> obstacle = run_fused(program, product, shape, operands, results);
+  if (!obstacle) return;
+  if (has_quantized_operand(product) || has_quantized_copy(results))
+    return run_without_fused_formats(program, product, std::nullopt, operands, results, *obstacle);
+  run_general(program, product, shape, operands, results, *obstacle);
 }
 
 void Engine::run(const Program& program, const Product& first, Batch batch,
@@ -139,6 +165,7 @@ std::optional<std::string> Engine::run_fused(const Program& program, const Produ
   const std::vector<Operand> lengthened =
       repeats ? with_whole_periods(program, shape, operands, copies) : std::vector<Operand>();
   const Pipeline& pipeline = pipeline_for(program, operands, results, Accumulators::InRegisters);
+  if (quantizes_outside_gemm(pipeline, results)) return "a quantized result is not the GEMM's own";
   const Execution::Arguments arguments{.shape = shape,
                                        .operands = repeats ? lengthened : operands,
                                        .results = results,
@@ -275,6 +302,8 @@ void Engine::matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store s
   require_shape("the result of a matrix product", out, shape.rows, shape.columns);
   if (shape.rows == 0 || shape.columns == 0) return;
   if (a.columns == 0) return copy(0.0, {out, store});
+  if (is_quantized(a.dtype) || is_quantized(b.dtype))
+    return run(plain_product(), product(a, {b}), {}, {{out, store}});
   if (row_pitch(out) && (out.dtype == a.dtype || out.dtype == DType::Float32)) {
     return backend_->matmul(in_blas_layout(a), in_blas_layout(b), out, store);
   }
@@ -284,10 +313,9 @@ void Engine::matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store s
 }
 
 void Engine::matmul(const Product& product, const Matrix& out) {
-  static const Program plain = Program::trace("sum_of_products", [](Accumulator product) { return product; });
   const Term& first = product.terms.front();
   if (product.terms.size() == 1 && first.b.size() == 1) return matmul(first.a, first.b[0], out);
-  run(plain, product, {}, {out});
+  run(plain_product(), product, {}, {out});
 }
 
 bool Engine::sum_outer_products(const Program& identity, const Buffer& a, const Buffer& b,

@@ -1,6 +1,7 @@
 // What operations are written with: programs, plain GEMMs and scratch memory on one device.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -19,6 +20,9 @@ struct BlockwiseProgram {
   /// Its first operands are those reductions, as tiles with a column for each block.
   Program combine;
 };
+
+/// What shares a scale. Weights have square blocks in the 8-bit formats, and one outer scale in NvFp4.
+enum class Blocks { Lines, Weights };
 
 class Engine {
  public:
@@ -77,10 +81,17 @@ class Engine {
 
   void perform(const Errand& errand) { backend_->perform(errand); }
 
+  /// Row-major, with the format's blocks along its rows. The matrices of a stack follow each other directly.
+  Buffer allocate_quantized(DType format, Shape shape, Blocks blocks, int64_t matrices = 1);
+  void quantize(Quantizing job);
+  void dequantize(const Dequantizing& job);
+
   /// Converts, repeats or fills.
   void copy(const Operand& from, const Result& to);
 
  private:
+  using Call = std::function<void(const std::vector<Result>&)>;
+
   /// Why a product is not even offered to the back end, if it is not.
   [[nodiscard]] std::optional<std::string> obstacle_for(Shape shape) const;
   std::optional<std::string> run_fused(const Program& program, const Product& product, Shape shape,
@@ -103,6 +114,14 @@ class Engine {
   void run_depth_by_group(const Program& program, const Product& first, const Grouping& grouping, Shape shape,
                           const std::vector<Operand>& operands, const Result& result,
                           const std::string& obstacle);
+  void run_without_fused_formats(const Program& program, Product product, std::optional<Grouping> grouping,
+                                 const std::vector<Operand>& operands, const std::vector<Result>& results,
+                                 const std::string& obstacle);
+  /// Makes the call with plain results, and then their quantized copies.
+  void run_then_quantize(const Call& call, const std::vector<Result>& results,
+                         const std::optional<Matrix>& row_count);
+  Buffer decoded(const Matrix& matrix, DType dtype, Series stack);
+  Buffer largest_under_outer_scales(const Quantizing& job);
   void report_obstacle(const std::string& obstacle) const;
   void show_to_observer(const Program& program, const Product& product, const std::vector<Operand>& operands,
                         const std::vector<Result>& results) const;

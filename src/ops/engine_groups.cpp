@@ -22,6 +22,8 @@ void Engine::run(const Program& program, const Product& first, const Grouping& g
   const std::optional<std::string> obstacle =
       run_fused(program, first, shape, operands, results, std::nullopt, &grouping);
   if (!obstacle) return;
+  if (has_quantized_operand(first) || has_quantized_copy(results))
+    return run_without_fused_formats(program, first, grouping, operands, results, *obstacle);
   if (grouping.pull) perform(row_move(*grouping.pull));
   if (grouping.axis == Grouping::Axis::Rows)
     return run_rows_by_group(program, first, grouping, shape, operands, results, *obstacle);

@@ -103,10 +103,13 @@ Bound Execution::bind_operand(Slot slot) const {
 Bound Execution::bind_result(Slot slot, Domain domain, Extent extent) {
   if (slot.kind == Slot::Kind::Result) {
     const Result& result = arguments_.results[slot.index];
-    return {.matrix = *result.matrix,
+    const auto [rows, columns] = arguments_.shape;
+    return {.matrix = result.matrix.value_or(Matrix::row_major(nullptr, DType::BFloat16, rows, columns)),
             .indices = indices_of(result.indices),
             .store = result.store,
-            .owns_padding = result.owns_padding};
+            .owns_padding = result.owns_padding,
+            .quantized = result.quantized,
+            .is_only_quantized = !result.matrix};
   }
   const bool per_row = domain == Domain::Whole || domain == Domain::RowPartials;
   const bool per_column = extent == Extent::Tile || domain == Domain::ColumnPartials;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/engine.hpp"
 #include "ops/fault.hpp"
 #include "program/program_state.hpp"
 #include "stretto/linear.hpp"
@@ -66,14 +65,27 @@ class RepeatedGradient {
   Buffer repeats_;
 };
 
-void multiply_back(Engine& engine, const Linear& linear, const std::vector<Buffer>& accumulator_gradients,
+OwnedProduct rounded_product(Rounding& rounding, const Factor& a, const std::vector<Matrix>& weights) {
+  OwnedProduct product;
+  product.add(rounding, rounding.complete(a, {.across = true}).across.value(), weights);
+  return product;
+}
+
+/// Of an accumulator's gradient.
+Uses uses_for(const LinearGradients& gradients, int accumulator) {
+  return {.across = gradients.x.has_value(), .down = gradients.weights[accumulator].has_value()};
+}
+
+void multiply_back(Engine& engine, const Linear& linear, const std::vector<Factor>& accumulator_gradients,
                    const LinearGradients& gradients) {
-  Product into_x;
+  Rounding rounding(engine, linear.precision);
+  const Factor x = rounding.complete({Buffer{linear.x}}, {.down = any_present(gradients.weights)});
+  OwnedProduct into_x;
   for (int i = 0; i < count_of(accumulator_gradients); ++i) {
-    into_x.terms.push_back({accumulator_gradients[i], {linear.weights[i].transposed()}});
-    if (const auto& weight = gradients.weights[i]) {
-      engine.matmul(accumulator_gradients[i].transposed(), linear.x.transposed(), *weight);
-    }
+    const Factor dz = rounding.complete(accumulator_gradients[i], uses_for(gradients, i));
+    if (gradients.x) into_x.add(rounding, dz.across.value(), {linear.weights[i].transposed()});
+    if (const auto& weight = gradients.weights[i])
+      engine.matmul(dz.down.value().transposed(), x.down.value().transposed(), *weight);
   }
   if (gradients.x) engine.matmul(into_x, *gradients.x);
 }
@@ -98,13 +110,15 @@ void linear_forward(const Context& context, const Linear& linear, const std::vec
                     const OptionalMatrices& saved_accumulators) {
   Engine engine(context);
   const Graph& graph = ProgramState::of(linear.epilogue).graph();
-  const Product inner = product(linear.x, linear.weights);
-  Buffer hidden;
-  if (linear.w_out) hidden = engine.allocate(linear.x.dtype, linear.x.rows, linear.weights.at(0).rows);
-  const std::vector<Matrix> targets = linear.w_out ? std::vector<Matrix>{hidden} : results;
+  Rounding rounding(engine, linear.precision);
+  const OwnedProduct inner = rounded_product(rounding, {Buffer{linear.x}}, linear.weights);
+  const Factor hidden = rounding.allocate(linear.x.dtype, {linear.x.rows, linear.weights.at(0).rows},
+                                          {.across = linear.w_out.has_value()});
+  const std::vector<Result> targets =
+      linear.w_out ? std::vector{hidden.as_result()} : joined<Result>(results);
 
-  if (graph.size() == 1 && targets.size() == 1 && !any_present(saved_accumulators)) {
-    engine.matmul(inner, targets[0]);
+  if (graph.size() == 1 && targets.size() == 1 && targets[0].matrix && !any_present(saved_accumulators)) {
+    engine.matmul(inner, *targets[0].matrix);
   } else {
     const std::array<Result, 2> fault = graph.picks.empty()
                                             ? std::array<Result, 2>{std::nullopt, std::nullopt}
@@ -113,7 +127,7 @@ void linear_forward(const Context& context, const Linear& linear, const std::vec
                joined<Result>(targets, saved_accumulators, fault));
     throw_cpu_fault();
   }
-  if (linear.w_out) engine.matmul(hidden, *linear.w_out, results.at(0));
+  if (linear.w_out) engine.matmul(rounded_product(rounding, hidden, {*linear.w_out}), results.at(0));
 }
 
 void linear_backward(const Context& context, const Linear& linear, const LinearUpstream& upstream,
@@ -131,12 +145,13 @@ void linear_backward(const Context& context, const Linear& linear, const LinearU
                       linear.w_out ? OptionalMatrices(1) : upstream.result_gradients);
 
   std::vector<Result> results(backward.results().size(), std::nullopt);
-  std::vector<Buffer> accumulator_gradients;
+  Rounding rounding(engine, linear.precision);
+  std::vector<Factor> accumulator_gradients;
   for (int i = 0; through_gemm && i < count_of(linear.weights); ++i) {
     const std::optional<Matrix> at_hand = copied_operand(backward, i, operands);
-    accumulator_gradients.push_back(at_hand ? engine.packed(dtype, *at_hand)
-                                            : engine.allocate(dtype, shape.rows, shape.columns));
-    if (!at_hand) results[i] = accumulator_gradients.back();
+    accumulator_gradients.push_back(at_hand ? Factor{engine.packed(dtype, *at_hand)}
+                                            : rounding.allocate(dtype, shape, uses_for(gradients, i)));
+    if (!at_hand) results[i] = accumulator_gradients.back().as_result();
   }
   std::vector<RepeatedGradient> repeated;
   for (int i = 0; i < count_of(linear.operands); ++i) {
@@ -148,11 +163,14 @@ void linear_backward(const Context& context, const Linear& linear, const LinearU
   }
 
   if (linear.w_out) {
-    const Buffer dy = engine.packed(dtype, upstream.result_gradients.at(0).value());
-    const Buffer hidden = engine.allocate(dtype, gradients.w_out ? shape.rows : 0, shape.columns);
-    if (gradients.w_out) results.back() = hidden;
-    engine.run(backward, product(dy, {linear.w_out->transposed()}), operands, results);
-    if (gradients.w_out) engine.matmul(dy.transposed(), hidden.transposed(), *gradients.w_out);
+    const Uses for_w_out{.down = gradients.w_out.has_value()};
+    const Factor dy = rounding.complete({engine.packed(dtype, upstream.result_gradients.at(0).value())},
+                                        for_w_out | Uses{.across = true});
+    const Factor hidden = rounding.allocate(dtype, shape, for_w_out);
+    if (gradients.w_out) results.back() = hidden.as_result();
+    engine.run(backward, rounded_product(rounding, dy, {linear.w_out->transposed()}), operands, results);
+    if (gradients.w_out)
+      engine.matmul(dy.down.value().transposed(), hidden.down.value().transposed(), *gradients.w_out);
   } else {
     engine.run(backward, shape, operands, results);
   }

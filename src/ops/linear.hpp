@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "ops/precision.hpp"
 #include "program/derive.hpp"
-#include "stretto/run.hpp"
 
 namespace stretto::detail {
 
@@ -18,6 +18,7 @@ struct Linear {
   std::vector<Matrix> weights;
   std::vector<Operand> operands;
   std::optional<Matrix> w_out;
+  Precision precision = std::nullopt;
 };
 
 /// `saved_accumulators` has one for each that the derivation saves.

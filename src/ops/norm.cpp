@@ -12,7 +12,7 @@ Values backward_results(Value d_output, Value unit, Value gain, Value scale, Val
 
 }  // namespace
 
-void normalise(Engine& engine, const Norm& norm, const Matrix& input, const Matrix& output,
+void normalise(Engine& engine, const Norm& norm, const Matrix& input, const Result& output,
                const std::optional<Matrix>& scale, const std::optional<Matrix>& residual) {
   static const Program program =
       Program::trace("rms_norm", [](Tile h, PerColumn gain, Number offset, Number eps, Tile residual) {

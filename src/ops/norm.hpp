@@ -16,7 +16,7 @@ struct Norm {
 };
 
 /// `scale` is T x 1 fp32: one over the root mean square. `residual` is added to the output.
-void normalise(Engine& engine, const Norm& norm, const Matrix& input, const Matrix& output,
+void normalise(Engine& engine, const Norm& norm, const Matrix& input, const Result& output,
                const std::optional<Matrix>& scale, const std::optional<Matrix>& residual = std::nullopt);
 
 /// An absent one is not computed.
@@ -24,7 +24,7 @@ struct NormGradients {
   std::optional<Matrix> input;
   std::optional<Matrix> gain;
   /// The norm's output again, for the next weight's gradient. Writing it is cheaper than having kept it.
-  std::optional<Matrix> normalised = std::nullopt;
+  Result normalised = std::nullopt;
 };
 
 /// As a pass of its own. `d_residual` is the gradient that bypasses the norm.

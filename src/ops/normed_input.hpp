@@ -13,13 +13,14 @@ struct NormedInput {
 };
 
 /// What the projections multiply, in their dtype.
-Buffer projection_input(Engine& engine, const NormedInput& input, DType dtype);
+Factor projection_input(Engine& engine, const NormedInput& input, const Projections& projections, Uses uses);
 /// The same during backward, which leaves `scale` as it is.
-Buffer projection_input_again(Engine& engine, const NormedInput& input, DType dtype);
+Factor projection_input_again(Engine& engine, const NormedInput& input, const Projections& projections,
+                              Uses uses);
 
 struct NormedInputGradients {
   /// Given.
-  Matrix dz;
+  Factor dz;
   /// Each row's sum of z * dz, biases aside. Without it the norm's backward takes a pass of its own.
   std::optional<Matrix> z_dot_dz;
   std::optional<Matrix> residual;
@@ -32,6 +33,6 @@ struct NormedInputGradients {
 /// Backward through the projections, biases aside, and the norm. `at_hand` saves finding their input again.
 void normed_projections_backward(Engine& engine, const NormedInput& input, const Projections& projections,
                                  const NormedInputGradients& d, const GroupGradients& d_projections,
-                                 const std::optional<Buffer>& at_hand = std::nullopt);
+                                 const std::optional<Factor>& at_hand = std::nullopt);
 
 }  // namespace stretto::detail

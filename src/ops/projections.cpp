@@ -117,48 +117,58 @@ bool wants_any(const GroupGradients& d) {
                      [](const auto& part) { return part.weight || part.bias || part.a || part.b; });
 }
 
-bool needs_input(const GroupGradients& d) {
-  return std::any_of(d.begin(), d.end(), [](const auto& part) { return part.weight || part.a; });
+Uses input_uses(const GroupGradients& d) {
+  Uses uses;
+  for (const ProjectionGradients& part : d)
+    uses = uses | Uses{.plain = part.a.has_value(), .down = part.weight.has_value()};
+  return uses;
 }
 
-OwnedProduct project(Engine& engine, const Projections& projections, const Matrix& input) {
+Uses dz_uses(const Projections& projections, const GroupGradients& d, bool needs_product) {
+  return {.plain = projections.low_rank.has_value(), .across = needs_product, .down = input_uses(d).down};
+}
+
+OwnedProduct project(Engine& engine, const Projections& projections, const Factor& input) {
   if (projections.low_rank) {
     const std::vector<Place> places = places_of(projections);
     const Buffer a = stack_a(engine, projections, places, true);
     if (has_dropout(places)) {
       for (const Place& place : places) {
-        engine.matmul(dropped(engine, input, place.adapter),
+        engine.matmul(dropped(engine, input.plain.value(), place.adapter),
                       a.row_range(place.first_rank, place.aligned_rank()),
                       place.aligned_ranks_of(*projections.low_rank));
       }
     } else {
-      engine.matmul(input, a, *projections.low_rank);
+      engine.matmul(input.plain.value(), a, *projections.low_rank);
     }
   }
   return project_again(engine, projections, input);
 }
 
-OwnedProduct project_again(Engine& engine, const Projections& projections, const Matrix& input) {
-  OwnedProduct product{{{{input, {}}}}};
-  for (const Projection& part : projections.parts) product.terms[0].b.push_back(part.weight);
+OwnedProduct project_again(Engine& engine, const Projections& projections, const Factor& input) {
+  Rounding rounding(engine, projections.precision);
+  std::vector<Matrix> weights;
+  for (const Projection& part : projections.parts) weights.push_back(part.weight);
+  OwnedProduct product;
+  product.add(rounding, rounding.complete(input, {.across = true}).across.value(), weights);
   const std::vector<Place> places = places_of(projections);
   if (!projections.low_rank) return product;
 
   // Block-diagonal, so that each part meets only its own columns of `low_rank`.
   int64_t filled = 0;
   for (const Place& place : places) filled += place.adapter.b.rows * place.rank();
-  const Buffer& b = product.owners.emplace_back(
+  const Buffer b = product.owners.emplace_back(
       zero_padded(engine, projections.dtype(), projections.width(), projections.low_rank->columns, filled));
   for (const Place& place : places) {
     copy_scaled(engine, place.adapter.b, 1,
                 place.ranks_of(b).row_range(place.first_column, place.adapter.b.rows));
   }
-  Term& term = product.terms.emplace_back(Term{*projections.low_rank, {}});
   int64_t first = 0;
-  for (const Projection& part : projections.parts) {
-    term.b.push_back(b.row_range(first, part.weight.rows));
-    first += part.weight.rows;
+  for (Matrix& weight : weights) {
+    weight = b.row_range(first, weight.rows);
+    first += weight.rows;
   }
+  product.add(rounding, rounding.across(*projections.low_rank), weights);
   return product;
 }
 
@@ -171,32 +181,42 @@ void add_to_product(Engine& engine, const Product& product, const std::optional<
   engine.run(program, product, {bias, addend}, {out});
 }
 
-ProjectionsBackward::ProjectionsBackward(Engine& engine, const Projections& projections, const Matrix& dz)
-    : engine_(engine), projections_(projections), dz_(dz) {
+ProjectionsBackward::ProjectionsBackward(Engine& engine, const Projections& projections, const Factor& dz,
+                                         const GroupGradients& d, bool needs_product)
+    : engine_(engine), projections_(projections), d_(d), rounding_(engine, projections.precision) {
+  // Otherwise a block would span two terms, and each is quantized on its own.
+  const bool shares_blocks =
+      std::all_of(projections.parts.begin(), projections.parts.end() - 1,
+                  [&](const Projection& part) { return rounding_.starts_block(part.weight.rows); });
+  dz_ = rounding_.complete(dz, dz_uses(projections, d, needs_product && shares_blocks));
   int64_t first = 0;
   for (const Projection& part : projections.parts) {
-    product_.terms.push_back({dz.column_range(first, part.weight.rows), {part.weight.transposed()}});
+    if (!needs_product) break;
+    const Factor own = rounding_.complete(dz_.column_range(first, part.weight.rows), {.across = true});
+    product_.add(rounding_, own.across.value(), {part.weight.transposed()});
     first += part.weight.rows;
   }
   if (!projections.low_rank) return;
 
+  const Buffer& plain = dz_.plain.value();
   const std::vector<Place> places = places_of(projections);
   stacked_a_ = stack_a(engine, projections, places, false);
-  d_low_rank_ = engine.allocate(dz.dtype, dz.rows, stacked_a_.rows);
+  d_low_rank_ = engine.allocate(plain.dtype, plain.rows, stacked_a_.rows);
   for (const Place& place : places) {
     const Matrix& b = place.adapter.b;
-    const Buffer scaled = zero_padded(engine, dz.dtype, b.rows, place.aligned_rank(), b.rows * b.columns);
+    const Buffer scaled = zero_padded(engine, plain.dtype, b.rows, place.aligned_rank(), b.rows * b.columns);
     copy_scaled(engine, b, place.adapter.scale, scaled.column_range(0, place.rank()));
-    engine.matmul(place.columns_of(dz), scaled.transposed(), place.aligned_ranks_of(d_low_rank_));
+    engine.matmul(place.columns_of(plain), scaled.transposed(), place.aligned_ranks_of(d_low_rank_));
   }
-  if (!has_dropout(places)) product_.terms.push_back({d_low_rank_, {stacked_a_.transposed()}});
+  if (needs_product && !has_dropout(places))
+    product_.add(rounding_, rounding_.across(d_low_rank_), {stacked_a_.transposed()});
 }
 
 std::optional<Buffer> ProjectionsBackward::masked_term() {
   const std::vector<Place> places = places_of(projections_);
   if (!has_dropout(places)) return std::nullopt;
-  const Buffer unmasked = engine_.allocate(dz_.dtype, dz_.rows, stacked_a_.columns);
-  Buffer total = engine_.allocate(dz_.dtype, dz_.rows, stacked_a_.columns);
+  const Buffer unmasked = engine_.allocate(d_low_rank_.dtype, d_low_rank_.rows, stacked_a_.columns);
+  Buffer total = engine_.allocate(d_low_rank_.dtype, d_low_rank_.rows, stacked_a_.columns);
   Store store = Store::Overwrite;
   for (const Place& place : places) {
     engine_.matmul(place.aligned_ranks_of(d_low_rank_), place.aligned_ranks_of(stacked_a_.transposed()),
@@ -207,31 +227,32 @@ std::optional<Buffer> ProjectionsBackward::masked_term() {
   return total;
 }
 
-void ProjectionsBackward::find_gradients(const Matrix& input, const GroupGradients& d) {
+void ProjectionsBackward::find_gradients(const Factor& input) {
   for (const Place& place : places_of(projections_)) {
-    if (const std::optional<Matrix>& d_b = d.at(place.part).b) {
-      engine_.matmul(place.columns_of(dz_).transposed(),
+    if (const std::optional<Matrix>& d_b = d_.at(place.part).b) {
+      engine_.matmul(place.columns_of(dz_.plain.value()).transposed(),
                      place.ranks_of(projections_.low_rank.value()).transposed(), *d_b);
     }
   }
-  find_a_gradients(input, d);
-  find_weight_gradients(input, d);
+  const Uses uses = input_uses(d_);
+  if (uses.plain) find_a_gradients(input.plain.value());
+  if (uses.down) find_weight_gradients(rounding_.complete(input, uses).down.value());
 }
 
-void ProjectionsBackward::find_weight_gradients(const Matrix& input, const GroupGradients& d) {
+void ProjectionsBackward::find_weight_gradients(const Matrix& input) {
   int64_t first = 0;
-  for (int part = 0; part < count_of(d); ++part) {
-    std::optional<Matrix> joined = d[part].weight;
-    while (joined && part + 1 < count_of(d) && follows(*joined, d[part + 1].weight))
+  for (int part = 0; part < count_of(d_); ++part) {
+    std::optional<Matrix> joined = d_[part].weight;
+    while (joined && part + 1 < count_of(d_) && follows(*joined, d_[part + 1].weight))
       joined->rows += projections_.parts.at(++part).weight.rows;
     if (joined)
-      engine_.matmul(dz_.column_range(first, joined->rows).transposed(), input.transposed(), *joined);
+      engine_.matmul(dz_.down.value().column_range(first, joined->rows).transposed(), input.transposed(),
+                     *joined);
     first += joined ? joined->rows : projections_.parts.at(part).weight.rows;
   }
 }
 
-void ProjectionsBackward::find_a_gradients(const Matrix& input, const GroupGradients& d) {
-  if (std::none_of(d.begin(), d.end(), [](const auto& part) { return part.a.has_value(); })) return;
+void ProjectionsBackward::find_a_gradients(const Matrix& input) {
   const std::vector<Place> places = places_of(projections_);
   // One GEMM for all reads the input only once.
   std::optional<Buffer> stacked;
@@ -240,7 +261,7 @@ void ProjectionsBackward::find_a_gradients(const Matrix& input, const GroupGradi
     engine_.matmul(d_low_rank_.transposed(), input.transposed(), *stacked);
   }
   for (const Place& place : places) {
-    const std::optional<Matrix>& d_a = d.at(place.part).a;
+    const std::optional<Matrix>& d_a = d_.at(place.part).a;
     if (!d_a) continue;
     if (stacked) {
       engine_.copy(stacked->row_range(place.first_rank, place.rank()), d_a);

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "ops/engine.hpp"
+#include "ops/precision.hpp"
 
 namespace stretto::detail {
 
@@ -29,13 +29,16 @@ struct Projection {
 constexpr int kRankAlignment = 8;
 
 struct Projections {
-  std::vector<Projection> parts;
+  std::vector<Projection> parts = {};  // NOLINT(*-member-init)
   /// With adapters, T x their aligned ranks together. Written by forward and read by backward.
-  std::optional<Matrix> low_rank;
+  std::optional<Matrix> low_rank = std::nullopt;
+  Precision precision = std::nullopt;
 
   [[nodiscard]] DType dtype() const { return parts.front().weight.dtype; }
   [[nodiscard]] int64_t width() const;
   [[nodiscard]] bool has_bias() const;
+  /// How `project` reads its input.
+  [[nodiscard]] Uses input_uses() const { return {.plain = low_rank.has_value(), .across = true}; }
 };
 
 /// An absent one is not computed. Weights that follow each other in memory share one GEMM.
@@ -48,18 +51,15 @@ struct ProjectionGradients {
 using GroupGradients = std::vector<ProjectionGradients>;
 
 bool wants_any(const GroupGradients& d);
-/// Whether a wanted gradient is a product with the projections' input.
-bool needs_input(const GroupGradients& d);
-
-/// A product, and the scratch memory that it reads.
-struct OwnedProduct : Product {
-  std::vector<Buffer> owners = {};  // NOLINT(*-member-init)
-};
+/// How the wanted gradients read the projections' input.
+Uses input_uses(const GroupGradients& d);
+/// How ProjectionsBackward reads `dz`.
+Uses dz_uses(const Projections& projections, const GroupGradients& d, bool needs_product);
 
 /// Writes `low_rank`, and returns what gives the parts' outputs side by side, without their biases.
-OwnedProduct project(Engine& engine, const Projections& projections, const Matrix& input);
+OwnedProduct project(Engine& engine, const Projections& projections, const Factor& input);
 /// The same where `low_rank` has been written already.
-OwnedProduct project_again(Engine& engine, const Projections& projections, const Matrix& input);
+OwnedProduct project_again(Engine& engine, const Projections& projections, const Factor& input);
 
 /// Writes `product + addend + bias`, by the library's GEMM if there is only a plain product.
 void add_to_product(Engine& engine, const Product& product, const std::optional<Matrix>& bias,
@@ -68,24 +68,27 @@ void add_to_product(Engine& engine, const Product& product, const std::optional<
 /// All that follows from `dz`, the gradient of the parts' outputs side by side.
 class ProjectionsBackward {
  public:
-  ProjectionsBackward(Engine& engine, const Projections& projections, const Matrix& dz);
+  ProjectionsBackward(Engine& engine, const Projections& projections, const Factor& dz,
+                      const GroupGradients& d, bool needs_product);
 
-  /// The input's gradient is this product plus `masked_term`.
+  /// The input's gradient is this product plus `masked_term`. Only if it was said to be needed.
   [[nodiscard]] const Product& product() const { return product_; }
   /// Computes the share of adapters with dropout, whose masks keep them out of the product.
   std::optional<Buffer> masked_term();
 
-  /// All but the biases'. `input` is read only if `needs_input(d)`.
-  void find_gradients(const Matrix& input, const GroupGradients& d);
+  /// All but the biases'. `input` is read only as `input_uses` says.
+  void find_gradients(const Factor& input);
 
  private:
-  void find_weight_gradients(const Matrix& input, const GroupGradients& d);
-  void find_a_gradients(const Matrix& input, const GroupGradients& d);
+  void find_weight_gradients(const Matrix& input);
+  void find_a_gradients(const Matrix& input);
 
   Engine& engine_;
   const Projections& projections_;
-  Matrix dz_;
-  Product product_;
+  const GroupGradients& d_;
+  Rounding rounding_;
+  Factor dz_;
+  OwnedProduct product_;
   Buffer stacked_a_;
   Buffer d_low_rank_;
 };

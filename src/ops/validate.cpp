@@ -31,6 +31,8 @@ void validate_operand(int number, const Operand& operand, Extent extent, Shape s
   if (!operand.matrix) return;
   const Matrix& matrix = *operand.matrix;
   const Shape full = shape_of(extent, shape);
+  require(!is_quantized(matrix.dtype), "operand ", number, " is ", matrix,
+          ", but only a product's may be quantized.");
   if (operand.indices) {
     require(extent != Extent::Number && !operand.repeats, "operand ", number,
             " cannot be gathered, as it repeats or is one number.");
@@ -46,9 +48,17 @@ void validate_operand(int number, const Operand& operand, Extent extent, Shape s
 }
 
 void validate_result(int number, const Result& result, Extent extent, Shape shape) {
+  for (const Matrix& copy : result.quantized) {
+    require(extent == Extent::Tile && is_quantized(copy.dtype) && !result.indices &&
+                result.store == Store::Overwrite,
+            "result ", number, " cannot have a copy that is ", copy,
+            ", as only a whole tile can be quantized.");
+    require_shape("a result's quantized copy", copy, shape.rows, shape.columns);
+  }
   if (!result.matrix) return;
   const Matrix& matrix = *result.matrix;
   const Shape full = shape_of(extent, shape);
+  require(!is_quantized(matrix.dtype), "result ", number, " is ", matrix, ", but must not be quantized.");
   if (result.indices) {
     require(has_rows(extent), "result ", number, " cannot be scattered, as it has no rows.");
     require_indices(*result.indices, shape.rows);
@@ -68,7 +78,7 @@ Shape validate_product(const Product& product, int accumulators) {
   const Term& first = product.terms.front();
   require(!first.b.empty() && count_of(first.b) % accumulators == 0, "the program has ", accumulators,
           " accumulator(s), which ", first.b.size(), " weight(s) do not divide among evenly.");
-  require(is_floating(first.a.dtype), "the input is ", first.a.dtype,
+  require(is_floating(first.a.dtype) || is_quantized(first.a.dtype), "the input is ", first.a.dtype,
           ", but must be float32, bfloat16 or float16.");
   const int segments = count_of(first.b) / accumulators;
   for (const Term& term : product.terms) {
@@ -78,7 +88,8 @@ Shape validate_product(const Product& product, int accumulators) {
     require_size("K", term.a.columns);
     for (int i = 0; i < count_of(term.b); ++i) {
       const Matrix& b = term.b[i];
-      require(b.columns == term.a.columns && b.rows == first.b[i % segments].rows && b.dtype == term.a.dtype,
+      require(b.columns == term.a.columns && b.rows == first.b[i % segments].rows &&
+                  (b.dtype == term.a.dtype || is_quantized(b.dtype)),
               "weight ", i, " is ", b, ", but must be ", first.b[i % segments].rows, " x ", term.a.columns,
               ' ', term.a.dtype, " to go with an input of ", term.a, ".");
     }
@@ -97,6 +108,7 @@ Shape validate_batch(const Product& first, Batch batch, int accumulators) {
   const Shape each = validate_product(first, accumulators);
   require_size("a batch's count", batch.count);
   require(!first.row_count && !first.depth_count, "a batch takes no count on the device.");
+  require(!has_quantized_operand(first), "a batch takes no quantized matrix.");
   require(!batch.is_symmetric || each.rows == each.columns, "a symmetric batch is ", each.rows, " x ",
           each.columns, ", but must be square.");
   // Only then is it plain which axis is the outer one, and so where the next member lies.

@@ -10,6 +10,9 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
     case DType::Int32: return stream << "int32";
     case DType::Int64: return stream << "int64";
     case DType::Bool: return stream << "bool";
+    case DType::Fp8: return stream << "fp8";
+    case DType::MxFp8: return stream << "mxfp8";
+    case DType::NvFp4: return stream << "nvfp4";
   }
   return stream;
 }

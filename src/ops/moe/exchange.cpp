@@ -89,7 +89,7 @@ Routes Exchange::route() {
 }
 
 RoutedRows Exchange::results(const Pass& pass) const {
-  return {own(layout_.results, experts_.dtype(), pass.rows(), experts_.width()), std::nullopt,
+  return {own(layout_.results, experts_.dtype, pass.rows(), experts_.width()), std::nullopt,
           remote(layout_.results, row_bytes(), most_routes(), pass.routes.data)};
 }
 
@@ -137,7 +137,7 @@ void Exchange::meet(abi::Meeting::Step step) {
       .rank = peers_.rank,
       .ranks = static_cast<int>(ranks()),
       .step = step,
-      .call = digest_of({is_backward_ ? 1 : 0, static_cast<int64_t>(experts_.dtype()), experts_.count,
+      .call = digest_of({is_backward_ ? 1 : 0, static_cast<int64_t>(experts_.dtype), experts_.count,
                          experts_.width(), experts_.inner_width(), ids_.columns, peers_.most_tokens}),
       .deadline_nanoseconds = static_cast<int64_t>(peers_.timeout_seconds * 1e9),
       .fault = peer_fault(engine_.context())};

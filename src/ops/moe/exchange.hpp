@@ -70,7 +70,7 @@ class Exchange {
   }
   [[nodiscard]] int64_t ranks() const { return static_cast<int64_t>(peers_.shared.size()); }
   [[nodiscard]] int64_t most_routes() const { return peers_.most_tokens * ids_.columns; }
-  [[nodiscard]] int64_t row_bytes() const { return experts_.width() * size_of(experts_.dtype()); }
+  [[nodiscard]] int64_t row_bytes() const { return experts_.width() * size_of(experts_.dtype); }
   [[nodiscard]] double all_experts() const { return static_cast<double>(experts_.count * ranks()); }
   [[nodiscard]] Matrix own(int64_t offset, DType dtype, int64_t rows, int64_t columns) const;
   [[nodiscard]] abi::PeerRows remote(int64_t offset, int64_t pitch, int64_t rows_each,

@@ -11,9 +11,13 @@ constexpr int64_t kNarrowest = 8;
 /// A GEMM takes the matrix that it gathers from as if that had the pass's rows.
 Matrix as_operand(const RoutedRows& rows) {
   Matrix nominal = rows.matrix;
-  nominal.row_stride = row_pitch(nominal).value();
+  if (!is_quantized(nominal.dtype)) nominal.row_stride = row_pitch(nominal).value();
   if (rows.sources) nominal.rows = rows.sources->rows;
   return nominal;
+}
+
+RoutedRows rows_of(const Factor& factor) {
+  return {.matrix = factor.plain.value_or(Buffer()), .rounded = factor};
 }
 
 Operand as_tile(const RoutedRows& rows) {
@@ -26,14 +30,15 @@ ExpertPass::ExpertPass(Engine& engine, const Experts& experts, const Pass& pass,
                        const Kept& kept)
     : engine_(engine),
       experts_(experts),
+      rounding_(engine, experts.precision),
       programs_(activation_programs(experts.activation)),
       pass_(pass),
       x_(x),
       kept_(kept) {}
 
 void ExpertPass::forward(const RoutedRows& out) {
-  const Buffer hidden = allocate(experts_.inner_width());
-  project_up(pass_.row_count, hidden, kept_.gate_up);
+  const Factor hidden = allocate(experts_.inner_width(), {.across = true});
+  project_up(pass_.row_count, hidden.as_result(), kept_.gate_up);
   if (!experts_.norm_eps) return project_down(hidden, out);
 
   const Buffer local = out.remote ? allocate(experts_.width()) : Buffer{out.matrix};
@@ -47,6 +52,7 @@ void ExpertPass::forward(const RoutedRows& out) {
 void ExpertPass::backward(const ExpertsUpstream& upstream, const std::optional<RoutedRows>& dx,
                           const std::optional<Matrix>& d_scores, const ExpertGradients& gradients) {
   trouble_ = upstream.trouble;
+  if (experts_.precision && (gradients.w13 || kept_.lost_count)) x_ = pulled(x_);
   std::vector<GateUp> parts;
   if (kept_.gate_up) parts.push_back(*kept_.gate_up);
   Buffer recomputed;
@@ -59,20 +65,21 @@ void ExpertPass::backward(const ExpertsUpstream& upstream, const std::optional<R
   OutputGradient d_out =
       scored(upstream.dy, Operand::gathered(upstream.scores, pass_.routes), gradients.b2.has_value());
   if (experts_.norm_eps) d_out = through_norm(d_out, parts, d_scores, gradients.norm_gain);
-  const Buffer d_gate_up = through_activation(d_out, parts, dx || gradients.w13 || gradients.b13,
-                                              experts_.norm_eps ? std::nullopt : d_scores, gradients);
+  const Uses uses{
+      .plain = gradients.b13.has_value(), .across = dx.has_value(), .down = gradients.w13.has_value()};
+  const Factor found =
+      through_activation(d_out, parts, uses, experts_.norm_eps ? std::nullopt : d_scores, gradients);
+  const RoutedRows d_gate_up = rounded(rows_of(found), uses, pass_.row_count);
   if (dx) {
     Grouping grouping = by_rows(experts_.w13.stride);
     grouping.push = dx->remote;
     if (x_.remote && kept_.gate_up && gradients.w13)
       grouping.pull = {*x_.remote, x_.matrix, kept_.gate_up->row_count};
-    multiply(expert_programs().add_bias, {d_gate_up}, pass_.row_count, {experts_.w13.first.transposed()},
+    multiply(expert_programs().add_bias, d_gate_up, pass_.row_count, {experts_.w13.first.transposed()},
              grouping, {std::nullopt}, {dx->matrix});
   }
-  // Only A can be gathered, so this is the transpose.
-  if (const auto& w13 = gradients.w13)
-    sum_outer_products(x_, d_gate_up, {w13->first.transposed(), w13->stride}, gradients.w13_store);
-  if (gradients.b13) sum_rows({d_gate_up}, std::nullopt, *gradients.b13);
+  if (gradients.w13) find_weight_gradient(d_gate_up, x_, *gradients.w13, gradients.w13_store);
+  if (gradients.b13) sum_rows(d_gate_up, std::nullopt, *gradients.b13);
 }
 
 std::vector<Operand> ExpertPass::reading(const GateUp& gate_up, const std::vector<Operand>& more) const {
@@ -84,11 +91,22 @@ std::vector<Operand> ExpertPass::reading(const GateUp& gate_up, const std::vecto
 }
 
 void ExpertPass::multiply(const Program& program, const RoutedRows& rows, const Matrix& row_count,
-                          const std::vector<Matrix>& weights, Grouping grouping,
+                          std::vector<Matrix> weights, Grouping grouping,
                           const std::vector<Operand>& operands, const std::vector<Result>& results) {
-  grouping.sources = rows.sources;
-  if (rows.remote) grouping.pull = {*rows.remote, rows.matrix, row_count, true};
-  engine_.run(program, {{{as_operand(rows), weights}}, row_count}, grouping, operands, results);
+  RoutedRows a = rows;
+  std::vector<Buffer> owners;
+  if (experts_.precision) {
+    a = {owners.emplace_back(rounded(rows, {.across = true}, row_count).rounded.across.value())};
+    const Series stack{experts_.count, grouping.stride};
+    for (Matrix& b : weights) {
+      if (is_quantized(b.dtype)) continue;
+      b = owners.emplace_back(rounding_.weights(b, stack, row_count));
+      grouping.stride = stride_in_stack(b);
+    }
+  }
+  grouping.sources = a.sources;
+  if (a.remote) grouping.pull = {*a.remote, a.matrix, row_count, true};
+  engine_.run(program, {{{as_operand(a), std::move(weights)}}, row_count}, grouping, operands, results);
 }
 
 void ExpertPass::sum_outer_products(const RoutedRows& left, const Matrix& right, const ExpertMatrices& out,
@@ -97,6 +115,19 @@ void ExpertPass::sum_outer_products(const RoutedRows& left, const Matrix& right,
               {{{as_operand(left).transposed(), {right.transposed()}}}, std::nullopt, pass_.row_count},
               {Grouping::Axis::Depth, pass_.groups, out.stride, left.sources}, {trouble_},
               {{out.first, pass_.number > 0 ? Store::Add : store}});
+}
+
+void ExpertPass::find_weight_gradient(const RoutedRows& left, const RoutedRows& right,
+                                      const ExpertMatrices& out, Store store) {
+  if (experts_.precision) {
+    const auto down = [&](const RoutedRows& rows) {
+      return rounded(rows, {.down = true}, pass_.row_count).rounded.down.value();
+    };
+    return sum_outer_products({down(left)}, down(right), out, store);
+  }
+  if (!right.sources) return sum_outer_products(left, right.matrix, out, store);
+  // Only A can be gathered, so this is the transpose.
+  sum_outer_products(right, left.matrix, {out.first.transposed(), out.stride}, store);
 }
 
 void ExpertPass::sum_rows(const RoutedRows& rows, const std::optional<Matrix>& weights, const Matrix& out) {
@@ -109,7 +140,7 @@ void ExpertPass::sum_rows(const RoutedRows& rows, const std::optional<Matrix>& w
                      {out.row_range(0, 1).transposed(), out.row_stride}, Store::Overwrite);
 }
 
-void ExpertPass::project_up(const Matrix& row_count, const std::optional<Matrix>& hidden,
+void ExpertPass::project_up(const Matrix& row_count, const Result& hidden,
                             const std::optional<GateUp>& gate_up) {
   std::vector<Matrix> weights;
   std::vector<Operand> operands;
@@ -124,10 +155,10 @@ void ExpertPass::project_up(const Matrix& row_count, const std::optional<Matrix>
   multiply(programs_.forward, x_, row_count, weights, by_rows(experts_.w13.stride), operands, results);
 }
 
-void ExpertPass::project_down(const Matrix& hidden, const RoutedRows& out) {
+void ExpertPass::project_down(const Factor& hidden, const RoutedRows& out) {
   Grouping grouping = by_rows(experts_.w2.stride);
   grouping.push = out.remote;
-  multiply(expert_programs().add_bias, {hidden}, pass_.row_count, {experts_.w2.first}, grouping,
+  multiply(expert_programs().add_bias, rows_of(hidden), pass_.row_count, {experts_.w2.first}, grouping,
            {of_each_expert(experts_.b2)}, {out.matrix});
 }
 
@@ -146,9 +177,10 @@ ExpertPass::OutputGradient ExpertPass::through_norm(const OutputGradient& upstre
                                                     const std::vector<GateUp>& parts,
                                                     const std::optional<Matrix>& d_scores,
                                                     const std::optional<Matrix>& d_gain) {
-  const Buffer hidden = allocate(experts_.inner_width());
+  const Factor hidden = allocate(experts_.inner_width(), {.across = true});
   for (const GateUp& part : parts)
-    engine_.run(programs_.rebuild, shape(hidden.columns), reading(part, {}), {hidden}, part.row_count);
+    engine_.run(programs_.rebuild, shape(experts_.inner_width()), reading(part, {}), {hidden.as_result()},
+                part.row_count);
   const Buffer out = allocate(experts_.width());
   project_down(hidden, {out});
 
@@ -164,8 +196,8 @@ ExpertPass::OutputGradient ExpertPass::through_norm(const OutputGradient& upstre
   return gradient;
 }
 
-Buffer ExpertPass::through_activation(const OutputGradient& upstream, const std::vector<GateUp>& parts,
-                                      bool is_wanted, const std::optional<Matrix>& d_scores,
+Factor ExpertPass::through_activation(const OutputGradient& upstream, const std::vector<GateUp>& parts,
+                                      Uses uses, const std::optional<Matrix>& d_scores,
                                       const ExpertGradients& gradients) {
   RoutedRows dy = upstream.rows;
   std::optional<Buffer> through_bias;
@@ -176,11 +208,14 @@ Buffer ExpertPass::through_activation(const OutputGradient& upstream, const std:
                 {as_tile(dy), of_each_expert(experts_.b2)}, {*through_bias}, pass_.row_count);
   }
 
-  Buffer d_gate_up = allocate(is_wanted ? 2 * experts_.inner_width() : 0);
-  const Buffer scored_hidden = allocate(gradients.w2 ? experts_.inner_width() : 0);
-  std::vector<Result> results = {is_wanted ? Result(half(d_gate_up, 0)) : std::nullopt,
-                                 is_wanted ? Result(half(d_gate_up, 1)) : std::nullopt,
-                                 gradients.w2 ? Result(scored_hidden) : std::nullopt, d_scores};
+  const Uses for_w2{.down = gradients.w2.has_value()};
+  dy = rounded(dy, for_w2 | Uses{.across = true}, pass_.row_count);
+  const int64_t inner = experts_.inner_width();
+  Factor d_gate_up = allocate(2 * inner, uses, inner);
+  const Factor scored_hidden = allocate(inner, for_w2);
+  std::vector<Result> results = {d_gate_up.column_range(0, inner).as_result(),
+                                 d_gate_up.column_range(inner, inner).as_result(), scored_hidden.as_result(),
+                                 d_scores};
   Flags wanted;
   for (const std::optional<Matrix>& operand : gradients.operands) {
     wanted.push_back(operand.has_value());
@@ -191,9 +226,17 @@ Buffer ExpertPass::through_activation(const OutputGradient& upstream, const std:
              {experts_.w2.first.transposed()}, by_rows(experts_.w2.stride),
              reading(part, {upstream.marked_scores, std::optional<Matrix>(through_bias)}), results);
   }
-  if (gradients.w2) sum_outer_products(dy, scored_hidden, *gradients.w2, gradients.w2_store);
+  if (gradients.w2) find_weight_gradient(dy, rows_of(scored_hidden), *gradients.w2, gradients.w2_store);
   if (gradients.b2) sum_rows(dy, upstream.scores, *gradients.b2);
   return d_gate_up;
+}
+
+RoutedRows ExpertPass::rounded(RoutedRows rows, Uses uses, const Matrix& row_count) {
+  if (!experts_.precision) return rows;
+  rows = pulled(rows);
+  if (!rows.rounded.plain) rows.rounded.plain = Buffer{rows.matrix};
+  rows.rounded = rounding_.complete(rows.rounded, uses, {rows.sources, row_count});
+  return rows;
 }
 
 RoutedRows ExpertPass::pulled(RoutedRows rows) {

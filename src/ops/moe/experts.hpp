@@ -24,8 +24,9 @@ struct Experts {
   std::optional<double> norm_eps;  // Set if each expert ends in an RMS norm.
   Program activation;
   std::vector<Operand> operands;
+  DType dtype;  // Of the rows. The weights have it too, unless they are quantized.
+  Precision precision;
 
-  [[nodiscard]] DType dtype() const { return w2.first.dtype; }
   [[nodiscard]] int64_t width() const { return w2.first.rows; }
   [[nodiscard]] int64_t inner_width() const { return w2.first.columns; }
 };
@@ -48,6 +49,8 @@ struct RoutedRows {
   std::optional<Matrix> sources = std::nullopt;
   /// As an input, `matrix` has yet to be filled from here. As an output, the rows go here instead.
   std::optional<abi::PeerRows> remote = std::nullopt;
+  /// With a low precision GEMMs read these instead, which are in the pass's order.
+  Factor rounded = {};
 };
 
 /// Gate and up side by side, for all of a pass's rows or, if the count is zero, for none.
@@ -89,7 +92,12 @@ class ExpertPass {
     Buffer owner;
   };
 
-  Buffer allocate(int64_t columns) { return engine_.allocate(experts_.dtype(), pass_.rows(), columns); }
+  Buffer allocate(int64_t columns) { return engine_.allocate(experts_.dtype, pass_.rows(), columns); }
+  Factor allocate(int64_t columns, Uses uses, int64_t part_width = 0) {
+    return rounding_.allocate(experts_.dtype, shape(columns), uses, part_width);
+  }
+  /// Adds the forms that a low precision needs.
+  RoutedRows rounded(RoutedRows rows, Uses uses, const Matrix& row_count);
   [[nodiscard]] Shape shape(int64_t columns) const { return {pass_.rows(), columns}; }
   [[nodiscard]] Operand of_each_expert(const std::optional<Matrix>& vectors) const {
     return Operand::gathered(vectors, pass_.experts);
@@ -101,7 +109,7 @@ class ExpertPass {
 
   /// Each row of `rows` times the transposes of its expert's `weights`.
   void multiply(const Program& program, const RoutedRows& rows, const Matrix& row_count,
-                const std::vector<Matrix>& weights, Grouping grouping, const std::vector<Operand>& operands,
+                std::vector<Matrix> weights, Grouping grouping, const std::vector<Operand>& operands,
                 const std::vector<Result>& results);
   [[nodiscard]] Grouping by_rows(int64_t stride) const {
     return {Grouping::Axis::Rows, pass_.groups, stride};
@@ -109,21 +117,24 @@ class ExpertPass {
   /// For each expert, the transpose of its part of `left` times its part of `right`.
   void sum_outer_products(const RoutedRows& left, const Matrix& right, const ExpertMatrices& out,
                           Store store);
+  /// The same in the experts' precision. Only one of the two may have sources.
+  void find_weight_gradient(const RoutedRows& left, const RoutedRows& right, const ExpertMatrices& out,
+                            Store store);
   void sum_rows(const RoutedRows& rows, const std::optional<Matrix>& weights, const Matrix& out);
 
-  void project_up(const Matrix& row_count, const std::optional<Matrix>& hidden,
-                  const std::optional<GateUp>& gate_up);
-  void project_down(const Matrix& hidden, const RoutedRows& out);
+  void project_up(const Matrix& row_count, const Result& hidden, const std::optional<GateUp>& gate_up);
+  void project_down(const Factor& hidden, const RoutedRows& out);
   OutputGradient scored(const RoutedRows& rows, const Operand& scores, bool for_bias);
   OutputGradient through_norm(const OutputGradient& upstream, const std::vector<GateUp>& parts,
                               const std::optional<Matrix>& d_scores, const std::optional<Matrix>& d_gain);
-  /// Returns the gradient of gate and up, if `is_wanted`.
-  Buffer through_activation(const OutputGradient& upstream, const std::vector<GateUp>& parts, bool is_wanted,
+  /// Returns the gradient of gate and up, if it has `uses`.
+  Factor through_activation(const OutputGradient& upstream, const std::vector<GateUp>& parts, Uses uses,
                             const std::optional<Matrix>& d_scores, const ExpertGradients& gradients);
   RoutedRows pulled(RoutedRows rows);
 
   Engine& engine_;
   const Experts& experts_;
+  Rounding rounding_;
   const ActivationPrograms& programs_;
   Pass pass_;
   RoutedRows x_;
