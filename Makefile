@@ -31,7 +31,7 @@ test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 bench: install
-	$(BIN)/pip install --quiet $$(grep -o 'liger-kernel==[0-9.]*' pyproject.toml)
+	$(BIN)/pip install --quiet $$(grep -oE '(liger-kernel|torchao)==[0-9.]*' pyproject.toml)
 	$(BIN)/python -m bench $(ARGS)
 
 lint: lint-python lint-cpp

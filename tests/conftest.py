@@ -37,7 +37,7 @@ def operations(monkeypatch):
     names, run = [], _runtime.fill
 
     def noted(name, inputs, *rest):
-        if not inputs[0].is_meta:
+        if not _runtime._first_tensor(inputs).is_meta:
             names.append(name)
         return run(name, inputs, *rest)
 

@@ -300,5 +300,10 @@ def test_bad_arguments():
 
 def test_import_needs_no_transformers():
     subprocess.run(
-        [sys.executable, "-c", "import sys, stretto; assert 'transformers' not in sys.modules"], check=True
+        [
+            sys.executable,
+            "-c",
+            "import sys, stretto; assert not {'transformers', 'safetensors'} & {*sys.modules}",
+        ],
+        check=True,
     )

@@ -11,13 +11,18 @@ from stretto._linear import linear, mlp
 from stretto._loss import linear_cross_entropy
 from stretto._patch import explain, patch, register_experts, unpatch
 from stretto._polar import polar
+from stretto._quantize import quantize
+from stretto._quantize_model import quantize_model
+from stretto._quantized import Quantized
 from stretto._runtime import autotune, check, general_path
+from stretto._saving import load, load_into, save
 from stretto._token_logprobs import token_logprobs
 from stretto._tracing.errors import EpilogueError
 
 __all__ = [
     "EpilogueError",
     "MoEContext",
+    "Quantized",
     "after_attention",
     "autotune",
     "before_attention",
@@ -28,13 +33,18 @@ __all__ = [
     "kernels",
     "linear",
     "linear_cross_entropy",
+    "load",
+    "load_into",
     "mlp",
     "moe",
     "optim",
     "patch",
     "plan_moe",
     "polar",
+    "quantize",
+    "quantize_model",
     "register_experts",
+    "save",
     "token_logprobs",
     "unpatch",
 ]

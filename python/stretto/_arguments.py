@@ -6,7 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-FLOATING = (torch.bfloat16, torch.float16, torch.float32)
+from stretto._packed import Packed
+from stretto._precision import FLOATING
+from stretto._quantized import Quantized
+
+_WEIGHT_SHAPE = "output width by input width, as in nn.Linear"
 
 
 def device_kind(x: Tensor) -> str:
@@ -29,9 +33,21 @@ def check_tensor(name: str, value: object, like: Tensor | None = None) -> None:
                 f"`{name}` is on {value.device}, but Stretto runs on CUDA and the CPU. Move it there."
             )
     elif value.device != like.device:
-        raise ValueError(
-            f"`{name}` is on {value.device} and the input on {like.device}. Move them to one device."
-        )
+        raise _on_two_devices(name, value, like)
+
+
+def _on_two_devices(name: str, value: Tensor, like: Tensor) -> ValueError:
+    return ValueError(
+        f"`{name}` is on {value.device} and the input on {like.device}. Move them to one device."
+    )
+
+
+def packed_weight(name: str, weight: Quantized, like: Tensor) -> Packed:
+    """It has no dtype to agree on, as it is decoded to that of what it multiplies."""
+    packed = weight._packed
+    if packed.codes.device != like.device:
+        raise _on_two_devices(name, packed.codes, like)
+    return packed
 
 
 def check_floating(name: str, value: Tensor, like: Tensor | None = None) -> None:
@@ -46,9 +62,9 @@ def check_input(name: str, value: Tensor, like: Tensor | None = None) -> None:
         raise ValueError(f"`{name}` has no dimensions, but must be [..., width].")
 
 
-def check_shape(name: str, value: Tensor, shape: Sequence[int | None], meaning: str) -> None:
+def check_shape(name: str, value: Tensor | Packed, shape: Sequence[int | None], meaning: str) -> None:
     """None in `shape` admits any size."""
-    if value.dim() != len(shape) or any(
+    if len(value.shape) != len(shape) or any(
         want is not None and want != got for want, got in zip(shape, value.shape, strict=True)
     ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
@@ -67,7 +83,7 @@ def check_weight(
     """For an [N, K] weight that is multiplied in `dtype`, to which only autocast may convert it."""
     check_floating(name, weight, like)
     if weight.dim() != 2 or weight.shape[1] != depth or (rows is not None and weight.shape[0] != rows):
-        check_shape(name, weight, (rows, depth), "output width by input width, as in nn.Linear")
+        check_shape(name, weight, (rows, depth), _WEIGHT_SHAPE)
     if weight.dtype != dtype and autocast_dtype(like) is None:
         raise TypeError(
             f"`{name}` is {weight.dtype}, but what it multiplies is {dtype}. Cast one, or use autocast."
@@ -75,8 +91,17 @@ def check_weight(
 
 
 def gemm_weight(
-    name: str, weight: Tensor, like: Tensor, dtype: torch.dtype, depth: int, rows: int | None = None
-) -> Tensor:
+    name: str,
+    weight: Tensor | Quantized,
+    like: Tensor,
+    dtype: torch.dtype,
+    depth: int,
+    rows: int | None = None,
+) -> Tensor | Packed:
+    if isinstance(weight, Quantized):
+        packed = packed_weight(name, weight, like)
+        check_shape(name, packed, (rows, depth), _WEIGHT_SHAPE)
+        return packed
     check_weight(name, weight, like, dtype, depth, rows)
     return weight if weight.dtype == dtype else weight.to(dtype)
 
@@ -121,7 +146,7 @@ def broadcast_rows(tensor: Tensor, lead: tuple[int, ...]) -> tuple[Tensor, bool]
     return tensor.expand(*lead, tensor.shape[-1]), False
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
+def needs_gradient(*tensors: Tensor | Packed | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

@@ -15,7 +15,7 @@ from stretto._arguments import (
     check_shape,
     check_tensor,
     check_vector,
-    gemm_weight,
+    check_weight,
 )
 
 
@@ -29,7 +29,7 @@ def head_inputs(
     check_input("x", x)
     autocast = autocast_dtype(x)
     check_floating("weight", weight, x)
-    gemm_weight("weight", weight, x, x.dtype if autocast is None else weight.dtype, x.shape[-1])
+    check_weight("weight", weight, x, x.dtype if autocast is None else weight.dtype, x.shape[-1])
     check_vector("bias", bias, weight.shape[0], x, "one value for each row of `weight`")
     check_tensor("target", target, x)
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stretto._arguments import FLOATING, autocast_dtype, check_input, gemm_weight, with_even_rows
+from stretto._arguments import autocast_dtype, check_input, gemm_weight, with_even_rows
 from stretto._linear_plan import Plan, make_plan, run_in_graph, run_plan
-from stretto._precision import check_precision
+from stretto._packed import Packed, flattened
+from stretto._precision import FLOATING, check_precision
+from stretto._quantized import Quantized
 from stretto._tracing.epilogue import Result, trace_epilogue
 from stretto._tracing.errors import unsupported
 from stretto._tracing.fingerprint import fingerprint
 
-Weights = Tensor | Sequence[Tensor]
+Weight = Tensor | Quantized
+Weights = Weight | Sequence[Weight]
 OutDType = torch.dtype | Sequence[torch.dtype | None] | None
 
 
@@ -43,6 +46,7 @@ def linear(
     Args:
         x: [..., K].
         weight: [N, K] as in `nn.Linear`, or several of one shape. The epilogue gets a product for each.
+            A result of `stretto.quantize` may stand for a tensor, and gets no gradient.
         epilogue: ordinary PyTorch that returns a tensor or a tuple of them; see docs/epilogues.md.
         operands: its further arguments. Tensors must broadcast to [..., N].
         out_dtype: one for all results or one for each. By default a full result has the dtype that eager
@@ -59,7 +63,7 @@ def mlp(
     x: Tensor,
     w_in: Weights,
     activation: Callable[..., Any],
-    w_out: Tensor,
+    w_out: Weight,
     *operands: Any,
     precision: str | None = None,
 ) -> Tensor:
@@ -77,7 +81,7 @@ def _call(
     x: Tensor,
     weight: Weights,
     epilogue: Any,
-    w_out: Tensor | None,
+    w_out: Weight | None,
     operands: Sequence[Any],
     out_dtype: OutDType,
     precision: str | None,
@@ -94,9 +98,12 @@ def _call(
         out_dtype is None or fingerprint(out_dtype),
         precision is None or fingerprint(precision),
     ]
-    for each in (*factors, *operands):
+    for position, each in enumerate((*factors, *operands)):
         if isinstance(each, Tensor):
             parts.append((each.shape, each.dtype, each.device, each.requires_grad, each.is_contiguous()))
+        elif isinstance(each, Quantized) and position < len(factors):
+            factors[position] = packed = each._packed
+            parts.append((packed.format, packed.codes.shape, packed.codes.device, packed[4:]))
         else:
             parts.append(each is None or fingerprint(each))
     key = None if None in parts or not isinstance(x, Tensor) else (autocast_dtype(x), *parts)
@@ -105,7 +112,7 @@ def _call(
         return _first_call(key, x, weight, epilogue, w_out, operands, out_dtype, precision)
 
     if known.autocast_to is not None:
-        factors = [each if each is None else each.to(known.autocast_to) for each in factors]
+        factors = [each.to(known.autocast_to) if isinstance(each, Tensor) else each for each in factors]
     outputs = run_plan(
         known.plan, [*factors, *[each for each in operands if isinstance(each, Tensor)], *known.numbers]
     )
@@ -117,25 +124,28 @@ def _first_call(
     given: Tensor,
     weight: Weights,
     epilogue: Any,
-    w_out: Tensor | None,
+    given_w_out: Weight | None,
     operands: Sequence[Any],
     out_dtype: OutDType,
     precision: str | None,
 ) -> Any:
     check_precision(precision)
-    x, weights = _gemm_operands(given, weight, "weight" if w_out is None else "w_in")
-    _check_callable("epilogue" if w_out is None else "activation", epilogue)
+    x, weights = _gemm_operands(given, weight, "weight" if given_w_out is None else "w_in")
+    _check_callable("epilogue" if given_w_out is None else "activation", epilogue)
     traced = trace_epilogue(epilogue, x, weights, operands)
     results = traced.results if out_dtype is None else _with_dtypes(traced.results, out_dtype)
-    if w_out is not None:
-        w_out = gemm_weight("w_out", w_out, x, x.dtype, weights[0].shape[0])
+    w_out = None
+    if given_w_out is not None:
+        w_out = gemm_weight("w_out", given_w_out, x, x.dtype, weights[0].shape[0])
         results = [_after_second_gemm(results, traced.is_single, x, w_out)]
 
     bound = [each if each is None else with_even_rows(each) for each in traced.operands]
     inputs = [with_even_rows(x), *weights, w_out, *bound]
     call = (traced.numbers, traced.program, traced.flags)
     if torch.compiler.is_compiling():
-        outputs = run_in_graph(call, precision, [tuple(result) for result in results], len(weights), *inputs)
+        tensors, layouts = flattened(inputs)
+        described = [tuple(result) for result in results]
+        outputs = run_in_graph(call, precision, described, len(weights), layouts, *tensors)
     else:
         plan = make_plan(call, precision, results, len(weights), inputs)
         outputs = run_plan(plan, inputs)
@@ -153,7 +163,7 @@ def _first_call(
     return outputs[0] if traced.is_single else tuple(outputs)
 
 
-def _after_second_gemm(results: list[Result], is_single: bool, x: Tensor, w_out: Tensor) -> Result:
+def _after_second_gemm(results: list[Result], is_single: bool, x: Tensor, w_out: Tensor | Packed) -> Result:
     if not is_single or not results[0].is_tile:
         raise unsupported(
             f"`activation` must return one tensor of shape {[*x.shape[:-1], w_out.shape[1]]}.",
@@ -174,7 +184,7 @@ def _products(*products: Any) -> Any:
     return products[0] if len(products) == 1 else products
 
 
-def _gemm_operands(x: Tensor, weight: Weights, name: str) -> tuple[Tensor, list[Tensor]]:
+def _gemm_operands(x: Tensor, weight: Weights, name: str) -> tuple[Tensor, list[Tensor | Packed]]:
     check_input("x", x)
     dtype = autocast_dtype(x) or x.dtype
     if not isinstance(weight, tuple | list):

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from stretto import _native, _runtime
 from stretto._arguments import needs_gradient, shape_only
+from stretto._packed import flattened, rebuilt
 from stretto._precision import check_trainable, in_precision
-from stretto._runtime import Spec, Tensors
+from stretto._runtime import Spec
 from stretto._tracing.epilogue import Result
 
 Call = tuple[list[float], str, str]  # The numbers, program and flags of `_runtime.run`.
@@ -75,7 +76,7 @@ def make_plan(
     )
 
 
-def run_plan(plan: Plan, inputs: Tensors) -> Sequence[Tensor]:
+def run_plan(plan: Plan, inputs: list[Any]) -> Sequence[Tensor]:
     if plan.backward is None:
         return _runtime.run(plan.operation, inputs, plan.outputs, *plan.call)[: plan.results]
     return _Linear.apply(plan, *inputs)
@@ -83,12 +84,18 @@ def run_plan(plan: Plan, inputs: Tensors) -> Sequence[Tensor]:
 
 @torch.compiler.allow_in_graph
 def run_in_graph(
-    call: Call, precision: str | None, results: list[tuple[Any, ...]], count: int, *inputs: Any
+    call: Call,
+    precision: str | None,
+    results: list[tuple[Any, ...]],
+    count: int,
+    layouts: list[int],
+    *tensors: Any,
 ) -> Sequence[Tensor]:
     """For torch.compile. It leaves the backward pass to the autograd engine, because Dynamo's own tracing
     would give an unused result a gradient of zeros instead of none, and zero times infinity is NaN."""
+    inputs = rebuilt(tensors, layouts)
     plan = make_plan(call, precision, [Result(*each) for each in results], count, inputs)
-    return run_plan(plan, list(inputs))
+    return run_plan(plan, inputs)
 
 
 class _Linear(torch.autograd.Function):
@@ -99,7 +106,8 @@ class _Linear(torch.autograd.Function):
         at_hand = [*inputs, *outputs, None]
         if not plan.backward.needs_x:
             at_hand[0] = shape_only(inputs[0])
-        ctx.save_for_backward(*[at_hand[position] for position in plan.backward.saved])
+        saved, ctx.layouts = flattened([at_hand[position] for position in plan.backward.saved])
+        ctx.save_for_backward(*saved)
         ctx.plan = plan
         ctx.set_materialize_grads(False)
         return tuple(outputs[: plan.results])
@@ -114,7 +122,8 @@ class _Linear(torch.autograd.Function):
             each if each is None else each.reshape(shape)
             for each, shape in zip(upstream, backward.upstream_shapes, strict=True)
         ]
+        saved = rebuilt(ctx.saved_tensors, ctx.layouts)
         return (
             None,
-            *_runtime.run(backward.operation, [*ctx.saved_tensors, *matrices], backward.gradients, *call),
+            *_runtime.run(backward.operation, [*saved, *matrices], backward.gradients, *call),
         )

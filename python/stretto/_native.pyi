@@ -2,6 +2,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from stretto._packed import Packed
+
 CPU: int
 META: int
 LOSS_STATISTICS: int
@@ -46,8 +48,8 @@ def call(
     operation: str,
     program: str,
     flags: str,
-    inputs: list[torch.Tensor | None],
-    outputs: list[torch.Tensor | None],
+    inputs: list[torch.Tensor | Packed | None],
+    outputs: list[torch.Tensor | Packed | None],
     numbers: Sequence[float],
     device: int,
     stream: int,

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _check_model(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"`model` must be a torch.nn.Module, such as LlamaForCausalLM, but is {type(model).__name__}."
@@ -38,7 +38,7 @@ def patch(
         recompute: "mlp" keeps no gate and up, a layer's largest saved tensor, and repeats their GEMM in the
             backward pass.
     """
-    _check_model(model)
+    check_model(model)
     check_precision(precision, TRAINING_FORMATS)
     if logits not in ("lazy", "eager"):
         raise ValueError(f'`logits` is {logits!r}, but must be "lazy" or "eager".')
@@ -52,7 +52,7 @@ def patch(
 
 def unpatch(model: Model) -> Model:
     """Undoes `patch`. In place; returns `model`."""
-    _check_model(model)
+    check_model(model)
     from stretto.hf._patching import unpatch_model
 
     unpatch_model(model)
@@ -61,7 +61,7 @@ def unpatch(model: Model) -> Model:
 
 def explain(model: nn.Module) -> "Report":
     """A printable report of what is fused, what is not, and why. Call it under your training's autocast."""
-    _check_model(model)
+    check_model(model)
     from stretto.hf._report import report_on
 
     return report_on(model)

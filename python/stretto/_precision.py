@@ -1,5 +1,8 @@
-"""The `precision` option: the format to which the native library rounds the operands of every GEMM."""
+"""The number formats, and the `precision` option, which rounds the operands of every GEMM to one of them."""
 
+import torch
+
+FLOATING = (torch.bfloat16, torch.float16, torch.float32)
 FORMATS = ("fp8", "mxfp8", "nvfp4")
 TRAINING_FORMATS = FORMATS[:2]
 

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from stretto import _native
+from stretto._packed import flattened, rebuilt
 
 Tensors = list[Tensor | None]
 Spec = tuple[tuple[int, ...], torch.dtype]  # The shape and dtype of an output.
@@ -79,6 +80,11 @@ def _scratch(size: int, device: int) -> Tensor:
     return allocate([((size,), torch.uint8)], device)[0]
 
 
+def _first_tensor(inputs: list[Any]) -> Tensor:
+    first = inputs[0]
+    return first[1] if isinstance(first, tuple) else first  # A quantized matrix has its codes there.
+
+
 def fill(
     operation: str,
     inputs: list[Any],
@@ -89,7 +95,8 @@ def fill(
     specs: Sequence[Spec | None] = (),
 ) -> list[Any]:
     """Runs an operation into `outputs`, or if that is None into new tensors as `specs` describe them."""
-    first = inputs[0]
+    first = _first_tensor(inputs)
+    place: torch.device | int
     device = place = first.get_device()
     if first.is_cuda:
         stream = torch._C._cuda_getCurrentRawStream(device)
@@ -122,7 +129,8 @@ _unquoted = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 @torch.library.custom_op("stretto::run", mutates_args=())
 def _operator(
     operation: str,
-    inputs: list[Tensor | None],
+    tensors: list[Tensor | None],
+    layouts: list[int],
     ranks: list[int],
     sizes: list[int],
     dtypes: list[int],
@@ -130,18 +138,24 @@ def _operator(
     quoted_program: str,
     flags: str,
 ) -> list[Tensor]:
-    program = _unquoted(quoted_program)
+    inputs, program = rebuilt(tensors, layouts), _unquoted(quoted_program)
     outputs = fill(operation, inputs, None, numbers, program, flags, _unpack_specs(ranks, sizes, dtypes))
     return [output for output in outputs if output is not None]
 
 
 @_operator.register_fake
 def _(
-    operation: str, inputs: list[Any], ranks: list[int], sizes: list[int], dtypes: list[int], *_: Any
+    operation: str,
+    tensors: list[Any],
+    layouts: list[int],
+    ranks: list[int],
+    sizes: list[int],
+    dtypes: list[int],
+    *_: Any,
 ) -> list[Tensor]:
     return [
         output
-        for output in allocate(_unpack_specs(ranks, sizes, dtypes), inputs[0].device)
+        for output in allocate(_unpack_specs(ranks, sizes, dtypes), tensors[0].device)
         if output is not None
     ]
 
@@ -159,7 +173,7 @@ def run(
     flags: str = "",
 ) -> list[Any]:
     """Runs an operation of python/binding/operations.cpp, and returns a tensor or None for each spec."""
-    if not is_traced(inputs[0]):
+    if not is_traced(_first_tensor(inputs)):
         # The dispatcher would cost more than all the rest of the call.
         return fill(operation, inputs, None, numbers, program, flags, specs)
     ranks = [-1 if spec is None else len(spec[0]) for spec in specs]
@@ -167,7 +181,10 @@ def run(
     dtypes = [0 if spec is None else _DTYPES.index(spec[1]) for spec in specs]
     # On a GPU, Inductor copies the arguments into comments of its code, which a line break would end.
     quoted = repr(program)
-    given = iter(torch.ops.stretto.run(operation, inputs, ranks, sizes, dtypes, numbers, quoted, flags))
+    tensors, layouts = flattened(inputs)
+    given = iter(
+        torch.ops.stretto.run(operation, tensors, layouts, ranks, sizes, dtypes, numbers, quoted, flags)
+    )
     return [None if spec is None else next(given) for spec in specs]
 
 

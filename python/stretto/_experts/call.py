@@ -9,6 +9,7 @@ from torch import Tensor
 from stretto import _native, _runtime
 from stretto._arguments import needs_gradient
 from stretto._experts.stack import Lease, Stack
+from stretto._packed import flattened, rebuilt
 from stretto._precision import in_precision
 from stretto._runtime import Spec, Tensors
 
@@ -50,7 +51,7 @@ def _gate_up_spec(call: Call, inputs: Sequence[Any]) -> Spec:
     """Room for every route, and for padding each expert's to whole tiles."""
     routes, w13 = inputs[_IDS].numel(), inputs[_W13]
     rows = routes + min(routes, w13.shape[0]) * (_native.GROUP_ROWS - 1)
-    return (rows, w13.shape[2 if call.turned[0] else 1]), w13.dtype
+    return (rows, w13.shape[2 if call.turned[0] else 1]), inputs[0].dtype
 
 
 def forward_on_stack(call: Call, inputs: Sequence[Any], y: Tensor, lease: Lease) -> None:
@@ -96,7 +97,8 @@ class _Moe(torch.autograd.Function):
             gate_up, (y,) = None, _runtime.allocate([_runtime.like(x)], x.device)
             ctx.lease = call.stack.lease(x.dtype)
             forward_on_stack(call, inputs, y, ctx.lease)
-        ctx.save_for_backward(*inputs, gate_up)
+        saved, ctx.layouts = flattened([*inputs, gate_up])
+        ctx.save_for_backward(*saved)
         ctx.call = call
         return y
 
@@ -104,7 +106,7 @@ class _Moe(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         _runtime.refuse_double_backward("moe")
         call: Call = ctx.call
-        *inputs, gate_up = ctx.saved_tensors
+        *inputs, gate_up = rebuilt(ctx.saved_tensors, ctx.layouts)
         specs = gradient_specs(call, inputs, ctx.needs_input_grad[1:])
         if call.stack is None and all(buffer is None for buffer in call.gradient_buffers):
             numbers = [*call.numbers, *call.peers, float(call.turned[0]), float(call.turned[1]), 0.0, 0.0]

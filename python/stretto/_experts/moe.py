@@ -17,10 +17,13 @@ from stretto._arguments import (
     check_shape,
     check_tensor,
     needs_gradient,
+    packed_weight,
 )
 from stretto._experts.call import Call, as_stored, run
 from stretto._experts.context import MoEContext
+from stretto._packed import Packed
 from stretto._precision import check_precision, check_trainable
+from stretto._quantized import Quantized
 from stretto._tracing.epilogue import TracedEpilogue, trace_epilogue
 from stretto._tracing.errors import unsupported
 
@@ -32,8 +35,8 @@ def moe(
     x: Tensor,
     expert_ids: Tensor,
     scores: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Tensor | Quantized,
+    w2: Tensor | Quantized,
     *,
     activation: Activation | None = None,
     context: MoEContext | None = None,
@@ -51,7 +54,8 @@ def moe(
         expert_ids: [..., K], int32 or int64. A route whose id is no expert's, such as -1, is switched off.
         scores: [..., K].
         w13: [E, 2F, D], the gate's rows first. With several ranks, only this rank's experts.
-        w2: [E, D, F]. Either weight may be the transposed view of a contiguous tensor.
+        w2: [E, D, F]. Either weight may be the transposed view of a contiguous tensor, or a result of
+            `stretto.quantize`, which gets no gradient.
         activation: a function of gate and up, as for `stretto.mlp`. SwiGLU by default. It may capture
             numbers and tensors of shape [] or [F], which get gradients.
         context: spreads the experts over ranks, and bounds the memory of saved activations.
@@ -82,8 +86,8 @@ def prepared(
     x: Tensor,
     ids: Tensor,
     scores: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    given_w13: Tensor | Quantized,
+    given_w2: Tensor | Quantized,
     b13: Tensor | None = None,
     b2: Tensor | None = None,
     gain: Tensor | None = None,
@@ -95,7 +99,8 @@ def prepared(
     check_precision(precision)
     _check_routes(x, ids, scores)
     dtype = autocast_dtype(x) or x.dtype
-    _check_weights(x, w13, w2)
+    w13, w2 = _weight("w13", given_w13, x), _weight("w2", given_w2, x)
+    _check_shapes(x, w13, w2)
     experts, width, inner_width = w2.shape
     for name, vectors, size in (("b13", b13, 2 * inner_width), ("b2", b2, width)):
         if vectors is not None:
@@ -108,7 +113,7 @@ def prepared(
 
     rows = as_matrix(x.to(dtype))
     traced = _SWIGLU if activation is None else _traced(activation, rows, inner_width)
-    (w13, w13_is_turned), (w2, w2_is_turned) = as_stored(w13.to(dtype)), as_stored(w2.to(dtype))
+    (w13, w13_is_turned), (w2, w2_is_turned) = _stored(w13, dtype), _stored(w2, dtype)
     shape = [experts, -1 if norm_eps is None else norm_eps, w13_is_turned, w2_is_turned]
     numbers = [*traced.numbers, *[float(each) for each in shape]]
     turned = (w13_is_turned, w2_is_turned)
@@ -132,15 +137,24 @@ def _check_routes(x: Tensor, ids: Tensor, scores: Tensor) -> None:
     check_shape("scores", scores, ids.shape, "one for each of `expert_ids`")
 
 
-def _check_weights(x: Tensor, w13: Tensor, w2: Tensor) -> None:
-    for name, weight in (("w13", w13), ("w2", w2)):
-        check_floating(name, weight, x)
-        if weight.dtype != x.dtype and autocast_dtype(x) is None:
-            raise TypeError(f"`{name}` is {weight.dtype}, but `x` is {x.dtype}. Cast one, or use autocast.")
+def _weight(name: str, weight: Tensor | Quantized, x: Tensor) -> Tensor | Packed:
+    if isinstance(weight, Quantized):
+        return packed_weight(name, weight, x)
+    check_floating(name, weight, x)
+    if weight.dtype != x.dtype and autocast_dtype(x) is None:
+        raise TypeError(f"`{name}` is {weight.dtype}, but `x` is {x.dtype}. Cast one, or use autocast.")
+    return weight
+
+
+def _stored(weight: Tensor | Packed, dtype: torch.dtype) -> tuple[Tensor | Packed, bool]:
+    return (weight, False) if isinstance(weight, Packed) else as_stored(weight.to(dtype))
+
+
+def _check_shapes(x: Tensor, w13: Tensor | Packed, w2: Tensor | Packed) -> None:
     check_shape("w2", w2, (None, x.shape[-1], None), "experts, the width of `x`, and the experts' own width")
     experts, width, inner_width = w2.shape
     check_shape("w13", w13, (experts, 2 * inner_width, width), "for each expert the gate's rows, then up's")
-    if w2.numel() == 0 or experts > _native.MOST_EXPERTS:
+    if experts * width * inner_width == 0 or experts > _native.MOST_EXPERTS:
         raise ValueError(
             f"`w2` has shape {list(w2.shape)}, but must not be empty or have more than "
             f"{_native.MOST_EXPERTS} experts. Spread more than that over ranks."
@@ -167,10 +181,12 @@ def _two_buffers(buffers: Any) -> Sequence[Tensor | None]:
     return buffers
 
 
-def _buffer_for(which: int, buffer: Tensor | None, weight: Tensor) -> Tensor | None:
+def _buffer_for(which: int, buffer: Tensor | None, weight: Tensor | Packed) -> Tensor | None:
     if buffer is None:
         return None
     name = f"add_gradients_to[{which}]"
+    if isinstance(weight, Packed):
+        raise ValueError(f"`{name}` is given, but its weight is quantized and has no gradient. Pass None.")
     check_floating(name, buffer, weight)
     check_shape(name, buffer, weight.shape, "the shape of its weight")
     if not (buffer.is_contiguous() or buffer.mT.is_contiguous()):

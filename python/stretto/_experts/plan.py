@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from stretto import _native
-from stretto._arguments import FLOATING
+from stretto._precision import FLOATING
 
 _ALIGNMENT = 256
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stretto._packed import Packed
 from stretto._tracing.errors import unsupported
 from stretto._tracing.proxy import Proxy
 from stretto._tracing.trace import COLUMNS, HEAD_WIDE, NATIVE_DTYPES, ROWS, TILE, Trace, Traced
@@ -49,7 +50,7 @@ def _describe(value: Any, trace: Trace, rows: int) -> Result:
 
 
 def trace_epilogue(
-    epilogue: Callable[..., Any], x: Tensor, weights: Sequence[Tensor], operands: Sequence[Any]
+    epilogue: Callable[..., Any], x: Tensor, weights: Sequence[Tensor | Packed], operands: Sequence[Any]
 ) -> TracedEpilogue:
     trace = Trace(Proxy, x, weights[0].shape[0])
     arguments = [trace.add("accumulator", TILE, x.dim(), x.dtype) for _ in weights]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from stretto._arguments import FLOATING, autocast_dtype, broadcast_rows, check_tensor, on_meta
+from stretto._arguments import autocast_dtype, broadcast_rows, check_tensor, on_meta
+from stretto._precision import FLOATING
 from stretto._tracing.errors import unsupported
 
 if TYPE_CHECKING:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stretto._arguments import autocast_dtype, on_meta
+from stretto._arguments import autocast_dtype
 from stretto._experts.context import MoEContext
 from stretto._experts.moe import moe
 from stretto._experts.plan import plan_moe
 from stretto.hf._experts_obstacles import activation_of, experts_obstacle
 from stretto.hf._obstacles import class_obstacle
-from stretto.hf._rehearsal import compile_ahead
+from stretto.hf._rehearsal import compile_ahead, twin_on_meta
 from stretto.hf._signatures import by_name, parameters_of, unknown_parameter
 from stretto.hf._state import Patch, patch_of, precision_of
 from stretto.hf._target import Target
@@ -61,21 +61,8 @@ def _fused(
     return y.to(x.dtype)
 
 
-def _twin_on_meta(module: nn.Module) -> Any:
-    """Of the whole module, because its gate may read any of its tensors."""
-    twin = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__)
-    twin._modules = {
-        name: each if each is None else _twin_on_meta(each) for name, each in module._modules.items()
-    }
-    for kind in ("_parameters", "_buffers"):
-        tensors = getattr(module, kind).items()
-        twin.__dict__[kind] = {name: each if each is None else on_meta(each) for name, each in tensors}
-    return twin
-
-
 def _rehearse(experts: Any, *inputs: Any) -> Tensor:
-    return _fused(_twin_on_meta(experts), *inputs)
+    return _fused(twin_on_meta(experts), *inputs)
 
 
 def _rehearse_tokens(experts: Any, tokens: int) -> Tensor:

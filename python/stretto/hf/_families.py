@@ -4,6 +4,8 @@ import dataclasses
 import importlib
 from typing import Any, Literal, NamedTuple
 
+from stretto.hf._quantized_modules import QuantizedMLP
+
 
 class NormNames(NamedTuple):
     """A layer's attribute for the norm at each place, or None if it has none there."""
@@ -53,7 +55,7 @@ class Family:
         self.experts: Any = getattr(self.source, self.name + "Experts") if self.has_experts else None
 
     def is_sparse(self, layer: Any) -> bool:
-        return self.has_experts and (self.mlp is None or not isinstance(layer.mlp, self.mlp))
+        return self.has_experts and (self.mlp is None or not isinstance(layer.mlp, (self.mlp, QuantizedMLP)))
 
     def eps_of(self, norm: Any) -> float:
         return getattr(norm, self.eps_attribute)

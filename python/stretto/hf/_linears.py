@@ -7,6 +7,7 @@ from torch import nn
 
 from stretto._projections import Adapter, Projection
 from stretto.hf._obstacles import module_obstacle
+from stretto.hf._quantized_modules import QuantizedLinear
 
 _LORA = ("peft.tuners.lora.layer", "Linear")
 _TRAINED_COPY = ("peft.utils.other", "ModulesToSaveWrapper")
@@ -54,6 +55,8 @@ def _adapter_obstacle(name: str, lora: Any) -> str | None:
 
 def linear_obstacle(name: str, module: Any) -> str | None:
     """Why `projection_of(module)` would not be all that calling it does."""
+    if type(module) is QuantizedLinear:
+        return f"{name} is quantized"
     if type(module) is nn.Linear or _kind_of(module) not in (_LORA, _TRAINED_COPY):
         return module_obstacle(name, module, nn.Linear)
     own = module_obstacle(name, module, type(module))

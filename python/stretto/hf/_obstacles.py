@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
-from stretto._arguments import FLOATING
+from stretto._precision import FLOATING
 
 
 def has_own_forward(module: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from stretto.hf import _causal_lm, _decoder_layer, _experts, _final_norm
 from stretto.hf._families import FAMILIES, FAMILY_NAMES
 from stretto.hf._obstacles import has_own_forward
+from stretto.hf._quantized_modules import QuantizedExperts
 from stretto.hf._state import ATTRIBUTE, Patch, patch_of
 from stretto.hf._target import Target
 from stretto.hf._trl import adapt_to_trl, trl_obstacle
@@ -49,7 +50,7 @@ def _layers_and_experts(model: nn.Module) -> list[tuple[str, nn.Module, Target]]
         kind = target.stock_type
         is_sparse = kind in _MIXTURES and _MIXTURES[kind].is_sparse(layer)
         layers.append((name, layer, _SPARSE_LAYERS[kind] if is_sparse else target))
-        if is_sparse:
+        if is_sparse and not isinstance(getattr(layer.mlp, "experts", None), QuantizedExperts):
             part = "mlp.experts" if hasattr(layer.mlp, "experts") else "mlp"
             experts += _unwrapped(name, layer, part, _EXPERTS[kind])
     return layers + experts
@@ -126,7 +127,7 @@ def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool, pr
                 before.rehearsed_modes.clear()
             before.recomputes_mlp, before.precision = recomputes, own_precision
             continue
-        _restore(module, target)
+        restore(module, target)
         obstacle = _permanent_obstacle(module, target, keeps_stock_head)
         setattr(module, ATTRIBUTE, Patch(obstacle, recomputes, own_precision))
         if obstacle is None:
@@ -138,10 +139,10 @@ def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool, pr
 
 def unpatch_model(model: nn.Module) -> None:
     for _, module, target in targets_in(model):
-        _restore(module, target)
+        restore(module, target)
 
 
-def _restore(module: nn.Module, target: Target) -> None:
+def restore(module: nn.Module, target: Target) -> None:
     # If someone has wrapped our forward since, it stays in their chain, and without its Patch it runs stock.
     module.__dict__.pop(ATTRIBUTE, None)
     module.__dict__.pop(_REPLICATE, None)

@@ -26,6 +26,19 @@ def stand_in(owner: nn.Module, name: str) -> Tensor | None:
     return None if parameter is None else on_meta(parameter)
 
 
+def twin_on_meta(module: nn.Module) -> Any:
+    """Of the whole module, for one whose code may read any of its tensors."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__)
+    twin._modules = {
+        name: each if each is None else twin_on_meta(each) for name, each in module._modules.items()
+    }
+    for kind in ("_parameters", "_buffers"):
+        tensors = getattr(module, kind).items()
+        twin.__dict__[kind] = {name: each if each is None else on_meta(each) for name, each in tensors}
+    return twin
+
+
 def compile_ahead(patch: Patch, rehearse: Callable[..., Any], module: nn.Module, *inputs: Any) -> None:
     """Prepares for the call that `rehearse(module, *inputs)` imitates. The first input is a tensor."""
     first = inputs[0]

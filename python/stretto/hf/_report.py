@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from stretto.hf import _experts
 from stretto.hf._families import FAMILY_NAMES
 from stretto.hf._fsdp import as_gathered, sharded_parameters
 from stretto.hf._patching import targets_in, wrapper_obstacle
+from stretto.hf._quantized_modules import QuantizedExperts, QuantizedLinear, QuantizedWeight
+from stretto.hf._quantizing import layers_in
+from stretto.hf._rehearsal import twin_on_meta
 from stretto.hf._state import Patch, patch_of, precision_of
 from stretto.hf._target import Target
 
@@ -51,12 +55,14 @@ class Report:
     __repr__ = __str__
 
 
-def _where_it_runs(module: nn.Module, target: Target, first: torch.Tensor) -> str:
+def _where_it_runs(
+    modules: Sequence[nn.Module], rehearse: Callable[[Any, int], Any], first: torch.Tensor
+) -> str:
     if first.is_cpu:
         return "on the CPU back end"
     with torch.enable_grad():
-        found = kernels(target.rehearse, module, _TOKENS, architecture=architecture_of(first))
-    obstacles = sorted({kernel.obstacle for kernel in found.forward + found.backward} - {""})
+        calls = [kernels(rehearse, each, _TOKENS, architecture=architecture_of(first)) for each in modules]
+    obstacles = sorted({kernel.obstacle for call in calls for kernel in call.forward + call.backward} - {""})
     if obstacles:
         return "but on the general path (cuBLAS, then a separate kernel), because " + " and ".join(obstacles)
     return "on the GPU"
@@ -82,9 +88,30 @@ def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module,
     first = (
         torch.empty(0, device=next(iter(sharded.values())).device) if sharded else next(module.parameters())
     )
-    where = _where_it_runs(gathered, target, first)
+    where = _where_it_runs([gathered], target.rehearse, first)
     where = where + missed if patch.precision is None else f"in {precision}, {where}"
     return Part(name, target.work, True, where + recomputes + last_call)
+
+
+def _rehearse_quantized(module: Any, tokens: int) -> torch.Tensor:
+    twin = twin_on_meta(module)
+    has_experts = isinstance(module, QuantizedExperts)
+    weight = module.gate_up_proj if has_experts else module.weight
+    x = torch.empty(tokens, weight.shape[-1], dtype=weight.dtype, device="meta")
+    routes = (x.new_empty(tokens, 1, dtype=torch.int64), x.new_empty(tokens, 1)) if has_experts else ()
+    with torch.no_grad():
+        return type(module).forward(twin, x, *routes)
+
+
+def _quantized_parts(name: str, layer: nn.Module) -> list[Part]:
+    """One for a layer that has quantized weights."""
+    modules = [each for each in layer.modules() if isinstance(each, QuantizedLinear | QuantizedExperts)]
+    if not modules:
+        return []
+    weight = next(each for each in layer.modules() if isinstance(each, QuantizedWeight))
+    activations = "" if weight.precision is None else f" and activations in {weight.precision}"
+    where = _where_it_runs(modules, _rehearse_quantized, weight.value.codes)
+    return [Part(name, "quantized GEMMs", True, f"with weights in {weight.format}{activations}, {where}")]
 
 
 def _unknown_heads(model: nn.Module, known: list[Part]) -> list[Part]:
@@ -107,4 +134,5 @@ def report_on(model: nn.Module) -> Report:
         if module not in known and _experts.uses_interface(module)
     ]
     parts = [_part(name, module, target, sharded) for name, module, target in found]
+    parts += [part for name, layer, _ in layers_in(model) for part in _quantized_parts(name, layer)]
     return Report(type(model).__name__, parts + _unknown_heads(model, parts) if parts else [])

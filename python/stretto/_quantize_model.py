@@ -1,0 +1,26 @@
+"""`stretto.quantize_model`. Only a call imports transformers."""
+
+from stretto._patch import Model, check_model
+from stretto._precision import check_precision
+from stretto._quantize import checked_block, quantize
+
+
+def quantize_model(model: Model, format: str = "nvfp4", *, precision: str | None = None) -> Model:
+    """Quantizes the weights of a model's decoder layers for inference, and frees the originals.
+
+    In place; returns `model`, in eval mode and with its parameters frozen. Embeddings, norms, biases, routers
+    and the head stay as they are. Save it with `stretto.save`.
+
+    Args:
+        model: of a family that `stretto.patch` knows, or a module that contains one.
+        format: "nvfp4", "mxfp8" or "fp8", in the usual blocks of `stretto.quantize`.
+        precision: the format to which activations are rounded. By default they keep the model's dtype.
+    """
+    check_model(model)
+    checked_block(format, None)
+    check_precision(precision)
+    from stretto.hf._quantized_modules import QuantizedWeight
+    from stretto.hf._quantizing import convert, sites_in
+
+    convert(model, sites_in(model), lambda _, weight: QuantizedWeight(quantize(weight, format), precision))
+    return model

@@ -1,0 +1,88 @@
+"""A quantized model as the contents of a file, and back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stretto._files import Contents
+from stretto._quantized import Quantized
+from stretto.hf._quantized_modules import QuantizedWeight
+from stretto.hf._quantizing import convert, sites_in
+
+_MOST_NAMED = 3
+
+
+def _plain_slots(model: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """Where each parameter and buffer is held. Even those that a state dict omits: meta models lack them."""
+    return {
+        f"{prefix}.{name}".lstrip("."): (holder, name)
+        for prefix, module in model.named_modules()
+        if not isinstance(module, QuantizedWeight)
+        for holder in (module._parameters, module._buffers)
+        for name, tensor in holder.items()
+        if tensor is not None
+    }
+
+
+def _under_first_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A tied tensor is stored once."""
+    first = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    return {name: tensor for name, tensor in tensors.items() if first[id(tensor)] == name}
+
+
+def _plain_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {path: holder[name] for path, (holder, name) in _plain_slots(model).items()}
+
+
+def contents_of(model: nn.Module) -> Contents:
+    weights = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedWeight)}
+    if not weights:
+        raise ValueError(
+            f"This {type(model).__name__} has no quantized weights. Call stretto.quantize_model first, or "
+            "save it as usual."
+        )
+    return Contents(
+        {**_under_first_names(_plain_tensors(model)), **{name: each.value for name, each in weights.items()}},
+        {name: each.precision for name, each in weights.items() if each.precision is not None},
+    )
+
+
+def _check_fit(contents: Contents, plain: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
+    def described(name: str, tensor: Tensor | Quantized, is_quantized: bool) -> str:
+        return f"{name} {list(tensor.shape)}" + (" (quantized)" if is_quantized else "")
+
+    def some(found: set[str]) -> str:
+        more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
+        return ", ".join(sorted(found)[:_MOST_NAMED]) + more or "nothing"
+
+    stored = {described(name, each, isinstance(each, Quantized)) for name, each in contents.tensors.items()}
+    needed = {described(name, each, name in weights) for name, each in (plain | weights).items()}
+    if stored != needed:
+        raise ValueError(
+            f"`model` is not like the one in the file. Only it has {some(needed - stored)}, and only the "
+            f"file has {some(stored - needed)}. Build it from the same configuration."
+        )
+
+
+def fill_model(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
+    sites, plain = sites_in(model), _plain_tensors(model)
+    weights = {
+        f"{site.name}.{name}": getattr(site.module, name) for site in sites for name in site.weight_names
+    }
+    plain = _under_first_names({name: tensor for name, tensor in plain.items() if name not in weights})
+    _check_fit(contents, plain, _under_first_names(weights))
+    del weights
+
+    def loaded(name: str, old: Tensor) -> Any:
+        return contents.tensors.pop(name).to(device or ("cpu" if old.is_meta else old.device))
+
+    convert(model, sites, lambda name, old: QuantizedWeight(loaded(name, old), contents.precisions.get(name)))
+    new = {
+        id(old): nn.Parameter(loaded(name, old), False)
+        if isinstance(old, nn.Parameter)
+        else loaded(name, old)
+        for name, old in plain.items()
+    }
+    for holder, name in _plain_slots(model).values():
+        holder[name] = new[id(holder[name])]

@@ -1,0 +1,138 @@
+"""The modules that take the place of a decoder layer's when its weights are quantized."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2CLS
+
+from stretto._experts.moe import moe
+from stretto._linear import linear, mlp
+from stretto._packed import Packed
+from stretto._quantized import Quantized
+from stretto.hf._obstacles import global_obstacle, has_hooks, has_own_forward, module_obstacle
+
+
+def _plus(product: Tensor, bias: Tensor) -> Tensor:
+    # Under autocast a bias may be wider than the product, which nn.Linear does not let show.
+    return (product + bias).to(product.dtype)
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def _geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.gelu(gate, approximate="tanh") * up
+
+
+_GATINGS: dict[Any, Callable[[Tensor, Tensor], Tensor]] = {
+    nn.SiLU: _swiglu,
+    ACT2CLS["silu"]: _swiglu,
+    ACT2CLS["gelu_pytorch_tanh"]: _geglu,
+}
+
+
+class QuantizedWeight(nn.Module):
+    """Holds a quantized tensor's parts as buffers, so that they move and are saved with the model."""
+
+    def __init__(self, weight: Quantized, precision: str | None) -> None:
+        super().__init__()
+        self.format, self.shape, self.block, self.dtype = (
+            weight.format,
+            weight.shape,
+            weight.block,
+            weight.dtype,
+        )
+        self.precision = precision  # That of the GEMM that it is in.
+        for part in ("codes", "scales", "outer"):
+            self.register_buffer(part, getattr(weight, part))
+
+    @property
+    def value(self) -> Quantized:
+        parts: Any = self._buffers
+        packed = Packed(
+            self.format, parts["codes"], parts["scales"], parts["outer"], self.shape[-1], *self.block
+        )
+        return Quantized(packed, self.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Moves with the model, but is never cast with it, which would round the scales."""
+
+        def without_cast(part: Tensor) -> Tensor:
+            changed = fn(part)
+            return changed if changed.dtype == part.dtype else part.to(changed.device)
+
+        return super()._apply(without_cast, recurse)
+
+    def extra_repr(self) -> str:
+        return f"{self.format}, shape={list(self.shape)}, precision={self.precision}"
+
+
+class QuantizedLinear(nn.Module):
+    def __init__(self, stock: nn.Linear) -> None:
+        """Its weight is set afterwards."""
+        super().__init__()
+        self.in_features, self.out_features = stock.in_features, stock.out_features
+        self.weight: QuantizedWeight
+        self.register_parameter("bias", stock.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight: Any = self._modules["weight"]
+        bias = self._parameters["bias"]
+        if bias is None:
+            return linear(x, weight.value, precision=weight.precision)
+        return linear(x, weight.value, _plus, bias, precision=weight.precision)
+
+
+class QuantizedMLP(nn.Module):
+    """Gate and up are one GEMM with the activation as its epilogue, unless that would skip something."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        for name in ("gate_proj", "up_proj", "down_proj", "act_fn"):
+            self.add_module(name, getattr(stock, name))
+
+    def forward(self, x: Tensor) -> Tensor:
+        own: Any = self._modules
+        gate, up, down, act_fn = own["gate_proj"], own["up_proj"], own["down_proj"], own["act_fn"]
+        gating = _GATINGS.get(type(act_fn))
+        if (
+            gating is None
+            or not (_is_bare(gate) and _is_bare(up) and _is_bare(down))
+            or module_obstacle("act_fn", act_fn, type(act_fn))
+            or global_obstacle()
+        ):
+            return down(act_fn(gate(x)) * up(x))
+        w_gate, w_up, w_down = gate._modules["weight"], up._modules["weight"], down._modules["weight"]
+        return mlp(x, (w_gate.value, w_up.value), gating, w_down.value, precision=w_down.precision)
+
+
+def _is_bare(module: nn.Module) -> bool:
+    is_plain = type(module) is QuantizedLinear and module._parameters["bias"] is None
+    return is_plain and not has_hooks(module) and not has_own_forward(module)
+
+
+class QuantizedExperts(nn.Module):
+    def __init__(self, stock: Any) -> None:
+        """Its weights are set afterwards."""
+        super().__init__()
+        self.num_experts = stock.num_experts
+        self.gate_up_proj: QuantizedWeight
+        self.down_proj: QuantizedWeight
+        self.act_fn = stock.act_fn
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        w13, w2, act_fn = self.gate_up_proj, self.down_proj, self.act_fn
+        is_swiglu = _GATINGS.get(type(act_fn)) is _swiglu
+        y = moe(
+            hidden_states,
+            top_k_index,
+            top_k_weights,
+            w13.value,
+            w2.value,
+            activation=None if is_swiglu else lambda gate, up: act_fn(gate) * up,
+            precision=w2.precision,
+        )
+        return y.to(hidden_states.dtype)

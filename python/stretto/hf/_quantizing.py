@@ -1,0 +1,130 @@
+"""Swaps the weights of a model's decoder layers for quantized ones."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.integrations import moe as stock_experts
+
+from stretto.hf._experts_obstacles import experts_obstacle
+from stretto.hf._families import FAMILIES, FAMILY_NAMES, Family
+from stretto.hf._obstacles import has_hooks, has_own_forward, module_obstacle
+from stretto.hf._patching import restore, targets_in
+from stretto.hf._quantized_modules import QuantizedExperts, QuantizedLinear, QuantizedMLP, QuantizedWeight
+from stretto.hf._state import patch_of
+
+_ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
+_MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_EXPERTS = "mlp.experts"
+
+
+class Site(NamedTuple):
+    """Where a module with weights to quantize is. It does not hold the module, which can thus be freed."""
+
+    layer: nn.Module
+    layer_name: str
+    path: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer_name}.{self.path}".lstrip(".")
+
+    @property
+    def weight_names(self) -> tuple[str, ...]:
+        return ("gate_up_proj", "down_proj") if self.path == _EXPERTS else ("weight",)
+
+    @property
+    def module(self) -> Any:
+        return self.layer.get_submodule(self.path)
+
+
+def layers_in(model: nn.Module) -> list[tuple[str, Any, Family]]:
+    return [
+        (name, module, family)
+        for name, module in model.named_modules()
+        for family in FAMILIES
+        if isinstance(module, family.layer)
+    ]
+
+
+def _experts_obstacle(name: str, experts: Any, family: Family) -> str | None:
+    if type(experts) is not family.experts:
+        return f"{name} is a {type(experts).__name__}, not a {family.experts.__name__}"
+    if has_hooks(experts) or (has_own_forward(experts) and not _is_patched(experts)):
+        return f"{name} has a hook or a replaced forward"
+    is_usual_gate = getattr(experts._apply_gate, "__func__", None) is stock_experts._default_apply_gate
+    if experts.is_transposed or experts.has_bias or not is_usual_gate:
+        return f"{name} has biases, transposed weights or a gate of its own"
+    obstacle = experts_obstacle(experts)
+    return obstacle and f"{name} cannot run on stretto.moe, as {obstacle}"
+
+
+def _is_patched(module: nn.Module) -> bool:
+    patch = patch_of(module)
+    return patch is not None and patch.obstacle is None
+
+
+def _obstacle(site: Site, family: Family) -> str | None:
+    try:
+        module = site.module
+    except AttributeError:
+        return f"it has no {site.name}"
+    if site.path == _EXPERTS:
+        return _experts_obstacle(site.name, module, family)
+    return module_obstacle(site.name, module, nn.Linear)
+
+
+def sites_in(model: nn.Module) -> list[Site]:
+    """Raises unless every one of them can be converted."""
+    kind, sites = type(model).__name__, []
+    if any(isinstance(module, QuantizedWeight) for module in model.modules()):
+        raise ValueError(f"`model` is a {kind} that is quantized already. Start from a new one.")
+    for name, layer, family in layers_in(model):
+        for path in (*_ATTENTION, *((_EXPERTS,) if family.is_sparse(layer) else _MLP)):
+            sites.append(Site(layer, name, path))
+            if (obstacle := _obstacle(sites[-1], family)) is not None:
+                raise ValueError(
+                    f"`model` cannot be quantized, because {obstacle}. Merge adapters first, and add hooks "
+                    "or wrappers afterwards."
+                )
+    if not sites:
+        raise ValueError(
+            f"`model` is a {kind}, which has no {FAMILY_NAMES} layer. "
+            "Use stretto.quantize and stretto.linear for its weights."
+        )
+    return sites
+
+
+def _refuse_save_pretrained(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError(
+        "from_pretrained could not read this model's quantized weights. Use stretto.save(model, path) and "
+        "model.config.save_pretrained(folder), and later stretto.load_into."
+    )
+
+
+def convert(model: nn.Module, sites: list[Site], quantized: Callable[[str, Tensor], QuantizedWeight]) -> None:
+    """`quantized` is given each weight and its name. One module at a time is converted, and so freed."""
+    done: dict[int, QuantizedWeight] = {}  # Tied weights stay tied.
+    for site in sites:
+        stock = site.module
+        if isinstance(stock, QuantizedLinear | QuantizedExperts):
+            continue  # Two layers share its parent.
+        module = QuantizedExperts(stock) if site.path == _EXPERTS else QuantizedLinear(stock)
+        for attribute in site.weight_names:
+            weight = getattr(stock, attribute)
+            if id(weight) not in done:
+                done[id(weight)] = quantized(f"{site.name}.{attribute}", weight)
+            setattr(module, attribute, done[id(weight)])
+        for _, each, target in targets_in(site.layer):
+            if each is stock:
+                restore(stock, target)  # A patched module refers to itself, which would keep it alive.
+        site.layer.set_submodule(site.path, module)
+
+    for _, layer, family in layers_in(model):
+        if not family.is_sparse(layer) and module_obstacle("mlp", layer.mlp, family.mlp) is None:
+            layer.mlp = QuantizedMLP(layer.mlp)
+    for owner in model.modules():
+        if isinstance(owner, PreTrainedModel):
+            owner.save_pretrained = _refuse_save_pretrained  # type: ignore[method-assign]
+    model.requires_grad_(False).eval()
