@@ -82,6 +82,11 @@ class Rig:
         """In parallel, where their first launches would compile them one by one."""
         compile_all(kernels)
 
+    def scaled_gemm(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> Callable[[], Tensor]:
+        """cuBLAS's `a @ b.T` in bf16, of E4M3 codes with block scales."""
+        a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
+        return functools.partial(torch._scaled_mm, a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16)
+
     def liger(self) -> Any:
         """`liger_kernel.transformers`, or None if it is not installed."""
         if importlib.util.find_spec("liger_kernel") is None:

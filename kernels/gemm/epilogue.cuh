@@ -132,7 +132,7 @@ class Epilogue {
         for (int i = 0; i < Fragment::kValues; ++i) fragment.at[i] = points[i].result[kIndex][side];
         if constexpr (!P::kResult[kIndex].is_only_quantized)
           pieces_.template write<kIndex>(step, side, square, fragment);
-        copies.template hold<kIndex>(column_of(step, square, side), fragment);
+        copies.template take<kIndex>(column_of(step, square, side), fragment);
         if constexpr (kMirrors) {
           mirror_.template store<P::kResult[kIndex].dtype>(bindings_.result(kIndex),
                                                            column_of(step, square, side), fragment);

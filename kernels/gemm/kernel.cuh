@@ -146,21 +146,7 @@ class GemmKernel {
       typename L::Accumulators accumulators;
       Multiply multiply;
       if constexpr (kConfig.ping_pong) arrive_and_wait(GroupBarrier::Turn, group, kBothGroups);
-      int last_stage = 0;
-#pragma unroll 1
-      for (int block = 0; block < blocks; ++block) {
-        L::stage_full(position.stage).wait(position.parity);
-        if constexpr (kGathers) fence_shared_memory();
-        multiply.start(accumulators, position.stage, group_row, block == 0);
-        multiply.wait_for_previous();
-        if constexpr (kIsScaled) {
-          if (block + 1 < blocks) release(position.stage);
-        } else {
-          if (block > 0) release(last_stage);
-        }
-        last_stage = position.stage;
-        position.step();
-      }
+      const int last_stage = sweep(multiply, accumulators, position, blocks, group_row);
       if (kConfig.ping_pong && schedule.has_tile()) arrive(GroupBarrier::Turn, 1 - group, kBothGroups);
       multiply.wait_for_all(accumulators);
       if constexpr (!QuantizingStore<P>::kIsUsed) release(last_stage);
@@ -172,6 +158,34 @@ class GemmKernel {
       }
       if constexpr (kConfig.ping_pong) leave_tile_to_other_group();
     }
+  }
+
+  /// Starts a tile's products. Returns the last stage, which it has not released.
+  static STRETTO_DEVICE int sweep(Multiply& multiply, typename L::Accumulators& accumulators,
+                                  Position& position, int blocks, int first_row) {
+    int last_stage = 0;
+    if constexpr (kIsScaled) L::stage_full(position.stage).wait(position.parity);
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) {
+      const int stage = position.stage;
+      if constexpr (kIsScaled) {
+        // This group has no product in flight between two stages, so the barriers must not fall there.
+        multiply.add_stage(stage, first_row, [&](bool is_first, bool is_last) {
+          if (is_first && block > 0) release(last_stage);
+          if (is_last) position.step();
+          if (is_last && block + 1 < blocks) L::stage_full(position.stage).wait(position.parity);
+        });
+      } else {
+        L::stage_full(stage).wait(position.parity);
+        if constexpr (kGathers) fence_shared_memory();
+        multiply.start(accumulators, stage, first_row, block == 0);
+        multiply.wait_for_previous();
+        if (block > 0) release(last_stage);
+        position.step();
+      }
+      last_stage = stage;
+    }
+    return last_stage;
   }
 
   /// Tells every producer of the cluster, as each of them writes part of this stage's B tile.

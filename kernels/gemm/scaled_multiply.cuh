@@ -17,9 +17,13 @@ class ScaledMultiply {
  public:
   using Accumulators = typename L::Accumulators;
 
-  STRETTO_DEVICE void start(Accumulators& /*accumulators*/, int stage, int first_row, bool /*first_block*/) {
-    const uint64_t a = describe<true>(L::a_tile(stage) + first_row * abi::kSwizzleBytes);
-    const uint64_t b = describe<true>(L::b_tile(stage));
+  /// Returns once the stage has been read. `meanwhile(is_first, is_last)` runs under each turn's products.
+  template <class Meanwhile>
+  STRETTO_DEVICE void add_stage(int stage, int first_row, const Meanwhile& meanwhile) {
+    const uint64_t a = first_stage_ + static_cast<unsigned>(stage * in_units(L::kStageBytes) +
+                                                            first_row * in_units(abi::kSwizzleBytes));
+    const uint64_t b = first_stage_ + static_cast<unsigned>(stage * in_units(L::kStageBytes) +
+                                                            in_units(abi::kTileRows * abi::kSwizzleBytes));
     const float* own_rows = L::a_scales(stage) + first_row +
                             threadIdx.x / abi::kWarpLanes % 4 * abi::kWarpRows + Fragment::lane_row();
 #pragma unroll
@@ -32,11 +36,10 @@ class ScaledMultiply {
               depth == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One, cute::make_int_sequence<kChunk / 2>{});
       }
       cute::warpgroup_commit_batch();
+      meanwhile(first == 0, first + kChunk == kWidth);
       add({own_rows[0], own_rows[8]}, L::b_scales(stage), first, sums);
     }
   }
-
-  static STRETTO_DEVICE void wait_for_previous() {}
 
   STRETTO_DEVICE void wait_for_all(Accumulators& accumulators) const {
 #pragma unroll
@@ -87,6 +90,7 @@ class ScaledMultiply {
     Instruction::fma(a, b, sums[kRegister]..., keep);
   }
 
+  uint64_t first_stage_ = describe<true>(L::a_tile(0));
   float totals_[kWidth / 2] = {};
 };
 

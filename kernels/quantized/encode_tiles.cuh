@@ -14,10 +14,7 @@ class TileEncoder {
   static STRETTO_DEVICE void run(const abi::TileEncoding& job) {
     __shared__ __align__(128) char memory[Staged::kBytes];
     __shared__ unsigned largest[kWarps][kQuarters];
-    const unsigned tile_columns = abi::ceil_div(job.columns, Staged::kSize);
-    const abi::Place corner{static_cast<int>(blockIdx.y),
-                            static_cast<int>(blockIdx.x / tile_columns * Staged::kSize),
-                            static_cast<int>(blockIdx.x % tile_columns * Staged::kSize)};
+    const abi::Place corner = own_corner(job);
     wait_for_earlier_kernels();
     const int rows = job.choice.live_rows(job.rows);
     if (corner.row >= rows) return;
@@ -50,6 +47,19 @@ class TileEncoder {
   static constexpr int kQuarters = Staged::kSize / abi::kMxFp8Block;
   static constexpr int kChunksInRow = Staged::kSize / Staged::kChunkValues;
   static constexpr int kChunksEach = abi::kWarpRows * kChunksInRow / abi::kWarpLanes;
+
+  /// Gathered rows are read many times, so their tiles go down narrow bands, whose values stay in L2.
+  static STRETTO_DEVICE abi::Place own_corner(const abi::TileEncoding& job) {
+    constexpr unsigned kGatheredBand = 2;
+    const unsigned tile_columns = abi::ceil_div(job.columns, Staged::kSize);
+    const unsigned band_width = job.choice.sources != nullptr ? kGatheredBand : tile_columns;
+    const unsigned band_tiles = band_width * abi::ceil_div(job.rows, Staged::kSize);
+    const unsigned first = blockIdx.x / band_tiles * band_width;
+    const unsigned width = min(band_width, tile_columns - first);
+    const unsigned within = blockIdx.x % band_tiles;
+    return {static_cast<int>(blockIdx.y), static_cast<int>(within / width * Staged::kSize),
+            static_cast<int>((first + within % width) * Staged::kSize)};
+  }
 
   static STRETTO_DEVICE unsigned warp() { return threadIdx.x / abi::kWarpLanes; }
   static STRETTO_DEVICE unsigned lane() { return threadIdx.x % abi::kWarpLanes; }

@@ -76,7 +76,10 @@ constexpr float from_e8m0(unsigned byte) {
   return byte == 0 ? 0x1p-127F : float_of(byte == kNanE8M0 ? kNanBits : byte << 23);
 }
 
-constexpr float inverse_of_e8m0(unsigned byte) { return from_e8m0(byte == kNanE8M0 ? byte : 254 - byte); }
+/// Of what `e8m0_for` gives, which is never 254.
+constexpr float inverse_of_e8m0(unsigned byte) {
+  return float_of(byte == kNanE8M0 ? kNanBits : (254 - byte) << 23);
+}
 
 /// NVFP4's G, which stretches the largest value of a matrix to the largest that the format has.
 constexpr float stretch_for(unsigned largest) {

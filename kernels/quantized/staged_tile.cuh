@@ -103,14 +103,26 @@ class StagedTile {
     }
   }
 
+  static STRETTO_DEVICE float2 scaled(unsigned pair, float power_of_two) {
+    if constexpr (kDType == DType::BFloat16) {
+      // It has the range of fp32, so one instruction scales both, exactly.
+      const unsigned twice = __byte_perm(abi::bits_of(power_of_two), 0, 0x3232);
+      asm("mul.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(twice));
+      return unpack<kDType>(pair);
+    } else {
+      const float2 both = unpack<kDType>(pair);
+      return {both.x * power_of_two, both.y * power_of_two};
+    }
+  }
+
   static STRETTO_DEVICE unsigned four_codes(unsigned first_pair, unsigned second_pair, float factor) {
-    const float2 first = unpack<kDType>(first_pair);
-    const float2 second = unpack<kDType>(second_pair);
+    const float2 first = scaled(first_pair, factor);
+    const float2 second = scaled(second_pair, factor);
     unsigned codes;
     asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
         "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
         : "=r"(codes)
-        : "f"(first.x * factor), "f"(first.y * factor), "f"(second.x * factor), "f"(second.y * factor));
+        : "f"(first.x), "f"(first.y), "f"(second.x), "f"(second.y));
     return codes;
   }
 
@@ -118,7 +130,8 @@ class StagedTile {
   STRETTO_DEVICE void encode(const abi::Lines& to, abi::Place corner, const Largest& largest_of) const {
     constexpr int kBlock = abi::block_of(kFormat);
 #pragma unroll 1
-    for (unsigned first = warp_ * abi::kWarpRows; first < (warp_ + 1) * abi::kWarpRows; first += 8) {
+    for (int eight = 0; eight < abi::kWarpRows; eight += 8) {
+      const unsigned first = warp_ * abi::kWarpRows + eight;
       Stretch values[2];
       read<kDown>(first, 0, values[0]);
       read<kDown>(first, 1, values[1]);

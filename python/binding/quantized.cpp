@@ -14,7 +14,7 @@ namespace {
 /// The rows of one matrix, and how many matrices there are.
 std::pair<int64_t, int64_t> rows_and_matrices(nb::handle tensor) {
   const auto sizes = nb::borrow<nb::tuple>(tensor.attr("shape"));
-  require(sizes.size() >= 2, "a quantized tensor needs two dimensions, but has ", sizes.size(), ".");
+  if (sizes.size() < 2) return {1, 1};
   int64_t matrices = 1;
   for (size_t axis = 0; axis + 2 < sizes.size(); ++axis) matrices *= nb::cast<int64_t>(sizes[axis]);
   return {nb::cast<int64_t>(sizes[sizes.size() - 2]), matrices};

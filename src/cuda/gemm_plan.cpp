@@ -27,6 +27,7 @@ constexpr int kMaxStages = 8;
 constexpr int kEnoughStages = 4;
 constexpr int kPlentyOfStages = 5;
 constexpr int kMaxSlots = 8;
+constexpr int64_t kUsualMultiprocessors = 132;
 constexpr double kDepthInCache = 2048;
 // A K on the device counts tokens, and like M it must not choose the kernel.
 constexpr int64_t kUsualCountedDepth = 4096;
@@ -84,12 +85,13 @@ class Planner {
   }
 
  private:
-  /// Time for one row of tiles, in arbitrary units. The constants fit the models of bench/workloads.py.
+  /// Time for one row of tiles, or for all waves if M is known, in arbitrary units. The constants fit the
+  /// models of bench/workloads.py.
   [[nodiscard]] double cost(const abi::GemmConfig& config) const {
     // Narrow tiles load more for each product, which counts once a wave's operands outgrow L2.
     double factor = 1;
-    if (config.tile_width == 128) factor = config.is_scaled() ? 1.15 : 1.09;
-    if (config.tile_width == 192) factor = config.is_scaled() ? 1.02 : 0.995;
+    if (config.tile_width == 128) factor = config.is_scaled() && problem_.scale_rows > 1 ? 1.13 : 1.09;
+    if (config.tile_width == 192) factor = config.is_scaled() ? 1.13 : 0.995;
     if (config.tile_width < 256)
       factor += 0.035 * std::max(0.0, std::log2(problem_.depth_class / kDepthInCache));
     if (config.stages < kEnoughStages) factor *= 1.1;
@@ -108,7 +110,9 @@ class Planner {
     }
     const bool unwanted = (tuning_.tile_width != 0 && tuning_.tile_width != config.tile_width) ||
                           (tuning_.ping_pong != 0 && (tuning_.ping_pong > 0) != config.ping_pong);
-    const int64_t tiles = ceil_div(problem_.columns, config.tile_width / graph_.accumulators);
+    int64_t tiles = ceil_div(problem_.columns, config.tile_width / graph_.accumulators);
+    if (problem_.known_rows > 0)
+      tiles = ceil_div(tiles * ceil_div(problem_.known_rows, abi::kTileRows), kUsualMultiprocessors);
     return static_cast<double>(tiles * config.tile_width) * factor * (unwanted ? 1000 : 1);
   }
 
@@ -258,6 +262,8 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
   const int64_t nearly_depth = detail::depth_of(product) * 15 / 16;
   const auto depth = static_cast<unsigned>(
       product.depth_count ? kUsualCountedDepth : std::clamp<int64_t>(nearly_depth, 1024, 16384));
+  const bool is_weight_gradient =
+      b[0].dtype == DType::Fp8 && b[0].scales.rows.block == 1 && call.grouping == nullptr;
   return {tiling_of(call),
           transport_of(call),
           call.batch && call.batch->starts_at_diagonal,
@@ -270,6 +276,7 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
           segments,
           static_cast<int>(alignment),
           call.columns,
+          is_weight_gradient ? call.rows : 0,
           static_cast<int>(std::bit_ceil(depth)),
           tuning};
 }
@@ -277,8 +284,8 @@ GemmProblem GemmProblem::of(const StageCall& call, const detail::Tuning& tuning)
 void GemmProblem::add_to(std::string& key) const {
   add_to_key(key, tiling, transport.gathers, transport.pulling, transport.pushes, transport.turns_results,
              starts_at_diagonal, is_precise, dtype, a_k_major, b_k_major, scale_rows, terms, segments,
-             segment_alignment, columns, depth_class, tuning.tile_width, tuning.ping_pong, tuning.cluster,
-             tuning.stages, tuning.piece_width);
+             segment_alignment, columns, known_rows, depth_class, tuning.tile_width, tuning.ping_pong,
+             tuning.cluster, tuning.stages, tuning.piece_width);
 }
 
 GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {

@@ -33,6 +33,8 @@ struct GemmProblem {
   int segments;
   int segment_alignment;  // The largest power of two, up to 256, at whose multiples all segments start.
   int64_t columns;
+  /// M where that is a weight's and no token count, as in an FP8 weight gradient. Otherwise zero.
+  int64_t known_rows;
   int depth_class;  // All terms' K together, rounded up to a power of two within the range that matters.
   detail::Tuning tuning;
 

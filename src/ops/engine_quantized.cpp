@@ -46,7 +46,11 @@ Buffer Engine::allocate_quantized(DType format, Shape shape, Blocks blocks, int6
 
 void Engine::quantize(Quantizing job) {
   const Matrix& first = job.to.front();
-  if (job.stack.count * first.rows * first.columns == 0) return;
+  if (job.stack.count * first.rows * first.columns == 0) {
+    const bool has_outer = first.dtype == DType::NvFp4 && first.scales.rows.outer_stride == 0;
+    return copy(1.0,
+                Matrix::row_major(first.scales.outer, DType::Float32, has_outer ? job.stack.count : 0, 1));
+  }
   const Buffer largest = first.dtype == DType::NvFp4 ? largest_under_outer_scales(job) : Buffer();
   job.outer_largest = static_cast<const float*>(largest.data);
   backend_->quantize(job);

@@ -1,0 +1,51 @@
+"""Our FP8 GEMM against cuBLAS with the same block scales, as a forward pass and a weight gradient have them."""
+
+import torch
+from torch import Tensor
+
+import stretto
+from bench.checks import fused_kernels, require_close
+from bench.race import race
+from bench.results import Row
+from bench.rig import Rig
+from bench.workloads import GEMMS, Gemm
+from stretto import _runtime
+from stretto._packed import Packed
+
+WORKLOADS = {str(shape): shape for shape in GEMMS}
+_BLOCK = 128
+
+
+def _operand(values: Tensor, block_rows: int) -> Packed:
+    """Both libraries want the scales of single rows adjacent for each block of K."""
+    packed = stretto.quantize(values, "fp8", block=(block_rows, _BLOCK))._packed
+    return packed._replace(scales=packed.scales.T.contiguous().T) if block_rows == 1 else packed
+
+
+def _multiply(a: Packed, b: Packed, product: Tensor) -> None:
+    _runtime.fill("gemm", [a, b, None, None], [product], [1, 1], "accumulator\nreturn 0", "p")
+
+
+def _measure_layout(rig: Rig, layout: str, shape: Gemm, block_rows: int) -> Row:
+    a, b = _operand(rig.randn(shape.m, shape.k), 1), _operand(rig.weight(shape.n, shape.k), block_rows)
+    ours = rig.randn(shape.m, shape.n).fill_(torch.nan)
+    cublas = rig.scaled_gemm(a.codes, a.scales, b.codes, b.scales)
+    kernel = fused_kernels(_multiply, a, b, ours)[0]
+    _multiply(a, b, ours)
+    require_close("the product", [ours], [cublas()], 0.005)
+    times = race(rig, {"cuBLAS": cublas, "stretto": lambda: _multiply(a, b, ours)}, "cuBLAS")
+    return {
+        "layout": layout,
+        **times.columns(),
+        "stretto TFLOP/s": 2e-9 * shape.m * shape.n * shape.k / times.ms["stretto"],
+        "speed over cuBLAS": times.speed("stretto", over="cuBLAS"),
+        "noise": times.noise,
+        "configuration": kernel.configuration,
+    }
+
+
+def measure(rig: Rig, shape: Gemm) -> list[Row]:
+    return [
+        _measure_layout(rig, "forward", shape, _BLOCK),
+        _measure_layout(rig, "weight gradient", Gemm(shape.n, shape.k, shape.m), 1),
+    ]
