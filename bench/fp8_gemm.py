@@ -1,4 +1,4 @@
-"""Our FP8 GEMM against cuBLAS with the same block scales, as a forward pass and a weight gradient have them."""
+"""Our FP8 GEMM against cuBLAS with the same block scales: those of a forward pass and a weight gradient."""
 
 import torch
 from torch import Tensor
