@@ -6,11 +6,14 @@
 namespace stretto::device {
 
 /// Every thread calls this before it touches global memory.
-/// No kernel releases the next before it ends, because that measured slower than not overlapping at all.
 STRETTO_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+/// Lets the next kernel start up at once. That pays only after a kernel of a few microseconds. For long ones
+/// it measured slower than not overlapping at all.
+STRETTO_DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 }  // namespace stretto::device

@@ -58,6 +58,8 @@ class Row {
     });
   }
 
+  /// For a kernel that has the products, and evaluates single elements.
+  STRETTO_DEVICE float& accumulator(int index) { return constants_.accumulator[index][0]; }
   STRETTO_DEVICE float& reduced(int reduction) { return constants_.reduced[reduction]; }
 
   STRETTO_DEVICE void evaluate(int position, Points& points) const {

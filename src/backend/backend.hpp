@@ -153,6 +153,9 @@ class Backend {
   /// Whether 16-bit products run on the tuned mainloop.
   [[nodiscard]] virtual bool has_fused_gemm() const { return false; }
 
+  /// Whether each plain product of a term and one of its weights would read the codes as they are.
+  [[nodiscard]] virtual bool decodes_in_registers(const Product& /*product*/) const { return false; }
+
   [[nodiscard]] const Context& context() const { return context_; }
 
  protected:

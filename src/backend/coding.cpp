@@ -19,15 +19,14 @@ abi::Coding coding_of(const abi::Strided& values, const Matrix& quantized, int64
           .block_columns = static_cast<int>(scales.columns.block)};
 }
 
-/// The scale of the view's first block.
+}  // namespace
+
 void* first_scale(const Matrix& quantized) {
   const auto offset = [](const ScaleAxis& axis) { return axis.first / axis.block * axis.stride; };
   const Scales& scales = quantized.scales;
   return static_cast<char*>(scales.data) +
          (offset(scales.rows) + offset(scales.columns)) * abi::scale_bytes(quantized.dtype);
 }
-
-}  // namespace
 
 abi::Strided strided(const Matrix& matrix, int64_t matrix_stride) {
   return {matrix.data, matrix.dtype, matrix_stride, matrix.row_stride, matrix.column_stride};

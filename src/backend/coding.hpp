@@ -44,6 +44,9 @@ struct Dequantizing {
   Series stack = {};
 };
 
+/// The scale of the view's first block.
+void* first_scale(const Matrix& quantized);
+
 abi::Strided strided(const Matrix& matrix, int64_t matrix_stride);
 abi::RowChoice choice_of(const ChosenRows& rows);
 abi::Encoding encoding_of(const Quantizing& job, const Matrix& to);

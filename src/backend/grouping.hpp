@@ -47,6 +47,8 @@ struct Grouping {
   std::optional<Pull> pull = std::nullopt;
   /// Where the only result's rows go instead. Its matrix then gives just the shape and dtype.
   std::optional<abi::PeerRows> push = std::nullopt;
+  /// Set only if the results' padding may stay unwritten: the most rows that all groups have without it.
+  std::optional<int64_t> unpadded_rows = std::nullopt;
 };
 
 /// Integer work that no program can express. Each is described where it is declared.

@@ -11,6 +11,7 @@
 #include "cuda/coding.hpp"
 #include "cuda/cublas.hpp"
 #include "cuda/errands.hpp"
+#include "cuda/few_rows.hpp"
 #include "cuda/gemm_formats.hpp"
 #include "cuda/gemm_operands.hpp"
 #include "cuda/gemm_plan.hpp"
@@ -68,6 +69,10 @@ class CudaBackend final : public detail::Backend {
   detail::Outcome run(const StageCall& call) override {
     if (call.product == nullptr) return {run_map(call)};
     if (!has_fused_gemm()) return {{}, text("the GPU is sm_", launcher_.architecture(), ", not Hopper")};
+    if (takes_few_rows(call)) {
+      run_few_rows(launcher_, call, tuning_);
+      return {};
+    }
     if (auto obstacle = format_obstacle(call)) return {{}, std::move(obstacle)};
     if (auto obstacle = layout_obstacle(call)) return {{}, std::move(obstacle)};
     const GemmPlan& plan = gemm_plan(call, tuning_);
@@ -140,6 +145,10 @@ class CudaBackend final : public detail::Backend {
   }
 
   [[nodiscard]] bool has_fused_gemm() const override { return launcher_.architecture() == kHopper; }
+
+  [[nodiscard]] bool decodes_in_registers(const Product& product) const override {
+    return has_fused_gemm() && !context().force_general_path && has_few_rows(product);
+  }
 
  private:
   static CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }

@@ -1,11 +1,10 @@
 #include "cuda/gemm_operands.hpp"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 
 #include "cuda/bindings.hpp"
-#include "cuda/driver.hpp"
+#include "cuda/tensor_map.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
@@ -88,34 +87,9 @@ std::optional<std::string> grouping_obstacle(const StageCall& call, const Groupi
   return std::nullopt;
 }
 
-CUtensorMapDataType type_of(DType dtype) {
-  if (dtype == DType::Fp8) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  if (dtype == DType::Float32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
-  return dtype == DType::BFloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
-}
-
-/// The swizzle spans one row of the box. Reads outside the matrix give zeros and writes there are dropped.
-/// With `each`, there is such a matrix for each of its groups, along a third axis.
-abi::TensorMap encode(const Matrix& matrix, int box_rows, int box_columns, const Grouping* each = nullptr) {
-  const auto wide = [](int64_t size) { return static_cast<cuuint64_t>(size); };
-  const std::array sizes = {wide(matrix.columns), wide(matrix.rows),
-                            wide(each != nullptr ? each->groups.count : 1)};
-  const std::array pitches = {wide(aligned_pitch(matrix).value()),
-                              wide(each != nullptr ? each->stride * size_of(matrix.dtype) : 0)};
-  const std::array<cuuint32_t, 3> box = {static_cast<cuuint32_t>(box_columns),
-                                         static_cast<cuuint32_t>(box_rows), 1};
-  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
-  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
-  if (box_columns * size_of(matrix.dtype) == 128) swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
-  if (box_columns * size_of(matrix.dtype) == 64) swizzle = CU_TENSOR_MAP_SWIZZLE_64B;
-  if (box_columns * size_of(matrix.dtype) == 32) swizzle = CU_TENSOR_MAP_SWIZZLE_32B;
-  CUtensorMap map;
-  expect(driver().cuTensorMapEncodeTiled(
-             &map, type_of(matrix.dtype), each != nullptr ? 3 : 2, matrix.data, sizes.data(), pitches.data(),
-             box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-         "describe a matrix to TMA");
-  return std::bit_cast<abi::TensorMap>(map);
+std::optional<Stacked> stack_along(const StageCall& call, Grouping::Axis axis) {
+  if (!groups_along(call, axis)) return std::nullopt;
+  return Stacked{call.grouping->groups.count, call.grouping->stride};
 }
 
 }  // namespace
@@ -190,28 +164,29 @@ std::vector<abi::TensorMap> tensor_maps_of(const StageCall& call, const abi::Gem
   const auto all_members = [&](const Matrix& first, std::optional<int64_t> spacing = std::nullopt) {
     return first.row_range(0, (batch.count - 1) * spacing.value_or(first.rows) + first.rows);
   };
-  const Grouping* of_b = groups_along(call, Grouping::Axis::Rows) ? call.grouping : nullptr;
-  const Grouping* of_results = groups_along(call, Grouping::Axis::Depth) ? call.grouping : nullptr;
+  const std::optional<Stacked> of_b = stack_along(call, Grouping::Axis::Rows);
+  const std::optional<Stacked> of_results = stack_along(call, Grouping::Axis::Depth);
   for (const Term& term : call.product->terms) {
     maps.push_back(config.a_k_major
-                       ? encode(all_members(term.a), abi::kTileRows, config.block_depth())
-                       : encode(all_members(term.a.transposed()), abi::kTileDepth, abi::kTileDepth));
+                       ? tensor_map(all_members(term.a), abi::kTileRows, config.block_depth())
+                       : tensor_map(all_members(term.a.transposed()), abi::kTileDepth, abi::kTileDepth));
     for (const Matrix& b : term.b) {
-      maps.push_back(config.b_k_major ? encode(all_members(b, batch.b_spacing), config.box_width,
-                                               config.block_depth(), of_b)
-                                      : encode(all_members(b.transposed()), abi::kTileDepth / config.cluster,
-                                               config.box_width, of_b));
+      maps.push_back(config.b_k_major ? tensor_map(all_members(b, batch.b_spacing), config.box_width,
+                                                   config.block_depth(), of_b)
+                                      : tensor_map(all_members(b.transposed()),
+                                                   abi::kTileDepth / config.cluster, config.box_width, of_b));
     }
   }
   for (int i = 0; i < count_of(call.operands); ++i) {
     if (call.stage.graph.operands[i] != Extent::Tile) continue;
-    maps.push_back(encode(call.operands[i].matrix, abi::kBlockRows, config.piece_width));
+    maps.push_back(tensor_map(call.operands[i].matrix, abi::kBlockRows, config.piece_width));
   }
   for (const Bound& result : call.results) {
     if (result.is_only_quantized) continue;
-    maps.push_back(config.transport.turns_results
-                       ? encode(result.matrix.transposed(), config.piece_width, abi::kBlockRows, of_results)
-                       : encode(result.matrix, abi::kBlockRows, config.piece_width, of_results));
+    maps.push_back(
+        config.transport.turns_results
+            ? tensor_map(result.matrix.transposed(), config.piece_width, abi::kBlockRows, of_results)
+            : tensor_map(result.matrix, abi::kBlockRows, config.piece_width, of_results));
   }
   return maps;
 }

@@ -103,7 +103,8 @@ void Engine::run(const Program& program, const Product& product, const std::vect
   validate_call(program, shape, operands, results);
   const std::optional<std::string> obstacle = run_fused(program, product, shape, operands, results);
   if (!obstacle) return;
-  if (has_quantized_operand(product) || has_quantized_copy(results))
+  const bool multiplies_as_is = !has_quantized_operand(product) || backend_->decodes_in_registers(product);
+  if (!multiplies_as_is || has_quantized_copy(results))
     return run_without_fused_formats(program, product, std::nullopt, operands, results, *obstacle);
   run_general(program, product, shape, operands, results, *obstacle);
 }

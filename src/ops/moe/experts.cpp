@@ -152,11 +152,12 @@ void ExpertPass::project_up(const Matrix& row_count, const Result& hidden,
     if (gate_up) results.back().indices = gate_up->places;
   }
   operands.insert(operands.end(), experts_.operands.begin(), experts_.operands.end());
-  multiply(programs_.forward, x_, row_count, weights, by_rows(experts_.w13.stride), operands, results);
+  multiply(programs_.forward, x_, row_count, weights, by_rows(experts_.w13.stride, gate_up.has_value()),
+           operands, results);
 }
 
-void ExpertPass::project_down(const Factor& hidden, const RoutedRows& out) {
-  Grouping grouping = by_rows(experts_.w2.stride);
+void ExpertPass::project_down(const Factor& hidden, const RoutedRows& out, bool is_for_backward) {
+  Grouping grouping = by_rows(experts_.w2.stride, is_for_backward);
   grouping.push = out.remote;
   multiply(expert_programs().add_bias, rows_of(hidden), pass_.row_count, {experts_.w2.first}, grouping,
            {of_each_expert(experts_.b2)}, {out.matrix});
@@ -182,7 +183,7 @@ ExpertPass::OutputGradient ExpertPass::through_norm(const OutputGradient& upstre
     engine_.run(programs_.rebuild, shape(experts_.inner_width()), reading(part, {}), {hidden.as_result()},
                 part.row_count);
   const Buffer out = allocate(experts_.width());
-  project_down(hidden, {out});
+  project_down(hidden, {out}, true);
 
   const Buffer d_out = allocate(experts_.width());
   const Buffer for_gain = allocate(d_gain ? experts_.width() : 0);

@@ -111,8 +111,12 @@ class ExpertPass {
   void multiply(const Program& program, const RoutedRows& rows, const Matrix& row_count,
                 std::vector<Matrix> weights, Grouping grouping, const std::vector<Operand>& operands,
                 const std::vector<Result>& results);
-  [[nodiscard]] Grouping by_rows(int64_t stride) const {
-    return {Grouping::Axis::Rows, pass_.groups, stride};
+  /// Only the backward pass reads the padding of a result.
+  [[nodiscard]] Grouping by_rows(int64_t stride, bool is_for_backward = true) const {
+    return {.axis = Grouping::Axis::Rows,
+            .groups = pass_.groups,
+            .stride = stride,
+            .unpadded_rows = is_for_backward ? std::nullopt : std::optional(pass_.most_routes)};
   }
   /// For each expert, the transpose of its part of `left` times its part of `right`.
   void sum_outer_products(const RoutedRows& left, const Matrix& right, const ExpertMatrices& out,
@@ -123,7 +127,7 @@ class ExpertPass {
   void sum_rows(const RoutedRows& rows, const std::optional<Matrix>& weights, const Matrix& out);
 
   void project_up(const Matrix& row_count, const Result& hidden, const std::optional<GateUp>& gate_up);
-  void project_down(const Factor& hidden, const RoutedRows& out);
+  void project_down(const Factor& hidden, const RoutedRows& out, bool is_for_backward = false);
   OutputGradient scored(const RoutedRows& rows, const Operand& scores, bool for_bias);
   OutputGradient through_norm(const OutputGradient& upstream, const std::vector<GateUp>& parts,
                               const std::optional<Matrix>& d_scores, const std::optional<Matrix>& d_gain);

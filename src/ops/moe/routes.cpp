@@ -86,7 +86,8 @@ Pass Routes::pass(int64_t number) const {
       Matrix::row_major(routing_.row_counts + number, DType::Int32, 1, 1),
       column(routing_.route_of_row),
       column(routing_.token_of_row),
-      column(routing_.group_of_row)};
+      column(routing_.group_of_row),
+      routing_.routes};
 }
 
 void combine(Engine& engine, const Matrix& rows, const Matrix& places, const std::optional<Matrix>& scores,

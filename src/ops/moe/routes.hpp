@@ -22,6 +22,7 @@ struct Pass {
   Matrix routes;
   Matrix tokens;
   Matrix experts;
+  int64_t most_routes;
 
   [[nodiscard]] int64_t rows() const { return routes.rows; }
 };

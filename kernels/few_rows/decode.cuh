@@ -1,0 +1,68 @@
+// Turns NVFP4 codes into 16-bit operands in registers, exactly.
+//
+// A code's bits go to the bottom of a 16-bit number's exponent, where its subnormals are subnormal too. That
+// number is too small by a power of two, which the multiplication by the block's scale nearly makes up for.
+#pragma once
+
+#include "kernels/gemm/barriers.cuh"
+
+namespace stretto::device::few_rows {
+
+/// The decoded values are too small by this much, as a scale that made up for it could overflow.
+constexpr float kShortfall = 128;
+
+template <DType kDType>
+class Decoder {
+  static constexpr bool kIsBf16 = kDType == DType::BFloat16;
+  using Pair = cute::conditional_t<kIsBf16, __nv_bfloat162, __half2>;
+
+ public:
+  /// Of two blocks, by their E4M3 bytes.
+  STRETTO_DEVICE Decoder(unsigned first_scale, unsigned second_scale) {
+    constexpr int kShift = kMantissaBits - 3;
+    scales_ = __hmul2_rn(pair_of(first_scale * (1U << kShift) + second_scale * (0x10000U << kShift)),
+                         power_of_two(kBias));
+    if constexpr (kIsBf16) scales_ = __hmul2_rn(scales_, power_of_two(kBias - 15));
+  }
+
+  /// `pairs[i]` becomes values i and i + 4 of a word of one block.
+  STRETTO_DEVICE void decode(unsigned codes, int block, unsigned (&pairs)[4]) const {
+    const Pair scale = block == 0 ? Pair{scales_.x, scales_.x} : Pair{scales_.y, scales_.y};
+#pragma unroll
+    for (const int shift : {0, 12 - kApart}) {
+      const unsigned two =
+          select(kSigns, codes << shift, shift > kGap ? codes << (shift - kGap) : codes >> (kGap - shift));
+#pragma unroll
+      for (const int more : {0, kApart})
+        pairs[3 - (shift + more) / 4] = bits_of(__hmul2_rn(pair_of(two << more & kKept), scale));
+    }
+  }
+
+ private:
+  static constexpr int kMantissaBits = kIsBf16 ? 7 : 10;
+  static constexpr int kBias = kIsBf16 ? 127 : 15;
+  /// How much further than its sign a code's magnitude moves down.
+  static constexpr int kGap = 13 - kMantissaBits;
+  /// Two codes this far apart can be spread at once without meeting.
+  static constexpr int kApart = kIsBf16 ? 4 : 8;
+  static constexpr unsigned kBothHalves = 0x10001;
+  static constexpr unsigned kSigns = (0x8000U | 0x8000U >> kApart) * kBothHalves;
+  static constexpr unsigned kKept = (0x8000U | 7U << (kMantissaBits - 1)) * kBothHalves;
+
+  /// In one instruction, which the compiler would not find.
+  static STRETTO_DEVICE unsigned select(unsigned mask, unsigned where_set, unsigned elsewhere) {
+    unsigned bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
+    return bits;
+  }
+
+  static STRETTO_DEVICE Pair pair_of(unsigned bits) { return reinterpret_cast<const Pair&>(bits); }
+  static STRETTO_DEVICE unsigned bits_of(const Pair& pair) { return reinterpret_cast<const unsigned&>(pair); }
+  static STRETTO_DEVICE Pair power_of_two(int exponent) {
+    return pair_of(((exponent + kBias) << kMantissaBits) * kBothHalves);
+  }
+
+  Pair scales_;
+};
+
+}  // namespace stretto::device::few_rows
