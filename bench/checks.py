@@ -22,9 +22,11 @@ def require_close(name: str, found: Sequence[Tensor], references: Sequence[Tenso
     return max(errors)
 
 
-def require_same_step(name: str, found: Sequence[Tensor], references: Sequence[Tensor], most: float) -> float:
+def require_same_step(
+    name: str, found: Sequence[Tensor], references: Sequence[Tensor], most: float, most_in_loss: float = 1e-3
+) -> float:
     """Each is a loss and then its gradients, of which this returns the largest relative error."""
-    require_close(f"{name}, loss", found[:1], references[:1], 1e-3)
+    require_close(f"{name}, loss", found[:1], references[:1], most_in_loss)
     return require_close(f"{name}, gradients", found[1:], references[1:], most)
 
 
@@ -38,10 +40,13 @@ def fused_kernels(function: Callable[..., Any], *arguments: Any) -> list[Kernel]
     return found
 
 
-def require_fused_model(model: Any) -> None:
+def require_fused_model(model: Any, precision: str | None = None) -> None:
     """After a call, this also tells whether that call fell back."""
     report = stretto.explain(model)
     if not report.parts or any(
         not part.fused or "general path" in part.detail or "ran stock" in part.detail for part in report.parts
     ):
         raise AssertionError(f"the model is not fully fused.\n{report}")
+    rounded = sum(part.detail.startswith(f"in {precision},") for part in report.parts)
+    if precision is not None and rounded < model.config.num_hidden_layers:
+        raise AssertionError(f"not every layer is in {precision}.\n{report}")

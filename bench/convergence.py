@@ -47,11 +47,14 @@ def _train(size: demo.Size, batches: Tensor, held_out: Tensor, seed: int, name: 
     return demo.evaluate(model, held_out)
 
 
-def measure(rig: Rig, workload: Workload) -> list[Row]:
+def batches_of(rig: Rig, workload: Workload) -> list[Tensor]:
+    """Those to train on, and the held-out ones."""
     text = workload.text or demo.built_in_text(with_code=rig.device == "cuda")
-    batches, held_out = (
-        each.to(rig.device) for each in demo.make_batches(text, workload.size, workload.steps)
-    )
+    return [each.to(rig.device) for each in demo.make_batches(text, workload.size, workload.steps)]
+
+
+def measure(rig: Rig, workload: Workload) -> list[Row]:
+    batches, held_out = batches_of(rig, workload)
     losses: dict[str, list[float]] = {}
     for name in _OPTIMIZERS:
         losses[name] = [

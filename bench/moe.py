@@ -1,7 +1,6 @@
 """`stretto.moe`, forward and backward, against transformers' compiled experts, Liger and six bare `bmm`s."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,14 +14,22 @@ from bench.liger import note_if_absent
 from bench.race import race
 from bench.results import Row
 from bench.rig import Rig, Work
-from bench.routed import Routed, random_inputs, require_close_in_pieces, top_k
+from bench.routed import (
+    Experts,
+    Routed,
+    our_experts,
+    random_inputs,
+    require_close_in_pieces,
+    saved_mib,
+    stepper,
+    top_k,
+)
 from bench.workloads import MIXTURES, Mixture
 
 WORKLOADS = {str(shape): shape for shape in MIXTURES}
 _HOT_SHARES = 8
 # Unless this is 0, Liger compiles and times over 200 configurations for each shape, which takes minutes.
 _LIGER_TUNING = "LIGER_FUSED_MOE_AUTOTUNE"
-Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # Of x, ids and scores.
 
 
 def _module(kind: Any, shape: Mixture, inputs: Routed) -> Any:
@@ -47,19 +54,6 @@ def skewed_ids(rig: Rig, shape: Mixture) -> Tensor:
     return by_route.T[torch.randperm(shape.tokens, device=rig.device)].contiguous()
 
 
-def saved_mib(experts: Experts, inputs: Routed) -> float:
-    """What a forward pass keeps alive besides the weights. That includes x, even if it only saves a copy."""
-    storages = {inputs.x.data_ptr(): inputs.x.untyped_storage()}
-
-    def note(tensor: Tensor) -> None:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda unused: unused):
-        experts(*inputs[:3])
-    weights = (inputs.w13.data_ptr(), inputs.w2.data_ptr())
-    return sum(each.nbytes() for address, each in storages.items() if address not in weights) / 2**20
-
-
 def _floor(rig: Rig, shape: Mixture, inputs: Routed) -> Work:
     rows, w13, w2 = shape.routes // shape.experts, inputs.w13.detach(), inputs.w2.detach()
     x, hidden = (rig.randn(shape.experts, rows, width) for width in (shape.width, shape.inner_width))
@@ -82,21 +76,15 @@ def measure(rig: Rig, shape: Mixture) -> list[Row]:
     contenders: dict[str, Experts] = {"compiled": rig.compile(_module(MixtralExperts, shape, inputs).forward)}
     if liger := rig.liger():
         contenders["liger"] = _module(liger.swiglu.LigerExperts, shape, inputs)
-    contenders["stretto"] = lambda x, ids, scores: stretto.moe(x, ids, scores, inputs.w13, inputs.w2)
+    contenders["stretto"] = our_experts(inputs)
 
-    def stepper(experts: Experts, ids: Tensor) -> Callable[[], tuple[Tensor, ...]]:
-        return lambda: (
-            y := experts(inputs.x, ids, inputs.scores),
-            *torch.autograd.grad(y, inputs.leaves, dy),
-        )
-
-    steps = {name: stepper(experts, inputs.ids) for name, experts in contenders.items()}
+    steps = {name: stepper(experts, inputs, dy) for name, experts in contenders.items()}
     require_close_in_pieces("stretto", steps["stretto"](), steps["compiled"](), 0.02)
     if liger:
         # It adds up the scores' gradient in bf16.
         require_close_in_pieces("liger", steps["liger"](), steps["compiled"](), 0.1)
-    hot_ids = skewed_ids(rig, shape)
-    skewed, reference = (stepper(contenders[name], hot_ids) for name in ("stretto", "compiled"))
+    hot = inputs._replace(ids=skewed_ids(rig, shape))
+    skewed, reference = (stepper(contenders[name], hot, dy) for name in ("stretto", "compiled"))
     require_close_in_pieces("skewed", _of_first_expert(skewed()), _of_first_expert(reference()), 0.02)
 
     saved = {name: saved_mib(experts, inputs) for name, experts in contenders.items()}
@@ -107,7 +95,7 @@ def measure(rig: Rig, shape: Mixture) -> list[Row]:
             **note_if_absent(steps),
             **({_LIGER_TUNING: os.environ.get(_LIGER_TUNING, "1")} if liger else {}),
             "speed-up over compiled": times.speed("stretto", over="compiled"),
-            "TFLOP/s": 18 * shape.routes * shape.width * shape.inner_width / times.ms["stretto"] / 1e9,
+            "TFLOP/s": shape.operations / times.ms["stretto"] / 1e9,
             "skewed speed over balanced": times.speed("skewed", over="stretto"),
             "noise": times.noise,
             **{f"{name} saves MiB": mib for name, mib in saved.items()},

@@ -6,7 +6,7 @@ import gc
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,12 @@ from torch.nn.attention import SDPBackend
 from stretto._inspect import Kernel, compile_all
 
 Work = Callable[[], object]
+Result = TypeVar("Result")
+
+
+def _if_installed(module: str) -> Any:
+    package = module.partition(".")[0]
+    return None if importlib.util.find_spec(package) is None else importlib.import_module(module)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +59,18 @@ class Rig:
         end.synchronize()
         return start.elapsed_time(end)
 
+    def replayed(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """The same work from a CUDA graph, so that the host's time does not count."""
+        work()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = work()
+
+        def replay() -> Result:
+            graph.replay()
+            return result
+
+        return replay
+
     def keep_busy(self) -> None:
         """Queues about 5 ms of work."""
         torch.mm(self._ballast, self._ballast)
@@ -89,6 +107,8 @@ class Rig:
 
     def liger(self) -> Any:
         """`liger_kernel.transformers`, or None if it is not installed."""
-        if importlib.util.find_spec("liger_kernel") is None:
-            return None
-        return importlib.import_module("liger_kernel.transformers")
+        return _if_installed("liger_kernel.transformers")
+
+    def torchao(self) -> Any:
+        """`torchao.float8`, or None if it is not installed."""
+        return _if_installed("torchao.float8")

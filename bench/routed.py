@@ -1,14 +1,17 @@
-"""Random inputs for a mixture of experts."""
+"""Random inputs for a mixture of experts, and its training step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+import stretto
 from bench.checks import require_close
 from bench.rig import Rig
 from bench.workloads import Mixture
+
+Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # Of x, ids and scores.
 
 
 class Routed(NamedTuple):
@@ -51,11 +54,33 @@ def random_inputs(rig: Rig, shape: Mixture) -> Routed:
     return inputs
 
 
+def our_experts(inputs: Routed, precision: str | None = None) -> Experts:
+    return lambda x, ids, scores: stretto.moe(x, ids, scores, inputs.w13, inputs.w2, precision=precision)
+
+
+def stepper(experts: Experts, inputs: Routed, dy: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+    """The step returns the result and the gradients."""
+    return lambda: (y := experts(*inputs[:3]), *torch.autograd.grad(y, inputs.leaves, dy))
+
+
+def saved_mib(experts: Experts, inputs: Routed) -> float:
+    """What a forward pass keeps alive besides the weights. That includes x, even if it only saves a copy."""
+    storages = {inputs.x.data_ptr(): inputs.x.untyped_storage()}
+
+    def note(tensor: Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda unused: unused):
+        experts(*inputs[:3])
+    weights = (inputs.w13.data_ptr(), inputs.w2.data_ptr())
+    return sum(each.nbytes() for address, each in storages.items() if address not in weights) / 2**20
+
+
 def require_close_in_pieces(
     name: str, found: Sequence[Tensor], references: Sequence[Tensor], most: float
-) -> None:
-    """A whole weight gradient in fp32 would take several GiB."""
-    for position, (result, reference) in enumerate(zip(found, references, strict=True)):
-        require_close(
-            f"{name}, pieces of tensor {position}", result.chunk(8, -1), reference.chunk(8, -1), most
-        )
+) -> float:
+    """A whole weight gradient in fp32 would take several GiB. Returns the largest relative error."""
+    return max(
+        require_close(f"{name}, pieces of tensor {position}", ours.chunk(8, -1), theirs.chunk(8, -1), most)
+        for position, (ours, theirs) in enumerate(zip(found, references, strict=True))
+    )

@@ -16,7 +16,7 @@ def _cell(value: object) -> str:
     return f"{value:#.4g}".removesuffix(".") if isinstance(value, float) else str(value)
 
 
-def _table(rows: list[Row]) -> str:
+def table(rows: list[Row]) -> str:
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [name for name in names if name not in _CONDITIONS + _ONLY_IN_THE_FILE]
     lines = [columns, ["---"] * len(columns), *([_cell(row.get(c, "")) for c in columns] for row in rows)]
@@ -44,7 +44,7 @@ def _conditions(rows: list[Row]) -> list[str]:
 def markdown(section: str, workloads: Workloads) -> str:
     rows = rows_of(workloads)
     summaries = [_summary(section, column, rows) for column in SECTIONS[section].summarised]
-    return "\n\n".join([f"## {section}", _table(rows), *summaries, *_conditions(rows)]) + "\n"
+    return "\n\n".join([f"## {section}", table(rows), *summaries, *_conditions(rows)]) + "\n"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

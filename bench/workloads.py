@@ -61,6 +61,11 @@ class Mixture(NamedTuple):
     def routes(self) -> int:
         return self.tokens * self.top_k
 
+    @property
+    def operations(self) -> int:
+        """The multiplications and additions of a forward and a backward pass."""
+        return 18 * self.routes * self.width * self.inner_width
+
     def __str__(self) -> str:
         return f"{self.tokens}x{self.width}x{self.inner_width}-{self.top_k}of{self.experts}"
 

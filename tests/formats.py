@@ -1,6 +1,7 @@
 """The low-precision formats on ml_dtypes, and GEMMs in them in fp64. It shares nothing with Stretto."""
 
 import math
+import statistics
 from typing import NamedTuple
 
 import numpy as np
@@ -120,3 +121,28 @@ class Emulating(TorchFunctionMode):
 
 def error_of(found, exact):
     return ((found.double() - exact.double()).norm() / exact.double().norm()).item()
+
+
+def assert_errors_alike(found, emulated, exact):
+    """Each maps names to tensors whose first axis counts independent runs.
+
+    Once a rounded value feeds another GEMM, our errors and the emulation's are unrelated, but must be of one
+    size: a smaller one means that something was not rounded. One tensor's worst element is largely luck, so
+    the tight bound is on their mean.
+    """
+
+    def worst(tensor):
+        return tensor.abs().flatten(1).amax(1).mean()
+
+    def ratio(name, size):
+        # For what no GEMM reaches, such as the last bias's gradient, which the emulation gets exactly.
+        least = torch.finfo(torch.bfloat16).eps * size(exact[name])
+        ours, theirs = (size(each[name].double() - exact[name]).clamp(least) for each in (found, emulated))
+        return (ours / theirs).item()
+
+    assert found.keys() == exact.keys()
+    by_norm, by_worst = ({name: ratio(name, size) for name in exact} for size in (torch.norm, worst))
+    for name in exact:
+        assert 1 / 1.4 < by_norm[name] < 1.4 and by_worst[name] < 2, (name, by_norm[name], by_worst[name])
+    assert 1 / 1.15 < statistics.mean(by_norm.values()) < 1.15, by_norm
+    assert statistics.mean(by_worst.values()) < 1.25, by_worst

@@ -26,6 +26,7 @@ from bench import (
     formulas,
     latency,
     models,
+    nvfp4,
     polar,
     small,
     tables,
@@ -52,15 +53,19 @@ LLAMA = Model(
 )
 QWEN3 = dataclasses.replace(LLAMA, family="qwen3")
 MIXTURE = Mixture(tokens=32, width=64, inner_width=32, experts=4, top_k=2)
+TRAINING = convergence.Workload(
+    dataclasses.replace(demo.CPU, width=64, layers=1, batch=1, length=8), 2, 1, demo.__doc__
+)
 TINY = {
     **dict.fromkeys(SECTIONS, LLAMA),
     **dict.fromkeys(("moe", "moe-ranks", "moe-packing"), MIXTURE),
     "families": families.Workload(LLAMA, autocast=True),
     "polar": polar.Workload(2, 24, 40),
-    "convergence": convergence.Workload(
-        dataclasses.replace(demo.CPU, width=64, layers=1, batch=1, length=8), 2, 1, demo.__doc__
-    ),
+    **dict.fromkeys(("convergence", "fp8-convergence"), TRAINING),
     "gemm": Gemm(24, 128, 64),
+    "fp8-gemm": Gemm(256, 128, 384),
+    "fp8-moe": MIXTURE._replace(width=128, inner_width=128),
+    "nvfp4": nvfp4.Workload(32, 64, tokens=(3,), copies=2),
     "small": small.Workload(dataclasses.replace(LLAMA, batch=1), prompt_tokens=4, new_tokens=3),
     "tiles": [dataclasses.replace(LLAMA, batch=1, sequence=13)],
     "latency": latency.WORKLOADS["residual_norm"]._replace(calls=1),
@@ -81,6 +86,7 @@ class CpuRig(Rig):
     rounds: int = 1
     window_ms: float = 0.01
     stand_in_for_liger: object = None
+    stand_in_for_torchao: object = None
     attention = (SDPBackend.FLASH_ATTENTION,)
 
     def card(self):
@@ -99,8 +105,21 @@ class CpuRig(Rig):
     def compile(self, function, mode=None):
         return function
 
+    def replayed(self, work):
+        return work
+
     def liger(self):
         return self.stand_in_for_liger
+
+    def torchao(self):
+        return self.stand_in_for_torchao
+
+    def scaled_gemm(self, a, a_scales, b, b_scales):
+        def values(codes, scales):
+            by_row = scales.repeat_interleave(len(codes) // len(scales), 0)
+            return codes.view(torch.float8_e4m3fn).float() * by_row.repeat_interleave(128, 1)
+
+        return lambda: (values(a, a_scales) @ values(b, b_scales).T).bfloat16()
 
     def keep_busy(self): ...
 
@@ -131,11 +150,12 @@ def test_each_section_prints_and_saves_its_rows(section, path, capsys, monkeypat
     monkeypatch.setattr(cold_start, "_in_new_process", lambda _, work: pickle.loads(pickle.dumps(work))())
     rows = run(path, section)[section]["tiny"]
     counts = {"gemm": 2, "kernels": 7, "linear": 3, "baselines": 3, "small": 2, "tiles": 7, "convergence": 6}
-    assert len(rows) == {**counts, "moe-packing": 3}.get(section, 1)
+    assert len(rows) == {**counts, "moe-packing": 3, "fp8-gemm": 2, "fp8-convergence": 4}.get(section, 1)
+    only_once = ("first-step", "convergence", "fp8-convergence")
     for row in rows:
         assert (row["card"], row["versions"]["torch"]) == ("no card", torch.__version__)
-        assert row["rounds"] == (None if section in ("first-step", "convergence") else 1)
-        assert ("noise" in row) == (section not in ("first-step", "latency", "convergence"))
+        assert row["rounds"] == (None if section in only_once else 1)
+        assert ("noise" in row) == (section not in (*only_once, "latency"))
     printed = capsys.readouterr().out
     assert printed.count("geometric mean") == len(SECTIONS[section].summarised)
     tables.main([str(path)])

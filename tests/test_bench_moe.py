@@ -10,7 +10,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import stretto
 from bench import chart, moe, moe_packing, moe_ranks
-from bench.routed import random_inputs
+from bench.routed import random_inputs, saved_mib
 from bench.workloads import MIXTURES
 
 
@@ -26,9 +26,9 @@ def test_one_expert_gets_eight_shares(shape):
 def test_saved_activations_count_x_and_no_weight():
     inputs = random_inputs(CpuRig(), MIXTURE)
     x_mib = inputs.x.nbytes / 2**20
-    assert moe.saved_mib(lambda x, *_: x + 1, inputs) == x_mib
-    assert moe.saved_mib(lambda x, *_: x @ inputs.w2[0], inputs) == x_mib
-    assert moe.saved_mib(lambda x, *_: (x + 1).sin().sin(), inputs) == 3 * x_mib
+    assert saved_mib(lambda x, *_: x + 1, inputs) == x_mib
+    assert saved_mib(lambda x, *_: x @ inputs.w2[0], inputs) == x_mib
+    assert saved_mib(lambda x, *_: (x + 1).sin().sin(), inputs) == 3 * x_mib
 
 
 def test_liger_is_raced_or_its_absence_noted(tmp_path):
