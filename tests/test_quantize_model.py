@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import weakref
 
 import pytest
@@ -11,6 +12,7 @@ from models import FAMILIES, MIXTURES, llama, mixtral, qwen2, qwen3_moe, tokens,
 from torch import nn
 
 import stretto
+from stretto.hf import _quantizing
 
 BF16 = torch.bfloat16
 SHAPE = (2, 9)
@@ -162,6 +164,33 @@ def test_explain_on_a_gpu():
     )
 
 
+@pytest.mark.parametrize(
+    ("format", "precision", "inner", "decoded"),
+    [
+        ("nvfp4", None, 128, ""),
+        ("nvfp4", "nvfp4", 128, ""),
+        ("nvfp4", None, 96, "down_proj,experts"),
+        ("fp8", None, 128, "all weights,all weights"),
+        ("mxfp8", "mxfp8", 128, "all weights,all weights"),
+    ],
+)
+def test_explain_names_the_weights_that_every_call_decodes(format, precision, inner, decoded):
+    model = qwen3_moe("meta", BF16, intermediate_size=inner, moe_intermediate_size=inner)
+    parts = stretto.explain(stretto.quantize_model(model, format, precision=precision)).parts
+    notes = [f"; every call decodes {each} into scratch memory" for each in decoded.split(",") if each]
+    assert [part.detail.partition("on the GPU")[2] for part in parts[-2:]] == (notes or ["", ""])
+    assert [part.detail for part in parts[:4]] == [
+        *["because its weights are quantized"] * 2,
+        *["because stretto.patch has not been called"] * 2,
+    ]
+
+
+def test_explain_follows_a_cast():
+    model = stretto.quantize_model(llama("meta", BF16, intermediate_size=128))
+    assert "because the operands are float32" in stretto.explain(model.float()).parts[-1].detail
+    assert stretto.explain(model.half()).parts[-1].detail.endswith("on the GPU")
+
+
 def test_torch_compile():
     torch.compiler.reset()
     model, ids = stretto.quantize_model(qwen3_moe(attention_bias=True)), tokens(shape=SHAPE)
@@ -200,6 +229,43 @@ def test_what_cannot_be_saved_or_loaded(tmp_path):
     assert_same_logits(other, stock, exactly=True)
 
 
+def failing_after(count, function):
+    calls = itertools.count()
+
+    def call(*arguments):
+        if next(calls) == count:
+            raise torch.OutOfMemoryError
+        return function(*arguments)
+
+    return call
+
+
+def test_running_out_of_memory_halfway_changes_nothing(device, tmp_path, monkeypatch):
+    stretto.save(stretto.quantize_model(llama()), tmp_path / "model")
+    model = llama(device)
+    stock, before = copy.deepcopy(model), list(model.modules())
+    with monkeypatch.context() as patched:
+        patched.setattr(_quantizing, "quantize", failing_after(9, stretto.quantize))
+        patched.setattr(stretto.Quantized, "to", failing_after(9, stretto.Quantized.to))
+        with pytest.raises(torch.OutOfMemoryError):
+            stretto.quantize_model(model)
+        with pytest.raises(torch.OutOfMemoryError):
+            stretto.load_into(model, tmp_path / "model")
+    assert list(model.modules()) == before
+    assert_same_logits(model, stock, exactly=True)
+
+
+@pytest.mark.gpu
+def test_the_gpu_needs_no_room_for_all_quantized_weights_beside_the_originals():
+    model = llama("cuda", BF16, num_hidden_layers=8)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    stretto.quantize_model(model, "fp8")
+    parts = list(model.model.layers.buffers())
+    assert all(each.is_cuda for each in parts)
+    assert torch.cuda.max_memory_allocated() - before < sum(each.nbytes for each in parts) / 4
+
+
 def hooked():
     model = llama()
     model.model.layers[1].mlp.down_proj.register_forward_hook(lambda *_: None)
@@ -212,7 +278,7 @@ def hooked():
         (llama, {"format": "int4"}, "`format` is 'int4'"),
         (llama, {"precision": "bf16"}, "`precision` is 'bf16'"),
         (hooked, {}, r"model.layers.1.mlp.down_proj has a hook"),
-        (lambda: mixtral().double(), {}, "is torch.float64"),
+        (lambda: mixtral().double(), {}, "is torch.float64.* in bfloat16, float16 or float32"),
         (lambda: with_lora(llama(), target_modules=["up_proj"]), {}, "Merge adapters first"),
         (lambda: stretto.quantize_model(llama()), {}, "quantized already"),
         (lambda: nn.Sequential(nn.Linear(16, 16)), {}, "has no Llama"),

@@ -1,6 +1,7 @@
 """Saving and loading quantized tensors, and every way in which a file can be wrong."""
 
 import json
+import stat
 import sys
 import zlib
 
@@ -157,13 +158,22 @@ def test_a_description_that_does_not_fit_under_a_right_checksum(path, change):
 def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
     def fill_the_disk(tensors, file, metadata):
         file.write_bytes(b"half")
-        raise OSError("No space left on device")
+        raise safetensors.SafetensorError("No space left on device")
 
     before = saved.read_bytes()
     monkeypatch.setattr(safetensors.torch, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=f"{saved.name}, which could not be written: No space"):
         stretto.save({"w": torch.ones(1)}, saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_permissions_are_those_of_any_new_file_or_of_the_one_replaced(saved):
+    usual = saved.with_name("usual")
+    usual.touch()
+    assert saved.stat().st_mode == usual.stat().st_mode
+    saved.chmod(0o640)
+    stretto.save({"w": torch.ones(1)}, saved)
+    assert stat.S_IMODE(saved.stat().st_mode) == 0o640
 
 
 def test_bad_arguments(path):
@@ -179,6 +189,16 @@ def test_bad_arguments(path):
         stretto.save({"w": quantized.to("meta")}, path)
     with pytest.raises(ValueError, match="in a folder that exists"):
         stretto.save({"w": quantized}, path / "inside")
+    with pytest.raises(ValueError, match="has '__metadata__', which safetensors keeps"):
+        stretto.save({"__metadata__": torch.ones(1)}, path)
+    for call in (lambda: stretto.save({}, None), lambda: stretto.load(None)):
+        with pytest.raises(TypeError, match="`path` is a NoneType, but must be a file's name"):
+            call()
+    for device in ("gpu", torch.bfloat16):
+        with pytest.raises(ValueError, match=f"`device` is {device!r}, but must be a device"):
+            stretto.load(path, device=device)
+        with pytest.raises(ValueError, match=f"`device` is {device!r}, but must be a device"):
+            stretto.load_into(torch.nn.Identity(), path, device=device)
     assert not path.exists()
 
 

@@ -40,6 +40,12 @@ def _safetensors() -> Any:
     return safetensors
 
 
+def _checked_path(file: object) -> Path:
+    if not isinstance(file, str | os.PathLike):
+        raise TypeError(f"`path` is a {type(file).__name__}, but must be a file's name, as a str or a Path.")
+    return Path(file)
+
+
 def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -63,6 +69,8 @@ def _stored_tensors(tensors: Mapping[str, Tensor | Quantized]) -> dict[str, Tens
                 f"`tensors` maps {name!r} to a {type(value).__name__}, but must map strings to tensors or to "
                 "results of stretto.quantize."
             )
+        if name == "__metadata__":
+            raise ValueError(f"`tensors` has {name!r}, which safetensors keeps for itself. Rename it.")
         parts: dict[str, Any] = (
             {name: value} if isinstance(value, Tensor) else {f"{name}.{p}": getattr(value, p) for p in _PARTS}
         )
@@ -83,7 +91,7 @@ def _stored_tensors(tensors: Mapping[str, Tensor | Quantized]) -> dict[str, Tens
 
 
 def write(contents: Contents, file: FileName) -> None:
-    library, path = _safetensors(), Path(file)
+    library, path = _safetensors(), _checked_path(file)
     if not path.parent.is_dir() or path.is_dir():
         raise ValueError(f"`path` is {path}, but must name a file in a folder that exists.")
     stored = _stored_tensors(contents.tensors)
@@ -98,8 +106,14 @@ def write(contents: Contents, file: FileName) -> None:
     # A save that fails halfway must not destroy the file that was there.
     unfinished = path.with_name(f".{uuid.uuid4().hex}.unfinished")
     try:
+        # The library makes a file private whatever the umask, which would lock a team out of its checkpoints.
+        unfinished.touch()
+        mode = (path if path.exists() else unfinished).stat().st_mode
         library.torch.save_file(stored, unfinished, metadata)
+        unfinished.chmod(mode)
         unfinished.replace(path)
+    except library.SafetensorError as error:
+        raise OSError(f"`path` is {path}, which could not be written: {error}") from error
     finally:
         unfinished.unlink(missing_ok=True)
 
@@ -137,7 +151,7 @@ def _take_quantized(name: str, entry: Mapping[str, Any], stored: dict[str, Tenso
 
 def read(file: FileName) -> Contents:
     """Everything is on the CPU."""
-    library, path = _safetensors(), Path(file)
+    library, path = _safetensors(), _checked_path(file)
     if not path.is_file():
         raise FileNotFoundError(f"`path` is {path}, but there is no such file.")
     try:

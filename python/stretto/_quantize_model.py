@@ -2,14 +2,14 @@
 
 from stretto._patch import Model, check_model
 from stretto._precision import check_precision
-from stretto._quantize import checked_block, quantize
+from stretto._quantize import checked_block
 
 
 def quantize_model(model: Model, format: str = "nvfp4", *, precision: str | None = None) -> Model:
     """Quantizes the weights of a model's decoder layers for inference, and frees the originals.
 
     In place; returns `model`, in eval mode and with its parameters frozen. Embeddings, norms, biases, routers
-    and the head stay as they are. Save it with `stretto.save`.
+    and the head stay as they are. Save it with `stretto.save`. An error leaves the model as it was.
 
     Args:
         model: of a family that `stretto.patch` knows, or a module that contains one.
@@ -19,8 +19,7 @@ def quantize_model(model: Model, format: str = "nvfp4", *, precision: str | None
     check_model(model)
     checked_block(format, None)
     check_precision(precision)
-    from stretto.hf._quantized_modules import QuantizedWeight
-    from stretto.hf._quantizing import convert, sites_in
+    from stretto.hf._quantizing import quantize_layers
 
-    convert(model, sites_in(model), lambda _, weight: QuantizedWeight(quantize(weight, format), precision))
+    quantize_layers(model, format, precision)
     return model

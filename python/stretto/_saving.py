@@ -1,6 +1,7 @@
 """`save`, `load` and `load_into`. Only a call with a model imports transformers."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +25,16 @@ def save(tensors: Mapping[str, Tensor | Quantized] | nn.Module, path: FileName) 
         )
 
 
+def _checked_device(device: Any) -> torch.device:
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f'`device` is {device!r}, but must be a device, such as "cpu" or "cuda".') from error
+
+
 def load(path: FileName, *, device: torch.device | str = "cpu") -> dict[str, Tensor | Quantized]:
     """Reads what `save` wrote. A file that is damaged, foreign or of a newer format raises ValueError."""
+    device = _checked_device(device)
     return {name: each.to(device) for name, each in read(path).tensors.items()}
 
 
@@ -38,7 +47,8 @@ def load_into(model: Model, path: FileName, *, device: torch.device | str | None
         device: by default each tensor goes where the one that it replaces is, or from meta to the CPU.
     """
     check_model(model)
+    device = None if device is None else _checked_device(device)
     from stretto.hf._quantized_files import fill_model
 
-    fill_model(model, read(path), None if device is None else torch.device(device))
+    fill_model(model, read(path), device)
     return model

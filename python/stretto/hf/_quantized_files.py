@@ -77,12 +77,13 @@ def fill_model(model: nn.Module, contents: Contents, device: torch.device | None
     def loaded(name: str, old: Tensor) -> Any:
         return contents.tensors.pop(name).to(device or ("cpu" if old.is_meta else old.device))
 
-    convert(model, sites, lambda name, old: QuantizedWeight(loaded(name, old), contents.precisions.get(name)))
+    # Any move may run out of memory, so all come before the first change to the model.
     new = {
         id(old): nn.Parameter(loaded(name, old), False)
         if isinstance(old, nn.Parameter)
         else loaded(name, old)
         for name, old in plain.items()
     }
+    convert(model, sites, lambda name, old: QuantizedWeight(loaded(name, old), contents.precisions.get(name)))
     for holder, name in _plain_slots(model).values():
         holder[name] = new[id(holder[name])]

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.integrations import moe as stock_experts
 
+from stretto._quantize import quantize
 from stretto.hf._experts_obstacles import experts_obstacle
 from stretto.hf._families import FAMILIES, FAMILY_NAMES, Family
 from stretto.hf._obstacles import has_hooks, has_own_forward, module_obstacle
@@ -85,8 +87,8 @@ def sites_in(model: nn.Module) -> list[Site]:
             sites.append(Site(layer, name, path))
             if (obstacle := _obstacle(sites[-1], family)) is not None:
                 raise ValueError(
-                    f"`model` cannot be quantized, because {obstacle}. Merge adapters first, and add hooks "
-                    "or wrappers afterwards."
+                    f"`model` cannot be quantized, because {obstacle}. It must have stock modules in "
+                    "bfloat16, float16 or float32. Merge adapters first, and add hooks afterwards."
                 )
     if not sites:
         raise ValueError(
@@ -104,18 +106,21 @@ def _refuse_save_pretrained(*_: Any, **__: Any) -> NoReturn:
 
 
 def convert(model: nn.Module, sites: list[Site], quantized: Callable[[str, Tensor], QuantizedWeight]) -> None:
-    """`quantized` is given each weight and its name. One module at a time is converted, and so freed."""
+    """`quantized` is given each weight and its name. If it raises, the model is as it was."""
     done: dict[int, QuantizedWeight] = {}  # Tied weights stay tied.
+    for site in sites:
+        for attribute in site.weight_names:
+            weight = getattr(site.module, attribute)
+            if id(weight) not in done:
+                done[id(weight)] = quantized(f"{site.name}.{attribute}", weight)
+
     for site in sites:
         stock = site.module
         if isinstance(stock, QuantizedLinear | QuantizedExperts):
             continue  # Two layers share its parent.
         module = QuantizedExperts(stock) if site.path == _EXPERTS else QuantizedLinear(stock)
         for attribute in site.weight_names:
-            weight = getattr(stock, attribute)
-            if id(weight) not in done:
-                done[id(weight)] = quantized(f"{site.name}.{attribute}", weight)
-            setattr(module, attribute, done[id(weight)])
+            setattr(module, attribute, done[id(getattr(stock, attribute))])
         for _, each, target in targets_in(site.layer):
             if each is stock:
                 restore(stock, target)  # A patched module refers to itself, which would keep it alive.
@@ -128,3 +133,17 @@ def convert(model: nn.Module, sites: list[Site], quantized: Callable[[str, Tenso
         if isinstance(owner, PreTrainedModel):
             owner.save_pretrained = _refuse_save_pretrained  # type: ignore[method-assign]
     model.requires_grad_(False).eval()
+
+
+def quantize_layers(model: nn.Module, format: str, precision: str | None) -> None:
+    homes: list[tuple[QuantizedWeight, torch.device]] = []
+
+    def quantized(_: str, weight: Tensor) -> QuantizedWeight:
+        result = QuantizedWeight(quantize(weight, format), precision)
+        homes.append((result, weight.device))
+        # The results wait on the host until the originals are freed, as a GPU may have no room for both.
+        return result.cpu() if weight.is_cuda else result
+
+    convert(model, sites_in(model), quantized)
+    for result, device in homes:
+        result.to(device)

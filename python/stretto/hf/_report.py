@@ -1,6 +1,7 @@
 """What `explain` returns."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -74,7 +75,12 @@ def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module,
     if _experts.uses_interface(module) and (patch is None or patch.obstacle):
         patch, target = Patch(), _experts.INTERFACE
     if patch is None:
-        return Part(name, target.work, False, "because stretto.patch has not been called")
+        # Patching would not help a quantized layer.
+        is_quantized = any(
+            isinstance(each, QuantizedLinear) for part in module.children() for each in part.children()
+        )
+        reason = "its weights are quantized" if is_quantized else "stretto.patch has not been called"
+        return Part(name, target.work, False, f"because {reason}")
     gathered = as_gathered(module, sharded)
     diversion = None if target is _experts.INTERFACE else wrapper_obstacle(module, target)
     obstacle = patch.obstacle or diversion or target.obstacle(gathered)
@@ -93,24 +99,46 @@ def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module,
     return Part(name, target.work, True, where + recomputes + last_call)
 
 
-def _rehearse_quantized(module: Any, tokens: int) -> torch.Tensor:
+def _rehearse_quantized(dtype: torch.dtype, module: Any, tokens: int) -> torch.Tensor:
     twin = twin_on_meta(module)
     has_experts = isinstance(module, QuantizedExperts)
     weight = module.gate_up_proj if has_experts else module.weight
-    x = torch.empty(tokens, weight.shape[-1], dtype=weight.dtype, device="meta")
+    x = torch.empty(tokens, weight.shape[-1], dtype=dtype, device="meta")
     routes = (x.new_empty(tokens, 1, dtype=torch.int64), x.new_empty(tokens, 1)) if has_experts else ()
     with torch.no_grad():
         return type(module).forward(twin, x, *routes)
 
 
+def _decodes_into_scratch(module: nn.Module, rehearse: Callable[[Any, int], Any], architecture: int) -> bool:
+    """Even for one token, where that costs more than the GEMM."""
+    names = [kernel.name for kernel in kernels(rehearse, module, 1, architecture=architecture).forward]
+    weights = sum(isinstance(each, QuantizedWeight) for each in module.children())
+    return "stretto_dequantize" in names and sum("_few_rows_" in name for name in names) < weights
+
+
 def _quantized_parts(name: str, layer: nn.Module) -> list[Part]:
     """One for a layer that has quantized weights."""
-    modules = [each for each in layer.modules() if isinstance(each, QuantizedLinear | QuantizedExperts)]
+    modules = {
+        path: each
+        for path, each in layer.named_modules()
+        if isinstance(each, QuantizedLinear | QuantizedExperts)
+    }
     if not modules:
         return []
     weight = next(each for each in layer.modules() if isinstance(each, QuantizedWeight))
     activations = "" if weight.precision is None else f" and activations in {weight.precision}"
-    where = _where_it_runs(modules, _rehearse_quantized, weight.value.codes)
+    # A cast of the model leaves quantized weights alone, so the norms tell its dtype.
+    rehearse = functools.partial(_rehearse_quantized, next(layer.parameters(), weight).dtype)
+    codes = weight.value.codes
+    where = _where_it_runs(list(modules.values()), rehearse, codes)
+    decoded = [
+        path.rpartition(".")[2]
+        for path, each in ({} if codes.is_cpu else modules).items()
+        if _decodes_into_scratch(each, rehearse, architecture_of(codes))
+    ]
+    if decoded:
+        which = "all weights" if len(decoded) == len(modules) else ", ".join(decoded)
+        where += f"; every call decodes {which} into scratch memory"
     return [Part(name, "quantized GEMMs", True, f"with weights in {weight.format}{activations}, {where}")]
 
 
