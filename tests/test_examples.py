@@ -20,18 +20,35 @@ def test_epilogue_examples(device, epilogue):
     assert epilogues.largest_error(epilogue, device) < 0.02
 
 
+def held_out_losses(output):
+    return [
+        float(re.search(rf"^{name} +\S+ +(\S+)", output, re.MULTILINE)[1]) for name in ("stock", "stretto")
+    ]
+
+
 def test_the_demo_learns_the_same_as_stock(tmp_path):
     command = [sys.executable, ROOT / "examples/demo.py", "--steps", "30", "--plot", tmp_path / "curves.png"]
     output = subprocess.run(
         command, capture_output=True, text=True, check=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     ).stdout
-    stock, ours = (
-        float(re.search(rf"^{name} +\S+ +(\S+)", output, re.MULTILINE)[1]) for name in ("stock", "stretto")
-    )
+    stock, ours = held_out_losses(output)
     assert stock < 5.8  # An untrained model has 6.2.
     assert ours == pytest.approx(stock, rel=1e-3)
     assert "4 of 4 parts are fused" in output
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("precision", ["fp8", pytest.param("mxfp8", marks=pytest.mark.slow)])
+def test_the_demo_in_a_low_precision(tmp_path, monkeypatch, capsys, operations, precision):
+    options = ["--steps", "30", "--precision", precision, "--plot", str(tmp_path / "curves.png")]
+    monkeypatch.setattr(sys, "argv", ["demo.py", *options])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    demo.main()
+    output = capsys.readouterr().out
+    stock, ours = held_out_losses(output)
+    assert stock < 5.8 and ours == pytest.approx(stock, rel=0.01)
+    assert f"fused, in {precision}" in output
+    assert operations.count(f"after_attention_backward:{precision}") == 30 * demo.CPU.layers
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
