@@ -95,6 +95,7 @@ CASES = {
     "lora on a head alone": (lora, fsdp(alone)),
     "bf16": (tiny, fsdp(with_norm, narrow=True)),
     "bf16, stock": (tiny, fsdp(with_norm, narrow=True)),
+    "fp8": (tiny, fsdp(with_norm)),
     "trl": (tiny, fsdp(with_norm)),
     "tensor parallel": (tiny, tensor_parallel),
 }
@@ -184,7 +185,7 @@ def observe(name, mesh):
     device, options = mesh.device_type, {}
     model = build().to(device)
     if "stock" not in name:
-        stretto.patch(model)
+        stretto.patch(model, precision="fp8" if name == "fp8" else None)
     if name == "trl":
         from trl.trainer.utils import add_fused_lm_head
 

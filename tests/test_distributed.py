@@ -10,15 +10,16 @@ import pytest
 import ranks
 import torch
 from accuracy import assert_as_accurate
+from formats import Emulating, error_of
 from ranks import CASES, MIXTURE_CASES, STEPS, train, whole_batch
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5, "check_dtype": False}
 NEEDS = {"trl": "trl", "lora on a head alone": "peft", "trainer": "accelerate"}
 MISSING = {name: package for name, package in NEEDS.items() if importlib.util.find_spec(package) is None}
 RUN = [name for name in (*CASES, "trainer") if name not in MISSING]
-FUSED = [name for name in CASES if name not in ("bf16, stock", "tensor parallel")]
+FUSED = [name for name in CASES if name not in ("bf16, stock", "fp8", "tensor parallel")]
 RESHARDS_THE_HEAD = ("head alone", "head with the norm", "outputs changed in place", "a root that reshards")
-IN_FP32 = [name for name in CASES if "bf16" not in name]
+IN_FP32 = [name for name in CASES if "bf16" not in name and name != "fp8"]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -75,6 +76,20 @@ def check_bf16(seen, stock):
     assert "general path" not in seen["reports"][-1]
 
 
+def check_fp8(seen):
+    """Each rank rounds its own tokens, so only the size of the error is that of one process."""
+    model = CASES["fp8"][0]().double()
+    with Emulating("fp8", lambda weight: weight is not model.lm_head.weight):
+        emulated = train(model)[0]
+    for name, exact in one_process("fp8")[1].items():
+        if name != "loss":
+            assert 1 / 1.4 < error_of(seen["results"][name], exact) / error_of(emulated[name], exact) < 1.4, (
+                name
+            )
+    assert seen["operations"].count("after_attention_backward:fp8") == 2 * STEPS
+    assert all("4 of 4 parts are fused" in report and "fused, in fp8" in report for report in seen["reports"])
+
+
 def check_tensor_parallel(seen):
     assert "cross_entropy" not in seen["operations"]
     assert seen["operations"].count("after_attention_backward") == STEPS
@@ -98,6 +113,8 @@ def check(rank, name):
         check_fused(seen, name)
     if name == "bf16":
         check_bf16(seen, rank["bf16, stock"])
+    if name == "fp8":
+        check_fp8(seen)
     if name == "tensor parallel":
         check_tensor_parallel(seen)
     if name == "trainer":
