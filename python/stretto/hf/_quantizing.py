@@ -88,7 +88,8 @@ def sites_in(model: nn.Module) -> list[Site]:
             if (obstacle := _obstacle(sites[-1], family)) is not None:
                 raise ValueError(
                     f"`model` cannot be quantized, because {obstacle}. It must have stock modules in "
-                    "bfloat16, float16 or float32. Merge adapters first, and add hooks afterwards."
+                    "bfloat16, float16 or float32. Merge adapters first, load it without offloading, and "
+                    "add hooks afterwards."
                 )
     if not sites:
         raise ValueError(
