@@ -80,9 +80,14 @@ def test_the_demo_refuses_too_little_text(text):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("tutorial", "models", "loss", "muon", "moe"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("tutorial", "models", "loss", "muon", "moe", "low-precision")),
+    ],
 )
-def test_code_in_the_docs(page):
+def test_code_in_the_docs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
     assert blocks
     names = {}
