@@ -26,7 +26,9 @@ WORKLOADS = {
 
 
 def measure(rig: Rig, workload: Workload) -> list[Row]:
-    quantized = [stretto.quantize(rig.weight(workload.rows, workload.depth), "nvfp4") for _ in range(workload.copies)]
+    quantized = [
+        stretto.quantize(rig.weight(workload.rows, workload.depth), "nvfp4") for _ in range(workload.copies)
+    ]
     plain = [weight.dequantize() for weight in quantized]
     weight_bytes = quantized[0].nbytes
 

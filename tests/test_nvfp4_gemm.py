@@ -40,7 +40,9 @@ def check(ours, reference, tensors, weights, expected):
         reference(*tensors, *(each.to(dtype) for each in exact)),
         reference(*wide, *exact),
     ]
-    for found, again, *others in zip(*(run if isinstance(run, tuple) else [run] for run in runs), strict=True):
+    for found, again, *others in zip(
+        *(run if isinstance(run, tuple) else [run] for run in runs), strict=True
+    ):
         assert_as_accurate(found, *others, dtype)
         assert torch.equal(found, again)
 
@@ -143,7 +145,9 @@ def test_a_chain_in_a_graph_waits_for_each_link():
 def test_what_is_not_finite_stays_in_its_row_or_spoils_its_matrix():
     plain, x = uneven(40, 320), tokens_of(9, 320)
     x[3, -1] = torch.nan
-    assert stretto.linear(x, stretto.quantize(plain, "nvfp4")).isnan().sum(1).tolist() == [0, 0, 0, 40] + [0] * 5
+    assert (
+        stretto.linear(x, stretto.quantize(plain, "nvfp4")).isnan().sum(1).tolist() == [0, 0, 0, 40] + [0] * 5
+    )
     plain[7, 7] = torch.inf
     assert stretto.linear(x, stretto.quantize(plain, "nvfp4")).isnan().all()
 
@@ -153,7 +157,9 @@ def on_meta(*shape):
 
 
 def test_the_number_of_rows_chooses_the_path_but_compiles_nothing():
-    found = [few_rows(stretto.linear, tokens_of(n, 256, device="meta"), on_meta(64, 256)) for n in (1, 128, 129)]
+    found = [
+        few_rows(stretto.linear, tokens_of(n, 256, device="meta"), on_meta(64, 256)) for n in (1, 128, 129)
+    ]
     assert len(found[0]) == 1 and found[0] == found[1] and not found[2]
     assert not few_rows(stretto.linear, tokens_of(1, 240, device="meta"), on_meta(64, 240))
 
