@@ -26,7 +26,11 @@ struct PreciseMath {
   static STRETTO_DEVICE float cos(float x) { return cosf(x); }
   static STRETTO_DEVICE float sigmoid(float x) { return 1.0F / (1.0F + expf(-x)); }
   static STRETTO_DEVICE float relu(float x) { return maximum(x, 0.0F); }
-  static STRETTO_DEVICE float round_bfloat16(float x) { return __bfloat162float(__float2bfloat16_rn(x)); }
+  /// Converting a pair is faster than converting one value, and its upper half needs no widening.
+  static STRETTO_DEVICE float round_bfloat16(float x) {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(0.0F, x);
+    return reinterpret_cast<const float&>(pair);
+  }
   static STRETTO_DEVICE float round_float16(float x) { return __half2float(__float2half_rn(x)); }
   static STRETTO_DEVICE float detach(float x) { return x; }
 

@@ -13,8 +13,11 @@ constexpr int kSliceDepth = kDepth / kSlices;
 constexpr int kScaleBytes = kDepth / kNvFp4Block;
 constexpr int kSliceBytes = kTokens * kSwizzleBytes;  // Of A, in swizzled rows like those of the codes.
 constexpr int kTokenBytes = kSlices * kSliceBytes;
-constexpr int kLoaderWarps = 4;
+constexpr int kCopyingWarps = 4;
 constexpr int kMostAccumulators = 2;
+
+/// Rows past the end would only be zeros, which TMA is slow to make.
+constexpr int token_box_rows(int rows) { return rows < kTokens ? rows : kTokens; }
 
 struct Config {
   DType dtype;  // A's.
@@ -25,12 +28,12 @@ struct Config {
   int stages;
   bool is_grouped;
   bool has_only_maps;  // TMA brings the tokens and the scales too.
-  int flags;
 
   [[nodiscard]] constexpr int band_columns() const { return tiles * kTileColumns; }
   [[nodiscard]] constexpr int columns() const { return bands * band_columns(); }
   [[nodiscard]] constexpr int team_warps() const { return bands * kSlices; }
-  [[nodiscard]] constexpr int threads() const { return (kLoaderWarps + teams * team_warps()) * kWarpLanes; }
+  [[nodiscard]] constexpr int loader_warps() const { return has_only_maps ? 1 : kCopyingWarps; }
+  [[nodiscard]] constexpr int threads() const { return (loader_warps() + teams * team_warps()) * kWarpLanes; }
 
   // Shared memory holds all stages' codes, tokens and scales, then the cluster's sums and the barriers. The
   // warps' own sums take the place of the stages.

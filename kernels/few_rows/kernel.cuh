@@ -25,9 +25,10 @@ class Kernel {
         steps_(L::first_step(problem, L::rank() + 1) - first_step_) {}
 
   STRETTO_DEVICE void run() {
-    if constexpr ((kConfig.flags & 1) == 0) release_next_kernel();
-    if constexpr (!kConfig.is_grouped && (kConfig.flags & 2) == 0)
-      Loader<P>::prefetch(problem_, first_step_, first_step_ + steps_);
+    release_next_kernel();
+    if constexpr (!kConfig.is_grouped) {
+      if (warp_ == 0 && cute::elect_one_sync()) MapLoader<P>::prefetch(problem_, first_step_, steps_);
+    }
     if (warp_ == kLoaderWarps) init_barriers();
     sync_cluster();
     wait_for_earlier_kernels();
@@ -54,6 +55,8 @@ class Kernel {
   static constexpr int kCluster = kConfig.cluster;
   static constexpr int kThreads = kConfig.threads();
   static constexpr int kTeamWarps = kConfig.team_warps();
+  static constexpr int kLoaderWarps = kConfig.loader_warps();
+  using Loader = cute::conditional_t<kConfig.has_only_maps, MapLoader<P>, CopyLoader<P>>;
   using Position = RingPosition<kConfig.stages>;
   static_assert(kConfig.stages % kConfig.teams == 0,
                 "or a team could take an earlier lap's phase for its own");
@@ -67,7 +70,7 @@ class Kernel {
   static STRETTO_DEVICE void init_barriers() {
     const int stage = static_cast<int>(threadIdx.x % abi::kWarpLanes);
     if (stage >= kConfig.stages) return;
-    L::stage_full(stage).init(1 + (kConfig.has_only_maps ? 0 : kLoaderWarps * abi::kWarpLanes));
+    L::stage_full(stage).init(Loader::kArrivals);
     L::stage_empty(stage).init(kTeamWarps);
     publish_barriers();
   }
@@ -83,22 +86,23 @@ class Kernel {
   }
 
   STRETTO_DEVICE void produce(Tokens tokens) const {
-    Loader<P> loader(problem_, tokens, first_step_, warp_);
-    Position position = position_;
-    if (!kConfig.has_only_maps || (warp_ == 0 && cute::elect_one_sync()))
+    if (Loader::takes_part()) {
+      Loader loader(problem_, tokens, first_step_, warp_);
+      Position position = position_;
 #pragma unroll 1
       for (int step = 0; step < steps_; ++step, position.step()) {
         // A fresh barrier counts as having passed parity 1, so the first lap does not wait.
         L::stage_empty(position.stage).wait(position.parity ^ 1);
-        loader.load(position.stage);
+        loader.load(first_step_ + step, position.stage);
       }
+    }
     __syncwarp();
     wait_for_all_warps();
   }
 
   STRETTO_DEVICE void consume(int tokens) const {
     const int team = (warp_ - kLoaderWarps) / kTeamWarps;
-    const int slice = warp_ % kSlices;
+    const int slice = (warp_ - kLoaderWarps) % kSlices;
     Multiply<P> multiply((warp_ - kLoaderWarps) % kTeamWarps / kSlices, slice);
     tokens > Multiply<P>::kTokensAtOnce ? sweep<2>(multiply, team) : sweep<1>(multiply, team);
     wait_for_all_warps();

@@ -1,18 +1,98 @@
-// Fills a stage. TMA brings the codes. The scales' rows need not be aligned for it and the tokens may be
-// gathered, so those come by cp.async. What lies past K becomes zeros.
+// Fills the stages. TMA brings the codes, and where it can the scales and the tokens too.
+//
+// The scales' rows need not be aligned for it and the tokens may be gathered. Those then come by cp.async,
+// which takes more warps and issue slots that the decoding needs. What lies past K becomes zeros.
 #pragma once
 
 #include "kernels/few_rows/layout.cuh"
 
 namespace stretto::device::few_rows {
 
+/// One thread runs it.
 template <class P>
-class Loader {
+class MapLoader {
   using L = Layout<P>;
 
  public:
-  STRETTO_DEVICE Loader(const Problem& problem, Tokens tokens, int first_step, int warp)
-      : problem_(problem), tokens_(tokens), warp_(warp), depth_(first_step * kDepth) {
+  static constexpr int kArrivals = 1;
+
+  STRETTO_DEVICE MapLoader(const Problem& problem, Tokens tokens, int /*first_step*/, int /*warp*/)
+      : problem_(problem), tokens_(tokens) {}
+
+  static STRETTO_DEVICE bool takes_part() { return cute::elect_one_sync(); }
+
+  /// Starts the first steps' weights on their way into L2, which is safe while an earlier kernel writes them.
+  /// Fetching further ahead, now or later, measured slower.
+  static STRETTO_DEVICE void prefetch(const Problem& problem, int first_step, int steps) {
+    for_each_band(problem, [&](const Weights& weights, int /*column*/, int row) {
+      using Prefetch = cute::SM90_TMA_LOAD_2D::PREFETCH;
+      if constexpr (kConfig.has_only_maps) Prefetch::copy(&weights.scales_map, first_step * kScaleBytes, row);
+#pragma unroll 1
+      for (int step = 0; step < min(steps, kConfig.stages / 2); ++step)
+        Prefetch::copy(&weights.codes, (first_step + step) * abi::kSwizzleBytes, row);
+    });
+    if constexpr (kConfig.has_only_maps) asm volatile("prefetch.tensormap [%0];" ::"l"(&problem.a_map));
+  }
+
+  STRETTO_DEVICE void load(int step, int stage) const {
+    Barrier& full = L::stage_full(stage);
+    full.arrive_expecting(L::kStageBytes - kTokenBytes +
+                          kTokenBytes / kTokens * token_box_rows(problem_.rows));
+    load_codes(step, stage);
+    for_each_band(problem_, [&](const Weights& weights, int column, int row) {
+      cute::SM90_TMA_LOAD::copy(&weights.scales_map, full.for_tma(), kReadAgain,
+                                L::scales(stage) + column * kScaleBytes, step * kScaleBytes, row);
+    });
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      cute::SM90_TMA_LOAD::copy(&problem_.a_map, full.for_tma(), kReadAgain,
+                                L::tokens(stage) + slice * kSliceBytes, step * kDepth + slice * kSliceDepth,
+                                tokens_.first);
+    }
+  }
+
+  STRETTO_DEVICE void load_codes(int step, int stage) const {
+    for_each_band(problem_, [&](const Weights& weights, int column, int row) {
+      const auto copy = [&](const auto&... group) {
+        cute::SM90_TMA_LOAD::copy(&weights.codes, L::stage_full(stage).for_tma(), kReadOnce,
+                                  L::codes(stage) + column * abi::kSwizzleBytes, step * abi::kSwizzleBytes,
+                                  row, group...);
+      };
+      if constexpr (kConfig.is_grouped) {
+        copy(tokens_.group);
+      } else {
+        copy();
+      }
+    });
+  }
+
+ private:
+  static constexpr Config kConfig = P::kFewRows;
+  static constexpr auto kReadOnce = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+  static constexpr auto kReadAgain = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+  /// `body` gets the band's first column in the block, and the row of its weights that this is.
+  template <class Body>
+  static STRETTO_DEVICE void for_each_band(const Problem& problem, const Body& body) {
+#pragma unroll
+    for (int column = 0; column < L::kColumns; column += L::kBandColumns)
+      body(problem.weights[L::accumulator_of(column)], column, L::weights_row_of(column));
+  }
+
+  const Problem& problem_;
+  Tokens tokens_;
+};
+
+/// Every thread of the loading warps runs it, for one step after another.
+template <class P>
+class CopyLoader {
+  using L = Layout<P>;
+
+ public:
+  static constexpr int kArrivals = 1 + kCopyingWarps * abi::kWarpLanes;
+
+  STRETTO_DEVICE CopyLoader(const Problem& problem, Tokens tokens, int first_step, int warp)
+      : codes_(problem, tokens, first_step, warp), tokens_(tokens.count), warp_(warp), depth_(problem.depth) {
 #pragma unroll
     for (int i = 0; i < kScaleCopies; ++i) {
       scales_[i] = scales_of(problem, own_column() + i * kColumnsAtOnce, tokens.group) +
@@ -20,51 +100,21 @@ class Loader {
     }
 #pragma unroll
     for (int i = 0; i < kTokenCopies; ++i) {
-      const int row = tokens.first + min(warp + i * kLoaderWarps, tokens.count - 1);
+      const int row = tokens.first + min(warp + i * kCopyingWarps, tokens.count - 1);
       const abi::Index source = problem.sources == nullptr ? row : problem.sources[row];
-      rows_[i] = problem.a + source * problem.a_pitch + (abi::Index{depth_} + own_depth()) * kElementBytes;
+      rows_[i] = problem.a + source * problem.a_pitch +
+                 (abi::Index{first_step} * kDepth + own_depth()) * kElementBytes;
     }
   }
 
-  /// Starts on the way into L2 what the first stages will hold. That is safe while an earlier kernel writes
-  /// it.
-  static STRETTO_DEVICE void prefetch(const Problem& problem, int first_step, int end_step) {
-    const int band = static_cast<int>(threadIdx.x % kConfig.bands);
-    const int step = first_step + static_cast<int>(threadIdx.x / kConfig.bands);
-    if (step < min(end_step, first_step + kConfig.stages)) {
-      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(codes_of(problem, band), step * abi::kSwizzleBytes,
-                                             L::weights_row_of(band * L::kBandColumns));
-    }
-    if (kConfig.has_only_maps && threadIdx.x == 64) {
-      asm volatile("prefetch.tensormap [%0];" ::"l"(&problem.a_map));
-      for (int i = 0; i < P::kAccumulators; ++i)
-        asm volatile("prefetch.tensormap [%0];" ::"l"(&problem.weights[i].scales_map));
-    }
-    if (threadIdx.x < L::kColumns && first_step < end_step) {
-      const auto column = static_cast<int>(threadIdx.x);
-      asm volatile(
-          "prefetch.global.L2 [%0];" ::"l"(scales_of(problem, column, 0) + first_step * kScaleBytes));
-    }
-  }
+  static STRETTO_DEVICE bool takes_part() { return true; }
 
-  /// Each call takes the next step of K.
-  STRETTO_DEVICE void load(int stage) {
-    if constexpr (kConfig.has_only_maps) {
-      load_codes(stage);
-      constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-      uint64_t* full = L::stage_full(stage).for_tma();
-      for (int band = 0; band < kConfig.bands; ++band)
-        cute::SM90_TMA_LOAD_2D::copy(&problem_.weights[L::accumulator_of(band * L::kBandColumns)].scales_map,
-                                     full, kHint, L::scales(stage) + band * L::kBandColumns * kScaleBytes,
-                                     depth_ / 16, L::weights_row_of(band * L::kBandColumns));
-      for (int slice = 0; slice < kSlices; ++slice)
-        cute::SM90_TMA_LOAD_2D::copy(&problem_.a_map, full, kHint, L::tokens(stage) + slice * kSliceBytes,
-                                     depth_ + slice * kSliceDepth, tokens_.first);
-      depth_ += kDepth;
-      return;
+  STRETTO_DEVICE void load(int step, int stage) {
+    if (warp_ == kCopyingWarps - 1 && cute::elect_one_sync()) {
+      L::stage_full(stage).arrive_expecting(L::kCodeBytes);
+      codes_.load_codes(step, stage);
     }
-    if (warp_ == kLoaderWarps - 1 && cute::elect_one_sync()) load_codes(stage);
-    const int left = problem_.depth - depth_;
+    const int left = depth_ - step * kDepth;
 
     const uint32_t scales = scales_target_ + stage * L::kColumns * kScaleBytes;
 #pragma unroll
@@ -78,24 +128,22 @@ class Loader {
     const uint32_t tokens = tokens_target_ + stage * kTokenBytes;
 #pragma unroll
     for (int i = 0; i < kTokenCopies; ++i) {
-      if (warp_ + i * kLoaderWarps < tokens_.count)
+      if (warp_ + i * kCopyingWarps < tokens_)
         copy<kChunkBytes>(
-            (tokens ^ i % 2 * kLoaderWarps * kChunkBytes) + i * kLoaderWarps * abi::kSwizzleBytes, rows_[i],
+            (tokens ^ i % 2 * kCopyingWarps * kChunkBytes) + i * kCopyingWarps * abi::kSwizzleBytes, rows_[i],
             own_depth() >= left);
       rows_[i] += kDepth * kElementBytes;
     }
     L::stage_full(stage).arrive_after_copies();
-    depth_ += kDepth;
   }
 
  private:
-  static constexpr Config kConfig = P::kFewRows;
-  static constexpr int kElementBytes = size_of(kConfig.dtype);
+  static constexpr int kElementBytes = size_of(P::kFewRows.dtype);
   static constexpr int kChunkBytes = 16;
   static constexpr int kSliceScales = kScaleBytes / kSlices;
-  static constexpr int kColumnsAtOnce = kLoaderWarps * abi::kWarpLanes / kSlices;
+  static constexpr int kColumnsAtOnce = kCopyingWarps * abi::kWarpLanes / kSlices;
   static constexpr int kScaleCopies = abi::ceil_div(L::kColumns, kColumnsAtOnce);
-  static constexpr int kTokenCopies = kTokens / kLoaderWarps;
+  static constexpr int kTokenCopies = kTokens / kCopyingWarps;
 
   static STRETTO_DEVICE int own_slice() { return static_cast<int>(threadIdx.x % kSlices); }
   static STRETTO_DEVICE int own_column() { return static_cast<int>(threadIdx.x / kSlices); }
@@ -120,10 +168,6 @@ class Loader {
     }
   }
 
-  static STRETTO_DEVICE const abi::TensorMap* codes_of(const Problem& problem, int band) {
-    return &problem.weights[L::accumulator_of(band * L::kBandColumns)].codes;
-  }
-
   /// Columns past the end take the last one's, and are not stored.
   static STRETTO_DEVICE const unsigned char* scales_of(const Problem& problem, int column, int group) {
     const Weights& weights = problem.weights[L::accumulator_of(min(column, L::kColumns - 1))];
@@ -131,29 +175,8 @@ class Loader {
            min(L::weights_row_of(column), problem.columns - 1) * weights.scale_pitch;
   }
 
-  STRETTO_DEVICE void load_codes(int stage) const {
-    constexpr auto kHint =
-        static_cast<uint64_t>((kConfig.flags & 8) != 0 ? cute::TMA::CacheHintSm90::EVICT_FIRST
-                                                       : cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    Barrier& full = L::stage_full(stage);
-    full.arrive_expecting(kConfig.has_only_maps ? L::kStageBytes : L::kCodeBytes);
-#pragma unroll
-    for (int band = 0; band < kConfig.bands; ++band) {
-      const auto copy = [&](const auto&... group) {
-        cute::SM90_TMA_LOAD::copy(codes_of(problem_, band), full.for_tma(), kHint,
-                                  L::codes(stage) + band * L::kBandColumns * abi::kSwizzleBytes, depth_ / 2,
-                                  L::weights_row_of(band * L::kBandColumns), group...);
-      };
-      if constexpr (kConfig.is_grouped) {
-        copy(tokens_.group);
-      } else {
-        copy();
-      }
-    }
-  }
-
-  const Problem& problem_;
-  Tokens tokens_;
+  MapLoader<P> codes_;
+  int tokens_;
   int warp_;
   int depth_;
   uint32_t scales_target_ = cute::cast_smem_ptr_to_uint(L::scales(0)) + threadIdx.x * kSliceScales;

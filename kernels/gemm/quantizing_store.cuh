@@ -11,24 +11,24 @@
 
 namespace stretto::device {
 
-constexpr bool has_copies(abi::Access result) { return result.quantized_across || result.quantized_down; }
-
-/// The number of results if there is none.
+/// A bit for each result.
 template <class P>
-constexpr int first_with_copies() {
-  int index = 0;
-  while (index < P::kResults && !has_copies(P::kResult[index])) ++index;
-  return index;
+constexpr unsigned results_with(bool abi::Access::*copy) {
+  unsigned bits = 0;
+  for (int index = 0; index < P::kResults; ++index) bits |= P::kResult[index].*copy ? 1U << index : 0;
+  return bits;
 }
 
 template <class P>
 class QuantizingStore {
   using L = Layout<P>;
   using Staged = StagedTile<DType::BFloat16>;
-  static constexpr int kFirst = first_with_copies<P>();
+  static constexpr unsigned kAcross = results_with<P>(&abi::Access::quantized_across);
+  static constexpr unsigned kDown = results_with<P>(&abi::Access::quantized_down);
+  static constexpr unsigned kCopied = kAcross | kDown;
 
  public:
-  static constexpr bool kIsUsed = kFirst < P::kResults;
+  static constexpr bool kIsUsed = kCopied != 0;
 
   STRETTO_DEVICE QuantizingStore(const typename L::AllLines& lines, char* stage, int warp)
       : lines_(lines), staged_(stage, warp), first_row_(warp * abi::kWarpRows) {}
@@ -36,39 +36,45 @@ class QuantizingStore {
   /// `column` is where the square starts in the tile.
   template <int kIndex>
   STRETTO_DEVICE void take(int column, const Fragment& fragment) {
-    if constexpr (has_copies(P::kResult[kIndex])) {
+    if constexpr (has_copies(kIndex)) {
       const int square = column % Staged::kSize / Fragment::kWidth;
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair)
         held_[kIndex][square][pair] = pack<DType::BFloat16>(fragment.at[2 * pair], fragment.at[2 * pair + 1]);
-      if (kIndex == kFirst) stage(square, held_[kIndex][square]);
+      if (is_first(kIndex)) stage(square, held_[kIndex][square]);
     }
   }
 
   /// `corner` is the warp's first row and the tile's first column, in a problem of the given size.
   STRETTO_DEVICE void end_step(int step, Tile corner, int rows, int columns) {
     const int end = (step + 1) * P::kGemm.piece_width;
-    if (end % Staged::kSize != 0) return;
+    if (!kIsUsed || end % Staged::kSize != 0) return;
     const abi::Place place{0, corner.row - first_row_, corner.column + end - Staged::kSize};
-    for_each<P::kResults>([&]<int kIndex>() {
-      constexpr abi::Access kAccess = P::kResult[kIndex];
-      if constexpr (has_copies(kAccess)) {
+    // One copy of the encoding serves all results, or the code would outgrow the instruction cache.
+#pragma unroll 1
+    for (unsigned left = kCopied; left != 0; left &= left - 1) {
+      const int result = __ffs(left) - 1;
+      for_each<P::kResults>([&]<int kIndex>() {
+        if (!has_copies(kIndex) || is_first(kIndex) || kIndex != result) return;
 #pragma unroll
-        for (int square = 0; kIndex != kFirst && square < kSquares; ++square)
-          stage(square, held_[kIndex][square]);
-        clear_past_edge(rows - corner.row, columns - place.column);
-        meet();
-        const abi::Lines* copies = &lines_.at[L::kOperandLines + 2 * kIndex];
-        if constexpr (kAccess.quantized_across) staged_.encode_lines<DType::Fp8, false>(copies[0], place);
-        if constexpr (kAccess.quantized_down) staged_.encode_lines<DType::Fp8, true>(copies[1], place);
-      }
-    });
+        for (int square = 0; square < kSquares; ++square) stage(square, held_[kIndex][square]);
+      });
+      clear_past_edge(rows - corner.row, columns - place.column);
+      meet();
+      const abi::Lines* copies = &lines_.at[L::kOperandLines + 2 * result];
+      if ((kAcross >> result & 1) != 0) staged_.encode_lines<DType::Fp8, false>(copies[0], place);
+      if ((kDown >> result & 1) != 0) staged_.encode_lines<DType::Fp8, true>(copies[1], place);
+    }
   }
 
  private:
   static constexpr int kSquares = Staged::kSize / Fragment::kWidth;
   static_assert(!kIsUsed || L::kStageBytes >= Staged::kBytes);
 
+  static constexpr bool has_copies(int result) {
+    return P::kResult[result].quantized_across || P::kResult[result].quantized_down;
+  }
+  static constexpr bool is_first(int result) { return (kCopied & ((1U << result) - 1)) == 0; }
   static STRETTO_DEVICE void meet() { arrive_and_wait(GroupBarrier::Staged, 0, kBothGroups); }
 
   STRETTO_DEVICE void stage(int square, const unsigned (&pairs)[4]) const {

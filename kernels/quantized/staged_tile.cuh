@@ -46,14 +46,22 @@ class StagedTile {
   /// Each line has scales of its own.
   template <DType kFormat, bool kDown>
   STRETTO_DEVICE void encode_lines(const abi::Lines& to, abi::Place corner) const {
-    encode<kFormat, kDown, 1>(to, corner, [](const Stretch(&line)[2], int half) {
-      unsigned pair = largest_pair(line[half]);
-      if constexpr (kFormat == DType::Fp8) pair = larger_pair(pair, largest_pair(line[1 - half]));
-      unsigned largest = larger_magnitude(pair);
+    encode<kFormat, kDown, 1>(to, corner, [](const Share& values, int half) {
+      unsigned pairs[kLinesEach];
+#pragma unroll
+      for (int line = 0; line < kLinesEach; ++line) {
+        pairs[line] = largest_pair(values[line][half]);
+        if constexpr (kFormat == DType::Fp8)
+          pairs[line] = larger_pair(pairs[line], largest_pair(values[line][1 - half]));
+      }
+      // One pair takes both lines through the shuffles.
+      unsigned both =
+          larger_pair(__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[0], pairs[1], 0x7632));
 #pragma unroll
       for (int bit = 1; bit < (kFormat == DType::Fp8 ? 4 : 2); bit *= 2)
-        largest = max(largest, __shfl_xor_sync(kAllLanes, largest, bit));
-      return largest;
+        both = larger_pair(both, __shfl_xor_sync(kAllLanes, both, bit));
+      const float2 largest = unpack<kDType>(both);
+      return uint2{abi::magnitude_of(largest.x), abi::magnitude_of(largest.y)};
     });
   }
 
@@ -61,15 +69,19 @@ class StagedTile {
   template <DType kFormat, bool kDown, class Largest>
   STRETTO_DEVICE void encode_squares(const abi::Lines& to, abi::Place corner,
                                      const Largest& largest_at) const {
-    encode<kFormat, kDown, abi::block_of(kFormat)>(to, corner, [&](const Stretch(&)[2], int half) {
+    encode<kFormat, kDown, abi::block_of(kFormat)>(to, corner, [&](const Share&, int half) {
       const int line = warp_ * abi::kWarpRows;
-      return kDown ? largest_at(start_of(half), line) : largest_at(line, start_of(half));
+      const unsigned largest = kDown ? largest_at(start_of(half), line) : largest_at(line, start_of(half));
+      return uint2{largest, largest};
     });
   }
 
  private:
   static constexpr int kStretchValues = 16;
+  static constexpr int kLinesEach = 2;
+  static constexpr int kLinesApart = abi::kWarpRows / kLinesEach;
   using Stretch = unsigned[kStretchValues / 2];
+  using Share = Stretch[kLinesEach][2];  // A thread's, by line and half.
 
   static STRETTO_DEVICE unsigned lane() { return threadIdx.x % abi::kWarpLanes; }
   static STRETTO_DEVICE int start_of(int half) { return half * (kSize / 2) + lane() % 4 * kStretchValues; }
@@ -126,40 +138,64 @@ class StagedTile {
     return codes;
   }
 
+  static STRETTO_DEVICE uint4 codes_of(const Stretch& pairs, float factor) {
+    return {four_codes(pairs[0], pairs[1], factor), four_codes(pairs[2], pairs[3], factor),
+            four_codes(pairs[4], pairs[5], factor), four_codes(pairs[6], pairs[7], factor)};
+  }
+
+  /// An epilogue has too few warps to hide any latency, so both lines go together and nothing branches.
   template <DType kFormat, bool kDown, int kLinesInBlock, class Largest>
   STRETTO_DEVICE void encode(const abi::Lines& to, abi::Place corner, const Largest& largest_of) const {
     constexpr int kBlock = abi::block_of(kFormat);
-#pragma unroll 1
-    for (int eight = 0; eight < abi::kWarpRows; eight += 8) {
-      const unsigned first = warp_ * abi::kWarpRows + eight;
-      Stretch values[2];
-      read<kDown>(first, 0, values[0]);
-      read<kDown>(first, 1, values[1]);
-      const unsigned line = (kDown ? corner.column : corner.row) + first + lane() / 4;
-      unsigned char* codes = to.codes + corner.matrix * to.matrix_stride + line * to.pitch;
-      unsigned scale = 0;
+    using Scale = cute::conditional_t<kFormat == DType::Fp8, float, unsigned char>;
+    Share values;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const bool starts_block = half == 0 || kBlock < kSize;
-        if (starts_block) scale = abi::e8m0_for(largest_of(values, half));
-        const float factor = abi::inverse_of_e8m0(scale);
-        const Stretch& pairs = values[half];
-        const uint4 encoded = {four_codes(pairs[0], pairs[1], factor), four_codes(pairs[2], pairs[3], factor),
-                               four_codes(pairs[4], pairs[5], factor),
-                               four_codes(pairs[6], pairs[7], factor)};
-        const unsigned start = (kDown ? corner.row : corner.column) + start_of(half);
-        if (line >= to.count || start >= to.length) continue;
-        *reinterpret_cast<uint4*>(codes + start) = encoded;
-        if (!starts_block || start_of(half) % kBlock != 0 || line % kLinesInBlock != 0) continue;
-        const long long place = corner.matrix * to.scale_matrix_stride +
-                                start / kBlock * to.scale_block_stride +
-                                static_cast<long long>(line / kLinesInBlock) * to.scale_line_stride;
-        if constexpr (kFormat == DType::Fp8) {
-          static_cast<float*>(to.scales)[place] = abi::from_e8m0(scale);
-        } else {
-          static_cast<unsigned char*>(to.scales)[place] = scale;
-        }
+    for (int i = 0; i < 2 * kLinesEach; ++i)
+      read<kDown>(warp_ * abi::kWarpRows + i / 2 * kLinesApart, i % 2, values[i / 2][i % 2]);
+
+    const unsigned first_line = (kDown ? corner.column : corner.row) + warp_ * abi::kWarpRows + lane() / 4;
+    const unsigned start = (kDown ? corner.row : corner.column) + start_of(0);
+    unsigned char* codes = to.codes + corner.matrix * to.matrix_stride + first_line * to.pitch + start;
+    Scale* scales = static_cast<Scale*>(to.scales) + corner.matrix * to.scale_matrix_stride +
+                    start / kBlock * to.scale_block_stride +
+                    static_cast<long long>(first_line / kLinesInBlock) * to.scale_line_stride;
+    uint2 largest;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int along = half * (kSize / 2);
+      const bool starts_block = along % kBlock == 0;
+      if (starts_block) largest = largest_of(values, half);
+#pragma unroll
+      for (int down = 0; down < abi::kWarpRows; down += kLinesApart) {
+        const unsigned scale = abi::e8m0_for(down == 0 ? largest.x : largest.y);
+        const bool is_inside = first_line + down < to.count && start + along < to.length;
+        store_if(is_inside, codes + down * to.pitch + along,
+                 codes_of(values[down / kLinesApart][half], abi::inverse_of_e8m0(scale)));
+        if (!starts_block || down % kLinesInBlock != 0) continue;
+        store_if(is_inside && start % kBlock == 0 && first_line % kLinesInBlock == 0,
+                 scales + along / kBlock * to.scale_block_stride +
+                     down * static_cast<long long>(to.scale_line_stride),
+                 kFormat == DType::Fp8 ? abi::bits_of(abi::from_e8m0(scale)) : scale);
       }
+    }
+  }
+
+  // The compiler would branch around these, and around all that only they need.
+  static STRETTO_DEVICE void store_if(bool wanted, unsigned char* target, uint4 codes) {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global.v4.u32 [%1], {%2, %3, %4, %5};\n}" ::"r"(
+            int{wanted}),
+        "l"(target), "r"(codes.x), "r"(codes.y), "r"(codes.z), "r"(codes.w));
+  }
+  template <class Scale>
+  static STRETTO_DEVICE void store_if(bool wanted, Scale* target, unsigned bits) {
+    if constexpr (sizeof(Scale) == 1) {
+      asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global.u8 [%1], %2;\n}" ::"r"(int{wanted}),
+                   "l"(target), "r"(bits));
+    } else {
+      asm volatile(
+          "{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global.u32 [%1], %2;\n}" ::"r"(int{wanted}),
+          "l"(target), "r"(bits));
     }
   }
 

@@ -25,7 +25,10 @@ namespace {
 // Every kTokens rows decode the weights again. Past this many, one pass into scratch memory is cheaper.
 constexpr int64_t kMostRows = 128;
 constexpr int kMostTiles = 8;
-constexpr int kMostStages = 8;
+constexpr int kFewestStages = 4;
+constexpr int kMostStages = 16;
+// For each block. More only delays the first stage.
+constexpr int kCodeBytesInFlight = 64 * 1024;
 constexpr int kSharedBytes = 227 * 1024;
 
 /// As bytes.
@@ -37,6 +40,8 @@ Matrix scales_of(const Matrix& weights) {
   return {detail::first_scale(weights), DType::Fp8, weights.rows, weights.columns / abi::kNvFp4Block,
           weights.scales.rows.stride,   1};
 }
+
+bool has_aligned_scales(const Matrix& weights) { return aligned_pitch(scales_of(weights)).has_value(); }
 
 bool is_loadable(const Matrix& weights) {
   const detail::Scales& scales = weights.scales;
@@ -84,24 +89,21 @@ int64_t cost_of(const StageCall& call, const Config& config, int multiprocessors
 Config choose_config(const StageCall& call, const Tuning& tuning, int multiprocessors) {
   const int accumulators = call.stage.graph.accumulators;
   const std::vector<Matrix>& b = call.product->terms.front().b;
-  Config best{.dtype = call.product->terms.front().a.dtype,
-              .tiles = kMostTiles / 2,
-              .bands = kMostAccumulators,
-              .teams = 1,
-              .cluster = 1,
-              .stages = 3,
-              .is_grouped = call.grouping != nullptr,
-              .has_only_maps =
-                  call.grouping == nullptr && (tuning.group_rows & 32) == 0 &&
-                  std::all_of(b.begin(), b.end(),
-                              [](const Matrix& each) { return aligned_pitch(scales_of(each)).has_value(); }),
-              .flags = tuning.group_rows};
+  Config best{
+      .dtype = call.product->terms.front().a.dtype,
+      .tiles = kMostTiles / 2,
+      .bands = kMostAccumulators,
+      .teams = 1,
+      .cluster = 1,
+      .stages = 3,
+      .is_grouped = call.grouping != nullptr,
+      .has_only_maps = call.grouping == nullptr && std::all_of(b.begin(), b.end(), has_aligned_scales)};
   // Groups give many short blocks. Two of these fit a multiprocessor, and hide each other's start.
   if (best.is_grouped) return best;
 
   Config config = best;
-  config.bands = std::max(accumulators, tuning.ping_pong);
-  config.teams = tuning.piece_width > 0 ? tuning.piece_width : kMostAccumulators / config.bands;
+  config.bands = accumulators;
+  config.teams = kMostAccumulators / config.bands;
   int64_t least = std::numeric_limits<int64_t>::max();
   for (config.cluster = 1; config.cluster <= 2; ++config.cluster) {
     for (config.tiles = 1; config.tiles <= kMostTiles; ++config.tiles) {
@@ -113,13 +115,14 @@ Config choose_config(const StageCall& call, const Tuning& tuning, int multiproce
   if (tuning.tile_width > 0)
     best.tiles = std::clamp(tuning.tile_width / best.bands / kTileColumns, 1, kMostTiles);
   if (tuning.cluster > 0) best.cluster = std::min<int>(std::bit_floor<unsigned>(tuning.cluster), 8);
-  best.stages = round_up(tuning.stages > 0 ? std::min(tuning.stages, 32) : 2 * kMostStages, best.teams);
+  const int stages =
+      tuning.stages > 0 ? tuning.stages : std::max(kFewestStages, kCodeBytesInFlight / best.code_bytes());
+  best.stages = round_up(std::min(stages, kMostStages), best.teams);
   while (best.shared_bytes() > kSharedBytes) best.stages -= best.teams;
   return best;
 }
 
 struct Plan {
-  Config config;
   KernelSource source;
   std::string description;
 };
@@ -132,16 +135,17 @@ Plan plan_for(const StageCall& call, const Config& config) {
       .configuration =
           text("abi::few_rows::Config kFewRows = {\n      .dtype = ", name_in_source(config.dtype),
                ", .tiles = ", config.tiles, ", .bands = ", config.bands, ", .teams = ", config.teams,
-               ", .cluster = ", config.cluster, ", .stages = ", config.stages, ", .is_grouped = ",
-               config.is_grouped, ", .has_only_maps = ", config.has_only_maps, ", .flags = ", config.flags,
+               ", .cluster = ", config.cluster, ", .stages = ", config.stages,
+               ", .is_grouped = ", config.is_grouped, ", .has_only_maps = ", config.has_only_maps,
                "};\n  static constexpr abi::MapConfig kMap = {.lanes = 1, .vector = 1}"),
       .entry_point = text("extern \"C\" __global__ void __launch_bounds__(", config.threads(), ", ",
-                          config.is_grouped || (config.flags & 16) != 0 ? 2 : 1, ") ", name, "(\n",
+                          config.is_grouped ? 2 : 1, ") ", name, "(\n",
                           "    const __grid_constant__ Bindings<Program> bindings,\n",
                           "    const __grid_constant__ abi::few_rows::Problem problem) {\n",
                           "  few_rows::Kernel<Program>(bindings, problem).run();\n}\n")};
-  return {config,
-          {name, generate_source(call, kernel), config.threads(), config.shared_bytes(), config.cluster},
+  // Blocks that start under an earlier kernel would otherwise pair up on the first free multiprocessors.
+  const int shared_bytes = std::max(config.shared_bytes(), config.is_grouped ? 0 : kSharedBytes / 2 + 1);
+  return {{name, generate_source(call, kernel), config.threads(), shared_bytes, config.cluster},
           text(kTokens, 'x', config.columns(), " for few rows, cluster ", config.cluster, ", ", config.stages,
                " stages, nvfp4", config.is_grouped ? ", grouped" : "")};
 }
@@ -155,7 +159,7 @@ Problem problem_of(const StageCall& call, const Config& config) {
   problem.columns = static_cast<int>(call.columns);
   problem.depth = static_cast<int>(term.a.columns);
   problem.row_count = call.row_count;
-  if (config.has_only_maps) problem.a_map = tensor_map(term.a, kTokens, kSliceDepth);
+  if (config.has_only_maps) problem.a_map = tensor_map(term.a, token_box_rows(problem.rows), kSliceDepth);
   std::optional<Stacked> stack;
   if (const Grouping* grouping = call.grouping) {
     stack = {grouping->groups.count, bytes_of(DType::NvFp4, grouping->stride)};
@@ -165,14 +169,13 @@ Problem problem_of(const StageCall& call, const Config& config) {
   }
   for (int i = 0; i < count_of(term.b); ++i) {
     const Matrix& b = term.b[i];
-    problem.weights[i] = {
-        tensor_map(codes_of(b), config.band_columns(), abi::kSwizzleBytes, stack, (config.flags & 4) != 0),
-        config.has_only_maps ? tensor_map(scales_of(b), config.band_columns(), kScaleBytes)
-                             : abi::TensorMap{},
-        static_cast<const unsigned char*>(detail::first_scale(b)),
-        b.scales.outer,
-        b.scales.rows.stride,
-        b.scales.matrix_stride};
+    problem.weights[i] = {tensor_map(codes_of(b), config.band_columns(), abi::kSwizzleBytes, stack),
+                          config.has_only_maps ? tensor_map(scales_of(b), config.band_columns(), kScaleBytes)
+                                               : abi::TensorMap{},
+                          static_cast<const unsigned char*>(detail::first_scale(b)),
+                          b.scales.outer,
+                          b.scales.rows.stride,
+                          b.scales.matrix_stride};
   }
   return problem;
 }
@@ -200,7 +203,7 @@ void run_few_rows(Launcher& launcher, const StageCall& call, const Tuning& tunin
   const Config config = choose_config(call, tuning, launcher.multiprocessors());
   std::string key = key_of(call);
   add_to_key(key, config.dtype, config.tiles, config.bands, config.teams, config.cluster, config.stages,
-             config.is_grouped, config.has_only_maps, config.flags);
+             config.is_grouped, config.has_only_maps);
   const Plan& plan = plans.get(key, [&] { return plan_for(call, config); });
   const Kernel* kernel = launcher.load(plan.source, detail::KernelReport::Kind::Gemm, plan.description);
   if (kernel == nullptr) return;

@@ -42,7 +42,7 @@ struct Traffic {
   int widest_element = 2;
   int column_operands = 0;
   int ring_bytes = 0;  // Less than their sum, as results overwrite operands.
-  bool quantizes = false;
+  int quantized_copies = 0;
 
   explicit Traffic(const StageCall& call) {
     std::map<int, int> unclaimed;  // Operands that no result overwrites yet, by element size.
@@ -56,7 +56,7 @@ struct Traffic {
     }
     ring_bytes = input_bytes;
     for (const detail::Bound& result : call.results) {
-      quantizes = quantizes || !result.quantized.empty();
+      quantized_copies += count_of(result.quantized);
       if (result.is_only_quantized) continue;
       const int bytes = size_of(result.matrix.dtype);
       output_bytes += bytes;
@@ -104,6 +104,9 @@ class Planner {
       const int output_bytes = traffic_.output_bytes * (config.tiling == abi::Tiling::Triangular ? 2 : 1);
       const double epilogue_depth =
           (50.0 * traffic_.input_bytes + 20.0 * output_bytes + 6.0 * graph_.size()) / graph_.accumulators;
+      // Results that wait in registers for their turn to be quantized crowd a wide tile's accumulators.
+      if (traffic_.quantized_copies > 2 && config.tile_width > 128)
+        factor *= 1 + 500.0 / problem_.depth_class;
       // Pushing rows takes a few warps far longer than TMA.
       if (config.transport.pushes) factor *= 1 + 600.0 / problem_.depth_class;
       factor *= (1 + epilogue_depth / problem_.depth_class) * (config.tile_width == 256 ? 1.0 : 1.05);
@@ -125,7 +128,8 @@ class Planner {
     if (problem_.is_precise && (tile.ping_pong || tile.width != abi::kPreciseWidth)) return std::nullopt;
     // One group's sums are scaled while the other's products run, so both must work on the same tile.
     if (problem_.dtype == DType::Fp8 && tile.ping_pong) return std::nullopt;
-    if (traffic_.quantizes && (columns % abi::kEncodedTile != 0 || sides_ > 1)) return std::nullopt;
+    if (traffic_.quantized_copies > 0 && (columns % abi::kEncodedTile != 0 || sides_ > 1))
+      return std::nullopt;
 
     abi::GemmConfig config{};
     config.tiling = problem_.tiling;

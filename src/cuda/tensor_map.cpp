@@ -17,8 +17,7 @@ CUtensorMapDataType type_of(DType dtype) {
 
 }  // namespace
 
-abi::TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_columns, std::optional<Stacked> stack,
-                          bool wide_fetch) {
+abi::TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_columns, std::optional<Stacked> stack) {
   const auto wide = [](int64_t size) { return static_cast<cuuint64_t>(size); };
   const std::array sizes = {wide(matrix.columns), wide(matrix.rows), wide(stack ? stack->count : 1)};
   const std::array pitches = {wide(aligned_pitch(matrix).value()),
@@ -34,8 +33,7 @@ abi::TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_columns, s
   expect(driver().cuTensorMapEncodeTiled(
              &map, type_of(matrix.dtype), stack ? 3 : 2, matrix.data, sizes.data(), pitches.data(),
              box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             wide_fetch ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
          "describe a matrix to TMA");
   return std::bit_cast<abi::TensorMap>(map);
 }

@@ -16,6 +16,6 @@ struct Stacked {
 
 /// The swizzle spans one row of the box. Reads outside the matrix give zeros and writes there are dropped.
 abi::TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_columns,
-                          std::optional<Stacked> stack = std::nullopt, bool wide_fetch = false);
+                          std::optional<Stacked> stack = std::nullopt);
 
 }  // namespace stretto::cuda
