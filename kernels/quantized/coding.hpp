@@ -73,7 +73,7 @@ struct Encoding : Coding {
     unsigned largest = 0;
     visit(corner, 1, worker, workers, [&](Place place) {
       const unsigned own = magnitude_of(value_at<Values>(place));
-      if (own > largest) largest = own;
+      largest = own > largest ? own : largest;
     });
     return largest;
   }

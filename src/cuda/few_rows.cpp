@@ -18,13 +18,14 @@ namespace stretto::cuda {
 using detail::Grouping;
 using detail::StageCall;
 using detail::Tuning;
-using namespace abi::few_rows;
+using namespace abi::few_rows;  // NOLINT(*-using-namespace): it is this file's other half.
 
 namespace {
 
 // Every kTokens rows decode the weights again. Past this many, one pass into scratch memory is cheaper.
 constexpr int64_t kMostRows = 128;
 constexpr int kMostTiles = 8;
+constexpr int kLargestCluster = 8;
 constexpr int kFewestStages = 4;
 constexpr int kMostStages = 16;
 // For each block. More only delays the first stage.
@@ -78,7 +79,7 @@ int64_t column_blocks(const StageCall& call, const Config& config) {
 
 /// What the busiest multiprocessor loads, with a block's start and end counted as bytes too.
 int64_t cost_of(const StageCall& call, const Config& config, int multiprocessors) {
-  constexpr int64_t kBlockCost = 64 * 1024;
+  constexpr int64_t kBlockCost = int64_t{64} * 1024;
   const int64_t steps = ceil_div(ceil_div(detail::depth_of(*call.product), kDepth), config.cluster);
   const int64_t step_bytes = config.stage_bytes() - kTokenBytes / 2;
   return ceil_div(column_blocks(call, config), multiprocessors) *
@@ -114,10 +115,11 @@ Config choose_config(const StageCall& call, const Tuning& tuning, int multiproce
   }
   if (tuning.tile_width > 0)
     best.tiles = std::clamp(tuning.tile_width / best.bands / kTileColumns, 1, kMostTiles);
-  if (tuning.cluster > 0) best.cluster = std::min<int>(std::bit_floor<unsigned>(tuning.cluster), 8);
+  if (tuning.cluster > 0)
+    best.cluster = static_cast<int>(std::bit_floor<unsigned>(std::min(tuning.cluster, kLargestCluster)));
   const int stages =
       tuning.stages > 0 ? tuning.stages : std::max(kFewestStages, kCodeBytesInFlight / best.code_bytes());
-  best.stages = round_up(std::min(stages, kMostStages), best.teams);
+  best.stages = static_cast<int>(round_up(std::min(stages, kMostStages), best.teams));
   while (best.shared_bytes() > kSharedBytes) best.stages -= best.teams;
   return best;
 }

@@ -162,7 +162,7 @@ void before_attention_backward(const Context& context, const BeforeAttention& ha
   if (!found.dz) return;
   normed_projections_backward(
       engine, half.x, half.projections,
-      {{*found.dz}, column_range(found.running_z_dot_dz, kValuePart, 1), d.residual, d.x, d.gain},
+      {{found.dz}, column_range(found.running_z_dot_dz, kValuePart, 1), d.residual, d.x, d.gain},
       d.projections);
 }
 

@@ -42,7 +42,7 @@ void Rounding::add_forms(Factor& factor, Shape shape, Uses uses) {
   if (uses.across) factor.across = engine_.allocate_quantized(*precision_, shape, Blocks::Lines);
   if (uses.down) {
     require(precision_ != DType::NvFp4,
-            "`precision` is \"nvfp4\", which has no backward pass. Use \"fp8\" or \"mxfp8\".");
+            R"(`precision` is "nvfp4", which has no backward pass. Use "fp8" or "mxfp8".)");
     factor.down =
         engine_.allocate_quantized(*precision_, {shape.columns, shape.rows}, Blocks::Lines).transposed();
   }

@@ -26,14 +26,14 @@ Operand as_tile(const RoutedRows& rows) {
 
 }  // namespace
 
-ExpertPass::ExpertPass(Engine& engine, const Experts& experts, const Pass& pass, const RoutedRows& x,
+ExpertPass::ExpertPass(Engine& engine, const Experts& experts, const Pass& pass, RoutedRows x,
                        const Kept& kept)
     : engine_(engine),
       experts_(experts),
       rounding_(engine, experts.precision),
       programs_(activation_programs(experts.activation)),
       pass_(pass),
-      x_(x),
+      x_(std::move(x)),
       kept_(kept) {}
 
 void ExpertPass::forward(const RoutedRows& out) {

@@ -75,7 +75,7 @@ struct ExpertsUpstream {
 
 class ExpertPass {
  public:
-  ExpertPass(Engine& engine, const Experts& experts, const Pass& pass, const RoutedRows& x, const Kept& kept);
+  ExpertPass(Engine& engine, const Experts& experts, const Pass& pass, RoutedRows x, const Kept& kept);
 
   void forward(const RoutedRows& out);
 
