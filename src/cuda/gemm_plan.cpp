@@ -81,6 +81,12 @@ class Planner {
       const std::optional<abi::GemmConfig> config = configure(tile);
       if (config && (!chosen || cost(*config) < cost(*chosen))) chosen = config;
     }
+    // An expert's weight gradient has a short K, and in FP8 nothing hides its stores. A ring that takes the
+    // whole tile then pays more than a fourth stage.
+    if (chosen && chosen->is_scaled() && chosen->tiling == abi::Tiling::GroupedDepth &&
+        chosen->stages == kEnoughStages) {
+      divide_memory(*chosen, kEnoughStages - 1);
+    }
     return chosen;
   }
 
@@ -167,11 +173,11 @@ class Planner {
   }
 
   /// As many stages as leave the ring two slots, so that moving overlaps computing. It gets the rest.
-  bool divide_memory(abi::GemmConfig& config) const {
+  bool divide_memory(abi::GemmConfig& config, int most_stages = kMaxStages) const {
     config.step_bytes = abi::kBlockRows * config.piece_width * sides_ * traffic_.ring_bytes;
     const int steps = config.tile_width / graph_.accumulators / (config.piece_width * sides_);
     const int most_slots = traffic_.ring_bytes > 0 ? std::min(steps, kMaxSlots) : 0;
-    for (config.stages = tuning_.stages > 0 ? tuning_.stages : kMaxStages; config.stages >= 2;
+    for (config.stages = tuning_.stages > 0 ? tuning_.stages : most_stages; config.stages >= 2;
          --config.stages) {
       const int fewest_slots = std::min(most_slots, config.stages > 2 ? 2 : 1);
       for (config.slots = most_slots; config.slots >= fewest_slots; --config.slots) {
