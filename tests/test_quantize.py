@@ -173,3 +173,10 @@ def test_the_object(device, format, bits):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(4, 32))
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize(("axis", "ones"), [("columns", 0), ("rows", 1), ("matrices", 2)])
+def test_an_axis_past_32_bits_is_refused(format, axis, ones):
+    with pytest.raises(ValueError, match=f"number of {axis} is 2147483648, but must be from 0 to"):
+        stretto.quantize(torch.empty(2**31, *[1] * ones, device="meta"), format)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/engine.hpp"
+#include "ops/validate.hpp"
 #include "support/arithmetic.hpp"
 
 namespace stretto::detail {
@@ -16,6 +17,12 @@ constexpr int64_t kScaleStep = 4;
 DType decoded_dtype(const Product& product) {
   const DType dtype = product.terms.front().a.dtype;
   return is_quantized(dtype) ? DType::BFloat16 : dtype;
+}
+
+void require_sizes(int64_t matrices, const Matrix& each) {
+  require_size("a quantized tensor's number of matrices", matrices);
+  require_size("a quantized tensor's number of rows", each.rows);
+  require_size("a quantized tensor's number of columns", each.columns);
 }
 
 }  // namespace
@@ -46,6 +53,7 @@ Buffer Engine::allocate_quantized(DType format, Shape shape, Blocks blocks, int6
 
 void Engine::quantize(Quantizing job) {
   const Matrix& first = job.to.front();
+  require_sizes(job.stack.count, first);
   if (job.stack.count * first.rows * first.columns == 0) {
     const bool has_outer = first.dtype == DType::NvFp4 && first.scales.rows.outer_stride == 0;
     return copy(1.0,
@@ -57,6 +65,7 @@ void Engine::quantize(Quantizing job) {
 }
 
 void Engine::dequantize(const Dequantizing& job) {
+  require_sizes(job.stack.count, job.to);
   if (job.stack.count * job.to.rows * job.to.columns > 0) backend_->dequantize(job);
 }
 

@@ -13,11 +13,6 @@ namespace {
 constexpr int64_t kMaxSize = (int64_t{1} << 31) - (1 << 16);
 constexpr int64_t kMaxExactIndex = 1 << 24;
 
-void require_size(const char* name, int64_t size) {
-  require(size >= 0 && size <= kMaxSize, name, " is ", size, ", but must be from 0 to ", kMaxSize,
-          ". Split the call.");
-}
-
 void require_count(const char* name, const std::optional<Matrix>& count) {
   require_shape(name, count, 1, 1);
   if (count) require(count->dtype == DType::Int32, name, " is ", count->dtype, ", but must be int32.");
@@ -71,6 +66,11 @@ void validate_result(int number, const Result& result, Extent extent, Shape shap
 }
 
 }  // namespace
+
+void require_size(const char* name, int64_t size) {
+  require(size >= 0 && size <= kMaxSize, name, " is ", size, ", but must be from 0 to ", kMaxSize,
+          ". Split the call.");
+}
 
 Shape validate_product(const Product& product, int accumulators) {
   require(accumulators > 0, "the program has no accumulator, so it takes a Shape instead of a Product.");

@@ -13,6 +13,8 @@ Shape validate_batch(const Product& first, Batch batch, int accumulators);
 void validate_call(const Program& program, Shape shape, const std::vector<Operand>& operands,
                    const std::vector<Result>& results);
 
+/// Kernels count along each axis in 32 bits.
+void require_size(const char* name, int64_t size);
 void require_indices(const Matrix& indices, int64_t rows);
 
 /// `name` is the argument's, as the user knows it.
