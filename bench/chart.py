@@ -13,7 +13,9 @@ from matplotlib.ticker import MaxNLocator
 from bench.results import Results, Row, load, rows_of
 
 _CONTENDERS = {"eager": "Eager", "liger": "Liger", "stretto": "Stretto", "floor": "Floor"}
+_FP8_CONTENDERS = {"bf16": "Stretto", "torchao": "torchao FP8", "fp8": "Stretto FP8"}
 _CONTENDER_COLOURS = {"Eager": "#b8b8b8", "Liger": "#e69f00", "Stretto": "#0b63b6", "Floor": "#3d3d3d"}
+_CONTENDER_COLOURS |= {"torchao FP8": "#cc79a7", "Stretto FP8": "#1a9c82"}
 _STRETTO_COLOURS = ("#0b63b6", "#6db8ec", "#1a9c82")
 _STYLE: Any = {
     "font.size": 8.5,
@@ -46,10 +48,10 @@ class Panel(NamedTuple):
         return len(self.bars) + _GROUP_GAP * len(self.groups)
 
 
-def _contender_bars(row: Row) -> list[Bar]:
+def _contender_bars(row: Row, contenders: dict[str, str] = _CONTENDERS) -> list[Bar]:
     return [
         Bar(row["workload"], label, row["compiled ms"] / ms)
-        for name, label in _CONTENDERS.items()
+        for name, label in contenders.items()
         if isinstance(ms := row.get(f"{name} ms"), float)
     ]
 
@@ -71,6 +73,7 @@ def _polar_bars(row: Row) -> list[Bar]:
 _COLUMNS: list[dict[str, tuple[str, Callable[[Row], list[Bar]]]]] = [
     {
         "step": ("Training step, against torch.compile", _contender_bars),
+        "fp8-step": ("FP8 step, against compiled bf16", lambda row: _contender_bars(row, _FP8_CONTENDERS)),
         "gemm": ("Plain GEMM (MxNxK), against cuBLAS", _gemm_bars),
         "polar": ("Polar factor, against PyTorch", _polar_bars),
     },

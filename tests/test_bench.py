@@ -324,7 +324,7 @@ def test_the_chart_is_reproducible_and_draws_what_there_is(path, tmp_path):
     assert draw() == draw()
     only_gemm = words()
     assert f"{speed:.2f}" in only_gemm and "no card" in only_gemm and "Floor" not in only_gemm
-    run(path, "step", "loss", "kernels", "polar")
+    run(path, "step", "fp8-step", "loss", "kernels", "polar")
     everything = words()
     assert "Floor" in everything and "swiglu_backward" in everything and "Liger" not in everything
-    assert "zolotarev" in everything
+    assert "zolotarev" in everything and "Stretto FP8" in everything
