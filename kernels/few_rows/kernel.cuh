@@ -36,9 +36,10 @@ class Kernel {
     for (Tokens left = own_tokens(); left.count > 0; left.first += kTokens, left.count -= kTokens) {
       const Tokens tokens{left.first, min(left.count, kTokens), left.group};
       float outer[P::kAccumulators];
-      for_each<P::kAccumulators>(
-          [&]<int kIndex>() { outer[kIndex] = problem_.weights[kIndex].outer[tokens.group]; });
+      // Fetching early hides the latency. Groups have a second block for that, and no registers to spare.
+      if constexpr (!kConfig.is_grouped) fetch_outer(tokens, outer);
       warp_ < kLoaderWarps ? produce(tokens) : consume(tokens.count);
+      if constexpr (kConfig.is_grouped) fetch_outer(tokens, outer);
       position_.skip(steps_);
       __syncthreads();
       send_sums(tokens.count);
@@ -83,6 +84,11 @@ class Kernel {
     const int group = problem_.runs[blockIdx.y].group;
     const abi::Span span = problem_.spans[group];
     return {first, min(span.first_row + span.rows - first, abi::kTileRows), group};
+  }
+
+  STRETTO_DEVICE void fetch_outer(Tokens tokens, float (&outer)[P::kAccumulators]) const {
+    for_each<P::kAccumulators>(
+        [&]<int kIndex>() { outer[kIndex] = problem_.weights[kIndex].outer[tokens.group]; });
   }
 
   STRETTO_DEVICE void produce(Tokens tokens) const {

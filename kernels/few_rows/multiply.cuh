@@ -83,9 +83,18 @@ class Multiply {
   static constexpr int kBlockBytes = abi::kNvFp4Block / 2;
   static constexpr int kWords = kBlockBytes / 4;
 
-  static STRETTO_DEVICE int lane() { return static_cast<int>(threadIdx.x % abi::kWarpLanes); }
+  /// The compiler cannot compute from it ahead of the loop over tokens, where groups would spill the results.
+  static STRETTO_DEVICE int hidden_lane() {
+    unsigned thread = threadIdx.x;
+    asm volatile("" : "+r"(thread));
+    return static_cast<int>(thread % abi::kWarpLanes);
+  }
+
+  [[nodiscard]] STRETTO_DEVICE int lane() const {
+    return P::kFewRows.is_grouped ? lane_of_groups_ : static_cast<int>(threadIdx.x % abi::kWarpLanes);
+  }
   /// Even rows first, as under the swizzle an odd row's slice lies in the banks of the row before.
-  static STRETTO_DEVICE int own_row() { return lane() / 4 % 4 * 2 + lane() / 16; }
+  [[nodiscard]] STRETTO_DEVICE int own_row() const { return lane() / 4 % 4 * 2 + lane() / 16; }
 
   /// As the Decoder does.
   static STRETTO_DEVICE void pair_up(uint4 eight, unsigned (&pairs)[4]) {
@@ -105,6 +114,7 @@ class Multiply {
                      values[1], sums[0], sums[1], sums[2], sums[3]);
   }
 
+  int lane_of_groups_ = P::kFewRows.is_grouped ? hidden_lane() : 0;
   int column_;
   int block_;  // Among the stage's.
   float sums_[kTokens / kTokensAtOnce][kTiles][4] = {};

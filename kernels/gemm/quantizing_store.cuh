@@ -55,9 +55,11 @@ class QuantizingStore {
     for (unsigned left = kCopied; left != 0; left &= left - 1) {
       const int result = __ffs(left) - 1;
       for_each<P::kResults>([&]<int kIndex>() {
-        if (!has_copies(kIndex) || is_first(kIndex) || kIndex != result) return;
+        if constexpr (has_copies(kIndex) && !is_first(kIndex)) {
+          if (kIndex != result) return;
 #pragma unroll
-        for (int square = 0; square < kSquares; ++square) stage(square, held_[kIndex][square]);
+          for (int square = 0; square < kSquares; ++square) stage(square, held_[kIndex][square]);
+        }
       });
       clear_past_edge(rows - corner.row, columns - place.column);
       meet();
