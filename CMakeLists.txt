@@ -37,9 +37,12 @@ target_include_directories(
   PRIVATE src ${PROJECT_SOURCE_DIR})
 target_include_directories(stretto SYSTEM PRIVATE ${STRETTO_CUDA_INCLUDE})
 target_link_libraries(stretto PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(stretto PRIVATE <algorithm> <array> <cmath> <functional> <map> <memory> <mutex> <optional>
+                          <span> <sstream> <string> <vector>)
 stretto_embed_device_headers(src/cuda/jit/headers.cpp)
 # A value must round the same wherever the interpreter computes it.
-set_source_files_properties(src/cpu/interpreter.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
+set_source_files_properties(src/cpu/interpreter.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno"
+                                                               SKIP_PRECOMPILE_HEADERS ON)
 
 if(STRETTO_PYTHON)
   execute_process(

@@ -41,10 +41,12 @@ lint-python: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# Needs clang-format and clang-tidy from the system. Older ones do not know one of nanobind's flags.
+# Needs clang-format and clang-tidy from the system. Older ones do not know one of nanobind's flags, and
+# none reads GCC's precompiled header.
 lint-cpp: $(VENV)/.built
 	clang-format --dry-run --Werror $(CPP)
-	sed 's/ -mtls-dialect=gnu2//' build/python/compile_commands.json > build/compile_commands.json
+	sed 's/ -mtls-dialect=gnu2//; s/ -Winvalid-pch -include [^ ]*//' build/python/compile_commands.json \
+		> build/compile_commands.json
 	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build --extra-arg=-I$(CURDIR)/include \
 		$(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES))
 
@@ -61,7 +63,7 @@ $(VENV)/.tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet cmake ninja $$($(BUILD_REQUIRES) | grep -v ^nvidia-)
 	rm -rf $(HEADERS)
-	$(BIN)/pip install --quiet --no-deps --target $(HEADERS) $$($(BUILD_REQUIRES) | grep ^nvidia-)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(HEADERS) $$($(BUILD_REQUIRES) | grep ^nvidia-)
 	touch $@
 
 # Without build isolation the build folder stays valid, so a change recompiles only what it touches.

@@ -1,5 +1,6 @@
 """Reads a compiled kernel's instructions, with the disassembler that Triton brings along with PyTorch."""
 
+import functools
 import importlib.util
 import re
 import shutil
@@ -18,12 +19,17 @@ def disassembler():
     return found
 
 
-def listing(kernel):
+@functools.cache
+def disassembled(cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(_native.cubin(kernel.source, kernel.architecture))
+        file.write(cubin)
         file.flush()
-        command = [disassembler(), "--print-code", file.name]
+        command = [disassembler(), "--print-code", "--no-dataflow", file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def listing(kernel):
+    return disassembled(_native.cubin(kernel.source, kernel.architecture))
 
 
 def loop_around(lines, pattern):

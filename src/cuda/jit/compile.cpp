@@ -18,6 +18,8 @@ std::vector<std::string> options_for(const std::string& source, int architecture
   // wgmma exists only in the "a" variant of Hopper's instruction set.
   std::vector<std::string> options = {text("-arch=sm_", architecture, architecture == 90 ? "a" : ""),
                                       "-std=c++20", "-default-device", "-DNDEBUG", "--ptxas-options=-v"};
+  // At its default, expanding libcu++'s macros for type lists takes about half of a GEMM's time to compile.
+  options.emplace_back("-D_CCCL_META_UNROLL_LIMIT=2");
   if (source.starts_with(kBitExactMarker)) options.emplace_back("--fmad=false");
   const char* debug = std::getenv("STRETTO_DEBUG");
   if (debug != nullptr && std::string_view(debug) == "1") {
