@@ -30,7 +30,6 @@ constexpr int kFewestStages = 4;
 constexpr int kMostStages = 16;
 // For each block. More only delays the first stage.
 constexpr int kCodeBytesInFlight = 64 * 1024;
-constexpr int kSharedBytes = 227 * 1024;
 
 /// As bytes.
 Matrix codes_of(const Matrix& weights) {
@@ -120,7 +119,7 @@ Config choose_config(const StageCall& call, const Tuning& tuning, int multiproce
   const int stages =
       tuning.stages > 0 ? tuning.stages : std::max(kFewestStages, kCodeBytesInFlight / best.code_bytes());
   best.stages = static_cast<int>(round_up(std::min(stages, kMostStages), best.teams));
-  while (best.shared_bytes() > kSharedBytes) best.stages -= best.teams;
+  while (best.shared_bytes() > kMaxSharedBytes) best.stages -= best.teams;
   return best;
 }
 
@@ -146,7 +145,7 @@ Plan plan_for(const StageCall& call, const Config& config) {
                           "    const __grid_constant__ abi::few_rows::Problem problem) {\n",
                           "  few_rows::Kernel<Program>(bindings, problem).run();\n}\n")};
   // Blocks that start under an earlier kernel would otherwise pair up on the first free multiprocessors.
-  const int shared_bytes = std::max(config.shared_bytes(), config.is_grouped ? 0 : kSharedBytes / 2 + 1);
+  const int shared_bytes = std::max(config.shared_bytes(), config.is_grouped ? 0 : kMaxSharedBytes / 2 + 1);
   return {{name, generate_source(call, kernel), config.threads(), shared_bytes, config.cluster},
           text(kTokens, 'x', config.columns(), " for few rows, cluster ", config.cluster, ", ", config.stages,
                " stages, nvfp4", config.is_grouped ? ", grouped" : "")};

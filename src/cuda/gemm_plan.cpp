@@ -21,7 +21,6 @@ using detail::StageCall;
 
 namespace {
 
-constexpr int kSharedBytes = 227 * 1024;
 constexpr int kMaxStages = 8;
 // With fewer stages the mainloop stalls on memory. One more still pays; past that, wider pieces pay more.
 constexpr int kEnoughStages = 4;
@@ -181,7 +180,7 @@ class Planner {
          --config.stages) {
       const int fewest_slots = std::min(most_slots, config.stages > 2 ? 2 : 1);
       for (config.slots = most_slots; config.slots >= fewest_slots; --config.slots) {
-        if (steps % abi::at_least_one(config.slots) == 0 && config.shared_bytes() <= kSharedBytes)
+        if (steps % abi::at_least_one(config.slots) == 0 && config.shared_bytes() <= kMaxSharedBytes)
           return true;
       }
     }

@@ -10,6 +10,7 @@ namespace stretto::cuda {
 
 constexpr int kHopper = 90;
 constexpr int64_t kMaxGridY = 65535;
+constexpr int kMaxSharedBytes = 227 * 1024;  // For one block on Hopper.
 
 struct KernelSource {
   std::string name;
