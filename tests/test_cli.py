@@ -118,6 +118,7 @@ def test_info_counts_the_cache_and_names_the_libraries(run, tmp_path, monkeypatc
     [
         ("file", "cannot be written"),
         ("shared", "Every user can write"),
+        ("shared entry", "1 of the entries could have been written by another user"),
         ("full", "nearly full"),
         ("no home", "no home folder"),
         ("STRETTO_GENERAL_PATH", "turns the tuned GEMM off"),
@@ -130,6 +131,9 @@ def test_info_says_what_costs_time(run, tmp_path, monkeypatch, trouble, advice):
     elif trouble == "shared":
         cache.mkdir()
         cache.chmod(0o777)
+    elif trouble == "shared entry":
+        _native.compile(f"// {tmp_path}", 90)
+        next(cache.iterdir()).chmod(0o666)
     elif trouble == "full":
         monkeypatch.setattr(shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=0))
     elif trouble == "no home":
@@ -139,6 +143,13 @@ def test_info_says_what_costs_time(run, tmp_path, monkeypatch, trouble, advice):
         monkeypatch.setenv(trouble, "1")
     status, output, _ = run("info")
     assert status == 0 and advice in output.partition("To fix:")[2]
+
+
+@pytest.mark.parametrize("size", ["0", "-1", "2G", "1.5", "9" * 20])
+def test_info_names_a_bad_cache_size(run, monkeypatch, size):
+    monkeypatch.setenv("STRETTO_CACHE_MIB", size)
+    status, output, _ = run("info")
+    assert status == 1 and f'STRETTO_CACHE_MIB is "{size}", but must be a whole number' in output
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import stat
 import subprocess
 import sys
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,6 +46,7 @@ def test_the_key_covers_source_architecture_options_headers_and_compiler(tmp_pat
     assert [compile_in_new_process(cache) for _ in range(2)] == [COMPILED, FROM_DISK]
     assert stat.S_IMODE(cache.stat().st_mode) == 0o700
     (entry,) = cache.iterdir()
+    assert stat.S_IMODE(entry.stat().st_mode) == 0o600
     assert b"nvrtc 1" in entry.read_bytes() and b"\nheaders " in entry.read_bytes()
     assert compile_in_new_process(cache, SOURCE.replace("= 1", "= 2")) == COMPILED
     assert compile_in_new_process(cache, architecture=80) == COMPILED
@@ -117,6 +119,60 @@ def test_a_full_folder_keeps_no_part_of_an_entry(tmp_path, room):
     assert compile_in_new_process(tmp_path, prelude=prelude) == COMPILED
     assert not list(tmp_path.iterdir())
     assert [compile_in_new_process(tmp_path) for _ in range(2)] == [COMPILED, FROM_DISK]
+
+
+def give_away(entry):
+    if os.getuid() != 0:
+        pytest.skip("only root can give a file to another user")
+    os.chown(entry, 65534, -1)
+
+
+def replace_with_a_pipe(entry):
+    entry.unlink()
+    os.mkfifo(entry)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda entry: entry.chmod(0o620), lambda entry: entry.chmod(0o602), give_away, replace_with_a_pipe],
+    ids=["group may write", "all may write", "another owner", "a pipe"],
+)
+def test_an_entry_that_another_user_could_have_written_is_not_run(tmp_path, change):
+    compile_in_new_process(tmp_path)
+    change(*tmp_path.iterdir())
+    assert [compile_in_new_process(tmp_path) for _ in range(2)] == [COMPILED, FROM_DISK]
+
+
+def last_used(file, hours_ago):
+    os.utime(file, (time.time() - 3600 * hours_ago,) * 2)
+    return file
+
+
+def file_of(path, kib):
+    path.write_bytes(bytes(kib << 10))
+    return path
+
+
+def test_a_full_cache_drops_the_entries_that_went_unused_the_longest(tmp_path):
+    compile_in_new_process(tmp_path)
+    oldest_but_used = last_used(*tmp_path.iterdir(), 100)
+    others = [last_used(file_of(tmp_path / f"{age}f.kernel", 300), age) for age in range(1, 6)]
+    assert compile_in_new_process(tmp_path, STRETTO_CACHE_MIB="1") == FROM_DISK
+    assert compile_in_new_process(tmp_path, SOURCE.replace("= 1", "= 2"), STRETTO_CACHE_MIB="1") == COMPILED
+    assert [each.exists() for each in others] == [True, True, True, False, False]
+    assert oldest_but_used.exists() and len(list(tmp_path.iterdir())) == 5
+
+
+def test_only_entries_and_abandoned_drafts_are_ever_removed(tmp_path):
+    names = ["notes.txt", "mine.kernel", ".kernel", "1f.kernel.backup-2", "1f.kernels"]
+    kept = [last_used(file_of(tmp_path / name, 1100), 100) for name in names]
+    kept.append(file_of(tmp_path / "2f.kernel.aB3xYz", 1100))
+    abandoned = last_used(file_of(tmp_path / "3f.kernel.aB3xYz", 1), 2)
+    assert [compile_in_new_process(tmp_path, STRETTO_CACHE_MIB="1") for _ in range(2)] == [
+        COMPILED,
+        FROM_DISK,
+    ]
+    assert all(each.exists() for each in kept) and not abandoned.exists()
 
 
 def test_a_compiler_error_is_an_exception_every_time():

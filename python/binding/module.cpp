@@ -131,8 +131,12 @@ void bind_diagnostics(nb::module_& module) {
   module.def("driver_version", cuda::driver_version);
   module.def("opened_libraries", opened_libraries);
   module.def("prepare_cache", [] {
-    const std::string folder = cuda::DiskCache::default_folder();
-    return std::tuple(nb::bytes(folder.data(), folder.size()), cuda::DiskCache(folder).prepare_to_store());
+    const cuda::DiskCache cache = cuda::DiskCache::from_environment();
+    const std::string folder = cache.folder();
+    const bool is_writable = cache.prepare_to_store();
+    const auto [entries, bytes, distrusted] = cache.contents();
+    return std::tuple(nb::bytes(folder.data(), folder.size()), is_writable, entries, bytes,
+                      cache.most_bytes(), distrusted);
   });
   module.def("compile_counts", [] {
     const auto [compiled, read_from_disk] = cuda::compile_counts();

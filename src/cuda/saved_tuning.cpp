@@ -34,7 +34,7 @@ SavedTuning& SavedTuning::of(const detail::StageCall& call, const GemmPlan& untu
 }
 
 SavedTuning::SavedTuning(std::string key) : key_(std::move(key)) {
-  const std::optional<Binary> entry = DiskCache(DiskCache::default_folder()).find(key_);
+  const std::optional<Binary> entry = DiskCache::from_environment().find(key_);
   Tuning read;
   if (entry && std::istringstream(entry->log) >> read.tile_width >> read.ping_pong >> read.group_rows)
     tuning_ = read;
@@ -48,9 +48,8 @@ std::optional<Tuning> SavedTuning::get() const {
 void SavedTuning::set(const Tuning& tuning) {
   const std::lock_guard lock(mutex_);
   tuning_ = tuning;
-  DiskCache(DiskCache::default_folder())
-      .store(key_,
-             {.cubin = {}, .log = text(tuning.tile_width, ' ', tuning.ping_pong, ' ', tuning.group_rows)});
+  DiskCache::from_environment().store(
+      key_, {.cubin = {}, .log = text(tuning.tile_width, ' ', tuning.ping_pong, ' ', tuning.group_rows)});
 }
 
 }  // namespace stretto::cuda

@@ -6,18 +6,16 @@ import importlib.metadata
 import os
 import platform
 import re
-import shutil
-import stat
 from pathlib import Path
 
 import torch
 
 import stretto
 from stretto import _native, _runtime
-from stretto._cli.errors import summary_of
+from stretto._cli.cache import Cache
+from stretto._cli.errors import CommandError, summary_of
 
 _OLDEST = {"torch": (2, 11), "transformers": (5, 17)}
-_LEAST_FREE_BYTES = 64 << 20  # The kernels of a few models.
 _ONLY_FOR_GPU = "not opened; only a GPU needs it"
 
 
@@ -50,7 +48,7 @@ def transformers_problem() -> str | None:
     if version is not None and not _is_too_old("transformers", version):
         return None
     need = "transformers" if version is None else f"a newer transformers than {version}"
-    return f"`patch` and `stretto compare` need {need}. {_install('transformers')}"
+    return f"`patch`, `stretto compare` and `stretto precompile` need {need}. {_install('transformers')}"
 
 
 def _packages() -> list[Finding]:
@@ -76,7 +74,7 @@ def _try_out(device: torch.device) -> str | None:
         with stretto.general_path():
             results.append(stretto.linear(*on_device, torch.relu))
         is_right = all(torch.equal(each.cpu(), (x @ w.T).relu().bfloat16()) for each in results)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         return summary_of(error)
     return None if is_right else f"A test GEMM on {device} gave a wrong result. Please report this output."
 
@@ -158,25 +156,11 @@ def _cpu_blas() -> Finding:
 
 
 def _cache() -> Finding:
-    name, is_writable = _native.prepare_cache()
-    folder = Path(os.fsdecode(name))
-    remedy = "so every process compiles its new kernels again. Set STRETTO_CACHE_DIR to"
-    if not name:
-        return Finding("Kernel cache", "none", f"There is no home folder, {remedy} a folder.")
-    if not is_writable:
-        return Finding(
-            "Kernel cache", f"{folder}, not writable", f"{folder} cannot be written, {remedy} another."
-        )
-    sizes = [entry.stat().st_size for entry in folder.glob("*.kernel") if entry.is_file()]
-    state = (
-        f"{folder}, {len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {sum(sizes) / 2**20:.1f} MiB"
-    )
-    fix = None
-    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
-        fix = f"The disk of {folder} is nearly full, {remedy} a folder with room."
-    elif folder.stat().st_mode & stat.S_IWOTH:
-        fix = f"Every user can write {folder}, whose entries are code that you run. Use a folder of your own."
-    return Finding("Kernel cache", state, fix)
+    try:
+        cache = Cache.prepare()
+    except CommandError as error:
+        return Finding("Kernel cache", "not usable", str(error), is_fatal=True)
+    return Finding("Kernel cache", str(cache), cache.problem())
 
 
 def _switches() -> list[Finding]:

@@ -42,7 +42,7 @@ const Binary& compile(const std::string& source, int architecture) {
   const std::vector<std::string> options = options_for(source, architecture);
   const std::string key = key_for(source, options);
   return binaries.get(key, [&] {
-    const DiskCache cache(DiskCache::default_folder());
+    const DiskCache cache = DiskCache::from_environment();
     if (std::optional<Binary> stored = cache.find(key)) {
       ++read_from_disk;
       return std::move(*stored);
@@ -55,7 +55,7 @@ const Binary& compile(const std::string& source, int architecture) {
 }
 
 bool could_be_delivered(const std::string& source, int architecture) {
-  const DiskCache cache(DiskCache::default_folder());
+  const DiskCache cache = DiskCache::from_environment();
   return !cache.find(key_for(source, options_for(source, architecture))) && cache.prepare_to_store();
 }
 

@@ -2,6 +2,7 @@
 // wrong with the folder or an entry is an error: the kernel is simply compiled again.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -12,20 +13,36 @@ namespace stretto::cuda {
 
 class DiskCache {
  public:
-  /// $STRETTO_CACHE_DIR, or else `stretto` in the user's cache folder. Empty if there is no such thing.
-  static std::filesystem::path default_folder();
+  struct Contents {
+    int64_t entries = 0;
+    int64_t bytes = 0;
+    /// Further entries, which are never read because another user could have written them.
+    int64_t distrusted = 0;
+  };
 
-  explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  /// In $STRETTO_CACHE_DIR, or else `stretto` in the user's cache folder, and of $STRETTO_CACHE_MIB at most.
+  static DiskCache from_environment();
+
+  /// With an empty `folder`, nothing is kept.
+  DiskCache(std::filesystem::path folder, int64_t most_bytes)
+      : folder_(std::move(folder)), most_bytes_(most_bytes) {}
+
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] int64_t most_bytes() const { return most_bytes_; }
+  [[nodiscard]] Contents contents() const;
 
   [[nodiscard]] std::optional<Binary> find(const std::string& key) const;
   /// Creates the folder if need be, and tells whether it can be written.
   [[nodiscard]] bool prepare_to_store() const;
+  /// Then removes the entries that have gone unused the longest, until the rest fit.
   void store(const std::string& key, const Binary& binary) const;
 
  private:
   [[nodiscard]] std::filesystem::path entry_path(const std::string& key) const;
+  void trim() const;
 
   std::filesystem::path folder_;
+  int64_t most_bytes_;
 };
 
 }  // namespace stretto::cuda
