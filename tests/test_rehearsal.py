@@ -32,17 +32,8 @@ def sources_of(kernels):
     return {(kernel.name, kernel.source) for kernel in kernels if kernel.source}
 
 
-@contextlib.contextmanager
 def gpu_autocast():
-    """torch.autocast("cuda") turns itself off where there is no GPU."""
-    before = torch.get_autocast_dtype("cuda")
-    torch.set_autocast_enabled("cuda", True)
-    torch.set_autocast_dtype("cuda", BF16)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled("cuda", False)
-        torch.set_autocast_dtype("cuda", before)
+    return _rehearsal.in_mode((True, BF16))
 
 
 def freeze(*parts):

@@ -1,4 +1,4 @@
-"""The `stretto` command. Only `compare` imports transformers."""
+"""The `stretto` command. `info` does not import transformers."""
 
 import argparse
 import sys
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from stretto._cli.errors import CommandError
 from stretto._cli.info import report_on_machine, transformers_problem
 from stretto._cli.steps import PRECISIONS
+from stretto._precision import TRAINING_FORMATS
 
 _MOST = 2**24
 
@@ -18,7 +19,7 @@ def _count(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="stretto", description="Checks Stretto on your machine and model.")
+    parser = argparse.ArgumentParser(prog="stretto", description="Checks and prepares Stretto for a model.")
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "report the card, the libraries, the kernel cache and what to fix"
     commands.add_parser("info", help=summary, description=f"{summary.capitalize()}.")
@@ -35,20 +36,28 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--layers", type=_count, metavar="N", help="keep only the first N layers")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+    summary = "fill the kernel cache for training a model, without its weights or a GPU"
+    add = commands.add_parser("precompile", help=summary, description=f"F{summary[1:]}.").add_argument
+    add("model", metavar="MODEL", help="a hub name, a model's folder or a config file")
+    add("--dtype", choices=PRECISIONS, default="bf16", help="as for compare (default: bf16)")
+    add("--precision", choices=TRAINING_FORMATS, help="as for stretto.patch")
+    add("--recompute", choices=["mlp"], help="as for stretto.patch")
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
     try:
-        if options.pop("command") == "info":
+        if command == "info":
             return report_on_machine()
         if problem := transformers_problem():
             raise CommandError(problem)
         from stretto._cli.compare import compare
+        from stretto._cli.precompile import precompile
 
-        return compare(**options)
+        return compare(**options) if command == "compare" else precompile(**options)
     except CommandError as error:
         print(f"stretto: {error}", file=sys.stderr)
         return 2

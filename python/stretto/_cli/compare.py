@@ -170,7 +170,7 @@ def compare(
         raise CommandError("--sequence is 1, but must be at least 2, so that there is a token to predict.")
 
     source = loading.find(model, layers)
-    outline = loading.outline(source)
+    outline = loading.outline(source, precision.weights)
     if not (report := stretto.explain(outline)).parts:
         print(report)
         return 1

@@ -96,9 +96,9 @@ def _random_model(source: Source, device: torch.device, **options: Any) -> Any:
         return AutoModelForCausalLM.from_config(source.config, trust_remote_code=False, **options)
 
 
-def outline(source: Source) -> Any:
+def outline(source: Source, dtype: torch.dtype) -> Any:
     """The model without memory, to look at before any weights are fetched."""
-    return _random_model(source, torch.device("meta"), attn_implementation="eager")
+    return _random_model(source, torch.device("meta"), dtype=dtype, attn_implementation="eager")
 
 
 def attention_for(model: Any) -> str:

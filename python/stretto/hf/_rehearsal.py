@@ -4,7 +4,7 @@ The call is rehearsed on meta tensors that are like the real ones in all that se
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -66,13 +66,23 @@ def _traits(value: Any) -> Any:
     return (value.shape, value.dtype, value.requires_grad) if isinstance(value, Tensor) else value
 
 
-def _compile(mode: Mode, architecture: int, rehearse: Callable[..., Any], *arguments: Any) -> None:
+@contextlib.contextmanager
+def in_mode(mode: Mode) -> Iterator[None]:
+    """torch.autocast would turn itself off where there is no GPU."""
     has_gradients, autocast = mode
-    torch.set_grad_enabled(has_gradients)
-    if autocast is not None:
-        torch.set_autocast_enabled("cuda", True)
-        torch.set_autocast_dtype("cuda", autocast)
+    was_enabled, dtype_before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    torch.set_autocast_enabled("cuda", autocast is not None)
+    torch.set_autocast_dtype("cuda", autocast or dtype_before)
+    try:
+        with torch.set_grad_enabled(has_gradients):
+            yield
+    finally:
+        torch.set_autocast_enabled("cuda", was_enabled)
+        torch.set_autocast_dtype("cuda", dtype_before)
+
+
+def _compile(mode: Mode, architecture: int, rehearse: Callable[..., Any], *arguments: Any) -> None:
     # The real call compiles whatever is missing, and raises any error in terms of the real tensors.
-    with contextlib.suppress(Exception):
+    with in_mode(mode), contextlib.suppress(Exception):
         found = kernels(rehearse, *arguments, architecture=architecture)
         compile_all(found.forward + found.backward)

@@ -1,0 +1,81 @@
+"""`stretto precompile`: fills the kernel cache for a model, with neither its weights nor a GPU."""
+
+import itertools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+import stretto
+from stretto import _native
+from stretto._cli import loading
+from stretto._cli.cache import Cache
+from stretto._cli.errors import CommandError, summary_of
+from stretto._cli.steps import PRECISIONS
+from stretto._inspect import Kernel, compile_all, recording
+from stretto.hf._rehearsal import in_mode
+
+# One sequence and several, of a ragged length and a round one. No other token count needs another kernel.
+_SHAPES = ((1, 4096), (2, 501))
+
+
+class _AutocastOnMeta(TorchFunctionMode):
+    """Autocast skips meta tensors, but the dtype of a router's scores selects kernels."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.linear and torch.is_autocast_enabled("cuda"):
+            args = [each if each is None else each.to(torch.get_autocast_dtype("cuda")) for each in args]
+        return function(*args, **kwargs or {})
+
+
+def kernels_of_training(model: Any, autocast: torch.dtype | None) -> list[Kernel]:
+    """For a patched model on the meta device: its steps and its evaluation, with a mean or a summed loss."""
+    with recording() as found:
+        for (batch, length), trains, items in itertools.product(_SHAPES, (True, False), (None, 1)):
+            ids = torch.empty(batch, length, dtype=torch.int64, device="meta")
+            # With a ready mask, transformers reads no values.
+            mask = torch.empty(batch, 1, length, length, dtype=torch.bool, device="meta")
+            with in_mode((trains, autocast)), _AutocastOnMeta():
+                loss = model(ids, mask, labels=ids, use_cache=False, num_items_in_batch=items).loss
+            if trains:
+                loss.backward()
+    return list({kernel.source: kernel for kernel in found if kernel.source}.values())
+
+
+def precompile(model: str, dtype: str, precision: str | None, recompute: str | None) -> int:
+    """Prints what it did, and returns the exit status."""
+    cache, chosen = Cache.prepare(), PRECISIONS[dtype]
+    if not cache.is_writable:
+        raise CommandError(f"The kernel cache cannot be filled. {cache.problem()}")
+    outline = loading.outline(loading.find(model, None), chosen.weights)
+    if not (report := stretto.explain(outline)).parts:
+        print(report)
+        return 1
+    stretto.patch(outline, precision=precision, recompute=recompute)
+
+    start, autocast = time.perf_counter(), torch.bfloat16 if chosen.autocasts else None
+    try:
+        found = kernels_of_training(outline, autocast)
+        with in_mode((True, autocast)):
+            print(stretto.explain(outline), flush=True)
+        missing = sum(_native.could_be_delivered(each.source, each.architecture) for each in found)
+        print(f"Compiling {missing} of its {len(found)} kernels.", file=sys.stderr)
+        compile_all(found)
+    except Exception as error:
+        raise CommandError(f"The kernels of {model} cannot be compiled: {summary_of(error)}") from error
+
+    cache = Cache.prepare()
+    if lost := sum(_native.could_be_delivered(each.source, each.architecture) for each in found):
+        advice = cache.problem() or "Raise STRETTO_CACHE_MIB."
+        raise CommandError(f"{lost} of the {len(found)} kernels did not stay in the cache. {advice}")
+    print(
+        f"{len(found)} kernels are ready for Hopper and NVRTC {_native.nvrtc_version()}, {missing} of them "
+        f"new, after {time.perf_counter() - start:.0f} s.\nKernel cache: {cache}"
+    )
+    return 0
