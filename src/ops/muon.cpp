@@ -96,7 +96,7 @@ PolarMethod method_for(const Engine& engine, const PolarOptions& options, Shape 
   return is_oblong ? PolarMethod::Gram : PolarMethod::NewtonSchulz;
 }
 
-Factor find_factor(PolarBatch& batch, PolarMethod method, const std::vector<Quintic>& given) {
+PolarFactor find_factor(PolarBatch& batch, PolarMethod method, const std::vector<Quintic>& given) {
   if (method == PolarMethod::Rational) return halley_and_quintic(batch);
   if (method == PolarMethod::Zolotarev) return zolotarev(batch);
   static constexpr std::array kIdentity = {Quintic{1, 0, 0}};
@@ -186,7 +186,7 @@ Buffer find_scales(Engine& engine, const std::vector<Part>& batch, const Momentu
 
 void orthogonalise(const Context& context, const PolarOptions& options, const Momentum& momentum,
                    const std::vector<PolarJob>& jobs,
-                   const std::function<void(PolarBatch&, const Factor&, const Part&)>& finish) {
+                   const std::function<void(PolarBatch&, const PolarFactor&, const Part&)>& finish) {
   if (jobs.empty()) return;
   Engine engine(context);
   const Shape each = jobs.front().input.each();
@@ -209,7 +209,7 @@ void orthogonalise(const Context& context, const PolarOptions& options, const Mo
             {place.all});
       });
     }
-    const Factor factor = find_factor(matrices, method, options.steps);
+    const PolarFactor factor = find_factor(matrices, method, options.steps);
     for (const Part& part : batch) finish(matrices, factor, part);
   }
 }
@@ -218,7 +218,7 @@ void orthogonalise(const Context& context, const PolarOptions& options, const Mo
 
 void polar(const Context& context, const PolarOptions& options, const std::vector<PolarJob>& jobs) {
   orthogonalise(context, options, {.decay = 0, .nesterov = true}, jobs,
-                [](PolarBatch& matrices, const Factor& factor, const Part& part) {
+                [](PolarBatch& matrices, const PolarFactor& factor, const Part& part) {
                   matrices.finish(programs().result, factor, part.first, part.job.output, false, {});
                 });
 }
@@ -226,7 +226,7 @@ void polar(const Context& context, const PolarOptions& options, const std::vecto
 void muon_step(const Context& context, const PolarOptions& options, const Momentum& momentum,
                const Descent& descent, const std::vector<PolarJob>& jobs) {
   orthogonalise(context, options, momentum, jobs,
-                [&](PolarBatch& matrices, const Factor& factor, const Part& part) {
+                [&](PolarBatch& matrices, const PolarFactor& factor, const Part& part) {
                   matrices.finish(programs().step, factor, part.first, part.job.output, true,
                                   {descent.rate, descent.weight_decay, descent.gain});
                 });

@@ -52,7 +52,7 @@ const Programs& programs() {
   return traced;
 }
 
-Factor factor_of(const PolarBatch& batch, Segment steps) {
+PolarFactor factor_of(const PolarBatch& batch, Segment steps) {
   const Programs& all = programs();
   const auto run_symmetric = [&](const Program& program, const Matrix& left, const Matrix& right,
                                  const std::vector<Operand>& operands, const std::vector<Result>& results) {
@@ -100,7 +100,7 @@ std::vector<Segment> stable_segments(std::span<const Quintic> steps) {
   return best;
 }
 
-Factor newton_schulz(PolarBatch& batch, const std::vector<Segment>& segments) {
+PolarFactor newton_schulz(PolarBatch& batch, const std::vector<Segment>& segments) {
   for (const Segment steps : std::span(segments).first(segments.size() - 1))
     batch.apply(factor_of(batch, steps));
   return factor_of(batch, segments.back());

@@ -22,7 +22,7 @@ using Segment = std::span<const Quintic>;
 std::vector<Segment> stable_segments(std::span<const Quintic> steps);
 
 /// Applies every segment but the last, and returns that one's factor.
-Factor newton_schulz(PolarBatch& batch, const std::vector<Segment>& segments);
+PolarFactor newton_schulz(PolarBatch& batch, const std::vector<Segment>& segments);
 
 /// The most elements of scratch memory that it takes for each matrix, besides the batch's own.
 int64_t newton_schulz_elements(Shape wide);

@@ -76,14 +76,14 @@ void PolarBatch::load(int64_t first, int64_t members,
   }
 }
 
-void PolarBatch::apply(const Factor& factor) {
+void PolarBatch::apply(const PolarFactor& factor) {
   static const Program restart = Program::trace("polar_restart", [](Accumulator product) { return product; });
   Buffer next = engine_.allocate(dtype(), x_.rows, x_.columns);
   engine_.run(restart, factor_times_x(factor, 0, padded_), {count_}, {}, {next});
   x_ = std::move(next);
 }
 
-void PolarBatch::finish(const Program& program, const Factor& factor, int64_t first, const Stack& out,
+void PolarBatch::finish(const Program& program, const PolarFactor& factor, int64_t first, const Stack& out,
                         bool reads_out, const std::vector<Operand>& numbers) {
   const auto operands_for = [&](int64_t index, const Matrix& target) {
     std::vector<Operand> operands(3, std::nullopt);
@@ -124,7 +124,7 @@ void PolarBatch::finish(const Program& program, const Factor& factor, int64_t fi
   }
 }
 
-Product PolarBatch::factor_times_x(const Factor& factor, int64_t index, Shape shape) const {
+Product PolarBatch::factor_times_x(const PolarFactor& factor, int64_t index, Shape shape) const {
   const Matrix x = member(x_, index);
   const Matrix stored = member(factor.squares, index);
   const Matrix q = factor.is_transposed ? stored.transposed() : stored;

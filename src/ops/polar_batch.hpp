@@ -22,7 +22,7 @@ struct Stack {
 };
 
 /// Each matrix's Q, one below the other.
-struct Factor {
+struct PolarFactor {
   Buffer squares;
   bool is_transposed = false;
   /// An fp32 for each row, which adds to Q's diagonal.
@@ -45,12 +45,12 @@ class PolarBatch {
   void load(int64_t first, int64_t members, const std::function<void(int64_t, const Stack&)>& write);
 
   /// X becomes Q X, for a factor without a diagonal.
-  void apply(const Factor& factor);
+  void apply(const PolarFactor& factor);
 
   /// The last product for the matrices from number `first` on. The first operands of `program` are those
   /// of `finished`. Then come `out` as it was, if `reads_out`, and `numbers`.
-  void finish(const Program& program, const Factor& factor, int64_t first, const Stack& out, bool reads_out,
-              const std::vector<Operand>& numbers);
+  void finish(const Program& program, const PolarFactor& factor, int64_t first, const Stack& out,
+              bool reads_out, const std::vector<Operand>& numbers);
 
   /// kScale times Q X.
   static Value finished(Value product, Value x, Value row_diagonal, Value column_diagonal) {
@@ -81,7 +81,7 @@ class PolarBatch {
   /// How many of `members` pass through a copy at once, where padding keeps them from being one matrix.
   [[nodiscard]] int64_t copied_together(int64_t members) const;
   /// Cut to `shape`.
-  [[nodiscard]] Product factor_times_x(const Factor& factor, int64_t index, Shape shape) const;
+  [[nodiscard]] Product factor_times_x(const PolarFactor& factor, int64_t index, Shape shape) const;
 
   Engine& engine_;
   Shape each_;

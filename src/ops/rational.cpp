@@ -89,14 +89,14 @@ Buffer gram_of(const PolarBatch& batch) {
   return gram;
 }
 
-Factor allocate_factor(const PolarBatch& batch) {
-  Factor factor{batch.allocate_squares(batch.dtype())};
+PolarFactor allocate_factor(const PolarBatch& batch) {
+  PolarFactor factor{batch.allocate_squares(batch.dtype())};
   if (batch.dtype() != DType::Float32)
     factor.diagonal = batch.engine().allocate(DType::Float32, factor.squares.rows, 1);
   return factor;
 }
 
-std::vector<Result> results_for(const Factor& factor) {
+std::vector<Result> results_for(const PolarFactor& factor) {
   return {factor.squares, std::optional<Matrix>(factor.diagonal)};
 }
 
@@ -115,7 +115,7 @@ Buffer quintic_after(const PolarBatch& batch, const Matrix& k, const Matrix& gra
 
 }  // namespace
 
-Factor halley_and_quintic(const PolarBatch& batch) {
+PolarFactor halley_and_quintic(const PolarBatch& batch) {
   const Buffer gram = gram_of(batch);
   const Split k = Split::allocate(batch.engine(), batch.dtype(), gram.rows, gram.columns);
   ShiftedInverse(batch, gram, kHalleyShift)
@@ -126,13 +126,13 @@ Factor halley_and_quintic(const PolarBatch& batch) {
   const Matrix left = batch.member(quintic, 0);
   Product both = product(left, {batch.member(k.high, 0)});
   if (k.low) both.terms.insert(both.terms.begin(), {left, {batch.member(*k.low, 0)}});
-  Factor factor = allocate_factor(batch);
+  PolarFactor factor = allocate_factor(batch);
   batch.engine().run(programs().both_steps, both, {batch.count()}, {gram, batch.positions()},
                      results_for(factor));
   return factor;
 }
 
-Factor zolotarev(const PolarBatch& batch) {
+PolarFactor zolotarev(const PolarBatch& batch) {
   const Buffer gram = gram_of(batch);
   const Buffer q = batch.allocate_squares(DType::Float32);
   for (const Pole& pole : kPoles) {
@@ -143,7 +143,7 @@ Factor zolotarev(const PolarBatch& batch) {
       inverse.add(pole.weight / pole.shift, q);
     }
   }
-  Factor factor = allocate_factor(batch);
+  PolarFactor factor = allocate_factor(batch);
   batch.engine().run(programs().round, Shape{q.rows, q.columns}, {q, gram, batch.positions()},
                      results_for(factor));
   return factor;

@@ -6,10 +6,10 @@
 namespace stretto::detail {
 
 /// A weighted Halley step and then a quintic, which take one inverse.
-Factor halley_and_quintic(const PolarBatch& batch);
+PolarFactor halley_and_quintic(const PolarBatch& batch);
 
 /// Zolotarev's function of degrees 7 over 6, which takes three.
-Factor zolotarev(const PolarBatch& batch);
+PolarFactor zolotarev(const PolarBatch& batch);
 
 /// The most elements of scratch memory that either takes for each matrix, besides the batch's own.
 int64_t rational_elements(DType dtype, Shape wide);
