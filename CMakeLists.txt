@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(stretto VERSION 0.1.0 LANGUAGES CXX)
 
 option(STRETTO_PYTHON "Build the Python extension module" ${SKBUILD})
+option(STRETTO_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(STRETTO_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -58,6 +59,15 @@ if(STRETTO_PYTHON)
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
   install(TARGETS _native LIBRARY DESTINATION stretto COMPONENT python)
   stretto_install_licences(stretto/licences python)
+endif()
+
+if(STRETTO_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(stretto_tests ${test_sources})
+  stretto_warnings(stretto_tests)
+  target_include_directories(stretto_tests PRIVATE src ${PROJECT_SOURCE_DIR})
+  target_link_libraries(stretto_tests PRIVATE stretto GTest::gtest_main)
 endif()
 
 include(CMakePackageConfigHelpers)

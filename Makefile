@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := CMakeLists.txt $(shell find cmake include kernels src python/binding -type f -not -name '*.pyc')
-CPP = $(shell find examples include kernels src python/binding -name '*.[ch]pp' -o -name '*.cuh')
+CPP = $(shell find examples include kernels src python/binding tests -name '*.[ch]pp' -o -name '*.cuh')
 # From version 22 it skips system headers, which halves its time.
 CLANG_TIDY ?= $(shell command -v clang-tidy-22 || echo clang-tidy)
 # How far its static analyzer follows one function's paths. This is its default.
@@ -20,7 +20,9 @@ REQUIRES := $(BIN)/python -c 'import tomllib; project = tomllib.load(open("pypro
 # Only the modules that are used get bytecode, at their first import, which is much less work than all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test bench lint lint-python lint-cpp format clean
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+
+.PHONY: install demo test test-cpp sanitize-gpu bench lint lint-python lint-cpp format clean
 
 install: $(VENV)/.built $(VENV)/.packages
 
@@ -29,6 +31,21 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Needs GoogleTest from the system.
+test-cpp: $(VENV)/.tools
+	cmake -G Ninja -B build/sanitized -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-g1 $(SANITIZERS)" -DSTRETTO_TESTS=ON \
+		-DSTRETTO_HEADER_PACKAGES=$(HEADERS) -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
+	cmake --build build/sanitized --parallel "$$(nproc)" -- --quiet
+	LD_LIBRARY_PATH="$$($(BIN)/python -c 'import scipy_openblas32 as blas; print(blas.get_lib_dir())')" \
+		build/sanitized/stretto_tests --gtest_brief=1 $(ARGS)
+
+# Needs a Hopper GPU and the CUDA toolkit. PyTorch's own allocator would hide an overrun inside its blocks.
+sanitize-gpu: install
+	for tool in memcheck synccheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(BIN)/python -m pytest -m gpu tests/test_every_kernel.py $(ARGS) || exit; \
+	done
 
 bench: install
 	$(BIN)/pip install --quiet $$(grep -oE '(liger-kernel|torchao)==[0-9.]*' pyproject.toml)
@@ -61,7 +78,7 @@ clean:
 # NVIDIA's headers get a folder of their own, because PyTorch asks for other versions of those packages.
 $(VENV)/.tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet cmake ninja $$($(BUILD_REQUIRES) | grep -v ^nvidia-)
+	$(BIN)/pip install --quiet cmake ninja scipy-openblas32 $$($(BUILD_REQUIRES) | grep -v ^nvidia-)
 	rm -rf $(HEADERS)
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(HEADERS) $$($(BUILD_REQUIRES) | grep ^nvidia-)
 	touch $@
