@@ -6,6 +6,7 @@
 
 #include "ops/after_attention.hpp"
 #include "ops/before_attention.hpp"
+#include "support/text.hpp"
 
 namespace stretto::binding {
 
@@ -14,6 +15,11 @@ using namespace detail;  // NOLINT(google-build-using-namespace): this file is n
 namespace {
 
 constexpr size_t kFirstScale = 2;
+
+Gating gating_named(const std::string& name) {
+  require(name == "silu" || name == "gelu_tanh", "there is no gating named ", name, ".");
+  return name == "silu" ? Gating::Silu : Gating::GeluTanh;
+}
 
 class Reader {
  public:
@@ -44,7 +50,7 @@ class Reader {
                         .out = {projections(1), norm(), std::nullopt},
                         .h = {{}, norm(), std::nullopt},
                         .gate_up = projections(2),
-                        .gating = arguments_.program == "silu" ? Gating::Silu : Gating::GeluTanh,
+                        .gating = gating_named(arguments_.program),
                         .down = {projections(1), norm(), std::nullopt},
                         .kept = state_.optional()};
     half.h.stream = state_.next();

@@ -68,7 +68,12 @@ Value through(const Node& node, int position, Value result, Value g) {
     case Op::RotateHalf: return -rotate_half(g, Trace::graph().head_size);
     case Op::Reduce: return through_reduction(node, result, g);
     case Op::Custom: return through_custom(node, position, g);
-    default: return zero();  // Comparisons and detach.
+    case Op::Less:
+    case Op::LessEqual:
+    case Op::Equal:
+    case Op::NotEqual:
+    case Op::Detach: return zero();
+    default: throw std::logic_error("an operation has no rule for its gradient.");
   }
 }
 

@@ -5,8 +5,8 @@
 
 namespace stretto::detail {
 
-// Each elementwise operation, with its name and number of arguments. A new one also needs a function of
-// that name in kernels/math.cuh, a case in src/cpu/interpreter.cpp and a rule in src/program/gradients.cpp.
+// Each elementwise operation, with its name and number of arguments. docs/extending.md says what else a new
+// one needs.
 #define STRETTO_ELEMENTWISE_OPS(X)    \
   X(Neg, neg, 1)                      \
   X(Abs, abs, 1)                      \

@@ -99,7 +99,8 @@ def _second_half(
 def _before_experts(
     family: Family, layer: Any, attended: Tensor, residual: Tensor, precision: str | None, get: Any = getattr
 ) -> tuple[Tensor, Tensor]:
-    out, gain = projection_of(layer.self_attn.o_proj, get), get(layer.post_attention_layernorm, "weight")
+    out, gain = projection_of(layer.self_attn.o_proj, get), _gain(layer, family.norms.before_mlp, get)
+    assert gain is not None
     return before_experts(attended.flatten(2), residual, out, gain, _norms(family, layer, 1), precision)
 
 

@@ -45,6 +45,8 @@ class Family:
     has_experts: bool = False
 
     def __post_init__(self) -> None:
+        if self.has_experts and [name is not None for name in self.norms[1:]] != [False, True, False]:
+            raise ValueError(f"{self.name} has experts, so its only norm after attention must precede them.")
         folder = self.folder or self.name.lower()
         self.source: Any = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
         self.causal_lm, self.backbone, self.layer, self.attention, self.norm = (

@@ -10,12 +10,15 @@ from stretto.hf._families import Family
 from stretto.hf._linears import linear_obstacle
 from stretto.hf._obstacles import class_obstacle, function_obstacle, global_obstacle, module_obstacle
 
-_SILU: Any = ACT2CLS["silu"]
-_GELU_TANH: Any = ACT2CLS["gelu_pytorch_tanh"]
+_GATINGS: dict[Any, str] = {
+    ACT2CLS["silu"]: "silu",
+    nn.SiLU: "silu",
+    ACT2CLS["gelu_pytorch_tanh"]: "gelu_tanh",
+}
 
 
 def gating_of(mlp: Any) -> str:
-    return "gelu_tanh" if type(mlp.act_fn) is _GELU_TANH else "silu"
+    return _GATINGS[type(mlp.act_fn)]
 
 
 def norms_of_halves(family: Family, layer: Any) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
@@ -43,7 +46,7 @@ def _mlp_obstacle(family: Family, mlp: Any) -> str | None:
         or linear_obstacle("mlp.gate_proj", mlp.gate_proj)
         or linear_obstacle("mlp.up_proj", mlp.up_proj)
         or linear_obstacle("mlp.down_proj", mlp.down_proj)
-        or module_obstacle("mlp.act_fn", mlp.act_fn, _SILU, nn.SiLU, _GELU_TANH)
+        or module_obstacle("mlp.act_fn", mlp.act_fn, *_GATINGS)
     )
 
 
