@@ -7,9 +7,9 @@ import stretto
 from bench.checks import fused_kernels, require_close
 from bench.race import race
 from bench.results import Row
+from bench.gemm import multiply
 from bench.rig import Rig
 from bench.workloads import GEMMS, Gemm
-from stretto import _runtime
 from stretto._packed import Packed
 
 WORKLOADS = {str(shape): shape for shape in GEMMS}
@@ -22,18 +22,14 @@ def _operand(values: Tensor, block_rows: int) -> Packed:
     return packed._replace(scales=packed.scales.T.contiguous().T) if block_rows == 1 else packed
 
 
-def _multiply(a: Packed, b: Packed, product: Tensor) -> None:
-    _runtime.fill("gemm", [a, b, None, None], [product], [1, 1], "accumulator\nreturn 0", "p")
-
-
 def _measure_layout(rig: Rig, layout: str, shape: Gemm, block_rows: int) -> Row:
     a, b = _operand(rig.randn(shape.m, shape.k), 1), _operand(rig.weight(shape.n, shape.k), block_rows)
     ours = rig.randn(shape.m, shape.n).fill_(torch.nan)
     cublas = rig.scaled_gemm(a.codes, a.scales, b.codes, b.scales)
-    kernel = fused_kernels(_multiply, a, b, ours)[0]
-    _multiply(a, b, ours)
+    kernel = fused_kernels(multiply, a, b, ours)[0]
+    multiply(a, b, ours)
     require_close("the product", [ours], [cublas()], 0.005)
-    times = race(rig, {"cuBLAS": cublas, "stretto": lambda: _multiply(a, b, ours)}, "cuBLAS")
+    times = race(rig, {"cuBLAS": cublas, "stretto": lambda: multiply(a, b, ours)}, "cuBLAS")
     return {
         "layout": layout,
         **times.columns(),

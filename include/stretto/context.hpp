@@ -1,7 +1,7 @@
 // Where a call runs, and where its scratch memory comes from.
 //
-// Every function of the library reports bad arguments as std::invalid_argument, a bad label as
-// std::out_of_range, and failures of the driver or a library as std::runtime_error.
+// Every function of the library reports bad arguments as std::invalid_argument, and failures of the driver or
+// a library as std::runtime_error.
 #pragma once
 
 #include <cstddef>
@@ -34,7 +34,8 @@ struct Context {
   detail::Diagnostics* diagnostics = nullptr;
 };
 
-/// Waits for the context's device, then throws and clears any fault that a kernel detected.
+/// Waits for the context's device, then throws and clears any fault that a kernel detected. A program
+/// reports none: where its `pick` is out of range, the value is NaN.
 void check(const Context& context);
 
 }  // namespace stretto

@@ -13,6 +13,7 @@
 #include "cuda/driver.hpp"
 #include "cuda/jit/compile.hpp"
 #include "cuda/jit/disk_cache.hpp"
+#include "cuda/kernel.hpp"
 #include "ops/fault.hpp"
 #include "ops/projections.hpp"
 #include "ops/token_logprobs.hpp"
@@ -157,6 +158,7 @@ NB_MODULE(_native, module) {
   bind_moe_planning(module);
   module.attr("CPU") = kCpu;
   module.attr("META") = kMeta;
+  module.attr("HOPPER") = cuda::kHopper;
   module.attr("LOSS_STATISTICS") = detail::kLossStatistics;
   module.attr("RANK_ALIGNMENT") = detail::kRankAlignment;
   module.attr("LOGPROB_STATISTICS") = detail::kLogprobStatistics;

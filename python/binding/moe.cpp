@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "kernels/experts/placement.hpp"
 #include "ops/moe/memory_plan.hpp"
 #include "ops/moe/moe.hpp"
 #include "program/parse.hpp"
@@ -103,6 +104,10 @@ void bind_moe_planning(nanobind::module_& module) {
   module.attr("GROUP_ROWS") = abi::kTileRows;
   module.attr("MOST_EXPERTS") = abi::kMostGroups;
   module.attr("MOST_RANKS") = abi::kMostRanks;
+  module.attr("TICKET_FIELDS") = sizeof(abi::Ticket) / sizeof(int64_t);
+  module.attr("PHASES") =
+      std::tuple(static_cast<unsigned>(detail::Phase::Publish), static_cast<unsigned>(detail::Phase::Compute),
+                 static_cast<unsigned>(detail::Phase::Collect));
   module.def("plan_moe_memory",
              [](int64_t tokens, int64_t width, int64_t inner_width, int64_t experts, int64_t top_k,
                 int64_t ranks, int64_t element_bytes, double pass_load, double most_load) {

@@ -12,6 +12,9 @@ LOGPROB_STATISTICS: int
 GROUP_ROWS: int
 MOST_EXPERTS: int
 MOST_RANKS: int
+TICKET_FIELDS: int
+PHASES: tuple[int, int, int]
+HOPPER: int
 
 class Tuning:
     tile_width: int

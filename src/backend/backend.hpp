@@ -87,12 +87,6 @@ struct Selection {
   Buffer all_or_none;  // int32: zero for an empty chunk, and otherwise the largest count there is.
 };
 
-/// How much of a GEMM with a long K a device works on at once.
-struct Wave {
-  int64_t tile_size = abi::kSquareSize;  // Both ways.
-  int64_t tiles = 1;
-};
-
 struct Outcome {
   /// Each has a row for each value that its reduction keeps, and a column for each block.
   std::vector<Buffer> partials;
@@ -148,7 +142,8 @@ class Backend {
   /// A batch is fused only if each member's M, and its K where that is the outer axis, is a multiple of this.
   [[nodiscard]] virtual int64_t batch_granularity() const { return 8; }
 
-  [[nodiscard]] virtual Wave wave() const { return {}; }
+  /// How many squares of abi::kSquareSize the device works on at once, in a GEMM with a long K.
+  [[nodiscard]] virtual int64_t tiles_in_a_wave() const { return 1; }
 
   /// Whether 16-bit products run on the tuned mainloop.
   [[nodiscard]] virtual bool has_fused_gemm() const { return false; }

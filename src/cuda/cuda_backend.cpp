@@ -140,8 +140,8 @@ class CudaBackend final : public detail::Backend {
 
   [[nodiscard]] int64_t batch_granularity() const override { return abi::kSquareSize; }
 
-  [[nodiscard]] detail::Wave wave() const override {
-    return {.tiles = std::max(launcher_.multiprocessors() / 2, 1)};
+  [[nodiscard]] int64_t tiles_in_a_wave() const override {
+    return std::max(launcher_.multiprocessors() / 2, 1);
   }
 
   [[nodiscard]] bool has_fused_gemm() const override { return launcher_.architecture() == kHopper; }

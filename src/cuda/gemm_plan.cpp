@@ -26,7 +26,6 @@ constexpr int kMaxStages = 8;
 constexpr int kEnoughStages = 4;
 constexpr int kPlentyOfStages = 5;
 constexpr int kMaxSlots = 8;
-constexpr int64_t kUsualMultiprocessors = 132;
 constexpr double kDepthInCache = 2048;
 // A K on the device counts tokens, and like M it must not choose the kernel.
 constexpr int64_t kUsualCountedDepth = 4096;

@@ -9,6 +9,8 @@
 namespace stretto::cuda {
 
 constexpr int kHopper = 90;
+/// Those of an H100 SXM or an H200, for plans that must not depend on the card.
+constexpr int kUsualMultiprocessors = 132;
 constexpr int64_t kMaxGridY = 65535;
 constexpr int kMaxSharedBytes = 227 * 1024;  // For one block on Hopper.
 

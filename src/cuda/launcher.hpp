@@ -32,12 +32,10 @@ class Launcher {
   void report(detail::KernelReport kernel) { reports_->push_back(std::move(kernel)); }
 
  private:
-  static constexpr int kMultiprocessorsOfDryRun = 132;
-
   const Context& context_;
   std::vector<detail::KernelReport>* reports_;
   int architecture_ = 0;
-  int multiprocessors_ = kMultiprocessorsOfDryRun;
+  int multiprocessors_ = kUsualMultiprocessors;
   std::optional<DeviceScope> scope_;
 };
 

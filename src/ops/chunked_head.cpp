@@ -19,17 +19,17 @@ constexpr double kColumnsInAWavesTime = 9600;
 constexpr int64_t kLargestExactCount = int64_t{1} << 24;
 
 /// The gradient of x has few tiles and a very long K, so a wave that is only partly full costs much.
-int64_t chunk_size(const Head& head, Wave wave) {
+int64_t chunk_size(const Head& head, int64_t tiles_in_a_wave) {
   require(head.weight.rows > 0, "`weight` is ", head.weight, ", but needs a row for at least one label.");
   if (head.chunk_tokens > 0) return std::min(head.chunk_tokens, kLargestExactCount);
   const int64_t most = std::min(kChunkBytes / (head.weight.rows * size_of(head.x.dtype)), kLargestChunk);
   const auto waves_for_each_token = [&](int64_t size) {
-    const int64_t tiles = size / wave.tile_size * ceil_div(head.x.columns, wave.tile_size);
+    const int64_t tiles = size / abi::kSquareSize * ceil_div(head.x.columns, abi::kSquareSize);
     const double pass = static_cast<double>(head.x.columns) / kColumnsInAWavesTime;
-    return (static_cast<double>(ceil_div(tiles, wave.tiles)) + pass) / static_cast<double>(size);
+    return (static_cast<double>(ceil_div(tiles, tiles_in_a_wave)) + pass) / static_cast<double>(size);
   };
-  int64_t best = wave.tile_size;
-  for (int64_t size = best; size <= most; size += wave.tile_size) {
+  int64_t best = abi::kSquareSize;
+  for (int64_t size = best; size <= most; size += abi::kSquareSize) {
     if (waves_for_each_token(size) <= waves_for_each_token(best)) best = size;
   }
   return best;
@@ -49,7 +49,8 @@ Value Label::nan_if_bad(Value value) const {
 ChunkedHead::ChunkedHead(Engine& engine, const Head& head)
     : engine_(engine),
       head_(head),
-      selection_(engine.select_rows(head.target, head.ignore_index, chunk_size(head, engine.wave()))) {
+      selection_(
+          engine.select_rows(head.target, head.ignore_index, chunk_size(head, engine.tiles_in_a_wave()))) {
   require_shape("`target`", head.target, tokens(), 1);
 }
 

@@ -30,7 +30,7 @@ class Engine {
   explicit Engine(const Context& context);
 
   [[nodiscard]] const Context& context() const { return backend_->context(); }
-  [[nodiscard]] Wave wave() const { return backend_->wave(); }
+  [[nodiscard]] int64_t tiles_in_a_wave() const { return backend_->tiles_in_a_wave(); }
   [[nodiscard]] int64_t batch_granularity() const { return backend_->batch_granularity(); }
   [[nodiscard]] bool has_fused_gemm() const {
     return backend_->has_fused_gemm() && !context().force_general_path;

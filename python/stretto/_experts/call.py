@@ -28,6 +28,14 @@ class Call(NamedTuple):
     peers: Sequence[float] = NO_PEERS
     stack: Stack | None = None
 
+    def forward_numbers(self) -> list[float]:
+        return [*self.numbers, *self.peers]
+
+    def backward_numbers(self, turned: Sequence[bool]) -> list[float]:
+        """`turned` is for the gradients of w13 and w2. Those that have a buffer are added to it."""
+        adds = [buffer is not None for buffer in self.gradient_buffers]
+        return [*self.forward_numbers(), *[float(each) for each in (*turned, *adds)]]
+
 
 def as_stored(matrices: Tensor) -> tuple[Tensor, bool]:
     """A contiguous 3-D tensor, and whether it is the transpose of the one given."""
@@ -40,7 +48,7 @@ def run(call: Call, inputs: Sequence[Any]) -> Tensor:
     if needs_gradient(*inputs):
         y: Tensor = _runtime.apply(_Moe, call, *inputs)
         return y
-    numbers = [*call.numbers, *call.peers]
+    numbers = call.forward_numbers()
     specs = [_runtime.like(inputs[0]), None, None]
     operation = in_precision("moe", call.precision)
     y, _, _ = _runtime.run(operation, [*inputs, None], specs, numbers, call.program, call.flags)
@@ -56,7 +64,7 @@ def _gate_up_spec(call: Call, inputs: Sequence[Any]) -> Spec:
 
 def forward_on_stack(call: Call, inputs: Sequence[Any], y: Tensor, lease: Lease) -> None:
     outputs = [y, lease.memory, lease.tickets]
-    numbers = [*call.numbers, *call.peers]
+    numbers = call.forward_numbers()
     operation = in_precision("moe", call.precision)
     _runtime.fill(operation, [*inputs, lease.below], outputs, numbers, call.program, call.flags)
 
@@ -77,8 +85,7 @@ def backward_into(call: Call, inputs: Sequence[Any], kept: Tensors, dy: Tensor, 
     for which, buffer in enumerate(call.gradient_buffers):
         if buffer is not None:
             outputs[_W13 - 1 + which], turned[which] = as_stored(buffer)
-    adds = [buffer is not None for buffer in call.gradient_buffers]
-    numbers = [*call.numbers, *call.peers, *turned, *adds]
+    numbers = call.backward_numbers(turned)
     operation = in_precision("moe_backward", call.precision)
     _runtime.fill(operation, [*inputs, *kept, dy], outputs, numbers, call.program, call.flags)
 
@@ -90,7 +97,7 @@ class _Moe(torch.autograd.Function):
         y: Tensor
         if call.stack is None:
             specs = [_runtime.like(x), _gate_up_spec(call, inputs), None]
-            numbers = [*call.numbers, *call.peers]
+            numbers = call.forward_numbers()
             operation = in_precision("moe", call.precision)
             y, gate_up, _ = _runtime.run(operation, [*inputs, None], specs, numbers, call.program, call.flags)
         else:
@@ -109,7 +116,7 @@ class _Moe(torch.autograd.Function):
         *inputs, gate_up = rebuilt(ctx.saved_tensors, ctx.layouts)
         specs = gradient_specs(call, inputs, ctx.needs_input_grad[1:])
         if call.stack is None and all(buffer is None for buffer in call.gradient_buffers):
-            numbers = [*call.numbers, *call.peers, float(call.turned[0]), float(call.turned[1]), 0.0, 0.0]
+            numbers = call.backward_numbers(call.turned)
             operation, arguments = in_precision("moe_backward", call.precision), [*inputs, gate_up, None, dy]
             gradients = _runtime.run(operation, arguments, specs, numbers, call.program, call.flags)
         else:
