@@ -1,11 +1,9 @@
-"""Streams, threads, CUDA graphs and very large tensors."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""A warm step replays in a CUDA graph, and compiles nothing."""
 
 import pytest
 import torch
-from accuracy import randn, weight
-from epilogue_cases import CASES
+from accuracy import randn
+from graphs import captured
 from models import gemma3, llama, olmo2, qwen3, with_lora
 from test_layer import after_arguments, before_arguments, fused_after, fused_before
 from test_loss import problem
@@ -36,19 +34,13 @@ def training_step(length=75):
 
 def test_a_warm_step_does_not_wait_and_replays_in_a_graph():
     step, leaves = training_step()
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    # A capture fails on any wait for the device, and misses any kernel on another stream.
-    with torch.cuda.graph(graph, stream=side):
-        captured = step()
+    graph, replayed = captured(step)
     with torch.no_grad():
         for leaf in leaves:
             leaf.mul_(0.5)
         leaves[-2][::5] *= 200  # These tokens overflow the first shift, so the replay has to redo them.
     graph.replay()
-    assert all(map(torch.equal, captured, step()))
+    assert all(map(torch.equal, replayed, step()))
 
 
 @pytest.mark.parametrize(
@@ -69,31 +61,13 @@ def test_a_patched_layer_replays_in_a_graph(operations, family, has_lora):
             y = layer(x, position_embeddings=tables)
         return [y.detach(), *torch.autograd.grad(y, leaves, y)]
 
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    with torch.cuda.graph(graph, stream=side):
-        captured = step()
+    graph, replayed = captured(step)
     assert operations.count("after_attention_backward") == 2
     with torch.no_grad():
         for leaf in leaves:
             leaf.mul_(0.5)
     graph.replay()
-    assert all(map(torch.equal, captured, step()))
-
-
-def test_threads_on_their_own_streams():
-    step, _ = training_step()
-    expected = step()
-    torch.cuda.synchronize()
-
-    def work(_):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return all(all(map(torch.equal, step(), expected)) for _ in range(10))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(work, range(4)))
+    assert all(map(torch.equal, replayed, step()))
 
 
 def test_new_token_counts_compile_nothing():
@@ -102,20 +76,3 @@ def test_new_token_counts_compile_nothing():
     for length in (1000, 1024, 2777, 4097, 8999):
         training_step(length)[0]()
     assert _native.compile_counts() == counts
-
-
-@pytest.mark.parametrize("name", ["residual_norm", "normalised"])
-def test_past_two_to_the_31_elements(name):
-    rows, columns = 16800, 128256
-    x, w = (
-        randn(rows, 64, dtype=BF16, device="cuda", grad=False),
-        weight(columns, 64, BF16, "cuda", grad=False),
-    )
-    tile, gain = (
-        torch.randn(rows, columns, dtype=BF16, device="cuda"),
-        torch.randn(columns, dtype=BF16, device="cuda"),
-    )
-    whole = tree_leaves(stretto.linear(x, w, CASES[name], tile, gain))
-    last = tree_leaves(stretto.linear(x[-50:], w, CASES[name], tile[-50:], gain))
-    assert all(torch.equal(a[-50:], b) for a, b in zip(whole, last, strict=True))
-    assert last[0].isfinite().all()

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from accuracy import compare
+from graphs import captured
 from test_loss import eager_loss, problem
 from test_token_logprobs import eager_logprobs, on_path
 
@@ -233,16 +234,6 @@ def test_a_bad_label_raises_at_the_next_call(head):
     assert head(x, w, target + 2000, bias).isnan().all()
     with pytest.raises(IndexError, match="an earlier call"):
         stretto.linear(x, w)
-
-
-def captured(work):
-    """A capture fails on any wait for the device, and misses any kernel on another stream."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        work()
-    with torch.cuda.graph(graph, stream=side):
-        return graph, work()
 
 
 @every_head

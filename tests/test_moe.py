@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import DTYPES, TILES, assert_as_accurate, compare, randn, tuning
+from graphs import captured
 from moe_cases import assert_equal, problem, reference, vectors_for, with_gradients
 
 import stretto
@@ -203,16 +204,11 @@ def test_compiled(device):
 def test_a_graph_replays_under_new_routing():
     arguments = problem("cuda", BF16, tokens=900, width=256, inner=128, experts=8)
     ids, dy = arguments[1], torch.randn_like(arguments[0])
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        with_gradients(ours, arguments, dy)
-    with torch.cuda.graph(graph, stream=side):
-        captured = with_gradients(ours, arguments, dy)
+    graph, replayed = captured(lambda: with_gradients(ours, arguments, dy))
     for routing in (torch.randint_like(ids, 8), torch.full_like(ids, 5), torch.full_like(ids, -1)):
         ids.copy_(routing)
         graph.replay()
-        assert_equal(captured, with_gradients(ours, arguments, dy))
+        assert_equal(replayed, with_gradients(ours, arguments, dy))
 
 
 @pytest.mark.hopper

@@ -11,6 +11,7 @@ import moe_ranks
 import pytest
 import torch
 from accuracy import TILES, tuning
+from graphs import captured
 from moe_cases import assert_equal, with_gradients
 from moe_ranks import EXPERTS, TIMEOUT, joined, plan_for, shares_of, step, whole_problem
 from test_moe import ours
@@ -201,16 +202,11 @@ def test_more_tokens_than_planned():
 def test_a_graph_of_all_ranks_replays_under_new_routing():
     arguments, dy = whole_problem("cuda", BF16, 4)
     contexts = virtual_contexts(plan_for(4, BF16, pass_load=1), "cuda")
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        in_turns(contexts, arguments, dy)
-    with torch.cuda.graph(graph, stream=side):
-        captured = in_turns(contexts, arguments, dy)
+    graph, replayed = captured(lambda: in_turns(contexts, arguments, dy))
     for experts in (1, EXPERTS, 3):
         arguments[1].copy_(torch.randint_like(arguments[1], experts))
         graph.replay()
-        assert_equal(captured, in_turns(contexts, arguments, dy))
+        assert_equal(replayed, in_turns(contexts, arguments, dy))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from graphs import captured
 from moe_cases import assert_equal, problem, random_ids
 from torch.utils.checkpoint import checkpoint
 
@@ -119,18 +120,13 @@ def test_under_checkpointing_offloading_and_compilation(device):
 @pytest.mark.hopper
 def test_a_graph_decides_anew_in_each_replay():
     model, context = Layers("cuda"), context_for("cuda", activation_bytes=1600 * ROW_BYTES)
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        model.backward(model.forward(context))
-    with torch.cuda.graph(graph, stream=side):
-        captured = model.backward(model.forward(context))
+    graph, replayed = captured(lambda: model.backward(model.forward(context)))
     for experts in (1, 4, 2):
         for layer in model.layers:
             layer[1].copy_(random_ids(150, experts, 2, "cuda").clamp(max=experts - 1))
         assert (sum(model.rows()) <= 1600) == (experts == 1) or experts == 2
         graph.replay()
-        assert_equal(captured, model.backward(model.forward(None)))
+        assert_equal(replayed, model.backward(model.forward(None)))
 
 
 def test_the_plan_is_explained_and_bounds_what_is_allocated(monkeypatch):

@@ -1,0 +1,65 @@
+"""A kernel that holds multiprocessors from a stream of its own, as NCCL's do while they wait for a peer."""
+
+import contextlib
+import time
+
+import torch
+
+from stretto import _native
+from stretto._runtime import HOPPER
+
+SECONDS_AT_MOST = 20
+RELEASED, TIMED_OUT = 1, 2
+# A second block does not fit beside this, and neither does one of a GEMM.
+SHARED_BYTES = 200 * 1024
+
+# Its blocks come in pairs like a GEMM's, so what they leave free can take whole clusters.
+SOURCE = f"""
+__device__ unsigned long long nanoseconds() {{
+  unsigned long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}}
+
+extern "C" __global__ void __cluster_dims__(2, 1, 1)
+    occupy(volatile int* multiprocessors, const volatile int* is_released, volatile int* outcomes) {{
+  const unsigned long long deadline = nanoseconds() + {SECONDS_AT_MOST} * 1000000000ULL;
+  int multiprocessor;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(multiprocessor));
+  multiprocessors[blockIdx.x] = multiprocessor;
+  __threadfence_system();
+  while (*is_released == 0 && nanoseconds() < deadline) __nanosleep(100000);
+  outcomes[blockIdx.x] = *is_released != 0 ? {RELEASED} : {TIMED_OUT};
+}}
+"""
+
+
+def machine_code():
+    """Stretto's compiler needs no CUDA toolkit, unlike that of `torch.cuda._compile_kernel`."""
+    return _native.cubin(SOURCE, HOPPER)
+
+
+@contextlib.contextmanager
+def occupying(count, stream):
+    """Fails unless `count` multiprocessors were held from before the body began until after it ended.
+
+    The body must wait for its own stream, and for nothing else. Loading a kernel can wait for the whole GPU.
+    """
+    kernel = torch.cuda._utils._cuda_load_module(machine_code(), ["occupy"])["occupy"]
+    kernel.set_shared_memory_config(SHARED_BYTES)
+    # In pinned memory the host and the kernel see each other's writes without any stream.
+    multiprocessors, is_released, outcomes = (
+        torch.full((count,), start, dtype=torch.int32).pin_memory() for start in (-1, 0, 0)
+    )
+    torch.cuda.synchronize()
+    arguments = [multiprocessors, is_released, outcomes]
+    kernel(grid=(count, 1, 1), block=(1, 1, 1), args=arguments, shared_mem=SHARED_BYTES, stream=stream)
+    try:
+        while multiprocessors.min() < 0 and not stream.query():
+            time.sleep(0.001)
+        assert len(set(multiprocessors.tolist()) - {-1}) == count and not outcomes.any(), multiprocessors
+        yield
+    finally:
+        is_released.fill_(1)
+        stream.synchronize()
+    assert (outcomes == RELEASED).all(), "the work ended only once the multiprocessors were given back"
