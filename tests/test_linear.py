@@ -321,6 +321,23 @@ def test_autocast(device, name):
     assert found[-1].dtype == torch.float32
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("residual", ["in the epilogue", "outside"])
+def test_a_residual_connection_overwrites_neither_its_input_nor_the_upstream_gradient(
+    device, dtype, residual
+):
+    """Autograd hands both branches the very same gradient. `compare` checks that nothing has changed."""
+
+    def ours(x, w_in, w_out):
+        if residual == "outside":
+            return x + stretto.mlp(x, w_in, F.silu, w_out)
+        return stretto.linear(stretto.linear(x, w_in, F.silu), w_out, lambda z, skipped: z + skipped, x)
+
+    x = randn(70, 72, dtype=dtype, device=device)
+    weights = weight(136, 72, dtype, device), weight(72, 136, dtype, device)
+    compare(ours, lambda x, w_in, w_out: x + F.silu(x @ w_in.T) @ w_out.T, [x, *weights], dtype)
+
+
 def test_results_repeat_bit_for_bit(device):
     x, weights, *operands = arguments_for(everything, (700,), 1032, 72, BF16, device)
 

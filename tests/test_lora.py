@@ -31,7 +31,9 @@ def test_every_family(family, operations):
     assert_fused_and_same(lora_pair(family), operations)
 
 
-@pytest.mark.parametrize("targets", [*([name] for name in PROJECTIONS), ["q_proj", "v_proj"]], ids=str)
+@pytest.mark.parametrize(
+    "targets", [*([name] for name in PROJECTIONS), ["q_proj", "v_proj"], ["lm_head"]], ids=str
+)
 def test_any_projection_and_adapters_added_after_patching(operations, targets):
     base = llama(attention_bias=True, mlp_bias=True)
     pair = []
@@ -39,6 +41,7 @@ def test_any_projection_and_adapters_added_after_patching(operations, targets):
         torch.manual_seed(1)
         pair.append(with_lora(model, target_modules=targets, bias="all"))
     assert_fused_and_same(pair, operations)
+    assert operations.count("cross_entropy_backward") == 1
 
 
 def test_ranks_and_scales_that_differ(operations):

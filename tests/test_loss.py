@@ -97,6 +97,16 @@ def test_softcap_with_raw_logits_near_120(device):
     check(problem(device, BF16, scale=60.0), BF16, softcap=30.0)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_softcap_where_every_raw_logit_is_near_120(device, reduction):
+    """The slope is about 0.001 everywhere, so no other logit hides an error in it."""
+    x, w, *_ = arguments = problem(device, BF16, bias=True)
+    with torch.no_grad():
+        x[..., 0], w[:, 0] = 120, w[:, 0].sign()
+    assert (F.linear(x, w).abs() - 120).abs().max() < 15
+    check(arguments, BF16, softcap=30.0, reduction=reduction)
+
+
 @pytest.mark.parametrize(("tokens", "width", "labels"), [(300, 2104, 3000), (5000, 16, 700), (5000, 16, 2)])
 def test_rounding_spares_the_targets_term(device, tokens, width, labels):
     """That term is nearly all of dW here, so dW is no further off than its own last rounding."""
