@@ -244,6 +244,22 @@ def test_compare_reads_a_config_however_it_was_saved(run, config, encoding):
     assert run("compare", config(encoding), *SMALL)[0] == 0
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_compare_gives_the_same_for_a_folder_that_was_edited_on_windows(run, folder, encoding):
+    expected = numbers_after("Loss:", run("compare", folder, *SMALL)[1])
+    for file in folder.glob("*config.json"):
+        file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
+    status, output, errors = run("compare", folder, *SMALL)
+    assert status == 0 and numbers_after("Loss:", output) == expected, errors
+
+
+def test_compare_names_an_encoding_that_it_cannot_read(run, tmp_path):
+    settings = json.dumps({**CONFIG, "_name_or_path": "Größe"}, ensure_ascii=False)
+    (tmp_path / "config.json").write_text(settings, encoding="cp1252")
+    status, _, errors = run("compare", tmp_path / "config.json")
+    assert status == 2 and "is not utf-8 text" in errors and "Save it as UTF-8" in errors
+
+
 def test_compare_stops_before_the_weights_if_nothing_is_fused(run, tmp_path):
     transformers.GPT2Config(n_layer=1).save_pretrained(tmp_path)
     status, output, _ = run("compare", tmp_path, *SMALL)

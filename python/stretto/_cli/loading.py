@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 from transformers import __version__ as transformers_version
 
 from stretto._cli.errors import CommandError, is_out_of_memory, summary_of
@@ -32,6 +32,9 @@ def _explained(failure: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if isinstance(error, UnicodeDecodeError):
+            cause = f"byte {error.start} is not {error.encoding} text"
+            raise CommandError(f"{failure}: {cause}. Save it as UTF-8.") from error
         if is_out_of_memory(error):
             raise CommandError(f"{failure}: it does not fit in memory. Keep fewer --layers.") from error
         raise CommandError(f"{failure}: {summary_of(error)} {remedy}".rstrip()) from error
@@ -111,6 +114,8 @@ def load(source: Source, attention: str, dtype: torch.dtype, device: torch.devic
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attention}
     if not source.has_weights:
         return _random_model(source, device, **options).eval()
+    # Or transformers would read the config files again, and it takes only UTF-8 without a BOM.
+    options["generation_config"] = GenerationConfig()
     remedy = "For random weights, name its config.json."
     with _explained(f"The weights of {source.name} cannot be loaded", remedy):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
