@@ -27,8 +27,10 @@ SavedTuning& SavedTuning::of(const detail::StageCall& call, const GemmPlan& untu
   std::string key;
   add_to_key(key, &untuned, rows, depth);  // Plans last as long as the process.
   return *by_plan.get(key, [&] {
-    const std::string lasting_key = text("tuning of ", rows, " x ", call.columns, " x ", depth, "\nheaders ",
-                                         embedded_headers().digest, '\n', untuned.source.text);
+    // There is one for every step of sizes, so it holds only a digest. Any tuning gives right results.
+    const std::string lasting_key =
+        text("tuning of ", rows, " x ", call.columns, " x ", depth, "\nheaders ", embedded_headers().digest,
+             "\nsource ", std::hash<std::string>()(untuned.source.text));
     return &by_source.get(lasting_key, [&] { return SavedTuning(lasting_key); });
   });
 }
