@@ -79,6 +79,20 @@ def test_the_demo_refuses_too_little_text(text):
         demo.make_batches(text, demo.CPU, 10)
 
 
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)# ]*)#?([^) ]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], path
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
 @pytest.mark.parametrize(
     "page",
     [
