@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "binding/checks.hpp"
 #include "binding/layer.hpp"
 #include "binding/moe.hpp"
 #include "binding/muon.hpp"
@@ -186,6 +187,9 @@ void run_operation(std::string_view name, const Context& context, Arguments& arg
       {"muon", muon},
       {"muon_momentum", momentum},
       {"muon_descend", descend},
+      {"check_program", check_program},
+      {"check_linear_backward", check_linear_backward},
+      {"check_moe_backward", check_moe_backward},
   };
   const size_t colon = name.find(':');
   if (colon != std::string_view::npos) arguments.precision = format_named(name.substr(colon + 1));

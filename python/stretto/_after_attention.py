@@ -18,6 +18,7 @@ from stretto._arguments import (
     needs_gradient,
     shape_only,
 )
+from stretto._limits import check_size
 from stretto._precision import TRAINING_FORMATS, check_precision, in_precision
 from stretto._projections import Flattened, Group, Norms, Projection, cast_weights, with_biases
 from stretto._runtime import Spec, like
@@ -99,6 +100,8 @@ def second_half(
 
     inputs.append(as_matrix(residual))
     trains = needs_gradient(*inputs)
+    if trains:
+        check_size("The sum of the rows of `w_gate` and `w_up`", 2 * inner, way_out="Use a narrower MLP.")
     y: Tensor = _runtime.apply(_AfterAttention, flat.numbers, gating, precision, trains, recomputes, *inputs)
     return as_result(y, residual.shape)
 

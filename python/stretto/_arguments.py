@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from stretto._limits import check_sides
 from stretto._packed import Packed
 from stretto._precision import FLOATING
 from stretto._quantized import Quantized
@@ -50,14 +51,15 @@ def packed_weight(name: str, weight: Quantized, like: Tensor) -> Packed:
     return packed
 
 
-def check_floating(name: str, value: Tensor, like: Tensor | None = None) -> None:
+def check_floating(name: str, value: Tensor, like: Tensor | None = None, *, is_stack: bool = True) -> None:
     check_tensor(name, value, like)
     if value.dtype not in FLOATING:
         raise TypeError(f"`{name}` is {value.dtype}, but must be bfloat16, float16 or float32. Cast it.")
+    check_sides(name, value, is_stack=is_stack)
 
 
 def check_input(name: str, value: Tensor, like: Tensor | None = None) -> None:
-    check_floating(name, value, like)
+    check_floating(name, value, like, is_stack=False)
     if value.dim() == 0:
         raise ValueError(f"`{name}` has no dimensions, but must be [..., width].")
 

@@ -16,6 +16,7 @@ from stretto._arguments import (
     check_vector,
     needs_gradient,
 )
+from stretto._limits import MOST_POSITIONS, check_size
 from stretto._precision import TRAINING_FORMATS, check_precision, in_precision
 from stretto._projections import Flattened, Group, Norms, Projection, cast_weights, with_biases
 from stretto._runtime import like
@@ -93,6 +94,15 @@ def first_half(
     cos, sin = _rope_table("cos", cos, x), _rope_table("sin", sin, x)
     head_size = _head_size(cos, sin, widths)
     _check_qk_gains(qk_gains, [head_size, head_size] if norms_each_head else widths[:2], x)
+
+    # One GEMM tells the projections apart by their columns' positions. With gains, v has a GEMM of its own.
+    together = widths if qk_gains[0] is None else widths[:2]
+    check_size(
+        "The sum of the rows of `w_q`, `w_k` and, without gains, `w_v`",
+        sum(together),
+        MOST_POSITIONS,
+        "Use fewer heads.",
+    )
 
     inputs += [cos, sin, *qk_gains]
     keeps_z = qk_gains[0] is not None and (not norms_each_head or needs_gradient(*inputs))

@@ -17,6 +17,7 @@ from stretto._arguments import (
     check_vector,
     check_weight,
 )
+from stretto._limits import MOST_POSITIONS, check_size
 
 
 def head_inputs(
@@ -30,6 +31,9 @@ def head_inputs(
     autocast = autocast_dtype(x)
     check_floating("weight", weight, x)
     check_weight("weight", weight, x, x.dtype if autocast is None else weight.dtype, x.shape[-1])
+    check_size(
+        "The vocabulary, which is the rows of `weight`,", weight.shape[0], MOST_POSITIONS, "Use fewer labels."
+    )
     check_vector("bias", bias, weight.shape[0], x, "one value for each row of `weight`")
     check_tensor("target", target, x)
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
@@ -46,7 +50,7 @@ def head_numbers(ignore_index: int, softcap: float | None, chunk_tokens: int | N
         raise ValueError(f"`softcap` is {softcap}, but must be positive and finite. Pass None for no cap.")
     if chunk_tokens is not None and not 1 <= chunk_tokens < 2**31:
         raise ValueError(
-            f"`chunk_tokens` is {chunk_tokens}, but must be from 1 to 2**31. Pass None for the default."
+            f"`chunk_tokens` is {chunk_tokens}, but must be from 1 to 2**31 - 1. Pass None for the default."
         )
     return [float(ignore_index), float(softcap or 0), float(chunk_tokens or 0)]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stretto import _native, _runtime
 from stretto._arguments import needs_gradient, shape_only
+from stretto._limits import check_backward
 from stretto._packed import flattened, rebuilt
 from stretto._precision import check_trainable, in_precision
 from stretto._runtime import Spec
@@ -53,9 +54,11 @@ def make_plan(
         not is_mlp and each.is_tile and not each.is_rounded and each.dtype in (x.dtype, torch.float32)
         for each in results
     ]
+    through_gemm, of_operands, of_w_out = any(wanted[: count + 1]), wanted[first_operand:], wanted[count + 1]
     operands, products, kept_results = _native.saved_for_backward(
-        call[1], any(wanted[: count + 1]), wanted[first_operand:], reusable, is_mlp, wanted[count + 1]
+        call[1], through_gemm, of_operands, reusable, is_mlp, of_w_out
     )
+    check_backward("linear", call[1], (through_gemm, *of_operands, *reusable, is_mlp, of_w_out), x.is_cpu)
 
     def positions(first: int, flags: list[bool]) -> list[int]:
         return [first + offset if flag else -1 for offset, flag in enumerate(flags)]

@@ -9,8 +9,10 @@ from torch import Tensor
 from stretto import _native, _runtime
 from stretto._arguments import needs_gradient
 from stretto._head import gradient_specs, head_inputs, head_numbers, with_cast_weight
+from stretto._limits import check_size
 
 _STATISTICS = _native.LOSS_STATISTICS
+_WIDEST = 65535 * 2048  # The columns that a grid of kernels/add_rows.cuh can cover.
 
 
 def linear_cross_entropy(
@@ -48,6 +50,8 @@ def linear_cross_entropy(
     early = needs_gradient(x, weight, bias) and _finds_gradients_early(
         inputs[0].dtype, reduction, label_smoothing != 0, z_loss != 0
     )
+    if early and weight.requires_grad and inputs[0].dtype == torch.bfloat16 and not x.is_cpu:
+        check_size("For its gradient, the width of `weight`", x.shape[-1], _WIDEST, "Use a narrower head.")
     loss: Tensor = _runtime.apply(_CrossEntropy, reduction, numbers, early, *inputs)
     return loss.view(target.shape) if reduction == "none" else loss
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stretto import _runtime
 from stretto._arguments import autocast_dtype, check_floating, needs_gradient, with_even_rows
+from stretto._limits import MOST_POSITIONS, check_size
 
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 WORKSPACE_BYTES = 2**31
@@ -128,6 +129,7 @@ def polar(
         raise TypeError(f"`x` has layout {x.layout}, but must be dense. Pass x.to_dense().")
     if x.dim() < 2:
         raise ValueError(f"`x` has shape {list(x.shape)}, but must be [..., rows, columns].")
+    check_size("The shorter side of `x`", torch.sym_min(*x.shape[-2:]), MOST_POSITIONS)
     if needs_gradient(x):
         raise NotImplementedError(
             "`x` requires a gradient, but stretto.polar has none. Pass x.detach(), or use torch.no_grad()."

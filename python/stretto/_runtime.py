@@ -114,6 +114,12 @@ def fill(
     return outputs
 
 
+def ask(check: str, program: str, numbers: Sequence[float] = (), is_cpu: bool = False) -> None:
+    """Runs an operation of python/binding/checks.hpp, which touches no device."""
+    device = _native.CPU if is_cpu else _native.META
+    _native.call(check, program, "", [], [], numbers, device, 0, _scratch, settings, HOPPER)
+
+
 def _unpack_specs(ranks: list[int], sizes: list[int], dtypes: list[int]) -> list[Spec | None]:
     remaining = iter(sizes)
     return [
@@ -151,8 +157,13 @@ def _(
     ranks: list[int],
     sizes: list[int],
     dtypes: list[int],
-    *_: Any,
+    numbers: list[float],
+    quoted_program: str,
+    flags: str,
 ) -> list[Tensor]:
+    program = _unquoted(quoted_program)
+    if "\ncustom " in program:
+        ask("check_program", program)  # Inductor is about to copy the user's expression into its own code.
     return [
         output
         for output in allocate(_unpack_specs(ranks, sizes, dtypes), tensors[0].device)

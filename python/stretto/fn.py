@@ -43,7 +43,8 @@ def row_index(x: Tensor) -> Tensor:
     """Each row's number, counted over all the leading dimensions of `x`: int64 of shape [..., 1]."""
     if isinstance(x, _trace.Traced):
         traits = _trace.ROWS | _trace.ALL_ROWS | _trace.UNSQUEEZED
-        return _full("row_index", x).add("row_index", traits, x.ndim, torch.int64)
+        _full("row_index", x).use_positions("row_index", of_rows=True)
+        return x.trace.add("row_index", traits, x.ndim, torch.int64)
     return torch.arange(math.prod(x.shape[:-1]), device=x.device).view(*x.shape[:-1], 1)
 
 
@@ -51,7 +52,8 @@ def column_index(x: Tensor) -> Tensor:
     """Each column's number: int64 of shape [N]."""
     if isinstance(x, _trace.Traced):
         traits = _trace.COLUMNS | _trace.UNSQUEEZED | _trace.FULL_WIDTH
-        return _full("column_index", x).add("column_index", traits, 1, torch.int64)
+        _full("column_index", x).use_positions("column_index", of_rows=False)
+        return x.trace.add("column_index", traits, 1, torch.int64)
     return torch.arange(x.shape[-1], device=x.device)
 
 
@@ -116,6 +118,11 @@ def clamped_swiglu(gate: Tensor, up: Tensor, limit: float = 7.0, alpha: float = 
     return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
 
 
+def _as_one_field(expression: str) -> str:
+    """Tabs and line breaks divide a program's text, and a lone surrogate cannot be passed on as UTF-8."""
+    return " ".join(expression.split()).encode("utf-8", "backslashreplace").decode() or " "
+
+
 def custom(
     expression: str, derivatives: str | Sequence[str] = (), *, cpu: Callable[..., Tensor] | None = None
 ) -> Callable[..., Tensor]:
@@ -127,7 +134,10 @@ def custom(
         cpu: the same function in PyTorch. It is used on the CPU and on ordinary tensors.
     """
     parts = [expression, *([derivatives] if isinstance(derivatives, str) else derivatives)]
-    suffix = "".join(["\t" + (" ".join(part.split()) or " ") for part in parts])
+    if not all(isinstance(part, str) for part in parts):
+        kinds = [type(part).__name__ for part in parts]
+        raise TypeError(f"`expression` and `derivatives` must be strings of CUDA code, but are {kinds}.")
+    suffix = "".join(["\t" + _as_one_field(part) for part in parts])
 
     def apply(*arguments: Any) -> Tensor:
         traced = [argument for argument in arguments if isinstance(argument, _trace.Traced)]

@@ -19,7 +19,8 @@ Buffer Backend::allocate(DType dtype, int64_t rows, int64_t columns) {
   const bool is_padded = columns > 1 && row_bytes % kRowAlignment != 0;
   const int64_t pitch = is_padded ? round_up(row_bytes, kLineBytes) : row_bytes;
   Buffer buffer{{nullptr, dtype, rows, columns, pitch / size_of(dtype), 1}};
-  if (rows * pitch > 0 && !is_dry_run(context_)) {
+  if (rows > 0 && pitch > 0 && !is_dry_run(context_)) {
+    if (rows > std::numeric_limits<int64_t>::max() / pitch) throw std::bad_alloc();
     const auto bytes = static_cast<size_t>(rows * pitch);
     buffer.owner = context_.allocate ? context_.allocate(bytes) : default_allocation(bytes);
     buffer.data = buffer.owner.get();

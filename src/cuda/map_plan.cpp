@@ -61,17 +61,6 @@ bool can_vectorise(const StageCall& call) {
   return aligned;
 }
 
-/// For each node, how many passes over the row must have ended before it is known.
-std::vector<int> passes_before(const Graph& graph) {
-  std::vector<int> passes;
-  for (const Node& node : graph.nodes) {
-    int before = 0;
-    for (const int argument : node.arguments()) before = std::max(before, passes[argument]);
-    passes.push_back(before + (node.reduces(Over::Row) ? 1 : 0));
-  }
-  return passes;
-}
-
 /// Whether a tile result or a column reduction has to wait for the last of `passes` along the row.
 bool tiles_wait_for(const Graph& graph, const std::vector<int>& before, int passes) {
   for (int node = 0; node < graph.size(); ++node) {
@@ -83,6 +72,16 @@ bool tiles_wait_for(const Graph& graph, const std::vector<int>& before, int pass
 }
 
 }  // namespace
+
+std::vector<int> passes_before(const Graph& graph) {
+  std::vector<int> passes;
+  for (const Node& node : graph.nodes) {
+    int before = 0;
+    for (const int argument : node.arguments()) before = std::max(before, passes[argument]);
+    passes.push_back(before + (node.reduces(Over::Row) ? 1 : 0));
+  }
+  return passes;
+}
 
 MapLayout choose_map_layout(const StageCall& call) {
   switch (call.reads_partials ? Domain::RowPartials : call.stage.domain) {

@@ -26,4 +26,7 @@ struct MapPlan {
 MapLayout choose_map_layout(const detail::StageCall& call);
 MapPlan plan_map(const detail::StageCall& call, const MapLayout& layout);
 
+/// For each node, how many passes over the row must have ended before it is known.
+std::vector<int> passes_before(const detail::Graph& graph);
+
 }  // namespace stretto::cuda

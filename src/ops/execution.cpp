@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/validate.hpp"
 #include "support/arithmetic.hpp"
 
 namespace stretto::detail {
@@ -34,6 +35,7 @@ StageCall call_over(const Stage& stage, Shape shape, const int32_t* row_count) {
 }  // namespace
 
 std::optional<std::string> Execution::run() {
+  require_runnable(backend_.context(), pipeline_);
   for (const Stage& stage : pipeline_.stages) {
     auto [partials, obstacle] = backend_.run(bind(stage));
     if (obstacle) return obstacle;  // Only the first stage can have one.

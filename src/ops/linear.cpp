@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/fault.hpp"
+#include "ops/validate.hpp"
 #include "program/program_state.hpp"
 #include "stretto/linear.hpp"
 #include "support/arithmetic.hpp"
@@ -54,9 +55,14 @@ class RepeatedGradient {
     static const Program program =
         Program::trace("sum_of_repeats", [](Tile repeats) { return sum(repeats, Axis::column()); });
     const int64_t size = gradient_.rows * gradient_.columns;
-    const Shape shape{size > 0 ? repeats_.rows / size : 0, size};
-    engine.run(program, shape, {Matrix::row_major(repeats_.data, DType::Float32, shape.rows, size)},
-               {Matrix::row_major(gradient_.data, gradient_.dtype, 1, size)});
+    const Matrix repeats =
+        Matrix::row_major(repeats_.data, DType::Float32, size > 0 ? repeats_.rows / size : 0, size);
+    const Matrix total = Matrix::row_major(gradient_.data, gradient_.dtype, 1, size);
+    for (int64_t first = 0; first < size; first += kMaxSize) {
+      const int64_t count = std::min(size - first, kMaxSize);
+      engine.run(program, Shape{repeats.rows, count}, {repeats.column_range(first, count)},
+                 {total.column_range(first, count)});
+    }
   }
 
  private:

@@ -2,16 +2,13 @@
 
 #include <algorithm>
 
+#include "cuda/kernel_limits.hpp"
 #include "program/program_state.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
 namespace stretto::detail {
 namespace {
-
-// Coordinates are 32-bit, with room for a tile or a block of threads that overhangs the edge.
-constexpr int64_t kMaxSize = (int64_t{1} << 31) - (1 << 16);
-constexpr int64_t kMaxExactIndex = 1 << 24;
 
 void require_count(const char* name, const std::optional<Matrix>& count) {
   require_shape(name, count, 1, 1);
@@ -142,6 +139,18 @@ void validate_call(const Program& program, Shape shape, const std::vector<Operan
           ", but the problem is ", shape.rows, " x ", shape.columns, ". Split the call.");
   for (int i = 0; i < count_of(operands); ++i) validate_operand(i, operands[i], graph.operands[i], shape);
   for (int i = 0; i < count_of(results); ++i) validate_result(i, results[i], graph.outputs[i].extent, shape);
+}
+
+void require_runnable(const Context& context, const Pipeline& pipeline) {
+  if (context.device != Device::Cuda) return;
+  if (const std::optional<std::string> excess = cuda::excess_of(pipeline))
+    refuse(*excess, ". Move part of it out of the epilogue.");
+}
+
+void require_runnable(const Context& context, const Program& program) {
+  const Usage everything{std::vector(program.operands().size(), Presence::Present),
+                         std::vector(program.results().size(), Presence::Present)};
+  require_runnable(context, ProgramState::of(program).pipeline(everything, Accumulators::InMemory));
 }
 
 void require_indices(const Matrix& indices, int64_t rows) {

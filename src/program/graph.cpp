@@ -49,8 +49,9 @@ Node Node::constant_of(float value) { return {.op = Op::Constant, .constant = va
 
 int Graph::add(Node node) {
   if (const std::optional<int> simpler = simplify(node)) return *simpler;
-  const auto twin =
-      std::find_if(nodes.begin(), nodes.end(), [&](const Node& other) { return same(node, other); });
+  // A twin lies after the arguments, which in a long chain leaves next to nothing to search.
+  const auto first = nodes.begin() + *std::max_element(node.argument.begin(), node.argument.end());
+  const auto twin = std::find_if(first, nodes.end(), [&](const Node& other) { return same(node, other); });
   if (twin != nodes.end()) return static_cast<int>(twin - nodes.begin());
   require(size() < kMaxNodes, "program ", name, " has more than ", kMaxNodes,
           " operations, counting those of its gradients. Move part of it out of the epilogue.");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "program/user_text.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
@@ -12,18 +13,10 @@ namespace {
 thread_local Trace* innermost = nullptr;
 std::atomic<uint64_t> traces_started = 0;
 
-bool is_identifier(const std::string& name) {
-  return !name.empty() && std::all_of(name.begin(), name.end(), [](char letter) {
-    return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
-           (letter >= '0' && letter <= '9') || letter == '_';
-  });
-}
-
 }  // namespace
 
 Trace::Trace(const std::string& name) : id_(++traces_started), outer_(innermost) {
-  require(is_identifier(name), "a program's name is \"", name,
-          "\", but may hold only ASCII letters, digits and _.");
+  require_name(name);
   graph_.name = name;
   innermost = this;
 }

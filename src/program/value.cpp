@@ -7,6 +7,7 @@
 
 #include "program/gelu.hpp"
 #include "program/trace.hpp"
+#include "program/user_text.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
@@ -34,25 +35,6 @@ Value length_of(Axis axis) {
 Value stabilising_shift(Value x, Axis axis) {
   const Value largest = detail::amax_as_shift(x, axis);
   return where(abs(largest) == std::numeric_limits<double>::infinity(), 0, largest);
-}
-
-/// Only a single expression may reach generated code: no statement, string, comment or directive.
-void require_expression(const std::string& expression) {
-  constexpr std::string_view kAllowed =
-      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_ .,+-*/%()<>=!&|^~?:";
-  bool valid = expression.find_first_not_of(' ') != std::string::npos &&
-               expression.find_first_not_of(kAllowed) == std::string::npos;
-  for (const char* token : {"//", "/*", "<%", "%>", "%:", "<:", ":>"}) {
-    valid = valid && expression.find(token) == std::string::npos;
-  }
-  int depth = 0;
-  for (const char letter : expression) {
-    depth += static_cast<int>(letter == '(') - static_cast<int>(letter == ')');
-    valid = valid && depth >= 0;
-  }
-  require(valid && depth == 0, "the custom operation \"", expression,
-          "\" is not a single CUDA expression. Use only ",
-          "names, numbers, operators and balanced parentheses.");
 }
 
 }  // namespace
@@ -171,14 +153,14 @@ Value rotate_half(Value x, int head_size) {
 Value rope(Value x, Value cos, Value sin, int head_size) { return x * cos + rotate_half(x, head_size) * sin; }
 
 Value custom(const CustomOp& op, const std::vector<Value>& arguments) {
-  require(!arguments.empty() && arguments.size() <= detail::kMaxArguments, "the custom operation \"",
-          op.expression, "\" was given ", arguments.size(), " arguments, but takes 1 to ",
-          detail::kMaxArguments, ".");
-  require(op.derivatives.empty() || op.derivatives.size() == arguments.size(), "the custom operation \"",
-          op.expression, "\" has ", op.derivatives.size(), " derivatives but ", arguments.size(),
+  detail::require_expression(op.expression);
+  for (const std::string& derivative : op.derivatives) detail::require_expression(derivative);
+  const std::string quote = detail::in_quotes(op.expression);
+  require(!arguments.empty() && arguments.size() <= detail::kMaxArguments, "the custom operation ", quote,
+          " was given ", arguments.size(), " arguments, but takes 1 to ", detail::kMaxArguments, ".");
+  require(op.derivatives.empty() || op.derivatives.size() == arguments.size(), "the custom operation ", quote,
+          " has ", op.derivatives.size(), " derivatives but ", arguments.size(),
           " arguments. Give one for each.");
-  require_expression(op.expression);
-  for (const std::string& derivative : op.derivatives) require_expression(derivative);
 
   Node node{.op = Op::Custom, .arity = count_of(arguments), .index = Trace::graph().add_custom(op)};
   for (int i = 0; i < node.arity; ++i) node.argument.at(i) = Trace::node(arguments[i]);

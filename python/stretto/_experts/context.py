@@ -43,7 +43,7 @@ class MoEContext:
         _check_options(plan, group, transport, timeout)
         shared, obstacle = None, "it was not asked for"
         if group is not None and plan.ranks > 1 and transport != "all_to_all":
-            shared, obstacle = share_memory(plan.shared_bytes, group, _resolved(device))
+            shared, obstacle = share_memory(plan, group, _resolved(device))
             if shared is None and transport == "peer_memory":
                 raise RuntimeError(f'transport="peer_memory" is not possible: {obstacle}. Pass "auto".')
         self._set_up(plan, _resolved(device), shared, timeout)

@@ -21,6 +21,7 @@ from stretto._arguments import (
 )
 from stretto._experts.call import Call, as_stored, run
 from stretto._experts.context import MoEContext
+from stretto._limits import MOST_ROUTED_ROWS, check_backward, check_size
 from stretto._packed import Packed
 from stretto._precision import check_precision, check_trainable
 from stretto._quantized import Quantized
@@ -102,6 +103,7 @@ def prepared(
     w13, w2 = _weight("w13", given_w13, x), _weight("w2", given_w2, x)
     _check_shapes(x, w13, w2)
     experts, width, inner_width = w2.shape
+    _check_route_count(ids, experts)
     for name, vectors, size in (("b13", b13, 2 * inner_width), ("b2", b2, width)):
         if vectors is not None:
             check_floating(name, vectors, x)
@@ -122,6 +124,9 @@ def prepared(
     inputs = [rows, *routes, w13, w2, b13, b2, gain, *traced.operands]
     if precision is not None and needs_gradient(*inputs):
         check_trainable(precision)
+    if activation is not None and needs_gradient(x, scores, w13, w2, b13, *traced.operands):
+        wanted = tuple([needs_gradient(each) for each in traced.operands])
+        check_backward("moe", traced.program, wanted, x.is_cpu)
     return call, inputs
 
 
@@ -135,6 +140,11 @@ def _check_routes(x: Tensor, ids: Tensor, scores: Tensor) -> None:
         raise ValueError(f"`expert_ids` has shape {list(ids.shape)}, but each token needs a route. Pass -1.")
     check_floating("scores", scores, x)
     check_shape("scores", scores, ids.shape, "one for each of `expert_ids`")
+
+
+def _check_route_count(ids: Tensor, experts: int) -> None:
+    most = MOST_ROUTED_ROWS - (experts - 1) * (_native.GROUP_ROWS - 1)  # The rest may be padding.
+    check_size("The number of routes in `expert_ids`", ids.numel(), most, "Split the call by tokens.")
 
 
 def _weight(name: str, weight: Tensor | Quantized, x: Tensor) -> Tensor | Packed:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from stretto import _native
+from stretto._limits import MOST_POSITIONS, check_size
 from stretto._precision import FLOATING
 
 _ALIGNMENT = 256
+_MOST_BYTES = 2**53
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,10 @@ def plan_moe(
             with many ranks it pays to set it.
     """
     sizes = {"tokens": tokens, "hidden": hidden, "intermediate": intermediate, "experts": experts}
-    for name, size in {**sizes, "layers": layers, "micro_batches": micro_batches}.items():
+    for name, size in {**sizes, "top_k": top_k, "layers": layers}.items():
         _check_whole(name, size, 1)
-    _check_whole("top_k", top_k, 1, 2**24 // tokens)
+    _check_whole("micro_batches", micro_batches, 1, 2**16)
+    check_size("`tokens` times `top_k`", tokens * top_k, MOST_POSITIONS, "Plan for fewer tokens in a call.")
     _check_whole("ranks", ranks, 1, 2**12)
     if experts % ranks != 0 or experts // ranks > _native.MOST_EXPERTS:
         raise ValueError(
@@ -110,7 +113,8 @@ def plan_moe(
     )
     if activation_bytes is None:
         activation_bytes = layers * layer_bytes
-    _check_whole("activation_bytes", activation_bytes, 0, 2**53)
+        check_size("`layers` times a layer's bytes", activation_bytes, _MOST_BYTES, "Plan for fewer layers.")
+    _check_whole("activation_bytes", activation_bytes, 0, _MOST_BYTES)
     return MoEPlan(
         tokens,
         experts,

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 
 from stretto import _native
+from stretto._experts.plan import MoEPlan
+from stretto._limits import MOST_ROUTED_ROWS
 
 
 class SharedMemory(NamedTuple):
@@ -21,22 +23,26 @@ def _gathered(value: Any, group: "dist.ProcessGroup") -> list[Any]:
     return values
 
 
-def _obstacle(group: "dist.ProcessGroup", device: torch.device) -> str | None:
-    hosts, kinds = zip(*_gathered((socket.gethostname(), device.type), group), strict=True)
+def _obstacle(plan: MoEPlan, group: "dist.ProcessGroup", device: torch.device) -> str | None:
+    # Each rank sorts the routes of all, into the rows of its own passes.
+    own_rows = max(plan.ranks * plan.tokens * plan.top_k, plan.passes * plan.pass_rows)
+    hosts, kinds, rows = zip(*_gathered((socket.gethostname(), device.type, own_rows), group), strict=True)
     if set(kinds) != {"cuda"}:
         return "not every rank is on a GPU"
     if len(set(hosts)) > 1:
         return f"the ranks are on {len(set(hosts))} machines"
     if len(hosts) > _native.MOST_RANKS:
         return f"there are more than {_native.MOST_RANKS} ranks"
+    if max(rows) > MOST_ROUTED_ROWS:
+        return f"the routes of all ranks take {max(rows)} rows, which is more than {MOST_ROUTED_ROWS}"
     return None
 
 
 def share_memory(
-    size: int, group: "dist.ProcessGroup", device: torch.device
+    plan: MoEPlan, group: "dist.ProcessGroup", device: torch.device
 ) -> tuple[SharedMemory | None, str]:
     """Zeroed memory, or else why there is none. Every rank comes to the same answer."""
-    if (obstacle := _obstacle(group, device)) is not None:
+    if (obstacle := _obstacle(plan, group, device)) is not None:
         return None, obstacle
     from torch.distributed import _symmetric_memory
 
@@ -46,7 +52,7 @@ def share_memory(
     # A rank that has failed to allocate must not leave the others waiting in the rendezvous.
     failure, shared = "", None
     try:
-        buffer = _symmetric_memory.empty(size, dtype=torch.uint8, device=device).zero_()
+        buffer = _symmetric_memory.empty(plan.shared_bytes, dtype=torch.uint8, device=device).zero_()
     except RuntimeError as error:
         failure = f"symmetric memory cannot be allocated ({error})"
     if failure := first_failure(failure):

@@ -65,6 +65,7 @@ def trace_epilogue(
     returned = epilogue(*arguments)
     is_single = not isinstance(returned, tuple | list) or len(returned) == 0
     values = (returned,) if is_single else returned
+    trace.check_length(len(values))
     rows = math.prod(trace.lead)
     results = [_describe(value, trace, rows) for value in values]
     trace.lines.append("return " + " ".join([str(value.number) for value in values]))

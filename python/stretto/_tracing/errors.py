@@ -13,6 +13,8 @@ class EpilogueError(TypeError):
 
 
 def _users_line() -> str:
+    if torch.compiler.is_compiling():
+        return ""  # torch.compile shows it by itself.
     for frame in reversed(traceback.extract_stack()):
         if not any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
             return f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
@@ -20,5 +22,11 @@ def _users_line() -> str:
 
 
 def unsupported(problem: str, way_out: str) -> EpilogueError:
-    # torch.compile shows the user's line by itself.
-    return EpilogueError(f"{problem} {way_out}{'' if torch.compiler.is_compiling() else _users_line()}")
+    return EpilogueError(f"{problem} {way_out}{_users_line()}")
+
+
+def too_large(problem: str) -> ValueError:
+    return ValueError(
+        f"The epilogue {problem}, which is far past the limits in docs/limits.md. Move part of it out of the "
+        f"epilogue.{_users_line()}"
+    )

@@ -112,6 +112,7 @@ def gather(value: Any, dim: int, index: Any) -> Any:
             "An epilogue can gather only one column of each row of a full-width value.",
             "Use dim=-1 and an index of shape [..., 1].",
         )
+    value.trace.use_positions("gather", of_rows=False)
     result = record("pick", (value, index), dtype=value.dtype)
     result.traits &= ~(COLUMNS | FULL_WIDTH)
     return result

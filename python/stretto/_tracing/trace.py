@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from stretto._arguments import autocast_dtype, broadcast_rows, check_tensor, on_meta
+from stretto._limits import MOST_POSITIONS, check_size
 from stretto._precision import FLOATING
-from stretto._tracing.errors import unsupported
+from stretto._tracing.errors import too_large, unsupported
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -24,6 +25,10 @@ UNSQUEEZED = 16  # It varies, and its last dimension is the columns'.
 HEAD_WIDE = 32  # Its last dimension is one head rather than N.
 FULL_WIDTH = 64
 TILE = ROWS | COLUMNS | ALL_ROWS | UNSQUEEZED | FULL_WIDTH
+
+# Eight times what a program may have in the end.
+_MOST_LINES = 16384
+_MOST_BINDINGS = 1024
 
 _EXTENTS = ("number", "per_row", "per_column", "tile")
 NATIVE_DTYPES = (*FLOATING, torch.bool, torch.int32, torch.int64)
@@ -98,8 +103,17 @@ class Trace:
             )
         return True
 
+    def check_length(self, results: int = 0) -> None:
+        """Ends a runaway loop. The native library has the exact limits, as it merges repeated operations."""
+        if len(self.lines) > _MOST_LINES:
+            raise too_large(f"has taken more than {_MOST_LINES} steps")
+        if len(self.operands) + results > _MOST_BINDINGS:
+            raise too_large(f"has more than {_MOST_BINDINGS} operands, numbers and results")
+
     def _append(self, line: str) -> int:
         self.lines.append(line)
+        if len(self.lines) > _MOST_BINDINGS:
+            self.check_length()
         return len(self.lines) - 1
 
     def add_number(self, value: float) -> int:
@@ -127,8 +141,13 @@ class Trace:
         value.is_aliased = True  # By the caller's tensor, which must not change.
         return value
 
+    def use_positions(self, function: str, *, of_rows: bool) -> None:
+        """Positions are counted in fp32."""
+        axis, count = ("rows", math.prod(self.lead)) if of_rows else ("columns", self.columns)
+        check_size(f"With `{function}`, the product's number of {axis}", count, MOST_POSITIONS)
+
     def use_head_size(self, size: int) -> None:
-        if size <= 0 or self.columns % size != 0 or self.head_size not in (0, size):
+        if size <= 0 or size % 1 != 0 or self.columns % size != 0 or self.head_size not in (0, size):
             raise unsupported(
                 f"A head size of {size} does not fit: N is {self.columns}"
                 + (f" and the epilogue already uses heads of {self.head_size}." if self.head_size else "."),

@@ -28,7 +28,8 @@ class Weight(NamedTuple):
 
 
 def rows_of_parts(rows: int, splits: Splits) -> list[int]:
-    return [rows // splits] * splits if isinstance(splits, int) else list(splits)
+    """More equal parts than rows would all be empty, so no more are listed."""
+    return [rows // splits] * min(splits, rows) if isinstance(splits, int) else list(splits)
 
 
 def _stacks(tensors: Sequence[Tensor], splits: Splits) -> Iterable[tuple[int, Sequence[Tensor]]]:

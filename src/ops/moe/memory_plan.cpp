@@ -5,8 +5,15 @@
 
 #include "ops/moe/exchange.hpp"
 #include "support/arithmetic.hpp"
+#include "support/text.hpp"
 
 namespace stretto::detail {
+namespace {
+
+// Far more than any device has, and little enough that the sums below cannot overflow.
+constexpr double kMostBytes = 0x1p62;
+
+}  // namespace
 
 MoeMemory plan_memory(const MoeSizes& sizes) {
   const auto rows_at = [&](double load) {
@@ -21,6 +28,10 @@ MoeMemory plan_memory(const MoeSizes& sizes) {
   // Gate and up again, their gradients and the activation. Then dx alone, or else the copies of x and dy.
   const int64_t columns = 5 * sizes.inner_width + (is_alone ? 1 : 2) * sizes.width;
   constexpr int64_t kTableBytes = 4 * sizeof(abi::Index);
+  const double bytes = static_cast<double>(pass_rows) * static_cast<double>(columns * sizes.element_bytes);
+  require(bytes <= kMostBytes, "a pass of ", pass_rows, " rows would take ", bytes,
+          " bytes of scratch memory, but may take ", kMostBytes,
+          ". Plan for fewer `tokens` or a lower `pass_load`.");
   return {capacity,
           is_alone ? 0 : SharedLayout(sizes.tokens, sizes.top_k, sizes.width * sizes.element_bytes).end,
           pass_rows * (columns * sizes.element_bytes + (1 + capacity.passes) * kTableBytes),

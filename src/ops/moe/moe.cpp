@@ -79,8 +79,10 @@ void clear(Engine& engine, const Experts& experts, const ExpertGradients& gradie
   for (const auto& [matrices, store] :
        {std::pair(gradients.w13, gradients.w13_store), std::pair(gradients.w2, gradients.w2_store)}) {
     if (!matrices || store == Store::Add) continue;
-    engine.copy(
-        0.0, Matrix::row_major(matrices->first.data, matrices->first.dtype, experts.count, matrices->stride));
+    const Matrix all =
+        Matrix::row_major(matrices->first.data, matrices->first.dtype, experts.count, matrices->stride);
+    for (int64_t first = 0; first < all.columns; first += kMaxSize)
+      engine.copy(0.0, all.column_range(first, std::min(all.columns - first, kMaxSize)));
   }
   for (const std::optional<Matrix>& vectors : {gradients.b13, gradients.b2, gradients.norm_gain}) {
     if (vectors) engine.copy(0.0, *vectors);

@@ -1,0 +1,53 @@
+#include "cuda/kernel_limits.hpp"
+
+#include <algorithm>
+
+#include "cuda/map_plan.hpp"
+#include "kernels/abi.hpp"
+#include "support/arithmetic.hpp"
+#include "support/text.hpp"
+
+namespace stretto::cuda {
+namespace {
+
+// Kernels loop over passes, and in each over operands, results or reductions, by templates that recurse.
+// NVRTC follows 200 levels.
+constexpr int kMostOfAKind = 198;
+constexpr int kParameterBytes = 32764;  // Of one kernel, since CUDA 12.1.
+constexpr int kMostBindings = (kParameterBytes - sizeof(abi::MapShape)) / sizeof(abi::Binding);
+
+std::optional<std::string> excess_of(const detail::Stage& stage) {
+  const detail::Graph& graph = stage.graph;
+  const int operands = count_of(graph.operands);
+  const int results = count_of(graph.outputs);
+  // Every launch comes by here, and a small stage is past nothing.
+  if (graph.size() + results <= kMostOfAKind / 2) return std::nullopt;
+
+  const std::vector<int> before = passes_before(graph);
+  const int passes = *std::max_element(before.begin(), before.end());
+  const int reductions = count_of(stage.reductions());
+  const auto excess = [&](const std::string& found, int most) {
+    return text("a GPU kernel of program ", graph.name, " would have ", found, ", but may have ", most,
+                " together");
+  };
+  for (const auto& [count, kind] : {std::pair(reductions, "reductions"), std::pair(operands, "operands"),
+                                    std::pair(results, "results")}) {
+    if (count + passes > kMostOfAKind)
+      return excess(text(count, ' ', kind, " and ", passes, " level(s) of row reductions"), kMostOfAKind);
+  }
+  if (operands + results + reductions > kMostBindings)
+    return excess(text(operands, " operands, ", results, " results and ", reductions, " reductions"),
+                  kMostBindings);
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> excess_of(const detail::Pipeline& pipeline) {
+  for (const detail::Stage& stage : pipeline.stages) {
+    if (std::optional<std::string> excess = excess_of(stage)) return excess;
+  }
+  return std::nullopt;
+}
+
+}  // namespace stretto::cuda
