@@ -261,6 +261,13 @@ def test_the_largest_programs_compile(name):
     assert all(kernel.registers > 0 for kernel in found.forward + found.backward if kernel.source)
 
 
+def test_a_gemm_that_would_compile_for_too_long_takes_the_general_path():
+    with torch.no_grad():
+        fused, general = (stretto.kernels(*linear(meta, epilogue=row_sums(count))) for count in (127, 128))
+    assert fused.forward[0].kind == "gemm"
+    assert general.forward[0].obstacle == "the epilogue has more than 127 reductions"
+
+
 def test_the_cpu_has_no_limit_on_reductions():
     x, w, epilogue = torch.randn(4, 8), torch.randn(8, 8), row_sums(300)
     torch.testing.assert_close(stretto.linear(x, w, epilogue), epilogue(x @ w.T), rtol=1e-4, atol=1e-3)

@@ -26,6 +26,8 @@ constexpr int kMaxStages = 8;
 constexpr int kEnoughStages = 4;
 constexpr int kPlentyOfStages = 5;
 constexpr int kMaxSlots = 8;
+// With more, a GEMM takes many minutes to compile, and far longer than the general path's kernel.
+constexpr int kMaxReductions = 127;
 constexpr double kDepthInCache = 2048;
 // A K on the device counts tokens, and like M it must not choose the kernel.
 constexpr int64_t kUsualCountedDepth = 4096;
@@ -301,6 +303,8 @@ GemmPlan plan_gemm(const StageCall& call, const GemmProblem& problem) {
   if (problem.terms > abi::kMaxTerms || problem.segments > abi::kMaxSegments) {
     return {text("a product may have ", abi::kMaxTerms, " terms of ", abi::kMaxSegments, " segments")};
   }
+  if (count_of(call.stage.reductions()) > kMaxReductions)
+    return {text("the epilogue has more than ", kMaxReductions, " reductions")};
   if (head_reduction_reads_tiles(graph)) return {"a per-head reduction reads a tile operand"};
   const std::optional<abi::GemmConfig> config = Planner(call, problem).best();
   if (!config) {
