@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 
 from stretto import _native
 from stretto._packed import flattened, rebuilt
 
 Tensors = list[Tensor | None]
 Spec = tuple[tuple[int, ...], torch.dtype]  # The shape and dtype of an output.
-HOPPER = 90
+HOPPER = _native.HOPPER
 _TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)
 
@@ -85,6 +86,20 @@ def _first_tensor(inputs: list[Any]) -> Tensor:
     return first[1] if isinstance(first, tuple) else first  # A quantized matrix has its codes there.
 
 
+def _as_stored(tensor: Tensor) -> Tensor:
+    """PyTorch may only note that a tensor is negated or zero, as it does in some of its own gradients."""
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
+def _refuse_tangents(inputs: list[Any]) -> None:
+    """Autograd sees no call that needs no gradient, so the result would silently have no tangent."""
+    if any(isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in inputs):
+        raise NotImplementedError(
+            "Stretto has no forward-mode derivatives, but was given a dual tensor. Write that part of the "
+            "model in plain PyTorch."
+        )
+
+
 def fill(
     operation: str,
     inputs: list[Any],
@@ -95,6 +110,9 @@ def fill(
     specs: Sequence[Spec | None] = (),
 ) -> list[Any]:
     """Runs an operation into `outputs`, or if that is None into new tensors as `specs` describe them."""
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(inputs)
+    inputs = [_as_stored(each) if isinstance(each, Tensor) else each for each in inputs]
     first = _first_tensor(inputs)
     place: torch.device | int
     device = place = first.get_device()
@@ -105,6 +123,8 @@ def fill(
         device, place, stream = (_native.META if first.is_meta else _native.CPU), first.device, 0
     if outputs is None:
         outputs = allocate(specs, place)
+    elif any(isinstance(each, Tensor) and each.is_neg() for each in outputs):
+        raise ValueError("A tensor to be updated in place is a negated view. Pass its `resolve_neg()`.")
     architecture = dry_run.architecture
     reports = _native.call(
         operation, program, flags, inputs, outputs, numbers, device, stream, _scratch, settings, architecture
