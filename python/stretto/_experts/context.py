@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stretto import _native
 from stretto._experts import all_to_all
 from stretto._experts.call import Call, run
 from stretto._experts.plan import MoEPlan
 from stretto._experts.shared_memory import SharedMemory, share_memory
 from stretto._experts.stack import Stack, Usage
 
-# As in src/ops/moe/exchange.hpp.
-PUBLISH, COMPUTE, COLLECT = 1, 2, 4
+PUBLISH, COMPUTE, COLLECT = _native.PHASES
 _TRANSPORTS = ("auto", "peer_memory", "all_to_all")
 
 
