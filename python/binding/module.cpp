@@ -17,6 +17,7 @@
 #include "ops/fault.hpp"
 #include "ops/projections.hpp"
 #include "ops/token_logprobs.hpp"
+#include "ops/validate.hpp"
 #include "program/derive.hpp"
 #include "program/parse.hpp"
 #include "support/library.hpp"
@@ -159,6 +160,8 @@ NB_MODULE(_native, module) {
   module.attr("CPU") = kCpu;
   module.attr("META") = kMeta;
   module.attr("HOPPER") = cuda::kHopper;
+  module.attr("MOST_SIZE") = detail::kMaxSize;
+  module.attr("MOST_POSITIONS") = detail::kMaxExactIndex;
   module.attr("LOSS_STATISTICS") = detail::kLossStatistics;
   module.attr("RANK_ALIGNMENT") = detail::kRankAlignment;
   module.attr("LOGPROB_STATISTICS") = detail::kLogprobStatistics;

@@ -104,6 +104,7 @@ void bind_moe_planning(nanobind::module_& module) {
   module.attr("GROUP_ROWS") = abi::kTileRows;
   module.attr("MOST_EXPERTS") = abi::kMostGroups;
   module.attr("MOST_RANKS") = abi::kMostRanks;
+  module.attr("MOST_ROUTED_ROWS") = detail::kMostRoutedRows;
   module.attr("TICKET_FIELDS") = sizeof(abi::Ticket) / sizeof(int64_t);
   module.attr("PHASES") =
       std::tuple(static_cast<unsigned>(detail::Phase::Publish), static_cast<unsigned>(detail::Phase::Compute),

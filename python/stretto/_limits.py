@@ -9,12 +9,11 @@ import math
 import torch
 from torch import Tensor
 
-from stretto import _runtime
+from stretto import _native, _runtime
 
-# As in src/ops/validate.hpp and src/ops/moe/routes.cpp.
-MOST_SIZE = 2**31 - 2**16
-MOST_POSITIONS = 2**24
-MOST_ROUTED_ROWS = 2**30
+MOST_SIZE = _native.MOST_SIZE
+MOST_POSITIONS = _native.MOST_POSITIONS
+MOST_ROUTED_ROWS = _native.MOST_ROUTED_ROWS
 
 
 def exceeds(size: int, most: int) -> bool:

@@ -15,13 +15,11 @@ constexpr int64_t kLargestChunk = 4096;
 constexpr int64_t kChunkBytes = int64_t{5} << 28;
 // A pass over this many columns of the weight's gradient takes as long as a wave of the GEMM for x's.
 constexpr double kColumnsInAWavesTime = 9600;
-// Programs count a chunk's rows in fp32.
-constexpr int64_t kLargestExactCount = int64_t{1} << 24;
 
 /// The gradient of x has few tiles and a very long K, so a wave that is only partly full costs much.
 int64_t chunk_size(const Head& head, int64_t tiles_in_a_wave) {
   require(head.weight.rows > 0, "`weight` is ", head.weight, ", but needs a row for at least one label.");
-  if (head.chunk_tokens > 0) return std::min(head.chunk_tokens, kLargestExactCount);
+  if (head.chunk_tokens > 0) return std::min(head.chunk_tokens, kMaxExactIndex);
   const int64_t most = std::min(kChunkBytes / (head.weight.rows * size_of(head.x.dtype)), kLargestChunk);
   const auto waves_for_each_token = [&](int64_t size) {
     const int64_t tiles = size / abi::kSquareSize * ceil_div(head.x.columns, abi::kSquareSize);

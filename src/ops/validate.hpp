@@ -7,6 +7,7 @@ namespace stretto::detail {
 
 // Coordinates are 32-bit, with room for a tile or a block of threads that overhangs the edge.
 constexpr int64_t kMaxSize = (int64_t{1} << 31) - (1 << 16);
+// Programs count in fp32.
 constexpr int64_t kMaxExactIndex = 1 << 24;
 
 /// Returns the product's M and N.

@@ -120,6 +120,8 @@ TEST(Run, RefusesBadArgumentsBeforeItWrites) {
         run(kCpu, program, Shape{4, 4}, {1.0}, {out});
       },
       [&] { Program::trace("not a name", [](Tile z) { return z; }); },
+      [&] { Program::trace("line\nbreak", [](Tile z) { return z; }); },
+      [&] { Program::trace(std::string(1025, 'a'), [](Tile z) { return z; }); },
       [&] { Program::trace("statement", [](Tile z) {
               return custom({"x; y", {}}, {z});
             }); },

@@ -39,7 +39,9 @@ class Stack:
 
     def lease(self, dtype: torch.dtype) -> Lease:
         alive = self._alive()
-        (tickets,) = _runtime.allocate([((self._passes, _native.TICKET_FIELDS), torch.int64)], self._memory.device)
+        (tickets,) = _runtime.allocate(
+            [((self._passes, _native.TICKET_FIELDS), torch.int64)], self._memory.device
+        )
         lease = Lease(self._memory.view(dtype), tickets, alive[-1].tickets if alive else None)
         self._leases = [weakref.ref(each) for each in (*alive, lease)]
         return lease

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/fault.hpp"
+#include "ops/validate.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
@@ -10,7 +11,6 @@ namespace stretto::detail {
 namespace {
 
 constexpr int64_t kAlignment = 256;
-constexpr int64_t kMostRoutes = int64_t{1} << 24;  // Programs count in fp32.
 
 Value is_on(Value id, Value experts) { return id >= 0 && id < experts; }
 
@@ -57,8 +57,8 @@ Exchange::Exchange(Engine& engine, const Peers& peers, const Experts& experts, c
       layout_(peers.most_tokens, ids.columns, row_bytes()) {
   require(ranks() <= abi::kMostRanks, "there are ", ranks(), " ranks, but at most ", abi::kMostRanks,
           " can share memory.");
-  require(most_routes() <= kMostRoutes, "a rank may have ", most_routes(), " routes, but at most ",
-          kMostRoutes, " are possible. Plan for fewer tokens.");
+  require(most_routes() <= kMaxExactIndex, "a rank may have ", most_routes(), " routes, but at most ",
+          kMaxExactIndex, " are possible. Plan for fewer tokens.");
   require(ids.rows <= peers.most_tokens && layout_.end <= peers.shared_bytes, "a call with ", ids.rows,
           " tokens needs ", layout_.end, " bytes of shared memory, but the context has ", peers.shared_bytes,
           " for ", peers.most_tokens, " tokens. Plan for the largest call.");

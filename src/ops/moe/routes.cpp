@@ -9,7 +9,6 @@
 namespace stretto::detail {
 namespace {
 
-constexpr int64_t kMostRows = int64_t{1} << 30;
 // Each route takes three of a kernel's parameters.
 constexpr int64_t kRoutesAtOnce = 16;
 
@@ -57,8 +56,8 @@ Routes::Routes(Engine& engine, const Matrix& ids, int64_t first_id, int64_t expe
   const int64_t routes = ids.rows * ids.columns;
   require(experts <= abi::kMostGroups, "there are ", experts, " experts on this rank, but at most ",
           abi::kMostGroups, " are possible.");
-  require(std::max(routes, capacity.pass_rows * capacity.passes) <= kMostRows, "there are ", routes,
-          " routes in ", capacity.pass_rows * capacity.passes, " rows, but at most ", kMostRows,
+  require(std::max(routes, capacity.pass_rows * capacity.passes) <= kMostRoutedRows, "there are ", routes,
+          " routes in ", capacity.pass_rows * capacity.passes, " rows, but at most ", kMostRoutedRows,
           " are possible. Split the call.");
   routing_.ids = ids.data;
   routing_.id_dtype = ids.dtype;

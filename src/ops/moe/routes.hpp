@@ -11,6 +11,8 @@ struct Capacity {
   int64_t passes;
 };
 
+constexpr int64_t kMostRoutedRows = int64_t{1} << 30;
+
 /// The most rows that `routes` can take with their padding.
 int64_t rows_for(int64_t routes, int64_t groups);
 
