@@ -38,7 +38,7 @@ test-cpp: $(VENV)/.tools
 		-DSTRETTO_HEADER_PACKAGES=$(HEADERS) -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
 	cmake --build build/sanitized --parallel "$$(nproc)" -- --quiet
 	LD_LIBRARY_PATH="$$($(BIN)/python -c 'import scipy_openblas32 as blas; print(blas.get_lib_dir())')" \
-		build/sanitized/stretto_tests --gtest_brief=1 $(ARGS)
+		build/sanitized/stretto_tests --gtest_brief=1
 
 # Needs a Hopper GPU and the CUDA toolkit. PyTorch's own allocator would hide an overrun inside its blocks.
 sanitize-gpu: install
@@ -64,8 +64,8 @@ lint-cpp: $(VENV)/.built
 	clang-format --dry-run --Werror $(CPP)
 	sed 's/ -mtls-dialect=gnu2//; s/ -Winvalid-pch -include [^ ]*//' build/python/compile_commands.json \
 		> build/compile_commands.json
-	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build --extra-arg=-I$(CURDIR)/include \
-		$(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES))
+	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build \
+		$(addprefix --extra-arg=,-I$(CURDIR) -I$(CURDIR)/include -I$(CURDIR)/src -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES))
 
 format: install
 	$(BIN)/ruff check --fix-only

@@ -5,9 +5,9 @@ from torch import Tensor
 
 import stretto
 from bench.checks import fused_kernels, require_close
+from bench.gemm import multiply
 from bench.race import race
 from bench.results import Row
-from bench.gemm import multiply
 from bench.rig import Rig
 from bench.workloads import GEMMS, Gemm
 from stretto._packed import Packed
