@@ -121,6 +121,18 @@ def test_no_tokens(device):
     assert y.shape == (0, 72) and not any(each.any() for each in gradients)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_a_token_keeps_its_bits_wherever_its_rows_lie(dtype):
+    """OpenBLAS's kernels for AVX2 add in an order that depends on a row's place."""
+    x, ids, *_ = arguments = problem("cpu", dtype)
+    dy = torch.randn_like(x)
+    y, dx, *_ = with_gradients(ours, arguments, dy)
+    for first in range(1, 8):
+        ids[:first] = -1
+        moved_y, moved_dx, *_ = with_gradients(ours, arguments, dy)
+        assert torch.equal(moved_y[first:], y[first:]) and torch.equal(moved_dx[first:], dx[first:])
+
+
 def test_nan_stays_with_its_token_and_off_routes_are_never_read(device):
     x, ids, scores, w13, w2 = arguments = problem(device, BF16)
     ids[ids == 3] = ids[0] = -1

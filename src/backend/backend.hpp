@@ -109,6 +109,11 @@ class Backend {
   /// Overwrites `out` with `a` times the transpose of `b`, or adds that to it. All are `is_blas_layout`,
   /// `out` is row-major and no size is zero. `a` and `b` share a dtype, and `out` has that or fp32.
   virtual void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) = 0;
+  /// The same into fp32, for rows whose places are an accident of routing. A back end that can makes their
+  /// bits independent of those places.
+  virtual void matmul_of_a_group(const Matrix& a, const Matrix& b, const Matrix& out) {
+    matmul(a, b, out, Store::Overwrite);
+  }
 
   /// Adds row i of `rows` to row `indices[i]` of `out`, if there is one, in a fixed order. Both are
   /// row-major and not empty, and `out` is fp32.

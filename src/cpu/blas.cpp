@@ -100,17 +100,21 @@ void sgemm(const Matrix& a, const Matrix& b, const Matrix& out, Store store) {
 /// in two orders within one block, so this works in fp64.
 void add_with_rows_alike(const Matrix& a, const Matrix& b, const Matrix& out) {
   const auto depth = static_cast<int>(a.columns);
+  const bool is_by_rows = row_pitch(b).has_value();
   std::vector<double> left;
   std::vector<double> right;
   std::vector<double> block(kEvenRows * kStripColumns);
   widen(a, round_up(a.rows, kEvenRows), left);
   for (int64_t first_column = 0; first_column < b.rows; first_column += kStripColumns) {
     const int64_t columns = std::min(kStripColumns, b.rows - first_column);
-    widen(b.row_range(first_column, columns), columns, right);
+    const Matrix strip = b.row_range(first_column, columns);
+    const Matrix stored = is_by_rows ? strip : strip.transposed();
+    widen(stored, stored.rows, right);
     for (int64_t row = 0; row < a.rows; ++row) {
       if (row % kEvenRows == 0) {
-        blas().dgemm(kRowMajor, kAsItIs, kTransposed, kEvenRows, static_cast<int>(columns), depth, 1,
-                     &left[row * depth], depth, right.data(), depth, 0, block.data(), kStripColumns);
+        blas().dgemm(kRowMajor, kAsItIs, is_by_rows ? kTransposed : kAsItIs, kEvenRows,
+                     static_cast<int>(columns), depth, 1, &left[row * depth], depth, right.data(),
+                     static_cast<int>(stored.columns), 0, block.data(), kStripColumns);
       }
       float* totals = static_cast<float*>(out.row_range(row, 1).data) + first_column;
       const double* products = &block[row % kEvenRows * kStripColumns];

@@ -168,6 +168,12 @@ class CpuBackend final : public detail::Backend {
       store_row(out, row, 0, out.columns, &wide[row * out.columns], store);
   }
 
+  void matmul_of_a_group(const Matrix& a, const Matrix& b, const Matrix& out) override {
+    for (int64_t row = 0; row < out.rows; ++row)
+      std::fill_n(static_cast<float*>(out.row_range(row, 1).data), out.columns, 0.0F);
+    add_with_rows_alike(Fp32Matrix(a).view(), Fp32Matrix(b).view(), out);
+  }
+
   void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) override {
     std::vector<float> values(rows.columns);
     for (int64_t row = 0; row < rows.rows; ++row) {

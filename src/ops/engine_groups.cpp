@@ -63,8 +63,13 @@ void Engine::run_rows_by_group(const Program& program, const Product& first, con
   for (size_t group = 0; group < spans.size(); ++group) {
     const auto [first_row, rows] = spans[group];
     for (size_t i = 0; rows > 0 && i < accumulators.size(); ++i) {
-      matmul(a.row_range(first_row, rows), of_group(first.terms.front().b.at(i), grouping, group),
-             accumulators[i].row_range(first_row, rows));
+      const Matrix b = of_group(first.terms.front().b.at(i), grouping, group);
+      const Matrix out = accumulators[i].row_range(first_row, rows);
+      if (b.rows > 0 && b.columns > 0) {
+        backend_->matmul_of_a_group(in_blas_layout(a.row_range(first_row, rows)), in_blas_layout(b), out);
+      } else {
+        copy(0.0, out);
+      }
       report_obstacle(obstacle);
       copy(0.0, accumulators[i].row_range(first_row + rows, abi::Routing::padded(rows) - rows));
     }
