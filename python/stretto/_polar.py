@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -129,7 +129,7 @@ def polar(
         raise TypeError(f"`x` has layout {x.layout}, but must be dense. Pass x.to_dense().")
     if x.dim() < 2:
         raise ValueError(f"`x` has shape {list(x.shape)}, but must be [..., rows, columns].")
-    check_size("The shorter side of `x`", torch.sym_min(*x.shape[-2:]), MOST_POSITIONS)
+    check_size("The shorter side of `x`", cast(int, torch.sym_min(*x.shape[-2:])), MOST_POSITIONS)
     if needs_gradient(x):
         raise NotImplementedError(
             "`x` requires a gradient, but stretto.polar has none. Pass x.detach(), or use torch.no_grad()."

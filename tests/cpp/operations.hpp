@@ -13,7 +13,13 @@ struct Input {
   Matrix gradient;
 };
 
+struct Operation;
+using MakeOperation = void (*)(Operation&, DType, detail::Precision);
+
 struct Operation {
+  Operation(MakeOperation make, DType dtype, detail::Precision precision) { make(*this, dtype, precision); }
+  Operation(const Operation&) = delete;  // Its functions refer to it.
+
   Arena arena;
   std::vector<Input> inputs;
   Matrix result;
@@ -24,8 +30,6 @@ struct Operation {
   Input input(DType dtype, int64_t rows, int64_t columns, double deviation = 1);
   void expect_result(DType dtype, int64_t rows, int64_t columns);
 };
-
-using MakeOperation = void (*)(Operation&, DType, detail::Precision);
 
 void mlp(Operation& call, DType dtype, detail::Precision precision);
 void attention_inputs(Operation& call, DType dtype, detail::Precision precision);

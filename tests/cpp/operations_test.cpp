@@ -57,8 +57,7 @@ class Polar : public testing::TestWithParam<MakeOperation> {};
 class Every : public testing::TestWithParam<MakeOperation> {};
 
 TEST_P(WithGradients, AgreesWithFiniteDifferences) {
-  Operation call;
-  GetParam()(call, DType::Float32, std::nullopt);
+  const Operation call(GetParam(), DType::Float32, std::nullopt);
   run(call);
   for (const Input& input : call.inputs) {
     const double length = std::sqrt(dot(values_of(input.gradient), values_of(input.gradient)));
@@ -68,12 +67,10 @@ TEST_P(WithGradients, AgreesWithFiniteDifferences) {
 }
 
 TEST_P(InAnyPrecision, StaysNearBf16) {
-  Operation plain;
-  GetParam()(plain, kBf16, std::nullopt);
+  const Operation plain(GetParam(), kBf16, std::nullopt);
   const std::vector<double> expected = run(plain);
   for (const DType format : {DType::Fp8, DType::MxFp8}) {
-    Operation rounded;
-    GetParam()(rounded, kBf16, format);
+    const Operation rounded(GetParam(), kBf16, format);
     std::vector<double> error = run(rounded);
     std::ranges::transform(error, expected, error.begin(), std::minus());
     const double relative = std::sqrt(dot(error, error) / dot(expected, expected));
@@ -82,16 +79,14 @@ TEST_P(InAnyPrecision, StaysNearBf16) {
 }
 
 TEST_P(Polar, GivesRowsOfAboutUnitLength) {
-  Operation call;
-  GetParam()(call, DType::Float32, std::nullopt);
+  const Operation call(GetParam(), DType::Float32, std::nullopt);
   run(call);
   for (int64_t row = 0; row < call.result.rows; ++row)
     EXPECT_NEAR(std::sqrt(product_at(call.result, call.result, row, row)), 1, 0.35);
 }
 
 TEST_P(Every, RecoversFromEachAllocationFailing) {
-  Operation call;
-  GetParam()(call, kBf16, std::nullopt);
+  const Operation call(GetParam(), kBf16, std::nullopt);
   int64_t granted = 0;
   int64_t refused = -1;
   const Context context{.allocate = [&](size_t bytes) {
@@ -112,8 +107,7 @@ TEST_P(Every, RecoversFromEachAllocationFailing) {
 TEST_P(Every, PlansFusedKernelsOnlyForHopper) {
   for (const int architecture : {80, 90}) {
     for (const detail::Precision precision : {detail::Precision(), detail::Precision(DType::Fp8)}) {
-      Operation call;
-      GetParam()(call, kBf16, precision);
+      const Operation call(GetParam(), kBf16, precision);
       detail::Diagnostics diagnostics{.tuning = {}, .architecture = architecture};
       const std::vector<detail::KernelReport>& kernels = diagnostics.dry_run.emplace();
       run(call, {.device = Device::Cuda, .diagnostics = &diagnostics});
