@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stretto import _runtime
 from stretto._arguments import autocast_dtype, check_floating, needs_gradient, with_even_rows
-from stretto._limits import MOST_POSITIONS, check_size
+from stretto._limits import MOST_POSITIONS, check_size, exceeds
 
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 WORKSPACE_BYTES = 2**31
@@ -129,7 +129,8 @@ def polar(
         raise TypeError(f"`x` has layout {x.layout}, but must be dense. Pass x.to_dense().")
     if x.dim() < 2:
         raise ValueError(f"`x` has shape {list(x.shape)}, but must be [..., rows, columns].")
-    check_size("The shorter side of `x`", cast(int, torch.sym_min(*x.shape[-2:])), MOST_POSITIONS)
+    if exceeds(x.shape[-1], MOST_POSITIONS):
+        check_size("The shorter side of `x`", min(x.shape[-2:]), MOST_POSITIONS)
     if needs_gradient(x):
         raise NotImplementedError(
             "`x` requires a gradient, but stretto.polar has none. Pass x.detach(), or use torch.no_grad()."
