@@ -83,9 +83,37 @@ struct MapShape {
   const int* column_count;
 };
 
-/// The rows that one launch of kernels/add_rows.cuh takes, and the columns that one of its blocks takes.
+// ---- The jobs of kernels/add_rows.cuh, select_rows.cuh and cholesky.cuh.
+
+/// The rows that one launch takes, and the columns that one of its blocks takes.
 constexpr int kAddRowsMost = 4096;
 constexpr int kAddRowsColumns = 8 * kMapThreads;
+
+struct RowAddition {
+  Binding rows;
+  Binding out;
+};
+
+constexpr int kSelectionThreads = 1024;
+
+/// The outputs are those of Selection in src/backend/backend.hpp.
+struct RowSelection {
+  const Index* keys;
+  double unwanted;
+  int rows;
+  int chunk_rows;
+  int chunks;
+  Index* sources;
+  Index* selected_keys;
+  Index* places;
+  int* counts;
+  int* all_or_none;
+};
+
+struct Factoring {
+  float* squares;
+  float least_pivot;
+};
 
 // ---- Rows in other ranks' memory.
 

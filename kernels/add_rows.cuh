@@ -10,7 +10,8 @@
 namespace stretto::device {
 
 template <DType kDType>
-STRETTO_DEVICE void add_rows(const abi::Binding& rows, const abi::Binding& out) {
+STRETTO_DEVICE void add_rows(const abi::RowAddition& job) {
+  const auto& [rows, out] = job;
   constexpr int kPerThread = abi::kAddRowsColumns / abi::kMapThreads;
   constexpr int kWords = abi::kAddRowsMost / abi::kWarpLanes;
   const int own = static_cast<int>(blockIdx.x);

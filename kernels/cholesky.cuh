@@ -14,13 +14,12 @@ class InverseCholesky {
  public:
   /// The square is cut into patches of this side. A thread holds the same element of every patch.
   static constexpr int kPatch = 16;
-  static constexpr int kThreads = kPatch * kPatch;
-  static_assert(kThreads == abi::kSquareSize);
+  static_assert(kPatch * kPatch == abi::kSquareSize, "the block has as many threads as the square has rows");
 
-  STRETTO_DEVICE void run(float* squares, float least_pivot) {
+  STRETTO_DEVICE void run(const abi::Factoring& job) {
     __shared__ Cross crosses[2];  // Alternating, so that a step needs one barrier.
     __shared__ float pivots[abi::kSquareSize];
-    float* own = squares + (1LL * blockIdx.x * abi::kSquareSize + row_) * abi::kSquareSize + column_;
+    float* own = job.squares + (1LL * blockIdx.x * abi::kSquareSize + row_) * abi::kSquareSize + column_;
     wait_for_earlier_kernels();
 #pragma unroll
     for (int down = 0; down < kPatches; ++down) {
@@ -28,7 +27,7 @@ class InverseCholesky {
       for (int across = 0; across <= down; ++across) at_[down][across] = own[offset_of(down, across)];
     }
 
-    eliminate_from<0>(crosses, pivots, least_pivot);
+    eliminate_from<0>(crosses, pivots, job.least_pivot);
 
 #pragma unroll
     for (int down = 0; down < kPatches; ++down) {

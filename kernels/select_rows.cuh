@@ -1,4 +1,4 @@
-// Moves the rows whose key is wanted to the front, in their order. See Selection in src/backend/backend.hpp.
+// Moves the rows whose key is wanted to the front, in their order.
 //
 // One block does it all. Each warp counts the wanted rows of its own stretch, and then walks it again,
 // knowing how many lie before it.
@@ -8,19 +8,19 @@
 
 namespace stretto::device {
 
-template <int kThreads>
-STRETTO_DEVICE void select_rows(const long long* keys, int rows, double unwanted, int chunk_rows, int chunks,
-                                long long* sources, long long* selected_keys, long long* places, int* counts,
-                                int* all_or_none) {
+STRETTO_DEVICE void select_rows(const abi::RowSelection& job) {
+  constexpr int kThreads = abi::kSelectionThreads;
   constexpr int kWarps = kThreads / abi::kWarpLanes;
   constexpr int kAll = 0x7fffffff;
   const int thread = static_cast<int>(threadIdx.x);
   const int warp = thread / abi::kWarpLanes;
   const int lane = thread % abi::kWarpLanes;
-  const int stretch = abi::ceil_div(rows, kThreads) * abi::kWarpLanes;
+  const int stretch = abi::ceil_div(job.rows, kThreads) * abi::kWarpLanes;
   const int begin = warp * stretch;
-  const int end = min(begin + stretch, rows);
-  const auto is_wanted = [&](int row) { return row < end && static_cast<double>(keys[row]) != unwanted; };
+  const int end = min(begin + stretch, job.rows);
+  const auto is_wanted = [&](int row) {
+    return row < end && static_cast<double>(job.keys[row]) != job.unwanted;
+  };
   wait_for_earlier_kernels();
 
   __shared__ int warp_counts[kWarps];
@@ -45,17 +45,17 @@ STRETTO_DEVICE void select_rows(const long long* keys, int rows, double unwanted
     const int place = before + __popc(wanted_lanes & ((1U << lane) - 1));
     before += __popc(wanted_lanes);
     if (wanted) {
-      sources[place] = row;
-      selected_keys[place] = keys[row];
+      job.sources[place] = row;
+      job.selected_keys[place] = job.keys[row];
     }
-    if (row < end) places[row] = wanted ? place : -1;
-    if (row < end && row >= total) sources[row] = selected_keys[row] = -1;
+    if (row < end) job.places[row] = wanted ? place : -1;
+    if (row < end && row >= total) job.sources[row] = job.selected_keys[row] = -1;
   }
 
-  for (int chunk = thread; chunk < chunks; chunk += kThreads) {
-    const long long left = total - static_cast<long long>(chunk) * chunk_rows;
-    counts[chunk] = left > 0 ? min(static_cast<int>(left), chunk_rows) : 0;
-    all_or_none[chunk] = left > 0 ? kAll : 0;
+  for (int chunk = thread; chunk < job.chunks; chunk += kThreads) {
+    const long long left = total - static_cast<long long>(chunk) * job.chunk_rows;
+    job.counts[chunk] = left > 0 ? min(static_cast<int>(left), job.chunk_rows) : 0;
+    job.all_or_none[chunk] = left > 0 ? kAll : 0;
   }
 }
 

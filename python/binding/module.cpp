@@ -14,6 +14,7 @@
 #include "cuda/jit/compile.hpp"
 #include "cuda/jit/disk_cache.hpp"
 #include "cuda/kernel.hpp"
+#include "cuda/rows.hpp"
 #include "ops/fault.hpp"
 #include "ops/projections.hpp"
 #include "ops/token_logprobs.hpp"
@@ -162,6 +163,7 @@ NB_MODULE(_native, module) {
   module.attr("HOPPER") = cuda::kHopper;
   module.attr("MOST_SIZE") = detail::kMaxSize;
   module.attr("MOST_POSITIONS") = detail::kMaxExactIndex;
+  module.attr("MOST_ADDED_COLUMNS") = cuda::kMostAddedColumns;
   module.attr("LOSS_STATISTICS") = detail::kLossStatistics;
   module.attr("RANK_ALIGNMENT") = detail::kRankAlignment;
   module.attr("LOGPROB_STATISTICS") = detail::kLogprobStatistics;

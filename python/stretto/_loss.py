@@ -12,7 +12,7 @@ from stretto._head import gradient_specs, head_inputs, head_numbers, with_cast_w
 from stretto._limits import check_size
 
 _STATISTICS = _native.LOSS_STATISTICS
-_WIDEST = 65535 * 2048  # The columns that a grid of kernels/add_rows.cuh can cover.
+_WIDEST = _native.MOST_ADDED_COLUMNS
 
 
 def linear_cross_entropy(

@@ -15,6 +15,7 @@ MOST_RANKS: int
 TICKET_FIELDS: int
 PHASES: tuple[int, int, int]
 HOPPER: int
+MOST_ADDED_COLUMNS: int
 MOST_SIZE: int
 MOST_POSITIONS: int
 MOST_ROUTED_ROWS: int

@@ -17,6 +17,7 @@
 #include "cuda/gemm_plan.hpp"
 #include "cuda/launcher.hpp"
 #include "cuda/map_plan.hpp"
+#include "cuda/rows.hpp"
 #include "cuda/saved_tuning.hpp"
 #include "cuda/tuner.hpp"
 #include "support/arithmetic.hpp"
@@ -34,28 +35,6 @@ namespace {
 
 // Without a row reduction, longer rows are shared among blocks.
 constexpr int64_t kBlockColumns = 16384;
-
-KernelSource add_rows_source(DType dtype) {
-  return {"stretto_add_rows",
-          text("#include <kernels/add_rows.cuh>\n\nusing namespace stretto;\n\n",
-               "extern \"C\" __global__ void stretto_add_rows(const abi::Binding rows, const abi::Binding "
-               "out) {\n",
-               "  device::add_rows<", name_in_source(dtype), ">(rows, out);\n}\n"),
-          abi::kMapThreads};
-}
-
-KernelSource select_rows_source() {
-  constexpr int kThreads = 1024;
-  return {"stretto_select_rows",
-          text("#include <kernels/select_rows.cuh>\n\n", "extern \"C\" __global__ void __launch_bounds__(",
-               kThreads, ") stretto_select_rows(\n",
-               "    const long long* keys, int rows, double unwanted, int chunk_rows, int chunks,\n",
-               "    long long* sources, long long* selected_keys, long long* places, int* counts,\n",
-               "    int* all_or_none) {\n", "  stretto::device::select_rows<", kThreads,
-               ">(keys, rows, unwanted, chunk_rows, chunks,\n",
-               "      sources, selected_keys, places, counts, all_or_none);\n}\n"),
-          kThreads};
-}
 
 class CudaBackend final : public detail::Backend {
  public:
@@ -91,33 +70,11 @@ class CudaBackend final : public detail::Backend {
   }
 
   void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) override {
-    static Memo<KernelSource> sources;
-    const KernelSource& source =
-        sources.get(name_in_source(rows.dtype), [&] { return add_rows_source(rows.dtype); });
-    const Kernel* kernel =
-        launcher_.load(source, KernelReport::Kind::Map, "a block for each stretch of a row");
-    if (kernel == nullptr) return;
-    for (int64_t first = 0; first < rows.rows; first += abi::kAddRowsMost) {
-      const Matrix part = rows.row_range(first, std::min<int64_t>(abi::kAddRowsMost, rows.rows - first));
-      abi::Binding from = binding_of({.matrix = part, .indices = indices + first});
-      abi::Binding to = binding_of({out});
-      std::array<void*, 2> arguments = {&from, &to};
-      kernel->launch(launcher_.stream(), part.rows, ceil_div(part.columns, abi::kAddRowsColumns), arguments);
-    }
+    cuda::add_rows(launcher_, rows, indices, out);
   }
 
   void select_rows(const int64_t* keys, double unwanted, const detail::Selection& selection) override {
-    static const KernelSource source = select_rows_source();
-    const Kernel* kernel = launcher_.load(source, KernelReport::Kind::Map, "one block");
-    if (kernel == nullptr) return;
-    auto rows = static_cast<int>(selection.places.rows);
-    auto chunk_rows = static_cast<int>(selection.chunk_rows);
-    auto chunks = static_cast<int>(selection.counts.rows);
-    std::array<void*, 5> outputs = {selection.sources.data, selection.keys.data, selection.places.data,
-                                    selection.counts.data, selection.all_or_none.data};
-    std::vector<void*> arguments = {static_cast<void*>(&keys), &rows, &unwanted, &chunk_rows, &chunks};
-    for (void*& output : outputs) arguments.push_back(static_cast<void*>(&output));
-    kernel->launch(launcher_.stream(), 1, 1, arguments);
+    cuda::select_rows(launcher_, keys, unwanted, selection);
   }
 
   void invert_cholesky_factors(const Matrix& squares, float least_pivot) override {

@@ -1,0 +1,45 @@
+#include "cuda/rows.hpp"
+
+#include <algorithm>
+
+#include "cuda/bindings.hpp"
+#include "cuda/codegen.hpp"
+#include "cuda/job.hpp"
+#include "support/arithmetic.hpp"
+#include "support/memo.hpp"
+
+namespace stretto::cuda {
+
+void add_rows(Launcher& launcher, const Matrix& rows, const int64_t* indices, const Matrix& out) {
+  static Memo<KernelSource> sources;
+  const std::string dtype = name_in_source(rows.dtype);
+  const KernelSource& source = sources.get(dtype, [&] {
+    return job_source("add_rows", "add_rows", "RowAddition", text("add_rows<", dtype, ">"), abi::kMapThreads);
+  });
+  for (int64_t first = 0; first < rows.rows; first += abi::kAddRowsMost) {
+    const Matrix part = rows.row_range(first, std::min<int64_t>(abi::kAddRowsMost, rows.rows - first));
+    const abi::RowAddition job = {binding_of({.matrix = part, .indices = indices + first}),
+                                  binding_of({out})};
+    launch_job(launcher, source, "a block for each stretch of a row", job, part.rows,
+               ceil_div(part.columns, abi::kAddRowsColumns));
+  }
+}
+
+void select_rows(Launcher& launcher, const int64_t* keys, double unwanted,
+                 const detail::Selection& selection) {
+  static const KernelSource source =
+      job_source("select_rows", "select_rows", "RowSelection", "select_rows", abi::kSelectionThreads);
+  const abi::RowSelection job = {.keys = reinterpret_cast<const abi::Index*>(keys),
+                                 .unwanted = unwanted,
+                                 .rows = static_cast<int>(selection.places.rows),
+                                 .chunk_rows = static_cast<int>(selection.chunk_rows),
+                                 .chunks = static_cast<int>(selection.counts.rows),
+                                 .sources = static_cast<abi::Index*>(selection.sources.data),
+                                 .selected_keys = static_cast<abi::Index*>(selection.keys.data),
+                                 .places = static_cast<abi::Index*>(selection.places.data),
+                                 .counts = static_cast<int*>(selection.counts.data),
+                                 .all_or_none = static_cast<int*>(selection.all_or_none.data)};
+  launch_job(launcher, source, "one block", job, 1);
+}
+
+}  // namespace stretto::cuda

@@ -1,0 +1,18 @@
+// Launches kernels/add_rows.cuh and kernels/select_rows.cuh, for the functions of Backend with those names.
+#pragma once
+
+#include "backend/backend.hpp"
+#include "cuda/launcher.hpp"
+#include "kernels/abi.hpp"
+
+namespace stretto::cuda {
+
+/// What one grid can cover.
+constexpr int64_t kMostAddedColumns = kMaxGridY * abi::kAddRowsColumns;
+
+void add_rows(Launcher& launcher, const Matrix& rows, const int64_t* indices, const Matrix& out);
+
+void select_rows(Launcher& launcher, const int64_t* keys, double unwanted,
+                 const detail::Selection& selection);
+
+}  // namespace stretto::cuda
