@@ -1,6 +1,7 @@
 """Several ranks of a mixture of experts on one device, with the kernels and addressing of real ones."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,14 +28,15 @@ class InTurns:
     def __init__(self, contexts: Sequence[MoEContext], arguments: Sequence[Sequence[Any]]) -> None:
         self._ranks = [(context, *prepared(*own)) for context, own in zip(contexts, arguments, strict=True)]
 
-    def forward(self) -> list[Tensor]:
+    def forward(self, turns: Iterable[tuple[int, int]] = ()) -> list[Tensor]:
+        """Each turn is a phase and a rank. By default every rank goes through every phase."""
         results, self._leases = [], []
         for context, _, (x, *_) in self._ranks:
             results += _runtime.allocate([_runtime.like(x)], x.device)
             self._leases.append(context._stack().lease(x.dtype))
-        for phase in (PUBLISH, COMPUTE, COLLECT):
-            for (context, call, inputs), y, lease in zip(self._ranks, results, self._leases, strict=True):
-                forward_on_stack(context._bound(call, phase), inputs, y, lease)
+        for phase, rank in turns or itertools.product((PUBLISH, COMPUTE, COLLECT), range(len(results))):
+            context, call, inputs = self._ranks[rank]
+            forward_on_stack(context._bound(call, phase), inputs, results[rank], self._leases[rank])
         return results
 
     def backward(self, upstream: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -18,6 +18,7 @@ from test_moe import ours
 
 import stretto
 from bench.virtual_ranks import InTurns, virtual_contexts
+from stretto._experts.context import COLLECT, COMPUTE, PUBLISH
 
 BF16 = torch.bfloat16
 
@@ -177,6 +178,14 @@ def test_ranks_in_different_calls_raise_and_recover(device):
     for message in failure_of(contexts, [shares[0], narrow[1]]):
         assert "is in another call" in message
     assert_equal(in_turns(contexts, arguments, dy), wanted)
+
+
+def test_a_rank_that_starts_over_alone_is_in_another_call(device):
+    arguments, dy = whole_problem(device, BF16, 2)
+    call = InTurns(virtual_contexts(plan_for(2, BF16), device), shares_of(arguments, dy, 2)[0])
+    with pytest.raises(RuntimeError, match="rank 1 is in another call"):
+        call.forward([(PUBLISH, 0), (PUBLISH, 1), (COMPUTE, 0), (PUBLISH, 1), (COLLECT, 0)])
+        stretto.check()
 
 
 def test_a_missing_rank_is_an_error_within_the_deadline(device):

@@ -53,7 +53,7 @@ struct Meeting {
     }
     if (own.trouble != kFailed && (step == Step::Open || step == Step::Close)) {
       ++own.epoch;
-      signal<Memory>(step == Step::Open ? call : own.trouble);
+      signal<Memory>(step == Step::Open ? call : kClosing | own.trouble);
     } else if (own.trouble != kFailed) {
       const PeerFault found = await<Memory>();
       if (found.kind != PeerFault::None) fail<Memory>(found);
@@ -64,6 +64,8 @@ struct Meeting {
 
  private:
   static constexpr int kFailed = -1;
+  /// A rank that retries by itself opens a call where the others close one, so the words must differ.
+  static constexpr unsigned kClosing = 1U << 31;
   static constexpr unsigned kGaveUp = ~0U;
   static constexpr int kWordBits = 32;
 
@@ -89,9 +91,10 @@ struct Meeting {
       const auto word = static_cast<unsigned>(seen);
       if (seen >> kWordBits != own.epoch || word == kGaveUp) return {PeerFault::Late, peer, 0};
       if (found.kind != PeerFault::None) continue;
-      if (step == Step::AwaitOpen && word != call) found = {PeerFault::OtherCall, peer, 0};
-      if (step == Step::AwaitClose && word != 0)
-        found = {PeerFault::TooManyRows, peer, static_cast<int>(word)};
+      if (step == Step::AwaitOpen ? word != call : word < kClosing)
+        found = {PeerFault::OtherCall, peer, 0};
+      else if (word > kClosing)
+        found = {PeerFault::TooManyRows, peer, static_cast<int>(word - kClosing)};
     }
     Memory::acquire();
     return found;
