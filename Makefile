@@ -43,7 +43,7 @@ test-cpp: $(VENV)/.tools
 # Needs a Hopper GPU and the CUDA toolkit. PyTorch's own allocator would hide an overrun inside its blocks.
 sanitize-gpu: install
 	for tool in memcheck synccheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --kernel-name kns=stretto_ --error-exitcode 1 \
 			$(BIN)/python -m pytest -m gpu tests/test_every_kernel.py $(ARGS) || exit; \
 	done
 

@@ -1,10 +1,6 @@
-"""Runs every schedule, loader, multiply, store and hand-written kernel once, for compute-sanitizer:
+"""Runs every schedule, loader, multiply, store and hand-written kernel once, for `make sanitize-gpu`.
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \\
-        python -m pytest tests/test_every_kernel.py -m gpu
-
-Without PyTorch's cache each tensor is an allocation of its own, so that an access past its end shows. Nothing
-here captures a graph or needs two kernels to run at once.
+So nothing here captures a graph or needs two kernels to run at once.
 """
 
 import functools
