@@ -41,10 +41,9 @@ test-cpp: $(VENV)/.tools
 		build/sanitized/stretto_tests --gtest_brief=1
 
 # Needs a Hopper GPU and the CUDA toolkit. PyTorch's own allocator would hide an overrun inside its blocks.
-# The filter leaves out PyTorch's and cuBLAS's kernels, which compute the references and would only add time.
 sanitize-gpu: install
 	for tool in memcheck synccheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --kernel-name kns=stretto_ --error-exitcode 1 \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m pytest -m gpu tests/test_every_kernel.py $(ARGS) || exit; \
 	done
 
