@@ -21,7 +21,8 @@ using Run = std::function<void(const Tuning&)>;
 // At its power limit a card's clock depends on what ran just before. So candidates race in shuffled order,
 // and each settles for a third of a window before it is timed.
 constexpr int kRounds = 5;
-constexpr double kWindowMs = 40;
+// A shorter window flatters the narrow tiles, which fall behind under sustained load.
+constexpr double kWindowMs = 150;
 // A faster kernel may be done before the host has queued the next, so its time would be the host's.
 constexpr double kShortestMs = 0.025;
 constexpr double kNoise = 1.015;
