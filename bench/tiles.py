@@ -18,8 +18,10 @@ WORKLOADS = {
 
 # Tile width, and 1 for ping-pong or -1 for cooperative.
 _FORCED_TILES = ((128, 1), (192, 1), (192, -1), (256, -1))
-# There are hundreds of contenders. All are our own GEMM, so the clock moves little from one to the next.
-_WINDOW_SHARE = 0.1
+# A faster kernel may wait for the host, so it is queued ahead. The others get whole windows, because short
+# ones flatter the narrow tiles, which fall behind under sustained load.
+_SHORTEST_MS = 0.05
+_TRIAL_CALLS = 10
 
 
 def _forcing(tile_width: int, ping_pong: int) -> Tuning:
@@ -47,7 +49,8 @@ def _measure_layer(rig: Rig, shape: Layer) -> list[Row]:
             distinct.setdefault(configuration, tuning)
         chosen = next(iter(distinct))
         contenders = {name: functools.partial(run.repeat, tuning) for name, tuning in distinct.items()}
-        times = race(rig, contenders, chosen, queue_ahead=True)
+        is_brief = rig.milliseconds(contenders[chosen], _TRIAL_CALLS) < _TRIAL_CALLS * _SHORTEST_MS
+        times = race(rig, contenders, chosen, queue_ahead=is_brief)
         best = min(times.ms, key=times.ms.__getitem__)
         rows.append(
             {
@@ -67,5 +70,4 @@ def _measure_layer(rig: Rig, shape: Layer) -> list[Row]:
 
 
 def measure(rig: Rig, shapes: Sequence[Layer]) -> list[Row]:
-    brief = dataclasses.replace(rig, window_ms=rig.window_ms * _WINDOW_SHARE)
-    return [row for shape in shapes for row in _measure_layer(brief, shape)]
+    return [row for shape in shapes for row in _measure_layer(rig, shape)]

@@ -189,6 +189,19 @@ def test_tiles_races_each_configuration_once():
         assert row["default time over best"] == row["default ms"] / min(times.values())
 
 
+@pytest.mark.parametrize(("kernel_ms", "calls_per_window"), [(0.02, 90), (1, 150)])
+def test_tiles_shortens_only_the_windows_of_brief_kernels(kernel_ms, calls_per_window):
+    timed = []
+
+    class ScriptedRig(CpuRig):
+        def milliseconds(self, work, calls):
+            timed.append(calls)
+            return kernel_ms * calls
+
+    module_of("tiles").measure(ScriptedRig(window_ms=150), TINY["tiles"])
+    assert timed[-3:] == [calls_per_window] * 3
+
+
 def test_a_race_times_the_baseline_twice():
     timed = []
 
