@@ -1,10 +1,11 @@
 """Timing on a card that runs at its power limit, where the clock depends on what ran just before."""
 
+import contextlib
 import dataclasses
 import math
 import random
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from bench.rig import Rig, Work
 
@@ -32,11 +33,12 @@ def _calls_per_window(rig: Rig, work: Work) -> int:
     return math.ceil(calls * rig.window_ms / ms)
 
 
-def race(rig: Rig, contenders: Mapping[str, Work], baseline: str, *, queue_ahead: bool = False) -> Times:
+def race(rig: Rig, contenders: Mapping[str, Work], baseline: str, *, queue_ahead: bool = False, surroundings: Mapping[str, Callable[[], contextlib.AbstractContextManager[None]]] | None = None) -> Times:
     """Every round runs them in a new random order, each for a third of a window untimed, then for a window.
 
     `queue_ahead` is for kernels that may take less time than their launch. The host then queues each window
-    while the card is busy, and a window has no more calls than that allows.
+    while the card is busy, and a window has no more calls than that allows. A contender that is in
+    `surroundings` runs inside that context.
     """
     calls = {name: _calls_per_window(rig, work) for name, work in contenders.items()}
     if queue_ahead:
@@ -48,9 +50,10 @@ def race(rig: Rig, contenders: Mapping[str, Work], baseline: str, *, queue_ahead
             work, count = contenders[entries[entry]], calls[entries[entry]]
             if queue_ahead:
                 rig.keep_busy()
-            for _ in range(math.ceil(count / 3)):
-                work()
-            windows[entry].append(rig.milliseconds(work, count) / count)
+            with (surroundings or {}).get(entries[entry], contextlib.nullcontext)():
+                for _ in range(math.ceil(count / 3)):
+                    work()
+                windows[entry].append(rig.milliseconds(work, count) / count)
     *medians, baseline_again = map(statistics.median, windows)
     ms = dict(zip(contenders, medians, strict=True))
     return Times(ms, ms[baseline] / baseline_again)

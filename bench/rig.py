@@ -6,12 +6,14 @@ import gc
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from bench.occupier import occupying
 from stretto._inspect import Kernel, compile_all
 
 Work = Callable[[], object]
@@ -78,6 +80,10 @@ class Rig:
     @functools.cached_property
     def _ballast(self) -> Tensor:
         return self.randn(12288, 12288)
+
+    def holding_sms(self, count: int) -> AbstractContextManager[None]:
+        """Inside, a kernel on another stream keeps that many SMs to itself."""
+        return occupying(count, torch.cuda.Stream())
 
     def peak_gib(self, work: Work) -> float:
         """The most memory that one call holds at once, above what was held before it."""

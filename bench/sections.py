@@ -18,6 +18,7 @@ SECTIONS = {
     "gemm": Section(summarised=("speed over cuBLAS",)),
     "kernels": Section(summarised=("speed over cuBLAS", "speed over unfused")),
     "linear": Section(summarised=("speed over cuBLAS",)),
+    "beside-nccl": Section(rounds=5),
     "loss": Section(),
     "step": Section(rounds=5),
     "families": Section(rounds=5),

@@ -166,6 +166,7 @@ constexpr int kConsumerGroups = 2;
 constexpr int kConsumerWarps = 4 * kConsumerGroups;
 constexpr int kMaxTerms = 8;
 constexpr int kMaxSegments = 8;
+constexpr int kTileQueueEntries = 16;
 
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
@@ -249,7 +250,7 @@ struct GemmConfig {
   }
 
   // Shared memory holds the stages, the ring of pieces, pulled rows, the per-column values, the stages'
-  // scales and the barriers.
+  // scales, the barriers and the queue of tiles.
   [[nodiscard]] constexpr int stage_bytes() const { return (kTileRows + tile_width) * kSwizzleBytes; }
   [[nodiscard]] constexpr int slot_parts() const { return ping_pong ? 1 : kConsumerGroups; }
   [[nodiscard]] constexpr int slot_bytes() const { return slot_parts() * step_bytes; }
@@ -269,9 +270,19 @@ struct GemmConfig {
   [[nodiscard]] constexpr int barriers_offset() const {
     return scales_offset() + stages * stage_scales() * size_of(DType::Float32);
   }
-  [[nodiscard]] constexpr int shared_bytes() const {
+  [[nodiscard]] constexpr int queue_offset() const {
     return barriers_offset() + (2 * stages + (1 + kConsumerGroups) * slots + 1) * size_of(DType::Int64);
   }
+  /// Each entry of the queue has a barrier and an index.
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return queue_offset() + kTileQueueEntries * (size_of(DType::Int64) + size_of(DType::Int32));
+  }
+};
+
+/// What the clusters of one launch claim tiles from. Both fields are zero before and after it.
+struct TileCounter {
+  unsigned claimed;
+  unsigned retired;  // Clusters that have run out of tiles.
 };
 
 struct GemmShape {
@@ -284,6 +295,7 @@ struct GemmShape {
   int group_rows;  // Cluster rows that sweep N together, so that their part of A stays in L2.
   const int* row_count;
   const int* depth_count;
+  TileCounter* tile_counter;  // Null if the grid has a cluster for every tile.
 
   int groups;
   const Run* runs;  // For each tile of rows.

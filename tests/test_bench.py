@@ -1,5 +1,6 @@
 """Every section of the benchmarks, on the CPU with tiny shapes, so that no time on a GPU goes to a typo."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -17,6 +18,7 @@ from transformers.models.llama import modeling_llama
 
 import stretto
 from bench import (
+    beside_nccl,
     chart,
     checks,
     cold_start,
@@ -63,6 +65,7 @@ TINY = {
     "polar": polar.Workload(2, 24, 40),
     **dict.fromkeys(("convergence", "fp8-convergence"), TRAINING),
     "gemm": Gemm(24, 128, 64),
+    "beside-nccl": beside_nccl.Workload(Gemm(24, 128, 64)),
     "fp8-gemm": Gemm(256, 128, 384),
     "fp8-moe": MIXTURE._replace(width=128, inner_width=128),
     "nvfp4": nvfp4.Workload(32, 64, tokens=(3,), copies=2),
@@ -120,6 +123,9 @@ class CpuRig(Rig):
             return codes.view(torch.float8_e4m3fn).float() * by_row.repeat_interleave(128, 1)
 
         return lambda: (values(a, a_scales) @ values(b, b_scales).T).bfloat16()
+
+    def holding_sms(self, count):
+        return contextlib.nullcontext()
 
     def keep_busy(self): ...
 

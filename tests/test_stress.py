@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import occupier
 import pytest
 import torch
 from moe_cases import assert_equal
 from workloads import SEVERAL_WAVES, WORKLOADS, build, planned
 
 import stretto
+from bench import occupier
 
 MIB = 2**20
 

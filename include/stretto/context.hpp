@@ -18,7 +18,8 @@ enum class Device { Cpu, Cuda };
 
 struct Context {
   Device device = Device::Cpu;
-  /// The CUDA device. The calling thread's current device is left as it was.
+  /// The CUDA device. If the calling thread's current context is on it, the call runs in that context, and
+  /// otherwise in the device's primary one. The thread's current context is left as it was.
   int device_index = 0;
   /// A cudaStream_t of that device.
   void* stream = nullptr;
@@ -32,6 +33,9 @@ struct Context {
 
   /// For Stretto's own tools.
   detail::Diagnostics* diagnostics = nullptr;
+
+  /// Lets a GPU multiply fp32 operands on its tensor cores, rounded to TF32's 10 bits. Sums stay in fp32.
+  bool allow_tf32 = false;
 };
 
 /// Waits for the context's device, then throws and clears any fault that a kernel detected. A program

@@ -36,6 +36,17 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
   }
 
+  /// Sets that block's `target`, and arrives at its barrier once the value is there. It needs no fence.
+  STRETTO_DEVICE void store_in_block(unsigned cluster_rank, unsigned& target, unsigned value) {
+    const uint32_t barrier = cute::set_block_rank(cute::cast_smem_ptr_to_uint(&state_), cluster_rank);
+    const uint32_t address = cute::set_block_rank(cute::cast_smem_ptr_to_uint(&target), cluster_rank);
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 4;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%1], %2, [%0];" ::"r"(barrier),
+        "r"(address), "r"(value)
+        : "memory");
+  }
+
   STRETTO_DEVICE void wait(int parity) {
 #ifdef STRETTO_BARRIER_DEADLINE_CYCLES
     const long long start = clock64();

@@ -38,22 +38,25 @@ class GroupedRowsSchedule : public DenseSchedule<P> {
   }
 };
 
-/// For each group a whole result, whose K is the group's rows. One block sums all of a tile.
+/// For each group a whole result, whose K is the group's rows. One block sums all of a tile. If the result is
+/// added to, empty groups have no tiles, and the claimed indices count only the tiles of the others.
 template <class P>
 class GroupedDepthSchedule : public DenseSchedule<P> {
  public:
   STRETTO_DEVICE explicit GroupedDepthSchedule(const abi::GemmShape& shape) : DenseSchedule<P>(shape) {
     // A pass that has no rows at all would otherwise look at every group.
     if (kSkipsEmpty && this->depth(0) == 0) this->index_ = shape.groups * group_tiles();
-    find_span();
+    find_span(0);
   }
 
   [[nodiscard]] STRETTO_DEVICE bool has_tile() const {
     return this->index_ < this->shape_.groups * group_tiles();
   }
   STRETTO_DEVICE void advance() {
+    const unsigned unseen = this->index_ / group_tiles() + 1;
     DenseSchedule<P>::advance();
-    find_span();
+    this->index_ += skipped_tiles_;
+    find_span(unseen);
   }
 
   [[nodiscard]] STRETTO_DEVICE Tile tile() const {
@@ -77,15 +80,21 @@ class GroupedDepthSchedule : public DenseSchedule<P> {
     return this->cluster_rows() * this->tile_columns();
   }
 
-  STRETTO_DEVICE void find_span() {
+  /// A cluster's indices only grow, so it looks at each group once, and has seen those before `unseen`.
+  STRETTO_DEVICE void find_span(unsigned unseen) {
+    if constexpr (kSkipsEmpty) {
 #pragma unroll 1
-    for (; has_tile(); DenseSchedule<P>::advance()) {
-      span_ = this->shape_.spans[this->index_ / group_tiles()];
-      if (!kSkipsEmpty || span_.rows > 0) return;
+      for (; has_tile() && unseen * group_tiles() <= this->index_; ++unseen) {
+        if (this->shape_.spans[unseen].rows > 0) continue;
+        this->index_ += group_tiles();
+        skipped_tiles_ += group_tiles();
+      }
     }
+    if (has_tile()) span_ = this->shape_.spans[this->index_ / group_tiles()];
   }
 
   abi::Span span_ = {};
+  unsigned skipped_tiles_ = 0;
 };
 
 template <class P>

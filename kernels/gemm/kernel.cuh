@@ -1,4 +1,4 @@
-// The one GEMM mainloop: persistent and warp-specialised.
+// The GEMM's mainloop: persistent and warp-specialised.
 //
 // One thread of the first warp group keeps a ring of stages full, and others move the epilogue's tiles.
 // Two consumer groups multiply from the stages. If A is gathered, a fourth group does that. With FP8
@@ -98,6 +98,7 @@ class GemmKernel {
       L::slot_done(slot).init(4 * kConfig.slot_parts());
       for (int group = 0; group < abi::kConsumerGroups; ++group) L::slot_ready(group, slot).init(1);
     }
+    for (int entry = 0; entry < abi::kTileQueueEntries; ++entry) L::tile_published(entry).init(1);
     if constexpr (kConfig.pulls()) L::pulled().init(Puller<P>::kPieces);
     publish_barriers();
   }
@@ -106,7 +107,9 @@ class GemmKernel {
   static STRETTO_DEVICE void produce(const Sources& sources, const abi::GemmShape& shape) {
     // A fresh barrier counts as having passed parity 1, so the first lap does not wait.
     Position position{.parity = 1};
+    const bool claims = cute::is_same_v<Filler, Loader> && blockIdx.x % kConfig.cluster == 0;
     for (Schedule schedule(shape); schedule.has_tile(); schedule.advance()) {
+      const unsigned claimed = claims ? TileQueue<P>::claim(shape.tile_counter) : 0;
       Filler filler(sources, shape, schedule.tile(), schedule.depth_begin(0));
 #pragma unroll 1
       for (int term = 0; term < kConfig.terms; ++term) {
@@ -118,7 +121,10 @@ class GemmKernel {
           position.step();
         }
       }
+      // Published any sooner, the claim would hold up the loads while the counter answers.
+      if (claims) schedule.queue().publish(claimed);
     }
+    if (claims) TileQueue<P>::retire(shape.tile_counter);
   }
 
   static STRETTO_DEVICE void consume(const Bindings<P>& bindings, const abi::GemmShape& shape,
@@ -129,7 +135,8 @@ class GemmKernel {
     Epilogue<P> epilogue(bindings, lines, warp, schedule.rows(), shape.columns);
     Position position;
     const auto leave_tile_to_other_group = [&] {
-      if (schedule.has_tile()) position.skip(schedule.depth_blocks());
+      if (!schedule.has_tile()) return;
+      position.skip(schedule.depth_blocks());
       schedule.advance();
     };
     if (kConfig.ping_pong && group == 1) {
@@ -140,13 +147,19 @@ class GemmKernel {
     while (schedule.has_tile()) {
       const Tile tile = schedule.tile();
       const int blocks = schedule.depth_blocks();
-      schedule.advance();
       epilogue.begin_tile({tile.row + group_row + warp % 4 * abi::kWarpRows, tile.column});
 
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+      // The first wgmma ignores these values. But if they are undefined, these compilers wait for each wgmma
+      // before they start the next.
+      typename L::Accumulators accumulators = {};
+#else
       typename L::Accumulators accumulators;
+#endif
       Multiply multiply;
       if constexpr (kConfig.ping_pong) arrive_and_wait(GroupBarrier::Turn, group, kBothGroups);
       const int last_stage = sweep(multiply, accumulators, position, blocks, group_row);
+      schedule.advance();
       if (kConfig.ping_pong && schedule.has_tile()) arrive(GroupBarrier::Turn, 1 - group, kBothGroups);
       multiply.wait_for_all(accumulators);
       if constexpr (!QuantizingStore<P>::kIsUsed) release(last_stage);

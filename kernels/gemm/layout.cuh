@@ -74,6 +74,9 @@ struct Layout {
   static STRETTO_DEVICE char* pull_staging() { return shared() + kStagingOffset; }
   static STRETTO_DEVICE Barrier& pulled() { return slot_ready(abi::kConsumerGroups, 0); }
 
+  static STRETTO_DEVICE Barrier& tile_published(unsigned entry) { return queue().published[entry]; }
+  static STRETTO_DEVICE unsigned& tile_index(unsigned entry) { return queue().indices[entry]; }
+
   static constexpr int kStageBytes = kConfig.stage_bytes();
 
  private:
@@ -84,7 +87,14 @@ struct Layout {
   static constexpr int kScalesOffset = kConfig.scales_offset();
   static constexpr int kStageScales = kConfig.stage_scales();
   static constexpr int kBarriersOffset = kConfig.barriers_offset();
+  static constexpr int kQueueOffset = kConfig.queue_offset();
 
+  struct Queue {
+    Barrier published[abi::kTileQueueEntries];
+    unsigned indices[abi::kTileQueueEntries];
+  };
+
+  static STRETTO_DEVICE Queue& queue() { return *reinterpret_cast<Queue*>(shared() + kQueueOffset); }
   static STRETTO_DEVICE Barrier* barriers() { return reinterpret_cast<Barrier*>(shared() + kBarriersOffset); }
 };
 

@@ -1,7 +1,7 @@
-// Which tiles a block computes, and in which order.
+// The order of a GEMM's tiles. A schedule turns the indices that its cluster claims into tiles.
 #pragma once
 
-#include "kernels/gemm/layout.cuh"
+#include "kernels/gemm/tile_queue.cuh"
 
 namespace stretto::device {
 
@@ -12,7 +12,7 @@ struct Tile {
   bool shares_b = true;  // With the other blocks of the cluster.
 };
 
-/// Every tile of one matrix. Clusters take them in turn, down a group of rows and then along N, and
+/// Every tile of one matrix. They are numbered down a group of rows and then along N, and
 /// every other group runs backwards so that it starts on the part of B that is still in L2.
 template <class P>
 class DenseSchedule {
@@ -21,7 +21,9 @@ class DenseSchedule {
       : shape_(shape), rows_(live_count(shape.rows, shape.row_count)) {}
 
   [[nodiscard]] STRETTO_DEVICE bool has_tile() const { return index_ < cluster_rows() * tile_columns(); }
-  STRETTO_DEVICE void advance() { index_ += gridDim.x / kCluster; }
+  /// Only while there is a tile.
+  STRETTO_DEVICE void advance() { index_ = queue_.take(); }
+  [[nodiscard]] STRETTO_DEVICE const TileQueue<P>& queue() const { return queue_; }
   [[nodiscard]] STRETTO_DEVICE int rows() const { return rows_; }
 
   [[nodiscard]] STRETTO_DEVICE Tile tile() const { return in_groups(index_, cluster_rows()); }
@@ -72,7 +74,8 @@ class DenseSchedule {
 
   const abi::GemmShape& shape_;
   int rows_;
-  unsigned index_ = blockIdx.x / kCluster;
+  TileQueue<P> queue_;
+  unsigned index_ = TileQueue<P>::first();
 };
 
 /// The members of a batch one after another, so that no group of rows spans two.

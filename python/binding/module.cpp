@@ -41,6 +41,9 @@ struct Settings {
   std::optional<nb::callable> observer;
 };
 
+/// The architecture and the device index of Diagnostics.
+using DryRunTarget = std::tuple<int, std::optional<int>>;
+
 // Where the tensors are, for those that are not on a CUDA device.
 constexpr int kCpu = -1;
 constexpr int kMeta = -2;
@@ -61,11 +64,14 @@ std::optional<std::vector<KernelReport>> call(std::string_view operation, std::s
                                               std::string flags, const nb::list& inputs,
                                               const nb::list& outputs, std::vector<double> numbers,
                                               int device, uintptr_t stream, nb::handle allocate,
-                                              const Settings& settings, int dry_run_architecture) {
+                                              const Settings& settings, bool allow_tf32,
+                                              DryRunTarget dry_run) {
   Arguments arguments{std::move(program), std::move(flags), Tensors(inputs, device == kMeta),
                       Tensors(outputs, device == kMeta), std::move(numbers)};
-  Diagnostics diagnostics{
-      .tuning = settings.tuning, .tunes = settings.tunes, .architecture = dry_run_architecture};
+  Diagnostics diagnostics{.tuning = settings.tuning,
+                          .tunes = settings.tunes,
+                          .architecture = std::get<0>(dry_run),
+                          .device_index = std::get<1>(dry_run)};
   if (device == kMeta) diagnostics.dry_run.emplace();
   const std::optional<nb::callable> observer = settings.observer;
   if (observer) {
@@ -78,7 +84,8 @@ std::optional<std::vector<KernelReport>> call(std::string_view operation, std::s
                   .device_index = device,
                   .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
                   .force_general_path = settings.force_general_path,
-                  .diagnostics = &diagnostics};
+                  .diagnostics = &diagnostics,
+                  .allow_tf32 = allow_tf32};
   if (device >= 0)
     context.allocate = [allocate, device](size_t bytes) { return allocate_with(allocate, device, bytes); };
 
@@ -125,7 +132,7 @@ void bind_diagnostics(nb::module_& module) {
       [](const std::string& source, int architecture) { return cuda::compile(source, architecture).log; },
       nb::call_guard<nb::gil_scoped_release>());
   module.def("cubin", [](const std::string& source, int architecture) {
-    const std::string& cubin = cuda::compile(source, architecture).cubin;
+    const std::string& cubin = cuda::compile(source, architecture).code;
     return nb::bytes(cubin.data(), cubin.size());
   });
   module.def("could_be_delivered", cuda::could_be_delivered);

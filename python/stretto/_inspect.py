@@ -88,12 +88,13 @@ def recording(architecture: int = HOPPER) -> Iterator[list[Kernel]]:
     found: list[Kernel] = []
     reports: list[_native.KernelReport] = []
     dry_run = _runtime.dry_run
-    before = dry_run.architecture, dry_run.reports
-    dry_run.architecture, dry_run.reports = architecture, reports
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    before = dry_run.target, dry_run.reports
+    dry_run.target, dry_run.reports = (architecture, gpu), reports
     try:
         yield found
     finally:
-        dry_run.architecture, dry_run.reports = before
+        dry_run.target, dry_run.reports = before
         found += [
             Kernel(each.kind, each.name, each.configuration, each.source, each.obstacle, architecture)
             for each in reports

@@ -62,7 +62,8 @@ def call(
     stream: int,
     allocate: Callable[[int, int], torch.Tensor],
     settings: Settings,
-    dry_run_architecture: int,
+    allow_tf32: bool,
+    dry_run_target: tuple[int, int | None],
     /,
 ) -> list[KernelReport] | None: ...
 def add_library_folder(folder: str, /) -> None: ...

@@ -35,7 +35,8 @@ _devices_used: set[int] = set()
 class _DryRun(threading.local):
     """For calls on meta tensors, whose backward passes autograd runs on the caller's thread."""
 
-    architecture = HOPPER
+    # The architecture to plan for, and the GPU whose saved tunings count.
+    target: tuple[int, int | None] = HOPPER, None
     reports: list[_native.KernelReport] | None = None
 
 
@@ -125,9 +126,10 @@ def fill(
         outputs = allocate(specs, place)
     elif any(isinstance(each, Tensor) and each.is_neg() for each in outputs):
         raise ValueError("A tensor to be updated in place is a negated view. Pass its `resolve_neg()`.")
-    architecture = dry_run.architecture
+    # This is `torch.backends.cuda.matmul.fp32_precision`, at a sixth of the cost.
+    tf32, target = torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32", dry_run.target
     reports = _native.call(
-        operation, program, flags, inputs, outputs, numbers, device, stream, _scratch, settings, architecture
+        operation, program, flags, inputs, outputs, numbers, device, stream, _scratch, settings, tf32, target
     )
     if reports and dry_run.reports is not None:
         dry_run.reports.extend(reports)
@@ -137,7 +139,7 @@ def fill(
 def ask(check: str, program: str, numbers: Sequence[float] = (), is_cpu: bool = False) -> None:
     """Runs an operation of python/binding/checks.hpp, which touches no device."""
     device = _native.CPU if is_cpu else _native.META
-    _native.call(check, program, "", [], [], numbers, device, 0, _scratch, settings, HOPPER)
+    _native.call(check, program, "", [], [], numbers, device, 0, _scratch, settings, False, (HOPPER, None))
 
 
 def _unpack_specs(ranks: list[int], sizes: list[int], dtypes: list[int]) -> list[Spec | None]:

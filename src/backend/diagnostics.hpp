@@ -56,6 +56,8 @@ struct Diagnostics {
   /// A call adds here the kernels that it would run on a GPU of `architecture`.
   std::optional<std::vector<KernelReport>> dry_run = std::nullopt;
   int architecture = 90;
+  /// The GPU whose saved tunings a dry run follows. Without one it reports the planner's choices.
+  std::optional<int> device_index = std::nullopt;
 };
 
 /// Where a dry run collects its kernels. Null for a real call.

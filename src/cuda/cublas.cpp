@@ -13,6 +13,7 @@ namespace {
 constexpr int kAsItIs = 0;
 constexpr int kTransposed = 1;
 constexpr int kComputeInFp32 = 68;
+constexpr int kComputeInTf32 = 77;
 constexpr int kDefaultAlgorithm = -1;
 constexpr int kNoReducedPrecisionReduction = 16;
 
@@ -42,7 +43,7 @@ void expect_success(int status, const char* action) {
     throw std::runtime_error(text("cuBLAS could not ", action, ": ", cublas().describe(status), "."));
 }
 
-/// One for each device. Sharing it between threads means that warming up on one warms up all.
+/// One for each context. Sharing it between threads means that warming up on one warms up all.
 struct Handle {
   Handle() {
     expect_success(cublas().create(&handle), "start");
@@ -71,24 +72,25 @@ Layout layout_of(const Matrix& matrix) {
 
 }  // namespace
 
-void cublas_matmul(const Context& context, const Matrix& a, const Matrix& b, const Matrix& out, Store store,
-                   void* workspace) {
+void cublas_matmul(const Launcher& launcher, const Matrix& a, const Matrix& b, const Matrix& out, Store store,
+                   bool allow_tf32, void* workspace) {
   static Memo<Handle> handles;
-  Handle& shared = handles.get(std::to_string(context.device_index), [] { return Handle(); });
+  Handle& shared = handles.get(std::to_string(launcher.context_id()), [] { return Handle(); });
   const std::lock_guard lock(shared.mutex);
-  expect_success(cublas().set_stream(shared.handle, context.stream), "take the stream");
+  expect_success(cublas().set_stream(shared.handle, launcher.stream()), "take the stream");
   expect_success(cublas().set_workspace(shared.handle, workspace, kCublasWorkspaceBytes),
                  "take its workspace");
 
   // To cuBLAS a row-major `out` is its transpose, which is b times the transpose of a.
   const Layout left = layout_of(b);
   const Layout right = layout_of(a.transposed());
+  const int compute_type = allow_tf32 && a.dtype == DType::Float32 ? kComputeInTf32 : kComputeInFp32;
   const float alpha = 1;
   const float beta = store == Store::Add ? 1 : 0;
   expect_success(
       cublas().gemm(shared.handle, left.form, right.form, out.columns, out.rows, a.columns, &alpha, b.data,
                     type_of(b), left.pitch, a.data, type_of(a), right.pitch, &beta, out.data, type_of(out),
-                    detail::row_pitch(out).value(), kComputeInFp32, kDefaultAlgorithm),
+                    detail::row_pitch(out).value(), compute_type, kDefaultAlgorithm),
       "multiply");
 }
 

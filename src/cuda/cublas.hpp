@@ -2,14 +2,15 @@
 #pragma once
 
 #include "backend/backend.hpp"
+#include "cuda/launcher.hpp"
 
 namespace stretto::cuda {
 
 /// The size that NVIDIA recommends for Hopper.
 constexpr int64_t kCublasWorkspaceBytes = 32 << 20;
 
-/// As Backend::matmul. The context's device must be current.
-void cublas_matmul(const Context& context, const Matrix& a, const Matrix& b, const Matrix& out, Store store,
-                   void* workspace);
+/// As Backend::matmul. `allow_tf32` is as in Context.
+void cublas_matmul(const Launcher& launcher, const Matrix& a, const Matrix& b, const Matrix& out, Store store,
+                   bool allow_tf32, void* workspace);
 
 }  // namespace stretto::cuda

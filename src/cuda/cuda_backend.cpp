@@ -19,6 +19,7 @@
 #include "cuda/map_plan.hpp"
 #include "cuda/rows.hpp"
 #include "cuda/saved_tuning.hpp"
+#include "cuda/tile_counters.hpp"
 #include "cuda/tuner.hpp"
 #include "support/arithmetic.hpp"
 #include "support/memo.hpp"
@@ -66,7 +67,8 @@ class CudaBackend final : public detail::Backend {
           {KernelReport::Kind::Library, "cublas", text(out.rows, " x ", out.columns, " x ", a.columns)});
       return;
     }
-    cublas_matmul(context(), a, b, out, store, allocate(DType::Bool, 1, kCublasWorkspaceBytes).data);
+    cublas_matmul(launcher_, a, b, out, store, context().allow_tf32,
+                  allocate(DType::Bool, 1, kCublasWorkspaceBytes).data);
   }
 
   void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) override {
@@ -120,7 +122,8 @@ class CudaBackend final : public detail::Backend {
   }
 
   Tuning saved_tuning(const StageCall& call, const GemmPlan& untuned) {
-    SavedTuning& saved = SavedTuning::of(call, untuned);
+    if (launcher_.device() == nullptr) return {};
+    SavedTuning& saved = SavedTuning::of(*launcher_.device(), call, untuned);
     if (tunes_ && !saved.get() && can_repeat(call) && launcher_.can_wait() && is_mostly_full(*call.product)) {
       saved.set(find_fastest(
           launcher_.stream(),
@@ -172,7 +175,9 @@ class CudaBackend final : public detail::Backend {
     const Buffer progress = config.pulls() ? start_pull(call, shape.pull) : Buffer();
     std::vector<abi::Lines> lines = lines_of(call);
     std::array<void*, 4> arguments = {maps.data(), bindings.data(), &shape, lines.data()};
-    const int64_t clusters = choose_clusters(config, count_tiles(call, config), kernel->resident_clusters());
+    const int64_t tiles = count_tiles(call, config);
+    const int64_t clusters = choose_clusters(config, tiles, kernel->resident_clusters());
+    if (tiles > clusters) shape.tile_counter = tile_counter(launcher_);
     kernel->launch(launcher_.stream(), clusters * config.cluster, 1, arguments);
     return partials;
   }

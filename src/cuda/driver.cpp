@@ -1,5 +1,6 @@
 #include "cuda/driver.hpp"
 
+#include <array>
 #include <cstring>
 
 #include "support/library.hpp"
@@ -19,7 +20,35 @@ Driver load_driver() {
 #undef STRETTO_QUOTED
   loaded.cuEventElapsedTime =
       library.function<decltype(::cuEventElapsedTime)>({"cuEventElapsedTime_v2", "cuEventElapsedTime"});
+  loaded.get_capture_info =
+      library.function<std::remove_pointer_t<decltype(loaded.get_capture_info)>>({"cuStreamGetCaptureInfo"});
   return loaded;
+}
+
+uint64_t id_of(CUcontext context) {
+  unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
+  expect(driver().cuCtxGetId(context, &id), "identify the context");
+  return id;
+}
+
+/// While it lasts, this thread may allocate and wait without ending a graph capture that is under way.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+bool current_context_is_on(int device_index) {
+  CUdevice current = 0;
+  CUdevice wanted = 0;
+  expect(driver().cuCtxGetDevice(&current), "read the current device");
+  expect(driver().cuDeviceGet(&wanted, device_index), "find the device");
+  return current == wanted;
 }
 
 DeviceInfo query_device(int index) {
@@ -32,7 +61,11 @@ DeviceInfo query_device(int index) {
     return value;
   };
   DeviceInfo info;
-  expect(driver().cuDevicePrimaryCtxRetain(&info.context, device), "open the device");
+  expect(driver().cuDevicePrimaryCtxRetain(&info.primary_context, device), "open the device");
+  info.primary_context_id = id_of(info.primary_context);
+  std::array<char, 256> name{};
+  expect(driver().cuDeviceGetName(name.data(), name.size(), device), "query the device");
+  info.name = name.data();
   info.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                       attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   info.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
@@ -65,11 +98,17 @@ const DeviceInfo& device_info(int index) {
 }
 
 DeviceScope::DeviceScope(int index) {
-  CUcontext wanted = device_info(index).context;
+  const DeviceInfo& device = device_info(index);
   CUcontext current = nullptr;
-  expect(driver().cuCtxGetCurrent(&current), "read the current device");
-  pushed_ = current != wanted;
-  if (pushed_) expect(driver().cuCtxPushCurrent(wanted), "switch to the device");
+  expect(driver().cuCtxGetCurrent(&current), "read the current context");
+  context_id_ = device.primary_context_id;
+  if (current == device.primary_context) return;
+  if (current != nullptr && current_context_is_on(index)) {
+    context_id_ = id_of(current);
+    return;
+  }
+  expect(driver().cuCtxPushCurrent(device.primary_context), "switch to the device");
+  pushed_ = true;
 }
 
 DeviceScope::~DeviceScope() {
@@ -82,15 +121,29 @@ void synchronize(int device_index) {
   expect(driver().cuCtxSynchronize(), "wait for the device");
 }
 
+void* allocate_zeroed(size_t bytes) {
+  const RelaxedCapture relaxed;
+  CUdeviceptr memory = 0;
+  expect(driver().cuMemAlloc(&memory, bytes), "allocate memory");
+  // A stream of its own is not being captured, and waits for none of the caller's work.
+  CUstream stream = nullptr;
+  expect(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+  const std::unique_ptr<CUstream_st, decltype(Driver::cuStreamDestroy)> owner(stream,
+                                                                              driver().cuStreamDestroy);
+  expect(driver().cuMemsetD32Async(memory, 0, bytes / sizeof(uint32_t), stream), "clear memory");
+  expect(driver().cuStreamSynchronize(stream), "clear memory");
+  return reinterpret_cast<void*>(memory);  // NOLINT(performance-no-int-to-ptr): the driver's are integers.
+}
+
 void* allocate_pinned(int device_index, size_t bytes) {
-  const DeviceScope scope(device_index);
-  // Without the relaxed mode, this allocation would end any graph capture that is under way.
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  driver().cuThreadExchangeStreamCaptureMode(&mode);
+  // Memory goes with its context, and only the primary one is sure to last.
+  const RelaxedCapture relaxed;
+  expect(driver().cuCtxPushCurrent(device_info(device_index).primary_context), "switch to the device");
   void* memory = nullptr;
   const CUresult status =
       driver().cuMemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
-  driver().cuThreadExchangeStreamCaptureMode(&mode);
+  CUcontext popped = nullptr;
+  driver().cuCtxPopCurrent(&popped);
   expect(status, "allocate pinned memory");
   return std::memset(memory, 0, bytes);
 }

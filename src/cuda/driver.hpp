@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <cstdint>
 #include <string>
 
 namespace stretto::cuda {
@@ -13,8 +14,11 @@ namespace stretto::cuda {
   X(cuGetErrorString)               \
   X(cuDeviceGet)                    \
   X(cuDeviceGetAttribute)           \
+  X(cuDeviceGetName)                \
   X(cuDevicePrimaryCtxRetain)       \
   X(cuCtxGetCurrent)                \
+  X(cuCtxGetDevice)                 \
+  X(cuCtxGetId)                     \
   X(cuCtxPushCurrent)               \
   X(cuCtxPopCurrent)                \
   X(cuCtxSynchronize)               \
@@ -24,6 +28,7 @@ namespace stretto::cuda {
   X(cuOccupancyMaxActiveClusters)   \
   X(cuLaunchKernelEx)               \
   X(cuTensorMapEncodeTiled)         \
+  X(cuMemAlloc)                     \
   X(cuMemAllocAsync)                \
   X(cuMemFreeAsync)                 \
   X(cuMemHostAlloc)                 \
@@ -33,7 +38,9 @@ namespace stretto::cuda {
   X(cuEventDestroy)                 \
   X(cuEventRecord)                  \
   X(cuEventSynchronize)             \
-  X(cuStreamIsCapturing)            \
+  X(cuStreamCreate)                 \
+  X(cuStreamDestroy)                \
+  X(cuStreamGetId)                  \
   X(cuStreamSynchronize)            \
   X(cuThreadExchangeStreamCaptureMode)
 
@@ -43,6 +50,8 @@ struct Driver {
   STRETTO_DRIVER_FUNCTIONS(STRETTO_DRIVER_MEMBER)
 #undef STRETTO_DRIVER_MEMBER
   decltype(&::cuEventElapsedTime) cuEventElapsedTime;  // Drivers before 12.8 have only its first version.
+  /// The first version of cuStreamGetCaptureInfo, which every driver has.
+  CUresult (*get_capture_info)(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id);
 };
 
 const Driver& driver();
@@ -54,14 +63,17 @@ void expect(CUresult status, const char* action);
 std::string driver_version();
 
 struct DeviceInfo {
-  CUcontext context = nullptr;
+  CUcontext primary_context = nullptr;
+  uint64_t primary_context_id = 0;
+  std::string name;
   int architecture = 0;  // 90 for Hopper.
   int multiprocessors = 0;
 };
 
 const DeviceInfo& device_info(int index);
 
-/// Makes a device current for its lifetime, and then restores what was current before.
+/// Makes a device current for its lifetime, and then restores what was current before. If the caller has made
+/// a context of that device current, such as a green one, it stays: the default stream is that context's.
 class DeviceScope {
  public:
   explicit DeviceScope(int index);
@@ -69,11 +81,18 @@ class DeviceScope {
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
+  /// Kernels, library handles and memory belong to one context. No two contexts ever have the same id.
+  [[nodiscard]] uint64_t context_id() const { return context_id_; }
+
  private:
+  uint64_t context_id_ = 0;
   bool pushed_ = false;
 };
 
 void synchronize(int device_index);
+
+/// Zeroed device memory that lasts as long as the current context. It is ready on return, for any stream.
+void* allocate_zeroed(size_t bytes);
 
 /// Zeroed host memory that every device can write, for the rest of the process.
 void* allocate_pinned(int device_index, size_t bytes);

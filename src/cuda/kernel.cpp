@@ -3,8 +3,6 @@
 #include <array>
 #include <stdexcept>
 
-#include "cuda/jit/compile.hpp"
-
 namespace stretto::cuda {
 
 template <class Use>
@@ -38,8 +36,7 @@ Kernel::Kernel(const KernelSource& source, int architecture)
       cluster_(source.cluster),
       starts_early_(architecture >= kHopper) {
   CUmodule module = nullptr;
-  expect(driver().cuModuleLoadData(&module, compile(source.text, architecture).cubin.data()),
-         "load a kernel");
+  expect(driver().cuModuleLoadData(&module, compile(source.text, architecture).code.data()), "load a kernel");
   expect(driver().cuModuleGetFunction(&function_, module, source.name.c_str()), "find a kernel");
   if (shared_bytes_ > 0) {
     expect(driver().cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,

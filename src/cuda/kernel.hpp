@@ -1,14 +1,14 @@
-// A generated kernel, loaded on one device and ready to launch.
+// A generated kernel, loaded in one context and ready to launch.
 #pragma once
 
 #include <span>
 #include <string>
 
 #include "cuda/driver.hpp"
+#include "cuda/jit/compile.hpp"
 
 namespace stretto::cuda {
 
-constexpr int kHopper = 90;
 /// Those of an H100 SXM or an H200, for plans that must not depend on the card.
 constexpr int kUsualMultiprocessors = 132;
 constexpr int64_t kMaxGridY = 65535;

@@ -20,8 +20,15 @@ class Launcher {
   [[nodiscard]] CUstream stream() const { return static_cast<CUstream>(context_.stream); }
   [[nodiscard]] bool is_dry_run() const { return reports_ != nullptr; }
 
+  /// The GPU. In a dry run it is the one that the diagnostics name, or else null.
+  [[nodiscard]] const DeviceInfo* device() const { return device_; }
+  /// See DeviceScope. Not in a dry run.
+  [[nodiscard]] uint64_t context_id() const { return scope_.value().context_id(); }
+
+  /// The id of the graph capture that the stream is part of, if any. Not in a dry run.
+  [[nodiscard]] std::optional<uint64_t> capture_id() const;
   /// False in a dry run and while a graph is being captured.
-  [[nodiscard]] bool can_wait() const;
+  [[nodiscard]] bool can_wait() const { return !is_dry_run() && !capture_id(); }
 
   /// The loaded kernel, or null in a dry run. `source` is known by its address, so it must last as long as
   /// the process.
@@ -34,6 +41,7 @@ class Launcher {
  private:
   const Context& context_;
   std::vector<detail::KernelReport>* reports_;
+  const DeviceInfo* device_ = nullptr;
   int architecture_ = 0;
   int multiprocessors_ = kUsualMultiprocessors;
   std::optional<DeviceScope> scope_;

@@ -18,19 +18,21 @@ constexpr int64_t kSizeStep = 256;
 
 }  // namespace
 
-SavedTuning& SavedTuning::of(const detail::StageCall& call, const GemmPlan& untuned) {
+SavedTuning& SavedTuning::of(const DeviceInfo& device, const detail::StageCall& call,
+                             const GemmPlan& untuned) {
   // Plans that generate the same kernel share an entry, as the loss's two passes over the logits must.
   static Memo<SavedTuning> by_source;
   static Memo<SavedTuning*> by_plan;
   const int64_t rows = round_up(call.rows, kSizeStep);
   const int64_t depth = round_up(detail::depth_of(*call.product), kSizeStep);
   std::string key;
-  add_to_key(key, &untuned, rows, depth);  // Plans last as long as the process.
+  add_to_key(key, &device, &untuned, rows, depth);  // Devices and plans last as long as the process.
   return *by_plan.get(key, [&] {
     // There is one for every step of sizes, so it holds only a digest. Any tuning gives right results.
     const std::string lasting_key =
-        text("tuning of ", rows, " x ", call.columns, " x ", depth, "\nheaders ", embedded_headers().digest,
-             "\nsource ", std::hash<std::string>()(untuned.source.text));
+        text("tuning of ", rows, " x ", call.columns, " x ", depth, "\ncard ", device.name, " with ",
+             device.multiprocessors, " SMs\nheaders ", embedded_headers().digest, "\nsource ",
+             std::hash<std::string>()(untuned.source.text));
     return &by_source.get(lasting_key, [&] { return SavedTuning(lasting_key); });
   });
 }
@@ -51,7 +53,7 @@ void SavedTuning::set(const Tuning& tuning) {
   const std::lock_guard lock(mutex_);
   tuning_ = tuning;
   DiskCache::from_environment().store(
-      key_, {.cubin = {}, .log = text(tuning.tile_width, ' ', tuning.ping_pong, ' ', tuning.group_rows)});
+      key_, {.code = {}, .log = text(tuning.tile_width, ' ', tuning.ping_pong, ' ', tuning.group_rows)});
 }
 
 }  // namespace stretto::cuda

@@ -1,4 +1,5 @@
-// What the tuner found for one GEMM at one size. It is kept in the kernel cache, and goes with it.
+// What the tuner found for one GEMM at one size on one kind of card. It is kept in the kernel cache, and goes
+// with it.
 #pragma once
 
 #include <mutex>
@@ -12,7 +13,7 @@ namespace stretto::cuda {
 class SavedTuning {
  public:
   /// Sizes count in steps of 256, within which the tiles are the same. The disk is read once for each.
-  static SavedTuning& of(const detail::StageCall& call, const GemmPlan& untuned);
+  static SavedTuning& of(const DeviceInfo& device, const detail::StageCall& call, const GemmPlan& untuned);
 
   explicit SavedTuning(std::string key);
 

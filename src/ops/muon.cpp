@@ -188,7 +188,10 @@ void orthogonalise(const Context& context, const PolarOptions& options, const Mo
                    const std::vector<PolarJob>& jobs,
                    const std::function<void(PolarBatch&, const PolarFactor&, const Part&)>& finish) {
   if (jobs.empty()) return;
-  Engine engine(context);
+  // The iterations are tuned to the precision of `options.dtype`, and a Cholesky factor needs all of fp32.
+  Context without_tf32 = context;
+  without_tf32.allow_tf32 = false;
+  Engine engine(without_tf32);
   const Shape each = jobs.front().input.each();
   for (const auto& [input, output, buffer] : jobs) {
     for (const Stack& stack : {input, output, buffer.value_or(input)})

@@ -1,5 +1,6 @@
 #include "cuda/jit/compile.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 
@@ -14,10 +15,28 @@ namespace {
 std::atomic<int> compiled = 0;
 std::atomic<int> read_from_disk = 0;
 
-std::vector<std::string> options_for(const std::string& source, int architecture) {
+/// A card that NVRTC does not know gets PTX, which its driver compiles.
+std::string target_for(int architecture) {
+  const std::vector<int>& known = nvrtc_architectures();
   // wgmma exists only in the "a" variant of Hopper's instruction set.
-  std::vector<std::string> options = {text("-arch=sm_", architecture, architecture == 90 ? "a" : ""),
-                                      "-std=c++20", "-default-device", "-DNDEBUG", "--ptxas-options=-v"};
+  if (std::ranges::binary_search(known, architecture))
+    return text("sm_", architecture, architecture == kHopper ? "a" : "");
+  // The general path uses nothing newer than Hopper.
+  const auto too_new = std::ranges::upper_bound(known, std::min(architecture, kHopper));
+  if (too_new == known.begin()) {
+    throw std::runtime_error(text("Stretto cannot compile for this GPU, which is sm_", architecture,
+                                  ", because NVRTC ", nvrtc_version(), " starts at sm_", known.front(),
+                                  ". Install a PyTorch that was built for an older CUDA."));
+  }
+  return text("compute_", *std::prev(too_new));
+}
+
+std::vector<std::string> options_for(const std::string& source, int architecture) {
+  std::vector<std::string> options = {
+      "-arch=" + target_for(architecture), "-std=c++20", "-default-device", "-DNDEBUG", "--ptxas-options=-v",
+      "--pre-include=kernels/nvrtc12.hpp"};
+  if (const char* variant = std::getenv("STRETTO_VARIANT"))
+    options.push_back(text("-DSTRETTO_VARIANT=", variant));
   // At its default, expanding libcu++'s macros for type lists takes about half of a GEMM's time to compile.
   options.emplace_back("-D_CCCL_META_UNROLL_LIMIT=2");
   if (source.starts_with(kBitExactMarker)) options.emplace_back("--fmad=false");

@@ -8,6 +8,8 @@
 
 namespace stretto::cuda {
 
+constexpr int kHopper = 90;
+
 /// A source that starts with this line is compiled without fusing multiplications and additions.
 constexpr std::string_view kBitExactMarker = "// stretto: bit-exact\n";
 

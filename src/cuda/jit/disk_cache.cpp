@@ -30,7 +30,7 @@ constexpr time_t kSecondsBetweenNotes = 3600;
 constexpr time_t kSecondsToAbandonDraft = 3600;
 
 std::string encode(const std::string& key, const Binary& binary) {
-  const std::string body = text(binary.log.size(), '\n', key, binary.log, binary.cubin);
+  const std::string body = text(binary.log.size(), '\n', key, binary.log, binary.code);
   return text(std::hash<std::string>()(body), ' ', body);
 }
 

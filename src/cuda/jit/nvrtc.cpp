@@ -26,6 +26,10 @@ struct Nvrtc {
     int minor = 0;
     library.function<int(int*, int*)>({"nvrtcVersion"})(&major, &minor);
     version = text(major, '.', minor);
+    int count = 0;
+    library.function<int(int*)>({"nvrtcGetNumSupportedArchs"})(&count);
+    architectures.resize(count);
+    library.function<int(int*)>({"nvrtcGetSupportedArchs"})(architectures.data());
     // NVRTC opens its built-ins by name, and a pip package's folder is not on the search path.
     const std::filesystem::path builtins =
         std::filesystem::path(library.path()).replace_filename("libnvrtc-builtins.so." + version);
@@ -40,8 +44,11 @@ struct Nvrtc {
   Get* log = library.function<Get>({"nvrtcGetProgramLog"});
   GetSize* cubin_size = library.function<GetSize>({"nvrtcGetCUBINSize"});
   Get* cubin = library.function<Get>({"nvrtcGetCUBIN"});
+  GetSize* ptx_size = library.function<GetSize>({"nvrtcGetPTXSize"});
+  Get* ptx = library.function<Get>({"nvrtcGetPTX"});
   const char* (*describe)(int) = library.function<const char*(int)>({"nvrtcGetErrorString"});
   std::string version;
+  std::vector<int> architectures;
 };
 
 const Nvrtc& nvrtc() {
@@ -59,7 +66,7 @@ std::string fetch(void* program, Nvrtc::GetSize* get_size, Nvrtc::Get* get) {
   size_t size = 0;
   expect_success(get_size(program, &size));
   std::string bytes(size, '\0');
-  expect_success(get(program, bytes.data()));
+  if (size > 0) expect_success(get(program, bytes.data()));
   return bytes;
 }
 
@@ -68,6 +75,8 @@ std::string fetch(void* program, Nvrtc::GetSize* get_size, Nvrtc::Get* get) {
 std::string nvrtc_version() { return nvrtc().version; }
 
 std::string nvrtc_path() { return nvrtc().library.path(); }
+
+const std::vector<int>& nvrtc_architectures() { return nvrtc().architectures; }
 
 Binary nvrtc_compile(const std::string& source, const std::vector<std::string>& options) {
   const EmbeddedHeaders& headers = embedded_headers();
@@ -83,7 +92,9 @@ Binary nvrtc_compile(const std::string& source, const std::vector<std::string>& 
   std::string log = fetch(program, nvrtc().log_size, nvrtc().log);
   std::erase(log, '\0');
   expect_success(status, log);
-  return {fetch(program, nvrtc().cubin_size, nvrtc().cubin), log};
+  // For a virtual architecture there is no cubin.
+  const std::string cubin = fetch(program, nvrtc().cubin_size, nvrtc().cubin);
+  return {cubin.empty() ? fetch(program, nvrtc().ptx_size, nvrtc().ptx) : cubin, log};
 }
 
 }  // namespace stretto::cuda

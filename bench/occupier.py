@@ -1,7 +1,10 @@
 """A kernel that holds multiprocessors from a stream of its own, as NCCL's do while they wait for a peer."""
 
 import contextlib
+import functools
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -34,19 +37,25 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1)
 """
 
 
-def machine_code():
+def machine_code() -> bytes:
     """Stretto's compiler needs no CUDA toolkit, unlike that of `torch.cuda._compile_kernel`."""
     return _native.cubin(SOURCE, HOPPER)
 
 
+@functools.cache
+def _kernel() -> Any:
+    loaded: Any = torch.cuda._utils._cuda_load_module(machine_code(), ["occupy"])
+    loaded["occupy"].set_shared_memory_config(SHARED_BYTES)
+    return loaded["occupy"]
+
+
 @contextlib.contextmanager
-def occupying(count, stream):
+def occupying(count: int, stream: torch.cuda.Stream) -> Iterator[None]:
     """Fails unless `count` multiprocessors were held from before the body began until after it ended.
 
     The body must wait for its own stream, and for nothing else. Loading a kernel can wait for the whole GPU.
     """
-    kernel = torch.cuda._utils._cuda_load_module(machine_code(), ["occupy"])["occupy"]
-    kernel.set_shared_memory_config(SHARED_BYTES)
+    kernel = _kernel()
     # In pinned memory the host and the kernel see each other's writes without any stream.
     multiprocessors, is_released, outcomes = (
         torch.full((count,), start, dtype=torch.int32).pin_memory() for start in (-1, 0, 0)
