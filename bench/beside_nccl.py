@@ -1,4 +1,4 @@
-"""A GEMM while another kernel holds some SMs, as NCCL's do during a collective, against the same GEMM alone."""
+"""A GEMM while another kernel holds some SMs, as NCCL's do during a collective, against the GEMM alone."""
 
 import functools
 from typing import NamedTuple

@@ -33,7 +33,14 @@ def _calls_per_window(rig: Rig, work: Work) -> int:
     return math.ceil(calls * rig.window_ms / ms)
 
 
-def race(rig: Rig, contenders: Mapping[str, Work], baseline: str, *, queue_ahead: bool = False, surroundings: Mapping[str, Callable[[], contextlib.AbstractContextManager[None]]] | None = None) -> Times:
+def race(
+    rig: Rig,
+    contenders: Mapping[str, Work],
+    baseline: str,
+    *,
+    queue_ahead: bool = False,
+    surroundings: Mapping[str, Callable[[], contextlib.AbstractContextManager[None]]] | None = None,
+) -> Times:
     """Every round runs them in a new random order, each for a third of a window untimed, then for a window.
 
     `queue_ahead` is for kernels that may take less time than their launch. The host then queues each window

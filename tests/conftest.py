@@ -1,5 +1,6 @@
 import copy
 import os
+import sys
 
 import pytest
 import torch
@@ -50,6 +51,13 @@ def pair(family):
     """A patched model and its stock twin. The test, or its module, supplies `family`."""
     stock = family()
     return stretto.patch(copy.deepcopy(stock)), stock
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings():
+    """A process is warned once for each reason, and no test may depend on those before it."""
+    if state := sys.modules.get("stretto.hf._state"):
+        state._warned.clear()
 
 
 @pytest.fixture(autouse=True)

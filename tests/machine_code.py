@@ -44,9 +44,9 @@ def loop_around(lines, pattern):
     return min(loops, key=len)
 
 
-def mainloop(kernel):
+def mainloop(kernel, cubin=None):
     """The consumers' loop over K, and the producers'. The kernel must have a cluster."""
-    lines = listing(kernel).splitlines()
+    lines = (listing(kernel) if cubin is None else disassembled(cubin)).splitlines()
     gatherers = loop_around(lines, r"LDGSTS\.E") if "gathering" in kernel.configuration else []
     return loop_around(lines, "HGMMA") + loop_around(lines, "UTMALDG.*MULTICAST") + gatherers
 

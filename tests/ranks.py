@@ -4,14 +4,17 @@ import contextlib
 import datetime
 import os
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from models import gemma2, mixtral, with_lora
+from safetensors.torch import save_model
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -75,6 +78,29 @@ def tensor_parallel(model, mesh):
     return parallelize_module(model, mesh, {"lm_head": ColwiseParallel(output_layouts=Replicate())})
 
 
+def patched_last(wrap):
+    def shard_and_patch(model, mesh):
+        model.gradient_checkpointing_enable()
+        return stretto.patch(wrap(stretto.unpatch(model), mesh), strict=True)
+
+    return shard_and_patch
+
+
+def loaded_in_shards(model, mesh):
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    with tempfile.TemporaryDirectory() as folder:
+        # `save_pretrained` would write on the first rank alone.
+        model.config.save_pretrained(folder)
+        save_model(model, f"{folder}/model.safetensors", metadata={"format": "pt"})
+        shards = DistributedConfig(fsdp_size=mesh.size())
+        loaded = AutoModelForCausalLM.from_pretrained(
+            folder, distributed_config=shards, attn_implementation=model.config._attn_implementation
+        )
+    return stretto.patch(loaded.to(mesh.device_type), strict=True)
+
+
 def lora():
     return with_lora(tiny(), target_modules=["q_proj", "down_proj", "lm_head"])
 
@@ -96,6 +122,9 @@ CASES = {
     "bf16": (tiny, fsdp(with_norm, narrow=True)),
     "bf16, stock": (tiny, fsdp(with_norm, narrow=True)),
     "fp8": (tiny, fsdp(with_norm)),
+    "patched after sharding": (tiny, patched_last(fsdp(with_norm, reshard_after_forward=False))),
+    "loaded in shards": (tiny, loaded_in_shards),
+    "loaded in shards, tied": (lambda: tiny(gemma2), loaded_in_shards),
     "trl": (tiny, fsdp(with_norm)),
     "tensor parallel": (tiny, tensor_parallel),
 }
@@ -180,6 +209,35 @@ def observe_trainer(device, folder):
     }
 
 
+def observe_fsdp1(device):
+    """The losses of the patched and of the stock model over a few steps, and the reports, for either mode."""
+
+    def run(prepare, use_orig_params):
+        model = prepare(tiny(gemma2).to(device))
+        layers = ModuleWrapPolicy({type(model.model.layers[0])})
+        place = torch.device(device) if device == "cpu" else torch.cuda.current_device()
+        model = FullyShardedDataParallel(
+            model, auto_wrap_policy=layers, use_orig_params=use_orig_params, device_id=place
+        )
+        reports, losses = [str(stretto.explain(model))], []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for step in range(STEPS):
+            own = {
+                name: each[dist.get_rank() :: dist.get_world_size()].to(device)
+                for name, each in whole_batch(step).items()
+            }
+            loss = model(**own, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses, [*reports, str(stretto.explain(model))]
+
+    with watching() as seen:
+        runs = [(run(stretto.patch, mode), run(lambda model: model, mode)) for mode in (False, True)]
+    return {**seen, "runs": runs}
+
+
 def observe(name, mesh):
     build, wrap = CASES[name]
     device, options = mesh.device_type, {}
@@ -211,7 +269,8 @@ def main(device, folder, *names):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=datetime.timedelta(minutes=5))
     mesh = init_device_mesh(device, (dist.get_world_size(),))
-    seen = {name: observe(name, mesh) if name in CASES else observe_trainer(device, folder) for name in names}
+    others = {"trainer": lambda: observe_trainer(device, folder), "fsdp1": lambda: observe_fsdp1(device)}
+    seen = {name: observe(name, mesh) if name in CASES else others[name]() for name in names}
     torch.save(seen, Path(folder, f"{dist.get_rank()}.pt"))
     dist.destroy_process_group()
 

@@ -16,7 +16,7 @@ from ranks import CASES, MIXTURE_CASES, STEPS, train, whole_batch
 CLOSE = {"rtol": 1e-4, "atol": 2e-5, "check_dtype": False}
 NEEDS = {"trl": "trl", "lora on a head alone": "peft", "trainer": "accelerate"}
 MISSING = {name: package for name, package in NEEDS.items() if importlib.util.find_spec(package) is None}
-RUN = [name for name in (*CASES, "trainer") if name not in MISSING]
+RUN = [name for name in (*CASES, "fsdp1", "trainer") if name not in MISSING]
 FUSED = [name for name in CASES if name not in ("bf16, stock", "fp8", "tensor parallel")]
 RESHARDS_THE_HEAD = ("head alone", "head with the norm", "outputs changed in place", "a root that reshards")
 IN_FP32 = [name for name in CASES if "bf16" not in name and name != "fp8"]
@@ -60,6 +60,10 @@ def check_fused(seen, name):
     second_half, norms, parts = ("moe", 3, 6) if is_sparse else ("after_attention", 1, 4)
     for operation, count in ((loss, 1), ("rms_norm", norms), ("before_attention", 2), (second_half, 2)):
         assert seen["operations"].count(f"{operation}_backward") == count * STEPS
+    # A checkpoint runs each layer again, and only once.
+    assert (
+        seen["operations"].count("before_attention") == (4 if name == "patched after sharding" else 2) * STEPS
+    )
     assert seen["reads"] == 0
     # With an adapter the logits come from a copy of the weights, which no step changes.
     assert name in ("trl", "lora on a head alone") or 'logits="eager"' in seen["late logits"]
@@ -105,6 +109,14 @@ def check_trainer(seen):
     assert len(stock) == 4 and patched == pytest.approx(stock, rel=2**-8)
 
 
+def check_fsdp1(seen):
+    for (losses, reports), (stock, _) in seen["runs"]:
+        assert losses == pytest.approx(stock, rel=1e-4)
+        assert all("4 of 4 parts are fused" in report for report in reports)
+    assert seen["operations"].count("after_attention_backward") == 2 * 2 * STEPS
+    assert seen["operations"].count("cross_entropy_backward") == 2 * STEPS
+
+
 def check(rank, name):
     seen = rank[name]
     if name in IN_FP32:
@@ -117,6 +129,8 @@ def check(rank, name):
         check_fp8(seen)
     if name == "tensor parallel":
         check_tensor_parallel(seen)
+    if name == "fsdp1":
+        check_fsdp1(seen)
     if name == "trainer":
         check_trainer(seen)
 

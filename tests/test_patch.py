@@ -36,6 +36,23 @@ def test_loss_arguments(pair, items):
     assert_same_training(*pair, ids, labels=ids[:, :3], logits_to_keep=torch.tensor([0, 5, 7]))
 
 
+@pytest.mark.parametrize("kind", ["mask", "empty mask", "positions"])
+def test_logits_to_keep_for_each_sequence(pair, operations, kind):
+    if not hasattr(modeling_llama, "slice_logits_to_keep"):
+        pytest.skip("this transformers has no 2-D logits_to_keep")
+    ids = tokens()
+    if kind == "positions":
+        keep = torch.tensor([[0, 5, 7], [66, 1, 1], [3, 2, 40]])
+        labels = {"labels": ids.gather(1, keep)}
+    else:
+        keep = torch.rand(ids.shape) < (0.3 if kind == "mask" else 0)
+        labels = {"labels": ids, "shift_labels": tokens()[keep], "num_items_in_batch": 50}
+    found, wanted = (model(ids, logits_to_keep=keep, **labels).logits for model in pair)
+    torch.testing.assert_close(found + 0, wanted, rtol=1e-4, atol=1e-4)
+    assert_same_training(*pair, ids, logits_to_keep=keep, **labels)
+    assert "cross_entropy_backward" in operations or kind == "empty mask"
+
+
 def test_sliding_windows(monkeypatch, operations):
     stock = qwen3(use_sliding_window=True, sliding_window=9, max_window_layers=1)
     patched, ids, calls = stretto.patch(copy.deepcopy(stock)), tokens(), []

@@ -210,7 +210,7 @@ def test_explain_on_a_gpu(precision):
 def test_a_new_precision_is_rehearsed(monkeypatch):
     sources = []
     monkeypatch.setattr(_rehearsal, "_needs_kernels", lambda tensor: True)
-    monkeypatch.setattr(_rehearsal, "_rehearsed_calls", set())
+    monkeypatch.setattr(_rehearsal, "_rehearsed_calls", {})
     monkeypatch.setattr(
         _rehearsal, "compile_all", lambda found: sources.append({each.source for each in found})
     )

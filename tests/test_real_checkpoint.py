@@ -3,13 +3,15 @@
 import copy
 import json
 import os
+from unittest import mock
 
 import pytest
 import real_checkpoint
 import torch
 import torch.nn.functional as F
 from accuracy import assert_as_accurate
-from transformers import LlamaConfig
+from training import trainer_options
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import stretto
@@ -99,6 +101,41 @@ def train(model, ids):
         yield {"loss": output.loss.detach(), "logits": output.logits.detach(), **gradients}
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
+
+
+@pytest.mark.filterwarnings("error::stretto.FusionWarning")
+def test_the_main_job_with_default_arguments(checkpoint, tmp_path, operations, monkeypatch):
+    """`from_pretrained`, `patch` and TRL's SFT trainer, in the checkpoint's bf16."""
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    tokenizer = AutoTokenizer.from_pretrained(real_checkpoint.NAME)
+    texts = [tokenizer.decode(checkpoint[1][200 + 40 * row :][: 18 + 3 * row]) for row in range(4)]
+    options = trainer_options(
+        tmp_path,
+        max_steps=2,
+        gradient_accumulation_steps=1,
+        learning_rate=1e-3,
+        use_cpu=not torch.cuda.is_available(),
+    )
+
+    def run(prepare):
+        model = prepare(AutoModelForCausalLM.from_pretrained(real_checkpoint.NAME))
+        data = datasets.Dataset.from_dict({"text": texts})
+        trainer = trl.SFTTrainer(model, trl.SFTConfig(**options), train_dataset=data)
+        trainer.train()
+        return model, [entry["loss"] for entry in trainer.state.log_history[:-1]]
+
+    try:
+        with mock.patch.dict(os.environ):
+            (patched, losses), (_, stock) = run(stretto.patch), run(lambda model: model)
+    finally:
+        pytest.importorskip("accelerate").state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert len(stock) == 2 and losses == pytest.approx(stock, rel=0.01)
+    assert all(part.fused and "stock" not in part.detail for part in stretto.explain(patched).parts)
+    counts = [
+        operations.count(f"{name}_backward") for name in ("after_attention", "rms_norm", "token_logprobs")
+    ]
+    assert counts == [2 * len(patched.model.layers), 2, 2]
 
 
 def test_fine_tuning_follows_the_stock_model(checkpoint, operations):

@@ -23,7 +23,7 @@ def rehearsals(monkeypatch):
     """The sources that each rehearsal would compile. Every device gets rehearsals."""
     found = []
     monkeypatch.setattr(_rehearsal, "_needs_kernels", lambda tensor: True)
-    monkeypatch.setattr(_rehearsal, "_rehearsed_calls", set())
+    monkeypatch.setattr(_rehearsal, "_rehearsed_calls", {})
     monkeypatch.setattr(_rehearsal, "compile_all", lambda kernels: found.append(sources_of(kernels)))
     return found
 

@@ -131,7 +131,9 @@ def test_fp32_products_follow_the_tf32_setting(allow_tf32):
     def errors():
         y = stretto.linear(x, w, lambda z: z + 0)
         found = [y, *torch.autograd.grad(y, (x, w), upstream)]
-        return [((each - right).norm() / right.norm()).item() for each, right in zip(found, exact, strict=True)]
+        return [
+            ((each - right).norm() / right.norm()).item() for each, right in zip(found, exact, strict=True)
+        ]
 
     assert max(errors()) < 2e-6
     allow_tf32()

@@ -1,7 +1,10 @@
 """transformers' and TRL's trainers log the same figures and reach the same weights with a patched model."""
 
+import contextlib
 import copy
 import gc
+import importlib
+import math
 import os
 import pickle
 import types
@@ -16,9 +19,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from training import VOCABULARY, examples, tiny, trainer_options, watching_logits
 
 import stretto
+from stretto._arguments import autocast_dtype
 
 accelerate = pytest.importorskip("accelerate")
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
+pytestmark = pytest.mark.filterwarnings("error::stretto.FusionWarning")
 TIMINGS = ("runtime", "second", "flos", "time")
 
 
@@ -97,7 +102,8 @@ def test_trainer_accumulates_evaluates_and_resumes(tmp_path, operations):
 
 def test_label_smoothing_reads_real_logits(tmp_path):
     pair = stretto.patch(tiny()), tiny()
-    assert_same_run(*(trained(trainer_for(each, tmp_path, label_smoothing_factor=0.1)) for each in pair))
+    with pytest.warns(stretto.FusionWarning, match="given no labels"):
+        assert_same_run(*(trained(trainer_for(each, tmp_path, label_smoothing_factor=0.1)) for each in pair))
     assert "ran stock, because it was given no labels" in head_of(pair[0]).detail
 
 
@@ -201,11 +207,16 @@ def test_sft_trainer_adds_the_balancing_loss(trl, tmp_path, operations):
 def test_sft_trainer_runs_our_head_under_its_autocast(trl, tmp_path, monkeypatch):
     from stretto.hf import _trl
 
-    spy = mock.Mock(wraps=_trl.token_logprobs)
+    dtypes = []
+
+    def spy(hidden, *args, **options):
+        dtypes.append(autocast_dtype(hidden))
+        return stretto.token_logprobs(hidden, *args, **options)
+
     monkeypatch.setattr(_trl, "token_logprobs", spy)
     pair = stretto.patch(tiny()), tiny()
     assert_same_losses_in_bf16(*(trained(sft_trainer(trl, each, tmp_path, bf16=True)) for each in pair))
-    assert [call.args[0].dtype for call in spy.call_args_list] == [torch.bfloat16] * 8
+    assert dtypes == [torch.bfloat16] * 8
     assert all_fused(pair[0])
 
 
@@ -253,6 +264,79 @@ def test_grpo_and_kto(trl, tmp_path, operations, trainer):
     assert_same_run(patched, run(lambda model: model))
 
 
+def dpo_with_a_loaded_reference(trl, model, folder, **changes):
+    arguments = trl.DPOConfig(**trainer_options(folder, max_steps=1, **changes))
+    data = texts("prompt", "chosen", "rejected")
+    return trl.DPOTrainer(model, args=arguments, train_dataset=data, processing_class=tokenizer())
+
+
+def saved_and_loaded(folder, family=llama):
+    tiny(family, initializer_range=0.2).bfloat16().save_pretrained(folder / "start")
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / "start")
+
+
+@pytest.mark.parametrize(
+    ("patched", "family", "precision", "changes"),
+    [
+        ("trainer", llama, None, {"bf16": False}),
+        ("trainer", llama, "fp8", {"bf16": True}),
+        ("trainer", gemma2, None, {"bf16": False, "use_weighting": True}),
+        ("model", llama, "fp8", {"bf16": False}),
+        ("model", llama, "fp8", {"bf16": False, "precompute_ref_log_probs": True}),
+    ],
+)
+def test_dpo_starts_with_no_reward(trl, device, tmp_path, operations, patched, family, precision, changes):
+    model, options = saved_and_loaded(tmp_path, family), {"precision": precision, "strict": True}
+    if patched == "model":
+        stretto.patch(model, **options)
+    trainer = dpo_with_a_loaded_reference(trl, model, tmp_path, use_cpu=device == "cpu", **changes)
+    if patched == "trainer":
+        assert stretto.patch(trainer, **options) is trainer
+    first = figures(trained(trainer))[0]
+    # Precomputed batches have other padding, so their log-probabilities are summed in another order.
+    most = 1e-6 if "precompute_ref_log_probs" in changes else 0
+    assert abs(first["rewards/chosen"]) <= most and abs(first["rewards/rejected"]) <= most
+    assert "use_weighting" in changes or first["loss"] == pytest.approx(math.log(2))
+    assert operations.count("token_logprobs_backward") == 2 and all_fused(trainer)
+    assert trainer.ref_model is None or all_fused(trainer.ref_model)
+
+
+@pytest.mark.parametrize("trainer", [grpo_trainer, kto_trainer])
+def test_grpo_and_kto_start_with_no_divergence(trl, tmp_path, trainer):
+    run = trained(stretto.patch(trainer(trl, saved_and_loaded(tmp_path), tmp_path), precision="fp8"))
+    assert figures(run)[0]["kl"] == 0 and all_fused(run.ref_model)
+
+
+def test_a_trainer_can_be_patched_and_unpatched(trl, tmp_path, operations):
+    for make in (trainer_for, lambda *args: sft_trainer(trl, *args)):
+        patched = stretto.patch(make(tiny(), tmp_path))
+        assert all_fused(patched)
+        assert_same_run(trained(patched), trained(make(tiny(), tmp_path)))
+    assert operations.count("cross_entropy_backward") == operations.count("token_logprobs_backward") == 8
+    operations.clear()
+    trainer = dpo_with_a_loaded_reference(trl, saved_and_loaded(tmp_path), tmp_path, bf16=False)
+    trained(stretto.unpatch(stretto.patch(trainer)))
+    assert not operations
+
+
+def test_a_trainer_that_a_patch_would_not_suit_is_left_as_it_was(trl, tmp_path):
+    model = saved_and_loaded(tmp_path)
+    hooked = dpo_with_a_loaded_reference(trl, copy.deepcopy(model), tmp_path, bf16=False)
+    hooked.ref_model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    precomputed = dpo_with_a_loaded_reference(trl, model, tmp_path, bf16=False, precompute_ref_log_probs=True)
+    restarting = transformers.Trainer(
+        args=transformers.TrainingArguments(**trainer_options(tmp_path)), model_init=lambda: tiny()
+    )
+    for trainer, error, message in (
+        (hooked, stretto.FusionError, "mlp has a hook"),
+        (precomputed, ValueError, "precompute_ref_log_probs=True.*before you create the trainer"),
+        (restarting, ValueError, "inside `model_init`"),
+    ):
+        with pytest.raises(error, match=message):
+            stretto.patch(trainer, strict=True)
+        assert not any(part.fused for part in stretto.explain(trainer).parts)
+
+
 def with_trls_head(trl, model, **settings):
     from trl.trainer.utils import add_fused_lm_head
 
@@ -295,17 +379,73 @@ def test_every_field_of_trls_head(trl, operations):
 
 
 @pytest.mark.parametrize(
-    ("reason", "settings", "options"),
+    ("family", "config", "settings"),
     [
-        ("asks for log_sum_sq_probs", {"outputs": ("log_probs", "log_sum_sq_probs")}, {}),
-        ("cast the head to fp32", {"cast_lm_head_to_fp32": True}, {}),
-        ("passed score_ids", {}, {"score_ids": torch.full((3, 24, 2), 5)}),
+        (llama, {}, {"outputs": ("log_probs", "log_sum_sq_probs")}),
+        (llama, {}, {"cast_lm_head_to_fp32": True}),
+        (llama, {"unpadded_vocab_size": VOCABULARY + 3, "vocab_size": VOCABULARY + 40}, {}),
+        (llama, {"logit_scale": 2.5}, {"outputs": ("log_probs", "mean_logits"), "temperature": 0.7}),
+        (
+            gemma2,
+            {"logit_scale": 2.5, "final_logit_softcapping": 2.0},
+            {"outputs": ("mean_logits", "entropy")},
+        ),
     ],
 )
-def test_what_only_trls_head_computes_stays_with_it(trl, operations, reason, settings, options):
-    pair = [with_trls_head(trl, model, **settings) for model in (stretto.patch(tiny()), tiny())]
-    assert_same_scores(pair, **options)
-    assert "token_logprobs" not in operations and reason in head_of(pair[0]).detail
+def test_every_setting_of_trls_head(trl, operations, family, config, settings):
+    stock = tiny(family, **config)
+    pair = [with_trls_head(trl, each, **settings) for each in (stretto.patch(copy.deepcopy(stock)), stock)]
+    assert_same_scores(pair)
+    for model in pair:
+        model(**batch(), fused_lm_head=True).loss.backward()
+    torch.testing.assert_close(*([each.grad for each in model.parameters()] for model in pair), **CLOSE)
+    assert operations.count("token_logprobs") == 2 and all_fused(pair[0])
+
+
+def test_what_only_trls_head_computes_stays_with_it(trl, operations):
+    pair = [with_trls_head(trl, model) for model in (stretto.patch(tiny()), tiny())]
+    with pytest.warns(stretto.FusionWarning, match="TRL passed score_ids. Turn off"):
+        assert_same_scores(pair, score_ids=torch.full((3, 24, 2), 5))
+    assert "token_logprobs" not in operations and "passed score_ids" in head_of(pair[0]).detail
+
+
+@pytest.mark.parametrize("shift", [0.0, 1.0])
+def test_a_newer_trl_with_another_argument_and_another_result(trl, monkeypatch, operations, shift):
+    known = importlib.import_module("trl.kernels").ChunkedLogProbFunction
+
+    class Newer:
+        @staticmethod
+        def forward(ctx, hidden, weight, bias, targets, temperature, chunk_size, outputs, shift=0.0): ...
+
+        @staticmethod
+        def apply(hidden, weight, bias, targets, temperature, chunk_size, outputs, shift=0.0):
+            first, *rest = known.apply(
+                hidden, weight, bias, targets, temperature, chunk_size, None, 1.0, outputs
+            )
+            return first + shift, None, *rest
+
+    monkeypatch.setattr("trl.kernels.ChunkedLogProbFunction", Newer)
+    model, hidden, targets = stretto.patch(tiny(), strict=True), torch.randn(5, 128), torch.arange(5)
+    arguments = (hidden, model.lm_head.weight, None, targets, 1.0, 64, ("entropy",), shift)
+    wanted = Newer.apply(*arguments)
+    model.get_output_embeddings()
+    with pytest.raises(stretto.FusionError, match="TRL passed shift") if shift else contextlib.nullcontext():
+        torch.testing.assert_close(Newer.apply(*arguments), wanted, **CLOSE)
+    assert operations.count("token_logprobs") == (0 if shift else 1)
+
+
+def test_a_trl_whose_head_is_unknown_is_reported(trl, monkeypatch):
+    model = with_trls_head(trl, stretto.patch(tiny()))
+    monkeypatch.delattr("trl.kernels.ChunkedLogProbFunction")
+    with pytest.warns(stretto.FusionWarning, match="this version of TRL"):
+        assert not head_of(model.train()).fused
+
+
+def test_an_unpatched_model_keeps_trls_own_head(trl, operations):
+    patched, stock = stretto.patch(tiny()), with_trls_head(trl, tiny())
+    patched.get_output_embeddings()
+    stock(**batch(), fused_lm_head=True)
+    assert not operations
 
 
 def test_trls_head_twice_in_a_copy_and_after_unpatch(trl, operations):
@@ -321,20 +461,15 @@ def test_trls_head_twice_in_a_copy_and_after_unpatch(trl, operations):
     assert_same_scores(copies)
     stretto.unpatch(pair[0])
     assert_same_scores(pair)
-    assert operations.count("token_logprobs") == 1
-    assert not head_of(copies[0]).fused and not head_of(pair[0]).fused
+    assert operations.count("token_logprobs") == 2
+    assert head_of(copies[0]).fused and not head_of(pair[0]).fused
 
 
 def test_a_pickled_model_that_is_patched_again_takes_trls_head_over(trl, operations):
-    loaded = pickle.loads(pickle.dumps(stretto.patch(tiny())))
+    with pytest.warns(stretto.FusionWarning, match="pickled"):
+        loaded = pickle.loads(pickle.dumps(stretto.patch(tiny())))
     assert_same_scores([with_trls_head(trl, model) for model in (stretto.patch(loaded), tiny())])
     assert "token_logprobs" in operations
-
-
-def test_explain_knows_when_trls_head_is_taken_over(trl, tmp_path):
-    model = sft_trainer(trl, stretto.patch(tiny()), tmp_path).model
-    assert not head_of(model).fused and "until the next model.train()" in head_of(model).detail
-    assert head_of(model.eval()).fused
 
 
 def test_eager_logits_can_be_chosen_after_a_trainer_wrapped_the_forward(tmp_path, operations):

@@ -6,6 +6,7 @@ from stretto._before_attention import before_attention
 from stretto._experts.context import MoEContext
 from stretto._experts.moe import moe
 from stretto._experts.plan import plan_moe
+from stretto._fusion_errors import FusionError, FusionWarning
 from stretto._inspect import kernels
 from stretto._linear import linear, mlp
 from stretto._loss import linear_cross_entropy
@@ -21,6 +22,8 @@ from stretto._tracing.errors import EpilogueError
 
 __all__ = [
     "EpilogueError",
+    "FusionError",
+    "FusionWarning",
     "MoEContext",
     "Quantized",
     "after_attention",

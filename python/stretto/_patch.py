@@ -7,9 +7,12 @@ from torch import nn
 from stretto._precision import TRAINING_FORMATS, check_precision
 
 if TYPE_CHECKING:
+    from transformers import Trainer
+
     from stretto.hf._report import Report
 
 Model = TypeVar("Model", bound=nn.Module)
+ModelOrTrainer = TypeVar("ModelOrTrainer", bound="nn.Module | Trainer")
 
 
 def check_model(model: object) -> None:
@@ -19,17 +22,36 @@ def check_model(model: object) -> None:
         )
 
 
+def _models_in(model: object) -> list[nn.Module]:
+    """A model itself, or a trainer's policy and then its reference model."""
+    if isinstance(model, nn.Module):
+        return [model]
+    from stretto.hf._trainers import is_trainer, models_of
+
+    if not is_trainer(model):
+        raise TypeError(
+            "`model` must be a torch.nn.Module, such as LlamaForCausalLM, or a transformers or TRL trainer, "
+            f"but is {type(model).__name__}."
+        )
+    return models_of(model)
+
+
 def patch(
-    model: Model, *, precision: str | None = None, logits: str = "lazy", recompute: str | None = None
-) -> Model:
+    model: ModelOrTrainer,
+    *,
+    precision: str | None = None,
+    logits: str = "lazy",
+    recompute: str | None = None,
+    strict: bool = False,
+) -> ModelOrTrainer:
     """Makes a transformers model run its decoder layers and its loss on Stretto. In place; returns `model`.
 
-    Parameters, their names and the state dict stay as they are. Whatever cannot be fused runs stock, and
-    `explain` says why.
+    Parameters, their names and the state dict stay as they are. Whatever cannot be fused runs stock, with
+    one `FusionWarning` for each reason.
 
     Args:
         model: a Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Gemma2, Gemma3 or OLMo2, or a module that
-            contains one.
+            contains one. Or a trainer, whose model and reference model are then patched alike.
         precision: None, to compute in the model's own dtype or that of autocast. "fp8" or "mxfp8" rounds
             the operands of the layers' and experts' GEMMs to that format, forward and backward. The head and
             routers stay as they are.
@@ -37,34 +59,42 @@ def patch(
             them, and the loss from them, as the stock model does.
         recompute: "mlp" keeps no gate and up, a layer's largest saved tensor, and repeats their GEMM in the
             backward pass.
+        strict: raises `FusionError` in place of each warning, here or in the call that cannot be fused.
     """
-    check_model(model)
+    models = _models_in(model)
     check_precision(precision, TRAINING_FORMATS)
     if logits not in ("lazy", "eager"):
         raise ValueError(f'`logits` is {logits!r}, but must be "lazy" or "eager".')
     if recompute not in (None, "mlp"):
         raise ValueError(f'`recompute` is {recompute!r}, but must be "mlp" or None.')
-    from stretto.hf._patching import patch_model
+    if not isinstance(strict, bool):
+        raise TypeError(f"`strict` is {strict!r}, but must be True or False.")
+    from stretto.hf._patching import patch_models
+    from stretto.hf._state import Options
+    from stretto.hf._trainers import check_can_be_patched
 
-    patch_model(model, lazy_logits=logits == "lazy", recomputes_mlp=recompute == "mlp", precision=precision)
+    if not isinstance(model, nn.Module):
+        check_can_be_patched(model)
+    patch_models(models, Options(precision, logits == "lazy", recompute == "mlp", strict))
     return model
 
 
-def unpatch(model: Model) -> Model:
+def unpatch(model: ModelOrTrainer) -> ModelOrTrainer:
     """Undoes `patch`. In place; returns `model`."""
-    check_model(model)
+    models = _models_in(model)
     from stretto.hf._patching import unpatch_model
 
-    unpatch_model(model)
+    for each in models:
+        unpatch_model(each)
     return model
 
 
-def explain(model: nn.Module) -> "Report":
+def explain(model: "nn.Module | Trainer") -> "Report":
     """A printable report of what is fused, what is not, and why. Call it under your training's autocast."""
-    check_model(model)
+    policy = _models_in(model)[0]
     from stretto.hf._report import report_on
 
-    return report_on(model)
+    return report_on(policy)
 
 
 def register_experts() -> None:

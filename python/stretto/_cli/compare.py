@@ -76,7 +76,7 @@ def _quietly() -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "stretto.patch")
+            warnings.simplefilter("ignore", stretto.FusionWarning)
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -9,16 +9,21 @@ from transformers.loss import loss_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from stretto._loss import linear_cross_entropy
-from stretto.hf._balancing import ROUTER_LOGITS, balancing_loss
 from stretto.hf._families import Family
 from stretto.hf._lazy_logits import lazy_logits
 from stretto.hf._lm_head import Operands, head_obstacle, stand_in_operands, through_head
-from stretto.hf._obstacles import function_obstacle
+from stretto.hf._obstacles import Obstacle, function_obstacle
 from stretto.hf._rehearsal import compile_ahead
 from stretto.hf._signatures import COMMON, by_name, parameters_of, unknown_parameter
 from stretto.hf._state import Patch, patch_of
 from stretto.hf._target import Target
-from stretto.hf._trl import REQUEST
+
+ROUTER_LOGITS = "output_router_logits"
+WORK = "head and loss"
+_NO_LABELS = Obstacle(
+    "it was given no labels, as with label smoothing or a trainer's own loss",
+    'Pass `labels`, or patch with logits="eager" if you need the logits.',
+)
 
 
 def _cross_entropy(
@@ -53,29 +58,36 @@ def _loss(
     return loss / (items.to(loss.device) if isinstance(items, Tensor) else items)
 
 
-def _with_balancing_loss(model: Any, mask: Tensor | None, outputs: dict[str, Any]) -> Any:
+def _with_balancing_loss(family: Family, model: Any, mask: Tensor | None, outputs: dict[str, Any]) -> Any:
     if "router_logits" in outputs:
-        outputs["aux_loss"] = aux_loss = balancing_loss(model, outputs["router_logits"], mask)
+        outputs["aux_loss"] = aux_loss = family.source.load_balancing_loss_func(
+            outputs["router_logits"], model.num_experts, model.num_experts_per_tok, mask
+        )
         outputs["loss"] = outputs["loss"] + model.router_aux_loss_coef * aux_loss.to(outputs["loss"].device)
     return MoeCausalLMOutputWithPast(**outputs)
+
+
+def _kept(family: Family, hidden: Tensor, keep: int | Tensor) -> Tensor:
+    """The tokens that `logits_to_keep` selects in the installed transformers."""
+    if isinstance(keep, int):
+        return hidden[:, -keep:] if keep != 0 else hidden
+    if hasattr(family.source, "slice_logits_to_keep"):
+        return family.source.slice_logits_to_keep(hidden, keep)
+    return hidden[:, keep]
 
 
 def _fused_forward(patch: Patch, family: Family, model: Any, labels: Tensor, options: dict[str, Any]) -> Any:
     softcap = family.softcap_of(model)
     return_dict, keep = options.pop("return_dict", None), options.pop("logits_to_keep", 0)
     outputs = dict(model.model(**options, return_dict=True).items())
-    hidden = outputs.pop("last_hidden_state")
-    if not isinstance(keep, int):
-        hidden = hidden[:, keep]
-    elif keep != 0:
-        hidden = hidden[:, -keep:]
+    hidden = _kept(family, outputs.pop("last_hidden_state"), keep)
 
     def loss_and_logits(head: Operands) -> list[Tensor]:
         return [_loss(patch, model, head, softcap, labels, options), lazy_logits(*head, softcap)]
 
     outputs["loss"], outputs["logits"] = through_head(model, hidden, loss_and_logits)
     if family.has_experts:
-        output = _with_balancing_loss(model, options.get("attention_mask"), outputs)
+        output = _with_balancing_loss(family, model, options.get("attention_mask"), outputs)
     else:
         output = CausalLMOutputWithPast(**outputs)
     return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
@@ -87,9 +99,9 @@ def target_for(family: Family) -> Target:
         parameters, (*COMMON, "input_ids", "inputs_embeds", "labels", "logits_to_keep", ROUTER_LOGITS)
     )
 
-    def obstacle(model: Any) -> str | None:
+    def obstacle(model: Any) -> Obstacle | None:
         if model.loss_function is not loss_utils.ForCausalLMLoss:
-            return "the model has its own loss_function"
+            return Obstacle("the model has its own loss_function", 'Remove it, or patch with logits="eager".')
         replaced = function_obstacle(loss_utils, "ForCausalLMLoss", "fixed_cross_entropy")
         return too_new or replaced or head_obstacle(model)
 
@@ -99,15 +111,13 @@ def target_for(family: Family) -> Target:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         options = by_name(parameters, args, kwargs)
-        if REQUEST in options:
-            return options.pop(REQUEST)(self, options)
         labels, patch = options.pop("labels", None), patch_of(self)
         if labels is None and patch is not None and self.training and torch.is_grad_enabled():
-            patch.falls_back("it was given no labels, as with label smoothing or a trainer's own loss")
+            patch.falls_back(_NO_LABELS)
         if labels is None or patch is None or patch.falls_back(obstacle(self)):
             return type(self).forward(self, *args, **kwargs)
         if ROUTER_LOGITS in parameters and options.get(ROUTER_LOGITS) is None:
             options[ROUTER_LOGITS] = self.config.output_router_logits
         return _fused_forward(patch, family, self, labels, options)
 
-    return Target(family.causal_lm, "head and loss", forward, obstacle, rehearse_tokens)
+    return Target(family.causal_lm, "the head", WORK, forward, obstacle, rehearse_tokens)

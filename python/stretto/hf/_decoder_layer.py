@@ -15,6 +15,7 @@ from stretto.hf._before_experts import before_experts
 from stretto.hf._families import Family
 from stretto.hf._layer_obstacles import call_obstacle, gating_of, layer_obstacle, norms_of_halves
 from stretto.hf._linears import projection_of
+from stretto.hf._obstacles import Obstacle
 from stretto.hf._rehearsal import compile_ahead, stand_in
 from stretto.hf._signatures import COMMON, by_name, parameters_of, unknown_parameter
 from stretto.hf._state import Patch, patch_of, precision_of
@@ -125,7 +126,7 @@ def target_for(family: Family) -> Target:
     too_new = unknown_parameter(parameters, (*COMMON, "hidden_states", "position_embeddings"))
     rehearse = functools.partial(_rehearse, family=family)
 
-    def obstacle(layer: Any) -> str | None:
+    def obstacle(layer: Any) -> Obstacle | None:
         return too_new or layer_obstacle(family, layer)
 
     def rehearse_tokens(layer: Any, tokens: int) -> Tensor:
@@ -159,6 +160,7 @@ def target_for(family: Family) -> Target:
         options.update({name: None for name in ("cache", "past_key_values") if name in options})
         return self._gradient_checkpointing_func(functools.partial(fused, self, patch, options), x)
 
+    work = "norms, projections, RoPE, gated MLP, residuals"
     return Target(
-        family.layer, "norms, projections, RoPE, gated MLP, residuals", forward, obstacle, rehearse_tokens
+        family.layer, "a decoder layer", work, forward, obstacle, rehearse_tokens, has_layer_gemms=True
     )

@@ -10,7 +10,7 @@ from stretto._experts.context import MoEContext
 from stretto._experts.moe import moe
 from stretto._experts.plan import plan_moe
 from stretto.hf._experts_obstacles import activation_of, experts_obstacle
-from stretto.hf._obstacles import class_obstacle
+from stretto.hf._obstacles import Obstacle, class_obstacle
 from stretto.hf._rehearsal import compile_ahead, twin_on_meta
 from stretto.hf._signatures import by_name, parameters_of, unknown_parameter
 from stretto.hf._state import Patch, patch_of, precision_of
@@ -18,9 +18,8 @@ from stretto.hf._target import Target
 
 IMPLEMENTATION = "stretto"
 WORK = "experts"
+_NOUN = "a layer's experts"
 _PARAMETERS = ("hidden_states", "top_k_index", "top_k_weights")
-# Remembers the rehearsals of all modules that come through the interface, so that they stay as they are.
-_UNPATCHED = Patch()
 
 
 @torch.compiler.disable
@@ -80,7 +79,7 @@ def experts_forward(
     if (obstacle := experts_obstacle(self)) is not None:
         raise ValueError(
             f'`experts_implementation` is "{IMPLEMENTATION}", which cannot run {type(self).__name__}, '
-            f'because {obstacle}. Call model.set_experts_implementation("grouped_mm").'
+            f'because {obstacle.reason}. Call model.set_experts_implementation("grouped_mm").'
         )
     compile_ahead(_UNPATCHED, _rehearse, self, hidden_states, top_k_index, top_k_weights)
     return _fused(self, hidden_states, top_k_index, top_k_weights)
@@ -93,14 +92,16 @@ def uses_interface(module: nn.Module) -> bool:
     return is_chosen and "is_concatenated" in vars(module) and class_obstacle(module) is None
 
 
-INTERFACE = Target(nn.Module, WORK, experts_forward, experts_obstacle, _rehearse_tokens)
+INTERFACE = Target(nn.Module, _NOUN, WORK, experts_forward, experts_obstacle, _rehearse_tokens)
+# Remembers the rehearsals of all modules that come through the interface, so that they stay as they are.
+_UNPATCHED = Patch(INTERFACE)
 
 
 def target_for(stock_type: Any) -> Target:
     parameters = parameters_of(stock_type.forward)
     too_new = unknown_parameter(parameters, _PARAMETERS)
 
-    def obstacle(experts: Any) -> str | None:
+    def obstacle(experts: Any) -> Obstacle | None:
         return too_new or class_obstacle(experts) or experts_obstacle(experts)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,4 +113,4 @@ def target_for(stock_type: Any) -> Target:
         compile_ahead(patch, _rehearse, self, x, ids, scores, patch.recomputes_mlp, patch.precision)
         return _fused(self, x, ids, scores, patch.recomputes_mlp, patch.precision)
 
-    return Target(stock_type, WORK, forward, obstacle, _rehearse_tokens)
+    return Target(stock_type, _NOUN, WORK, forward, obstacle, _rehearse_tokens, has_layer_gemms=True)

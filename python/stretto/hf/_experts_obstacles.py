@@ -10,7 +10,7 @@ from transformers.integrations import moe as stock
 from stretto._experts.moe import Activation
 from stretto._native import MOST_EXPERTS
 from stretto._tracing.epilogue import trace_epilogue
-from stretto.hf._obstacles import has_hooks, module_obstacle, parameter_obstacle
+from stretto.hf._obstacles import Obstacle, has_hooks, module_obstacle, parameter_obstacle
 
 _SILU: Any = ACT2CLS["silu"]
 # Every other flag must have its default, including those that a newer transformers adds.
@@ -19,6 +19,7 @@ _DEFAULT_FLAGS = {
     for name, parameter in inspect.signature(stock.use_experts_implementation).parameters.items()
     if name not in ("experts_class", "experts_interface", "is_transposed", "has_bias")
 }
+_UNSUPPORTED = "Stretto has no kernel for such experts, so keep transformers' own."
 _FLAG_MEANINGS = {
     "is_concatenated": "its gate and up are interleaved",
     "has_gate": "it has no gate",
@@ -46,31 +47,38 @@ def activation_of(experts: Any) -> Activation | None:
     return lambda gate, up: experts._apply_gate(GateAndUp(gate, up))
 
 
-def _gate_obstacle(experts: Any, w2: Tensor) -> str | None:
+def _gate_obstacle(experts: Any, w2: Tensor) -> Obstacle | None:
     activation = activation_of(experts)
     if activation is None:
         return None
     act_fn = getattr(experts, "act_fn", None)
     if isinstance(act_fn, nn.Module) and has_hooks(act_fn):
-        return "act_fn has a hook"
+        return Obstacle("act_fn has a hook", "Remove the hook.")
     inner = w2.shape[1 if experts.is_transposed else 2]
     rows, weight = (w2.new_empty(()).expand(size, 1) for size in (2, inner))
     try:
         trace_epilogue(activation, rows, [weight, weight], ())
     except (TypeError, AttributeError, ValueError) as error:
-        return f"its gate cannot be traced ({str(error).splitlines()[0]})"
+        return Obstacle(
+            f"its gate cannot be traced ({str(error).splitlines()[0]})", "Write the gate as a valid epilogue."
+        )
     return None
 
 
-def experts_obstacle(experts: Any) -> str | None:
+def experts_obstacle(experts: Any) -> Obstacle | None:
     """The module itself is still called, so its own hooks and FSDP2's are no obstacle."""
     for name, default in _DEFAULT_FLAGS.items():
         if getattr(experts, name, default) != default:
-            return _FLAG_MEANINGS.get(name, f"it sets `{name}`, which Stretto does not know")
+            reason = _FLAG_MEANINGS.get(name, f"it sets `{name}`, which Stretto does not know")
+            return Obstacle(reason, _UNSUPPORTED)
     w2 = experts.down_proj
     return (
         parameter_obstacle("gate_up_proj", experts.gate_up_proj)
         or parameter_obstacle("down_proj", w2)
-        or (f"it has more than {MOST_EXPERTS} experts" if w2.shape[0] > MOST_EXPERTS else None)
+        or (
+            Obstacle(f"it has more than {MOST_EXPERTS} experts", _UNSUPPORTED)
+            if w2.shape[0] > MOST_EXPERTS
+            else None
+        )
         or _gate_obstacle(experts, w2)
     )

@@ -8,14 +8,14 @@ from torch import Tensor
 from stretto._arguments import on_meta
 from stretto._norm import rms_norm
 from stretto.hf._families import Family
-from stretto.hf._obstacles import class_obstacle, function_obstacle, parameter_obstacle
+from stretto.hf._obstacles import Obstacle, class_obstacle, function_obstacle, parameter_obstacle
 from stretto.hf._rehearsal import compile_ahead
 from stretto.hf._state import patch_of
 from stretto.hf._target import Target
 
 
 def target_for(family: Family) -> Target:
-    def obstacle(norm: Any) -> str | None:
+    def obstacle(norm: Any) -> Obstacle | None:
         replaced = class_obstacle(norm) or function_obstacle(type(norm), *family.norm_helpers)
         return replaced or parameter_obstacle("weight", norm.weight)
 
@@ -35,4 +35,4 @@ def target_for(family: Family) -> Target:
         output = rms_norm(x, self.weight, family.eps_of(self), family.gain_offset)
         return output if family.norms_promote else output.to(x.dtype)
 
-    return Target(family.norm, "final norm", forward, obstacle, rehearse_tokens)
+    return Target(family.norm, "the final norm", "final norm", forward, obstacle, rehearse_tokens)

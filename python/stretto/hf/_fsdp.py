@@ -1,10 +1,14 @@
-"""FSDP2 gives a module another class and two hooks, and gathers its weights only while it is being called."""
+"""FSDP gathers a module's weights only while it is being called.
 
-from collections.abc import Callable
-from typing import Any
+FSDP2 gives the module another class and two hooks. FSDP1 wraps it, and keeps its weights in one flat shard.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from stretto.hf._lazy_logits import LazyLogits
 
@@ -14,17 +18,56 @@ def is_sharded(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
-def sharded_parameters(model: nn.Module) -> dict[tuple[nn.Module, str], Any]:
-    """FSDP's record of each parameter that it gathers into a plain tensor, by its owner and name."""
-    records = {}
-    for module in filter(is_sharded, model.modules()):
-        state = module._get_fsdp_state()  # type: ignore[operator]
-        groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-        for record in (each for group in groups for each in group.fsdp_params if not each.is_dtensor):
-            info = record._module_info
-            owners, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
-            records.update(dict.fromkeys(zip(owners, names, strict=True), record))
-    return records
+def unsharded_class(module: nn.Module) -> type[nn.Module]:
+    return type(module).__bases__[-1] if is_sharded(module) else type(module)
+
+
+class Gathered(NamedTuple):
+    """What a sharded parameter is like while its module is being called."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    requires_grad: bool
+    device: torch.device
+
+
+# By the module that owns a parameter, and its name there.
+Sharded = dict[nn.Module, dict[str, Gathered]]
+
+
+def _of_fsdp2(module: Any) -> Iterator[tuple[nn.Module, str, Gathered]]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    for record in (each for group in groups for each in group.fsdp_params if not each.is_dtensor):
+        info, shard = record._module_info, record.sharded_param
+        dtype = record.mp_policy.param_dtype if shard.is_floating_point() else None
+        whole = Gathered(shard.shape, dtype or shard.dtype, shard.requires_grad, record.device)
+        owners, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
+        yield from ((owner, name, whole) for owner, name in zip(owners, names, strict=True))
+
+
+def _of_fsdp1(wrapper: Any) -> Iterator[tuple[nn.Module, str, Gathered]]:
+    flat = wrapper._flat_param
+    if flat is None:
+        return
+    dtype, found = wrapper.mixed_precision.param_dtype or flat.dtype, {}
+    for info, shape in zip(flat._param_infos, flat._shapes, strict=True):
+        found[info.module, info.param_name] = Gathered(
+            shape, dtype, flat.requires_grad, wrapper.compute_device
+        )
+    for tied in flat._shared_param_infos:
+        found[tied.module, tied.param_name] = found[tied.prim_module, tied.prim_param_name]
+    yield from ((owner, name, whole) for (owner, name), whole in found.items())
+
+
+def sharded_parameters(model: nn.Module) -> Sharded:
+    """Those that FSDP gathers into plain tensors."""
+    found: Sharded = {}
+    for module in model.modules():
+        if is_sharded(module) or isinstance(module, FullyShardedDataParallel):
+            for owner, name, whole in (_of_fsdp2 if is_sharded(module) else _of_fsdp1)(module):
+                found.setdefault(owner, {})[name] = whole
+    return found
 
 
 def _twin(module: nn.Module, kind: type[nn.Module]) -> Any:
@@ -33,27 +76,26 @@ def _twin(module: nn.Module, kind: type[nn.Module]) -> Any:
     return twin
 
 
-def as_gathered(module: nn.Module, records: dict[tuple[nn.Module, str], Any]) -> Any:
+def as_gathered(module: nn.Module, sharded: Sharded) -> Any:
     """A twin with meta tensors for the weights that a call would gather. Gathering would need every rank."""
     twin = _twin(module, type(module))
     if is_sharded(module):
         twin._get_fsdp_state = module._get_fsdp_state  # FSDP finds its state by the module's identity.
     twin._modules = {
-        name: None if child is None else as_gathered(child, records)
+        name: None if child is None else as_gathered(child, sharded)
         for name, child in module._modules.items()
     }
     twin._parameters = dict(module._parameters)
-    for name, parameter in module._parameters.items():
-        if parameter is not None and (module, name) in records:
-            dtype = records[module, name].mp_policy.param_dtype if parameter.is_floating_point() else None
-            whole = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device="meta")
-            twin._parameters[name] = whole.requires_grad_(parameter.requires_grad)
+    for name, whole in sharded.get(module, {}).items():
+        twin.__dict__.pop(name, None)  # FSDP1 keeps a view there.
+        stand_in = torch.empty(whole.shape, dtype=whole.dtype, device="meta")
+        twin._parameters[name] = stand_in.requires_grad_(whole.requires_grad)
     return twin
 
 
 def without_fsdp(module: nn.Module) -> Any:
     """A twin of a sharded module with its former class and only the user's hooks."""
-    twin = _twin(module, type(module).__bases__[-1])
+    twin = _twin(module, unsharded_class(module))
     for hooks in ("_forward_pre_hooks", "_forward_hooks"):
         twin.__dict__[hooks] = {
             key: hook

@@ -8,7 +8,13 @@ from transformers.activations import ACT2CLS
 from stretto._arguments import needs_gradient
 from stretto.hf._families import Family
 from stretto.hf._linears import linear_obstacle
-from stretto.hf._obstacles import class_obstacle, function_obstacle, global_obstacle, module_obstacle
+from stretto.hf._obstacles import (
+    Obstacle,
+    class_obstacle,
+    function_obstacle,
+    global_obstacle,
+    module_obstacle,
+)
 
 _GATINGS: dict[Any, str] = {
     ACT2CLS["silu"]: "silu",
@@ -30,17 +36,17 @@ def norms_of_halves(family: Family, layer: Any) -> tuple[list[tuple[str, Any]], 
     return first, [(name, getattr(layer, name)) for name in after if name is not None]
 
 
-def _norms_obstacle(family: Family, norms: list[tuple[str, Any]]) -> str | None:
+def _norms_obstacle(family: Family, norms: list[tuple[str, Any]]) -> Obstacle | None:
     for name, norm in norms:
         obstacle = module_obstacle(name, norm, family.norm)
         if obstacle is not None:
             return obstacle
         if family.eps_of(norm) != family.eps_of(norms[0][1]):
-            return f"{name} has another eps than {norms[0][0]}"
+            return Obstacle(f"{name} has another eps than {norms[0][0]}", "Give them the same eps.")
     return None
 
 
-def _mlp_obstacle(family: Family, mlp: Any) -> str | None:
+def _mlp_obstacle(family: Family, mlp: Any) -> Obstacle | None:
     return (
         module_obstacle("mlp", mlp, family.mlp)
         or linear_obstacle("mlp.gate_proj", mlp.gate_proj)
@@ -50,7 +56,7 @@ def _mlp_obstacle(family: Family, mlp: Any) -> str | None:
     )
 
 
-def layer_obstacle(family: Family, layer: Any) -> str | None:
+def layer_obstacle(family: Family, layer: Any) -> Obstacle | None:
     attention = layer.self_attn
     obstacle = (
         global_obstacle()
@@ -71,12 +77,12 @@ def layer_obstacle(family: Family, layer: Any) -> str | None:
     return _norms_obstacle(family, first) or _norms_obstacle(family, second)
 
 
-def call_obstacle(layer: Any, options: dict[str, Any]) -> str | None:
+def call_obstacle(layer: Any, options: dict[str, Any]) -> Obstacle | None:
     if options.get("output_attentions", layer.self_attn.config.output_attentions):
-        return "attention weights were asked for"
+        return Obstacle("attention weights were asked for", "Call the model without output_attentions.")
     tables = options.get("position_embeddings")
     if tables is None or needs_gradient(*tables):
-        return "cos and sin are missing or need gradients"
+        return Obstacle("cos and sin are missing or need gradients", "Freeze the rotary embedding.")
     if tables[0].shape[-1] != layer.self_attn.head_dim:
-        return "cos and sin are not as wide as a head"
+        return Obstacle("cos and sin are not as wide as a head", "Only RoPE over the whole head is fused.")
     return None

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from stretto._projections import Adapter, Projection
-from stretto.hf._obstacles import module_obstacle
+from stretto.hf._obstacles import Obstacle, module_obstacle
 from stretto.hf._quantized_modules import QuantizedLinear
 
 _LORA = ("peft.tuners.lora.layer", "Linear")
@@ -33,30 +33,38 @@ def _dropout_of(module: Any) -> float:
     return module.p if type(module) is nn.Dropout and module.training else 0.0
 
 
-def _adapter_obstacle(name: str, lora: Any) -> str | None:
+def _adapter_obstacle(name: str, lora: Any) -> Obstacle | None:
     if lora.disable_adapters and lora.merged:
-        return f"{name} has an adapter to unmerge"
+        return Obstacle(f"{name} has an adapter to unmerge", "Unmerge adapters before you disable them.")
     active = _adapters_in_use(lora)
     if not active:
         return None
     if len(active) > 1:
-        return f"{name} has {len(active)} active adapters"
+        return Obstacle(
+            f"{name} has {len(active)} active adapters", "Combine them into one, or activate only one."
+        )
     a, b, dropout = lora.lora_A[active[0]], lora.lora_B[active[0]], lora.lora_dropout[active[0]]
     if active[0] in lora.lora_variant:
-        return f"{name} has a variant of LoRA, {type(lora.lora_variant[active[0]]).__name__}"
-    return (
+        variant = type(lora.lora_variant[active[0]]).__name__
+        return Obstacle(f"{name} has a variant of LoRA, {variant}", "Use plain LoRA.")
+    obstacle = (
         module_obstacle(f"{name}.lora_A", a, nn.Linear)
         or module_obstacle(f"{name}.lora_B", b, nn.Linear)
         or module_obstacle(f"{name}.lora_dropout", dropout, nn.Dropout, nn.Identity)
-        or (f"{name}'s adapter has a bias" if a.bias is not None or b.bias is not None else None)
-        or (f"{name}'s adapter drops everything" if _dropout_of(dropout) >= 1 else None)
     )
+    if obstacle is not None:
+        return obstacle
+    if a.bias is not None or b.bias is not None:
+        return Obstacle(f"{name}'s adapter has a bias", "Use LoRA without lora_bias.")
+    if _dropout_of(dropout) >= 1:
+        return Obstacle(f"{name}'s adapter drops everything", "Use a lora_dropout below 1.")
+    return None
 
 
-def linear_obstacle(name: str, module: Any) -> str | None:
+def linear_obstacle(name: str, module: Any) -> Obstacle | None:
     """Why `projection_of(module)` would not be all that calling it does."""
     if type(module) is QuantizedLinear:
-        return f"{name} is quantized"
+        return Obstacle(f"{name} is quantized", "Quantized layers have their own kernels, and need no patch.")
     if type(module) is nn.Linear or _kind_of(module) not in (_LORA, _TRAINED_COPY):
         return module_obstacle(name, module, nn.Linear)
     own = module_obstacle(name, module, type(module))

@@ -10,7 +10,7 @@ from torch import Tensor
 from stretto._arguments import autocast_dtype
 from stretto.hf import _fsdp
 from stretto.hf._linears import linear_obstacle, projection_of
-from stretto.hf._obstacles import class_obstacle, global_obstacle
+from stretto.hf._obstacles import Obstacle, class_obstacle, global_obstacle
 from stretto.hf._rehearsal import stand_in
 
 _RANK_STEP = 64  # Rows that start on a 128-byte line still do with an adapter beside them.
@@ -24,7 +24,7 @@ class Operands(NamedTuple):
     bias: Tensor | None
 
 
-def head_obstacle(model: Any) -> str | None:
+def head_obstacle(model: Any) -> Obstacle | None:
     head = model.lm_head
     if _fsdp.is_sharded(head):
         head = _fsdp.without_fsdp(_fsdp.as_gathered(head, _fsdp.sharded_parameters(head)))

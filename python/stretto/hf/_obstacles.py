@@ -4,18 +4,31 @@ These checks run on every call, because adapters and hooks may be added after pa
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
 from stretto._precision import FLOATING
+from stretto.hf._hub_kernels import is_hub_forward
+
+
+class Obstacle(NamedTuple):
+    reason: str  # It completes "because ...".
+    remedy: str | None  # Whole sentences, or None if the user asked for this.
+
+
+_UNDO_PATCH = "Do not apply Liger's or another library's patches to transformers in this process."
 
 
 def has_own_forward(module: nn.Module) -> bool:
+    """Whether the instance has a forward that may compute something else than its class's."""
     forward = module.__dict__.get("forward")
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+    if forward is None:
+        return False
+    function = getattr(forward, "__func__", None)
+    return function is None or not (function is type(module).forward or is_hub_forward(function))
 
 
 @torch.compiler.assume_constant_result
@@ -26,19 +39,17 @@ def is_replaced(owner: Any, name: str) -> bool:
     return not home.startswith(("transformers.", "torch.", "kernels.", "peft."))
 
 
-def function_obstacle(owner: Any, *names: str) -> str | None:
+def function_obstacle(owner: Any, *names: str) -> Obstacle | None:
     for name in names:
         if is_replaced(owner, name):
-            return f"{name} is not the stock one"
+            return Obstacle(f"{name} is not the stock one", _UNDO_PATCH)
     return None
 
 
-def class_obstacle(module: nn.Module) -> str | None:
-    return (
-        f"{type(module).__name__}.forward is not the stock one"
-        if is_replaced(type(module), "forward")
-        else None
-    )
+def class_obstacle(module: nn.Module) -> Obstacle | None:
+    if is_replaced(type(module), "forward"):
+        return Obstacle(f"{type(module).__name__}.forward is not the stock one", _UNDO_PATCH)
+    return None
 
 
 def _is_users(hook: Callable[..., Any]) -> bool:
@@ -53,39 +64,46 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks) and any(_is_users(hook) for hook in module._forward_hooks.values())
 
 
-def global_obstacle() -> str | None:
+def global_obstacle() -> Obstacle | None:
     hooked = (
         module_hooks._global_forward_hooks
         or module_hooks._global_forward_pre_hooks
         or module_hooks._global_backward_hooks
         or module_hooks._global_backward_pre_hooks
     )
-    return "a hook is registered on all modules" if hooked else None
+    return Obstacle("a hook is registered on all modules", "Remove the hook.") if hooked else None
 
 
-def parameter_obstacle(name: str, parameter: Tensor) -> str | None:
+def parameter_obstacle(name: str, parameter: Tensor) -> Obstacle | None:
     if type(parameter) is not nn.Parameter and type(parameter) is not Tensor:
         kind = type(parameter).__name__
-        return f"{name} is a {kind}" + (", as under tensor parallelism" if kind == "DTensor" else "")
+        if kind == "DTensor":
+            return Obstacle(f"{name} is a DTensor, as under tensor parallelism", "Shard with FSDP2 instead.")
+        return Obstacle(f"{name} is a {kind}", "Load the model with plain, unquantized weights.")
     if parameter.dtype not in FLOATING:
-        return f"{name} is {parameter.dtype}"
-    return (
-        None
-        if parameter.is_cuda or parameter.is_cpu or parameter.is_meta
-        else f"{name} is on {parameter.device}"
-    )
+        return Obstacle(f"{name} is {parameter.dtype}", "Load the model in bfloat16, float16 or float32.")
+    if not (parameter.is_cuda or parameter.is_cpu or parameter.is_meta):
+        return Obstacle(f"{name} is on {parameter.device}", "Move the model to an NVIDIA GPU.")
+    return None
 
 
-def module_obstacle(name: str, module: nn.Module, *stock_types: type) -> str | None:
+def module_obstacle(name: str, module: nn.Module, *stock_types: type) -> Obstacle | None:
     if type(module) not in stock_types:
-        return (
-            f"{name} is a {type(module).__module__}.{type(module).__name__}, not a {stock_types[0].__name__}"
+        wanted = stock_types[0].__name__
+        return Obstacle(
+            f"{name} is a {type(module).__module__}.{type(module).__name__}, not a {wanted}",
+            f"Keep it a {wanted}, and shard or wrap only whole layers.",
         )
     # Weights come first, as the hooks of tensor parallelism would say less.
     for parameter_name, parameter in module._parameters.items():
         problem = None if parameter is None else parameter_obstacle(parameter_name, parameter)
         if problem is not None:
-            return f"{name}.{problem}"
+            return Obstacle(f"{name}.{problem.reason}", problem.remedy)
     if has_own_forward(module) or is_replaced(type(module), "forward"):
-        return f"{name} has a replaced forward"
-    return f"{name} has a hook" if has_hooks(module) else None
+        return Obstacle(
+            f"{name} has a replaced forward",
+            "Restore its forward. If a `device_map` replaced it, load the model onto one device.",
+        )
+    if has_hooks(module):
+        return Obstacle(f"{name} has a hook", "Remove the hook, or move it to a whole decoder layer.")
+    return None

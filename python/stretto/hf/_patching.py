@@ -1,20 +1,23 @@
-"""Puts our forward functions on a model's instances, and takes them off. No class or module is changed."""
+"""Puts our forward functions on a model's instances, and takes them off. No class is changed."""
 
 import dataclasses
 import types
-import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
-from stretto.hf import _causal_lm, _decoder_layer, _experts, _final_norm
+from stretto.hf import _causal_lm, _decoder_layer, _experts, _final_norm, _trl
 from stretto.hf._families import FAMILIES, FAMILY_NAMES
-from stretto.hf._obstacles import has_own_forward
+from stretto.hf._fsdp import Sharded, as_gathered, sharded_parameters, unsharded_class
+from stretto.hf._hub_kernels import is_hub_forward, takes_hub_kernels
+from stretto.hf._obstacles import Obstacle, has_own_forward
 from stretto.hf._quantized_modules import QuantizedExperts
-from stretto.hf._state import ATTRIBUTE, Patch, patch_of
+from stretto.hf._state import ATTRIBUTE, Options, Patch, patch_of, report
 from stretto.hf._target import Target
-from stretto.hf._trl import adapt_to_trl, trl_obstacle
-from stretto.hf._wrappers import wrappers_of
+from stretto.hf._trainers import reference_for
+from stretto.hf._wrappers import forward_chain
 
 _LAYERS = {family.layer: _decoder_layer.target_for(family) for family in FAMILIES}
 _MIXTURES = {family.layer: family for family in FAMILIES if family.has_experts}
@@ -70,82 +73,198 @@ def targets_in(model: nn.Module) -> list[tuple[str, nn.Module, Target]]:
     ]
 
 
-def _permanent_obstacle(module: nn.Module, target: Target, keeps_stock_head: bool) -> str | None:
-    if type(module).forward is not target.stock_type.forward:
-        return f"{type(module).__name__} overrides forward"
-    if keeps_stock_head:
-        return 'it was patched with logits="eager"'
-    if has_own_forward(module):
-        return "its forward had been replaced already; call stretto.patch before anything else wraps it"
+def unknown_heads(model: nn.Module) -> list[tuple[str, Obstacle]]:
+    """Those of models that only contain a known family, as multimodal ones do."""
+    remedy = 'Its layers are still fused. Patch with logits="eager" to accept the stock loss.'
+    return [
+        (
+            f"{name}.lm_head".lstrip("."),
+            Obstacle(f"Stretto does not know {type(owner).__name__}'s forward", remedy),
+        )
+        for name, owner in model.named_modules()
+        if "lm_head" in owner._modules and not isinstance(owner, tuple(_LOSSES))
+    ]
+
+
+def _is_head(target: Target) -> bool:
+    return target.work == _causal_lm.WORK
+
+
+def _is_under_trl(module: nn.Module, patch: Patch) -> bool:
+    return _is_head(patch.target) and patch.options.lazy_logits and _trl.has_trls_head(module)
+
+
+def _lasting_obstacle(module: nn.Module, target: Target, options: Options) -> Obstacle | None:
+    """Why our forward cannot be installed. It may be there already, below a trainer's wrappers."""
+    if _is_head(target) and not options.lazy_logits:
+        return Obstacle('it was patched with logits="eager"', None)
+    if (kind := unsharded_class(module)).forward is not target.stock_type.forward:
+        return Obstacle(f"{kind.__name__} overrides forward", f"Use {target.stock_type.__name__} itself.")
+    if has_own_forward(module) and target.forward not in forward_chain(module):
+        return Obstacle(
+            "its forward had been replaced already",
+            "Call stretto.patch before anything wraps it, and load the model onto one device.",
+        )
     return None
 
 
-def wrapper_obstacle(module: nn.Module, target: Target) -> str | None:
-    """Why calls of a patched module no longer reach our forward."""
-    if wrappers_of(module, target.forward) is None:
-        return "its forward has been replaced since stretto.patch"
-    return trl_obstacle(module, target)
+def _forward_obstacle(module: nn.Module, patch: Patch) -> Obstacle | None:
+    """Why calls of a patched module do not reach Stretto."""
+    if _is_under_trl(module, patch):
+        return _trl.version_obstacle()
+    if patch.obstacle is None and patch.target.forward not in forward_chain(module):
+        return Obstacle(
+            "its forward has been replaced since stretto.patch",
+            "Turn off whatever replaces it, such as `use_liger_kernel`.",
+        )
+    return patch.obstacle
+
+
+def inspect_patch(module: nn.Module, patch: Patch, sharded: Sharded) -> tuple[Target, Any, Obstacle | None]:
+    """What a call would fuse, the module with its weights gathered, and why no call could be fused."""
+    target = _trl.as_trls(patch.target) if _is_under_trl(module, patch) else patch.target
+    gathered = as_gathered(module, sharded)
+    return target, gathered, _forward_obstacle(module, patch) or target.obstacle(gathered)
+
+
+def _bind(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    setattr(module, name, types.MethodType(function, module))
+
+
+def _instance_function(module: nn.Module, name: str) -> Any:
+    return getattr(module.__dict__.get(name), "__func__", None)
+
+
+def _override(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Unless the class lacks that method, or the instance has one of the user's."""
+    name = function.__name__
+    if hasattr(type(module), name) and getattr(getattr(module, name), "__func__", None) is getattr(
+        type(module), name
+    ):
+        _bind(module, name, function)
+
+
+def _install_forward(module: nn.Module, patch: Patch) -> None:
+    if patch.obstacle is None and not has_own_forward(module):
+        displaced = _instance_function(module, "forward")
+        patch.hub_forward = displaced if displaced is not None and is_hub_forward(displaced) else None
+        _bind(module, "forward", patch.target.forward)
+
+
+def _patches_in(model: nn.Module) -> list[tuple[nn.Module, Patch]]:
+    return [(module, patch) for module in model.modules() if (patch := patch_of(module)) is not None]
+
+
+def _reclaim_from_hub_kernels(patches: list[tuple[nn.Module, Patch]]) -> None:
+    for module, patch in patches:
+        if takes_hub_kernels(module):
+            _install_forward(module, patch)
 
 
 def train(self: nn.Module, mode: bool = True) -> nn.Module:
-    """Trainers call this once they have wrapped the forward, and PEFT, which skips hooks, passes it on."""
-    adapt_to_trl(self, next(target for kind, target in _LOSSES.items() if isinstance(self, kind)))
-    return type(self).train(self, mode)
+    """A trainer calls this once it has wrapped the model, and PEFT, which skips hooks, passes it on."""
+    type(self).train(self, mode)
+    patches = _patches_in(self)
+    _reclaim_from_hub_kernels(patches)
+    for module, patch in patches:
+        if (obstacle := _forward_obstacle(module, patch)) is not None:
+            patch.report(obstacle)
+    reference = reference_for(self) if patches else None
+    if reference is not None and not any(map(patch_of, reference.modules())):
+        patch_models([reference], patches[0][1].options)
+    return self
+
+
+def set_use_kernels(self: Any, *args: Any, **kwargs: Any) -> None:
+    type(self).set_use_kernels(self, *args, **kwargs)
+    _reclaim_from_hub_kernels(_patches_in(self))
+
+
+def reset_kernels(self: Any) -> bool:
+    were_used = type(self).reset_kernels(self)
+    _reclaim_from_hub_kernels(_patches_in(self))
+    return were_used
 
 
 def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
     """nn.DataParallel copies a module's attributes, which would leave our methods bound to the original."""
     replica = type(self)._replicate_for_data_parallel(self)
-    for name in ("forward", "train", _REPLICATE):
+    for name in ("forward", *_METHODS):
         method = replica.__dict__.get(name)
         if isinstance(method, types.MethodType) and method.__self__ is self:
             replica.__dict__[name] = types.MethodType(method.__func__, replica)
     return replica
 
 
-_REPLICATE = _replicate_for_data_parallel.__name__
+# What an outermost transformers model gets, so that the patch outlasts what is done to the model later.
+_UPKEEP = (train, set_use_kernels, reset_kernels)
+_METHODS = {
+    each.__name__: each for each in (*_UPKEEP, _trl.get_output_embeddings, _replicate_for_data_parallel)
+}
 
 
-def patch_model(model: nn.Module, *, lazy_logits: bool, recomputes_mlp: bool, precision: str | None) -> None:
+def _outermost_models(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return [model for child in module.children() for model in _outermost_models(child)]
+
+
+def _plan(model: nn.Module, options: Options) -> list[tuple[nn.Module, Patch]]:
+    """Reports what is known not to be fused, and changes nothing."""
     found = targets_in(model)
     if not found:
-        warnings.warn(
-            f"stretto.patch found no {FAMILY_NAMES} layer in {type(model).__name__}, which runs stock.",
-            stacklevel=3,
+        problem = f"stretto.patch found no {FAMILY_NAMES} layer in {type(model).__name__}, which runs stock"
+        report(problem, "Use Stretto's functions in its code instead.", options.strict)
+    for _, head in unknown_heads(model) if found and options.lazy_logits else ():
+        report(
+            f"Stretto leaves the head unfused, because {head.reason}",
+            str(head.remedy),
+            options.strict,
         )
-    for _, module, target in found:
-        before, keeps_stock_head = patch_of(module), not lazy_logits and target in _LOSSES.values()
-        recomputes = recomputes_mlp and target in (*_LAYERS.values(), *_EXPERTS.values())
-        own_precision = None if target in (*_FINAL_NORMS.values(), *_LOSSES.values()) else precision
-        if (
-            before is not None
-            and before.obstacle is None
-            and has_own_forward(module)
-            and not keeps_stock_head
-        ):
-            if before.precision != own_precision:
-                before.rehearsed_modes.clear()
-            before.recomputes_mlp, before.precision = recomputes, own_precision
-            continue
-        restore(module, target)
-        obstacle = _permanent_obstacle(module, target, keeps_stock_head)
-        setattr(module, ATTRIBUTE, Patch(obstacle, recomputes, own_precision))
-        if obstacle is None:
-            module.forward = types.MethodType(target.forward, module)
-            setattr(module, _REPLICATE, types.MethodType(_replicate_for_data_parallel, module))
-            if target in _LOSSES.values() and getattr(module.train, "__func__", None) is type(module).train:
-                module.train = types.MethodType(train, module)  # type: ignore[method-assign]
+
+    planned = [
+        (module, Patch(target, options, _lasting_obstacle(module, target, options)))
+        for _, module, target in found
+    ]
+    sharded = sharded_parameters(model) if options.strict else {}
+    for module, patch in planned:
+        is_under_trl = _is_under_trl(module, patch)
+        obstacle = _trl.version_obstacle() if is_under_trl else patch.obstacle
+        # A hook or an adapter may be gone by the first call, so only a strict model reports those now.
+        if obstacle is None and options.strict and not is_under_trl:
+            obstacle = patch.target.obstacle(as_gathered(module, sharded))
+        if obstacle is not None:
+            patch.report(obstacle)
+    return planned
+
+
+def patch_models(models: Sequence[nn.Module], options: Options) -> None:
+    """If it raises, no model has changed."""
+    for model, planned in [(model, _plan(model, options)) for model in models]:
+        for module, patch in planned:
+            restore(module)
+            setattr(module, ATTRIBUTE, patch)
+            _install_forward(module, patch)
+            _override(module, _replicate_for_data_parallel)
+            if _is_head(patch.target) and options.lazy_logits:
+                _override(module, _trl.get_output_embeddings)
+        for owner in filter(_patches_in, _outermost_models(model)):
+            for function in _UPKEEP:
+                _override(owner, function)
 
 
 def unpatch_model(model: nn.Module) -> None:
-    for _, module, target in targets_in(model):
-        restore(module, target)
+    for module in model.modules():
+        restore(module)
 
 
-def restore(module: nn.Module, target: Target) -> None:
+def restore(module: nn.Module) -> None:
     # If someone has wrapped our forward since, it stays in their chain, and without its Patch it runs stock.
-    module.__dict__.pop(ATTRIBUTE, None)
-    module.__dict__.pop(_REPLICATE, None)
-    for name, ours in (("forward", target.forward), ("train", train)):
-        if getattr(module.__dict__.get(name), "__func__", None) is ours:
+    patch = module.__dict__.pop(ATTRIBUTE, None)
+    for name, function in _METHODS.items():
+        if _instance_function(module, name) is function:
             delattr(module, name)
+    if patch is not None and _instance_function(module, "forward") is patch.target.forward:
+        del module.forward
+        if patch.hub_forward is not None:
+            _bind(module, "forward", patch.hub_forward)

@@ -12,7 +12,7 @@ from stretto._quantize import quantize
 from stretto.hf._experts_obstacles import experts_obstacle
 from stretto.hf._families import FAMILIES, FAMILY_NAMES, Family
 from stretto.hf._obstacles import has_hooks, has_own_forward, module_obstacle
-from stretto.hf._patching import restore, targets_in
+from stretto.hf._patching import restore
 from stretto.hf._quantized_modules import QuantizedExperts, QuantizedLinear, QuantizedMLP, QuantizedWeight
 from stretto.hf._state import patch_of
 
@@ -59,7 +59,7 @@ def _experts_obstacle(name: str, experts: Any, family: Family) -> str | None:
     if experts.is_transposed or experts.has_bias or not is_usual_gate:
         return f"{name} has biases, transposed weights or a gate of its own"
     obstacle = experts_obstacle(experts)
-    return obstacle and f"{name} cannot run on stretto.moe, as {obstacle}"
+    return obstacle and f"{name} cannot run on stretto.moe, as {obstacle.reason}"
 
 
 def _is_patched(module: nn.Module) -> bool:
@@ -74,7 +74,8 @@ def _obstacle(site: Site, family: Family) -> str | None:
         return f"it has no {site.name}"
     if site.path == _EXPERTS:
         return _experts_obstacle(site.name, module, family)
-    return module_obstacle(site.name, module, nn.Linear)
+    obstacle = module_obstacle(site.name, module, nn.Linear)
+    return obstacle and obstacle.reason
 
 
 def sites_in(model: nn.Module) -> list[Site]:
@@ -122,9 +123,7 @@ def convert(model: nn.Module, sites: list[Site], quantized: Callable[[str, Tenso
         module = QuantizedExperts(stock) if site.path == _EXPERTS else QuantizedLinear(stock)
         for attribute in site.weight_names:
             setattr(module, attribute, done[id(getattr(stock, attribute))])
-        for _, each, target in targets_in(site.layer):
-            if each is stock:
-                restore(stock, target)  # A patched module refers to itself, which would keep it alive.
+        restore(stock)  # A patched module refers to itself, which would keep it alive.
         site.layer.set_submodule(site.path, module)
 
     for _, layer, family in layers_in(model):

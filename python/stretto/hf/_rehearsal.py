@@ -13,11 +13,15 @@ from torch import Tensor, nn
 
 from stretto._arguments import autocast_dtype, on_meta
 from stretto._inspect import architecture_of, compile_all, kernels
-from stretto._runtime import is_traced
-from stretto.hf._state import Mode, Patch
+from stretto._runtime import is_traced, settings
+from stretto.hf._state import Mode, Patch, report
 
-# All the layers of a model make the same call.
-_rehearsed_calls: set[tuple[Any, ...]] = set()
+# All the layers of a model make the same call. Each has the reasons why its GEMMs take the general path.
+_rehearsed_calls: dict[tuple[Any, ...], list[str]] = {}
+_TUNED_PATH = (
+    "The tuned GEMM needs an H100 or H200, bf16 or fp16 weights or autocast, and widths that are multiples "
+    "of 8."
+)
 
 
 def stand_in(owner: nn.Module, name: str) -> Tensor | None:
@@ -47,15 +51,18 @@ def compile_ahead(patch: Patch, rehearse: Callable[..., Any], module: nn.Module,
     mode = (torch.is_grad_enabled(), autocast_dtype(first))
     if mode in patch.rehearsed_modes:
         return
+    architecture, is_forced = architecture_of(first), settings.force_general_path
+    call = (rehearse, mode, architecture, is_forced, *map(_traits, (*inputs, *module.parameters())))
+    if call not in _rehearsed_calls:
+        # A new thread has none of the caller's saved-tensor hooks, dispatch modes or stream capture.
+        with ThreadPoolExecutor(1) as helper:
+            job = helper.submit(_compile, mode, architecture, rehearse, module, *inputs)
+            _rehearsed_calls[call] = job.result()
+    # One reason is enough, and a strict model must raise it again at its next call.
+    if _rehearsed_calls[call] and not is_forced:
+        problem = f"Stretto runs GEMMs of {patch.target.noun} on the slower general path"
+        report(f"{problem}, because {_rehearsed_calls[call][0]}", _TUNED_PATH, patch.options.strict)
     patch.rehearsed_modes.add(mode)
-    architecture = architecture_of(first)
-    call = (rehearse, mode, architecture, *map(_traits, (*inputs, *module.parameters())))
-    if call in _rehearsed_calls:
-        return
-    _rehearsed_calls.add(call)
-    # A new thread has none of the caller's saved-tensor hooks, dispatch modes or stream capture.
-    with ThreadPoolExecutor(1) as helper:
-        helper.submit(_compile, mode, architecture, rehearse, module, *inputs).result()
 
 
 def _needs_kernels(tensor: Tensor) -> bool:
@@ -81,8 +88,12 @@ def in_mode(mode: Mode) -> Iterator[None]:
         torch.set_autocast_dtype("cuda", dtype_before)
 
 
-def _compile(mode: Mode, architecture: int, rehearse: Callable[..., Any], *arguments: Any) -> None:
+def _compile(mode: Mode, architecture: int, rehearse: Callable[..., Any], *arguments: Any) -> list[str]:
+    """Returns the reasons why GEMMs take the general path."""
+    obstacles = []
     # The real call compiles whatever is missing, and raises any error in terms of the real tensors.
     with in_mode(mode), contextlib.suppress(Exception):
         found = kernels(rehearse, *arguments, architecture=architecture)
+        obstacles = [each.obstacle for each in found.forward + found.backward if each.obstacle]
         compile_all(found.forward + found.backward)
+    return obstacles

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from stretto._inspect import architecture_of, kernels
-from stretto.hf import _experts
+from stretto.hf import _causal_lm, _experts
 from stretto.hf._families import FAMILY_NAMES
-from stretto.hf._fsdp import as_gathered, sharded_parameters
-from stretto.hf._patching import targets_in, wrapper_obstacle
+from stretto.hf._fsdp import Sharded, as_gathered, sharded_parameters
+from stretto.hf._patching import inspect_patch, targets_in, unknown_heads
 from stretto.hf._quantized_modules import QuantizedExperts, QuantizedLinear, QuantizedWeight
 from stretto.hf._quantizing import layers_in
 from stretto.hf._rehearsal import twin_on_meta
@@ -69,11 +69,11 @@ def _where_it_runs(
     return "on the GPU"
 
 
-def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module, str], Any]) -> Part:
+def _part(name: str, module: Any, target: Target, sharded: Sharded) -> Part:
     patch, precision = patch_of(module), precision_of(module)
     missed = "" if precision is None else f", so it is not in {precision}"
     if _experts.uses_interface(module) and (patch is None or patch.obstacle):
-        patch, target = Patch(), _experts.INTERFACE
+        patch = Patch(_experts.INTERFACE)
     if patch is None:
         # Patching would not help a quantized layer.
         is_quantized = any(
@@ -81,19 +81,20 @@ def _part(name: str, module: Any, target: Target, sharded: dict[tuple[nn.Module,
         )
         reason = "its weights are quantized" if is_quantized else "stretto.patch has not been called"
         return Part(name, target.work, False, f"because {reason}")
-    gathered = as_gathered(module, sharded)
-    diversion = None if target is _experts.INTERFACE else wrapper_obstacle(module, target)
-    obstacle = patch.obstacle or diversion or target.obstacle(gathered)
+    if patch.target is _experts.INTERFACE:
+        target, gathered = patch.target, as_gathered(module, sharded)
+        obstacle = target.obstacle(gathered)
+    else:
+        target, gathered, obstacle = inspect_patch(module, patch, sharded)
     if obstacle is not None:
         refusal = "; a call raises an error" if _experts.uses_interface(module) else ""
-        return Part(name, target.work, False, f"because {obstacle}{missed}{refusal}")
+        return Part(name, target.work, False, f"because {obstacle.reason}{missed}{refusal}")
     fallback = patch.last_fallback
     last_call = f"; its last call ran stock, because {fallback}{missed}" if fallback else ""
     recomputes = "; gate and up are recomputed in backward" if patch.recomputes_mlp else ""
     # FSDP may keep its shards on another device than it computes on.
-    first = (
-        torch.empty(0, device=next(iter(sharded.values())).device) if sharded else next(module.parameters())
-    )
+    whole = next((each for owned in sharded.values() for each in owned.values()), None)
+    first = next(module.parameters()) if whole is None else torch.empty(0, device=whole.device)
     where = _where_it_runs([gathered], target.rehearse, first)
     where = where + missed if patch.precision is None else f"in {precision}, {where}"
     return Part(name, target.work, True, where + recomputes + last_call)
@@ -142,16 +143,6 @@ def _quantized_parts(name: str, layer: nn.Module) -> list[Part]:
     return [Part(name, "quantized GEMMs", True, f"with weights in {weight.format}{activations}, {where}")]
 
 
-def _unknown_heads(model: nn.Module, known: list[Part]) -> list[Part]:
-    """Those of models that only contain a known family, as multimodal ones do."""
-    names = {part.name for part in known}
-    return [
-        Part(head, "head and loss", False, f"because Stretto does not know {type(owner).__name__}'s forward")
-        for name, owner in model.named_modules()
-        if "lm_head" in owner._modules and (head := f"{name}.lm_head".lstrip(".")) not in names
-    ]
-
-
 def report_on(model: nn.Module) -> Report:
     sharded = sharded_parameters(model)
     found = targets_in(model)
@@ -163,4 +154,7 @@ def report_on(model: nn.Module) -> Report:
     ]
     parts = [_part(name, module, target, sharded) for name, module, target in found]
     parts += [part for name, layer, _ in layers_in(model) for part in _quantized_parts(name, layer)]
-    return Report(type(model).__name__, parts + _unknown_heads(model, parts) if parts else [])
+    heads = [
+        Part(name, _causal_lm.WORK, False, f"because {each.reason}") for name, each in unknown_heads(model)
+    ]
+    return Report(type(model).__name__, parts + heads if parts else [])

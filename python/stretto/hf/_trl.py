@@ -1,171 +1,200 @@
-"""TRL's trainers put a head of their own in front of a model's forward. This runs it on `token_logprobs`.
+"""Runs the head of TRL's trainers on `token_logprobs`.
 
-Their wrapper answers calls with `fused_lm_head=True` itself and passes the others on, and accelerate's
-autocast may lie around it. So an outermost adapter turns that flag into a request, which travels through them
-all to our forward. TRL itself is never imported or changed.
+That head calls neither the model's forward nor its `lm_head`. It asks the model for `get_output_embeddings()`
+and gives the weight to `trl.kernels.ChunkedLogProbFunction.apply`, with every setting as an argument. We
+replace that `apply` for the whole process, but take only the calls that follow a patched model's answer.
 """
 
 import dataclasses
 import functools
 import inspect
-import types
+import sys
+import threading
+import weakref
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from stretto._token_logprobs import token_logprobs
-from stretto.hf._balancing import ROUTER_LOGITS, balancing_loss
-from stretto.hf._lm_head import Operands, through_head
-from stretto.hf._rehearsal import compile_ahead
+from stretto._arguments import autocast_dtype
+from stretto._token_logprobs import TokenLogprobs, token_logprobs
+from stretto.hf._obstacles import Obstacle, parameter_obstacle
+from stretto.hf._rehearsal import compile_ahead, stand_in
 from stretto.hf._state import Patch, patch_of
 from stretto.hf._target import Target
-from stretto.hf._wrappers import captured_by, wrappers_of
+from stretto.hf._wrappers import forward_chain
 
-REQUEST = "_stretto_request"
-_IGNORED = -100
-_HEAD = "add_fused_lm_head.<locals>._fused_forward"
-_FIELDS = ("log_probs", "entropy", "is_top1", "mean_logits")
-# Any other setting or keyword comes from a TRL that may compute something else.
-_SETTINGS = {"temperature", "final_logit_softcapping", "logit_scale", "cast_lm_head_to_fp32", "outputs"}
-_PLUMBING = {"original_forward", "text_config", "backbone_attr"}
-_KEYWORDS = ("fused_lm_head", "labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
-_UNSUPPORTED_KEYWORDS = ("support_ids", "score_ids")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Head:
-    """What TRL's wrapper was set up to compute."""
-
-    temperature: float
-    softcap: float | None
-    fields: tuple[str, ...]
-    output_type: type
+_REQUIRED = {"hidden", "weight", "bias", "targets", "temperature", "chunk_size", "outputs"}
+# Any other argument must have its default, including those that a newer TRL adds.
+_KNOWN = {*_REQUIRED, "final_logit_softcapping", "logit_scale", "vocab_size"}
+_OUTPUTS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
+_UNKNOWN_VERSION = Obstacle(
+    "this version of TRL has a head that Stretto does not know",
+    "Install TRL 1.20 or later, or else a newer Stretto.",
+)
 
 
-def _is_trls(function: Any) -> bool:
-    return inspect.isfunction(function) and function.__globals__["__name__"].startswith("trl.")
+class _LastAsked(threading.local):
+    """The patched model that this thread last asked for its head."""
+
+    model: "weakref.ref[nn.Module] | None" = None
 
 
-def _is_adapter(function: Any) -> bool:
-    return inspect.isfunction(function) and function.__globals__ is globals()
+_last_asked = _LastAsked()
 
 
-def _outermost_head(model: Any, target: Target) -> tuple[Any, bool]:
-    """TRL's wrapper or None, and whether an adapter is in front of it."""
-    is_adapted = False
-    for function in wrappers_of(model, target.forward) or ():
-        if _is_trls(function):
-            return function, is_adapted
-        is_adapted = is_adapted or _is_adapter(function)
-    return None, False
+def _scores(
+    _: Any,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    softcap: float | None,
+) -> TokenLogprobs:
+    # Under autocast the weight stays as it is, so that an fp32 one gets a gradient that was never rounded.
+    weight = weight if autocast_dtype(hidden) else weight.to(hidden.dtype)
+    return token_logprobs(hidden, weight, targets, bias=bias, temperature=temperature, softcap=softcap)
 
 
-def _head_obstacle(function: Any) -> str | None:
-    settings = captured_by(function)
-    if (
-        function.__code__.co_qualname != _HEAD
-        or set(settings) - _PLUMBING != _SETTINGS
-        or not set(function.__kwdefaults__) <= {*_KEYWORDS, *_UNSUPPORTED_KEYWORDS, ROUTER_LOGITS}
-    ):
-        return "this version of TRL has put a loss in its place that Stretto does not know"
-    if settings["cast_lm_head_to_fp32"]:
-        return "TRL was asked to cast the head to fp32"
-    if settings["logit_scale"] != 1:
-        return "TRL scales the logits"
-    for field in settings["outputs"]:
-        if field not in _FIELDS or (field == "mean_logits" and settings["final_logit_softcapping"]):
-            return f"TRL asks for {field}"
-    return None
-
-
-def trl_obstacle(model: Any, target: Target) -> str | None:
-    """Why TRL's own head would run in place of ours."""
-    function, is_adapted = _outermost_head(model, target)
-    if function is None or is_adapted:
-        return None
-    return _head_obstacle(function) or "TRL's head runs until the next model.train() or model.eval()"
-
-
-def adapt_to_trl(model: Any, target: Target) -> None:
-    """Does nothing unless TRL has put a head on the model that we can stand in for."""
-    function, is_adapted = _outermost_head(model, target)
-    if function is None or is_adapted or _head_obstacle(function) or not inspect.ismethod(model.forward):
-        return
-    settings = captured_by(function)
-    inner: Any = model.forward
-    head = _Head(
-        float(settings["temperature"]),
-        settings["final_logit_softcapping"],
-        tuple(settings["outputs"]),
-        function.__globals__["FusedCausalLMOutput"],
-    )
-
-    @functools.wraps(inner.__func__)
-    def adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self is not inner.__self__:
-            # In a deep copy, TRL's wrapper passes calls on to the original model.
-            return inner.__func__(self, *args, **kwargs)
-        patch = patch_of(self)
-        if kwargs.get("fused_lm_head") and patch is not None:
-            has_routers = hasattr(self.config, ROUTER_LOGITS)
-            refused = _UNSUPPORTED_KEYWORDS if has_routers else (*_UNSUPPORTED_KEYWORDS, ROUTER_LOGITS)
-            unsupported = [name for name in refused if kwargs.get(name) is not None]
-            if not patch.falls_back(f"TRL passed {unsupported[0]}" if unsupported else target.obstacle(self)):
-                given = {name: kwargs.pop(name, None) for name in _KEYWORDS}
-                if has_routers:
-                    given[ROUTER_LOGITS] = kwargs.pop(ROUTER_LOGITS, self.config.output_router_logits)
-                kwargs[REQUEST] = functools.partial(_answer, patch, head, given)
-        return inner(*args, **kwargs)
-
-    model.forward = types.MethodType(adapter, model)
-
-
-def _scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, head: _Head) -> list[Tensor]:
-    found = token_logprobs(
-        hidden, weight, labels, bias=bias, temperature=head.temperature, softcap=head.softcap
-    )
-    return [found.logprob, found.entropy, found.argmax == labels]
-
-
-def _rehearse(_: Any, *inputs: Any) -> Tensor:
-    return _scores(*inputs)[0]
+def _rehearse(*inputs: Any) -> Tensor:
+    return _scores(*inputs).logprob
 
 
 @torch.no_grad()
-def _mean_logits(operands: Operands, labels: Tensor, temperature: float) -> Tensor:
-    hidden, weight, bias = operands
+def _mean_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     mean = (hidden * weight.mean(0, dtype=torch.float32)).sum(-1)
-    return (mean if bias is None else mean + bias.float().mean()) * (labels != _IGNORED) / temperature
+    return mean if bias is None else mean + bias.float().mean()
 
 
-def _answer(patch: Patch, head: _Head, given: dict[str, Any], model: Any, options: dict[str, Any]) -> Any:
-    if ROUTER_LOGITS in given:
-        options[ROUTER_LOGITS] = given[ROUTER_LOGITS]
-    outputs = model.model(**{**options, "use_cache": False, "return_dict": True})
-    hidden = outputs.last_hidden_state
-    is_shifted = given["shift_labels"] is not None
-    # Ignoring the last token costs nothing, whereas cutting it off would copy the hidden states.
-    labels = given["shift_labels"] if is_shifted else F.pad(given["labels"][:, 1:], (0, 1), value=_IGNORED)
-    labels = labels.to(hidden.device)
+class _Apply:
+    """Takes the place of the `apply` of TRL's function."""
 
-    def score(operands: Operands) -> list[Tensor]:
-        compile_ahead(patch, _rehearse, model.lm_head, *operands, labels, head)
-        means = [_mean_logits(operands, labels, head.temperature)] if "mean_logits" in head.fields else []
-        return [*_scores(*operands, labels, head), *means]
+    def __init__(self, function: Any) -> None:
+        self._theirs = function.apply
+        _, *parameters = inspect.signature(function.forward).parameters.values()
+        self._signature = inspect.Signature(parameters)
 
-    found = dict(zip(_FIELDS, through_head(model, hidden, score), strict=False))
-    fields = {name: found[name] for name in ("log_probs", *head.fields)} | {"label_mask": labels != _IGNORED}
-    # Copies, because FSDP2 warns of a view among a module's outputs.
-    fields = {name: (each if is_shifted else each[:, :-1]).clone() for name, each in fields.items()}
-    items = given["num_items_in_batch"]
-    count = fields["label_mask"].sum().clamp(min=1) if items is None else items
-    loss = -fields["log_probs"].sum() / count
-    if given.get(ROUTER_LOGITS):
-        weight = given["router_aux_loss_coef"]
-        fields["aux_loss"] = balancing_loss(model, outputs.router_logits, options.get("attention_mask")).to(
-            loss
-        )
-        loss = loss + (model.config.router_aux_loss_coef if weight is None else weight) * fields["aux_loss"]
-    return head.output_type(loss=loss, **fields)
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = None if _last_asked.model is None else _last_asked.model()
+        _last_asked.model = None
+        if model is None or (patch := patch_of(model)) is None:
+            return self._theirs(*args, **kwargs)
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        given, weight = bound.arguments, model.lm_head.weight
+        # FSDP2's weight is gathered into a copy. Any other that differs is another model's.
+        if weight is not given["weight"] and not isinstance(weight, DTensor):
+            return self._theirs(*args, **kwargs)
+        patch.note(obstacle := self._obstacle(given))
+        if obstacle is not None:
+            return self._theirs(*args, **kwargs)
+        return self._fused(patch, model, given)
+
+    def _obstacle(self, given: dict[str, Any]) -> Obstacle | None:
+        remedy = "Turn off the trainer's option that needs it."
+        for name, parameter in self._signature.parameters.items():
+            value = given[name]
+            if name not in _KNOWN and (isinstance(value, Tensor) or value != parameter.default):
+                return Obstacle(f"TRL passed {name}", remedy)
+        for name in given["outputs"]:
+            if name not in (*_OUTPUTS, "log_probs"):
+                return Obstacle(f"TRL asks for {name}", remedy)
+        if given.get("logit_scale", 1) <= 0:
+            return Obstacle("TRL's logit_scale is not positive", "Correct the model's config.")
+        return parameter_obstacle("lm_head.weight", given["weight"])
+
+    def _fused(self, patch: Patch, model: Any, given: dict[str, Any]) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets = (given[name] for name in ("hidden", "weight", "bias", "targets"))
+        if (size := given.get("vocab_size")) is not None:
+            weight, bias = weight[:size], None if bias is None else bias[:size]
+        # A factor before the cap is the same as a smaller cap and a lower temperature.
+        scale, cap = given.get("logit_scale", 1), given.get("final_logit_softcapping")
+        temperature, softcap = given["temperature"] / scale, None if cap is None else cap / scale
+        inputs = (hidden, weight, bias, targets, temperature, softcap)
+        compile_ahead(patch, _rehearse, model.lm_head, *inputs)
+        scores = _scores(model.lm_head, *inputs)
+
+        found = {"entropy": scores.entropy, "is_top1": scores.argmax == targets}
+        if "mean_logits" in given["outputs"] and softcap is None:
+            found["mean_logits"] = _mean_logits(hidden, weight, bias) / temperature
+        wanted = [name for name in given["outputs"] if name in _OUTPUTS]
+        # The rest have no gradient, and TRL finds them in a pass of its own. If it took the whole call, a
+        # policy that needs them would round its log-probabilities differently from its reference model.
+        missing = tuple(name for name in wanted if name not in found)
+        places, count = self._layout
+        with torch.no_grad():
+            results = list(self._call_theirs(given | {"outputs": missing})) if missing else [None] * count
+        results[0] = scores.logprob
+        for name in found.keys() & wanted:
+            results[places[name]] = found[name]
+        return tuple(results)
+
+    def _call_theirs(self, given: dict[str, Any]) -> Any:
+        bound = self._signature.bind(**given)
+        bound.apply_defaults()
+        return self._theirs(*bound.args)
+
+    @functools.cached_property
+    def _layout(self) -> tuple[dict[str, int], int]:
+        """Each optional output's place among TRL's results, and their number, from calls on one token."""
+        one = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+        given = {"hidden": one, "weight": one.repeat(2, 1), "bias": None, "targets": one[0].long()}
+        places = {}
+        for name in _OUTPUTS:
+            results = self._call_theirs(given | {"temperature": 1.0, "chunk_size": 2, "outputs": (name,)})
+            (places[name],) = [place for place, each in enumerate(results) if place and each is not None]
+        return places, len(results)
+
+
+def _trls_function() -> Any:
+    """None unless TRL has been imported, and its function has the arguments that we need."""
+    function = getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None)
+    if function is None or isinstance(function.apply, _Apply):
+        return function
+    return function if inspect.signature(function.forward).parameters.keys() >= _REQUIRED else None
+
+
+@torch.compiler.disable
+def _expect_trls_call(model: nn.Module) -> None:
+    if (function := _trls_function()) is not None:
+        if not isinstance(function.apply, _Apply):
+            function.apply = _Apply(function)
+        _last_asked.model = weakref.ref(model)
+
+
+def get_output_embeddings(self: Any) -> Any:
+    """Takes the place of a patched model's method."""
+    _expect_trls_call(self)
+    return type(self).get_output_embeddings(self)
+
+
+def has_trls_head(model: nn.Module) -> bool:
+    return any(
+        inspect.isfunction(each) and each.__globals__["__name__"].startswith("trl.")
+        for each in forward_chain(model)
+    )
+
+
+def version_obstacle() -> Obstacle | None:
+    return _UNKNOWN_VERSION if _trls_function() is None else None
+
+
+def _head_obstacle(model: Any) -> Obstacle | None:
+    """TRL reads the head's weight and never calls it, so hooks and wrappers do not matter."""
+    weight = model.lm_head.weight
+    return None if isinstance(weight, DTensor) else parameter_obstacle("lm_head.weight", weight)
+
+
+def _rehearse_tokens(model: Any, tokens: int) -> Tensor:
+    weight = torch.empty(model.lm_head.weight.shape, dtype=model.lm_head.weight.dtype, device="meta")
+    hidden = weight.new_empty(tokens, weight.shape[1], requires_grad=True)
+    targets = torch.empty(tokens, dtype=torch.int64, device="meta")
+    return _rehearse(model, hidden, weight, stand_in(model.lm_head, "bias"), targets, 1.0, None)
+
+
+def as_trls(target: Target) -> Target:
+    """A model's head as it is reported on while TRL's runs in front of its forward."""
+    return dataclasses.replace(target, obstacle=_head_obstacle, rehearse=_rehearse_tokens)

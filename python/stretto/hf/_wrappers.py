@@ -1,37 +1,42 @@
-"""Trainers wrap a model's forward after it has been patched. This finds out what a call now goes through."""
+"""Trainers wrap a model's forward, before or after it is patched. This finds what a call now goes through."""
 
+import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 
-def captured_by(function: Any) -> dict[str, Any]:
-    return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
+def _held_by(wrapper: Any) -> list[Any]:
+    if isinstance(wrapper, functools.partial):
+        return [wrapper.func, *wrapper.args, *wrapper.keywords.values()]
+    if not inspect.isfunction(wrapper):
+        return list(getattr(wrapper, "__dict__", {}).values())
+    named = inspect.getclosurevars(wrapper)
+    defaults = [*(wrapper.__defaults__ or ()), *(wrapper.__kwdefaults__ or {}).values()]
+    return [*named.nonlocals.values(), *defaults, *named.globals.values()]
 
 
 def _inner(wrapper: Any) -> Any:
-    # `__wrapped__` alone would mislead: TRL sets it to the class's forward, and calls the instance's.
-    for value in captured_by(wrapper).values():
+    # `__wrapped__` alone would mislead: a wrapper may set it to the class's forward, and call the instance's.
+    for value in _held_by(wrapper):
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
             return value
     return getattr(wrapper, "__wrapped__", None)
 
 
-def wrappers_of(module: nn.Module, ours: Callable[..., Any]) -> list[Any] | None:
-    """The functions around our forward, outermost first. None if they do not lead to it, on this module."""
-    found: list[Any] = []
+def forward_chain(module: nn.Module) -> Iterator[Any]:
+    """The functions that a call of this module's forward goes through, outermost first."""
+    seen: list[Any] = []
     current: Any = module.forward
-    while current is not None and current not in found:
+    while current is not None and current not in seen:
         if isinstance(current, types.MethodType):
             if current.__self__ is not module:
-                return None
+                return
             current = current.__func__
-        elif current is ours:
-            return found
         else:
-            found.append(current)
+            yield current
+            seen.append(current)
             current = _inner(current)
-    return None
