@@ -1,8 +1,12 @@
 # Every target sets up what it needs in .venv. It takes Python 3.11 or later and a C++20 compiler.
 PYTHON ?= python3
 VENV := .venv
+BUILD := build/python
+# The versions to install. Without this file, pip takes the newest.
+CONSTRAINTS := constraints/locked.txt
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+INSTALL := $(BIN)/pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS))
 
 NATIVE := CMakeLists.txt $(shell find cmake include kernels src python/binding -type f -not -name '*.pyc')
 CPP = $(shell find examples include kernels src python/binding tests -name '*.[ch]pp' -o -name '*.cuh')
@@ -11,18 +15,23 @@ CLANG_TIDY ?= $(shell command -v clang-tidy-22 || echo clang-tidy)
 # How far its static analyzer follows one function's paths. This is its default.
 ANALYZER_NODES ?= 225000
 HEADERS := $(abspath $(VENV))/headers
+# The NVRTC of PyTorch's cu126, cu128 and cu129 wheels.
+NVRTC_12 := $(addprefix $(VENV)/nvrtc/,12.6.85 12.8.93 12.9.86)
 BUILD_REQUIRES := $(BIN)/python -c \
 	'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")'
 # All that the package and its extras need, but for the benchmarks.
 REQUIRES := $(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	extras = project["optional-dependencies"]; del extras["bench"]; \
 	print(*sum(extras.values(), project["dependencies"]), sep="\n")'
+LOCK := $(BIN)/uv pip compile pyproject.toml $(VENV)/build-requirements.in --all-extras --universal \
+	--python-version 3.11 --upgrade --no-annotate --quiet --custom-compile-command 'make lock'
 # Only the modules that are used get bytecode, at their first import, which is much less work than all.
 unexport PYTHONDONTWRITEBYTECODE
 
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 
-.PHONY: install demo test test-cpp sanitize-gpu bench lint lint-python lint-cpp format clean
+.PHONY: install demo test test-newest test-oldest test-cuda12 test-cpp sanitize-gpu bench \
+	lint lint-python lint-cpp format lock clean
 
 install: $(VENV)/.built $(VENV)/.packages
 
@@ -31,6 +40,17 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# These two have environments of their own. This one starts afresh, so that nothing in it is out of date.
+test-newest:
+	rm -rf build/newest
+	$(MAKE) test VENV=build/newest/venv BUILD=build/newest/python CONSTRAINTS=
+
+test-oldest:
+	$(MAKE) test VENV=build/oldest/venv BUILD=build/oldest/python CONSTRAINTS=constraints/oldest.txt
+
+test-cuda12: install $(NVRTC_12)
+	$(BIN)/python -m pytest tests/test_nvrtc_versions.py $(ARGS)
 
 # Needs GoogleTest from the system.
 test-cpp: $(VENV)/.tools
@@ -48,7 +68,7 @@ sanitize-gpu: install
 	done
 
 bench: install
-	$(BIN)/pip install --quiet $$(grep -oE '(liger-kernel|torchao)==[0-9.]*' pyproject.toml)
+	$(INSTALL) liger-kernel torchao
 	$(BIN)/python -m bench $(ARGS)
 
 lint: lint-python lint-cpp
@@ -62,7 +82,7 @@ lint-python: install
 # none reads GCC's precompiled header.
 lint-cpp: $(VENV)/.built
 	clang-format --dry-run --Werror $(CPP)
-	sed 's/ -mtls-dialect=gnu2//; s/ -Winvalid-pch -include [^ ]*//' build/python/compile_commands.json \
+	sed 's/ -mtls-dialect=gnu2//; s/ -Winvalid-pch -include [^ ]*//' $(BUILD)/compile_commands.json \
 		> build/compile_commands.json
 	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build \
 		$(addprefix --extra-arg=,-I$(CURDIR) -I$(CURDIR)/include -I$(CURDIR)/src -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES))
@@ -72,13 +92,20 @@ format: install
 	$(BIN)/ruff format
 	clang-format -i $(CPP)
 
+# Moves the locked versions to the newest releases, and the oldest ones to the newest that fit oldest.in.
+lock: $(VENV)/.tools
+	$(BIN)/pip install --quiet uv
+	$(BUILD_REQUIRES) | grep -v ^nvidia- > $(VENV)/build-requirements.in
+	$(LOCK) --output-file constraints/locked.txt
+	$(LOCK) --output-file constraints/oldest.txt --constraints constraints/oldest.in
+
 clean:
 	rm -rf $(VENV) build
 
 # NVIDIA's headers get a folder of their own, because PyTorch asks for other versions of those packages.
-$(VENV)/.tools: pyproject.toml
+$(VENV)/.tools: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet cmake ninja scipy-openblas32 $$($(BUILD_REQUIRES) | grep -v ^nvidia-)
+	$(INSTALL) cmake ninja scipy-openblas32 $$($(BUILD_REQUIRES) | grep -v ^nvidia-)
 	rm -rf $(HEADERS)
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(HEADERS) $$($(BUILD_REQUIRES) | grep ^nvidia-)
 	touch $@
@@ -86,7 +113,7 @@ $(VENV)/.tools: pyproject.toml
 # Without build isolation the build folder stays valid, so a change recompiles only what it touches.
 $(VENV)/.built: $(VENV)/.tools $(NATIVE)
 	@echo "Building Stretto. The first time, this takes a few minutes."
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/python \
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings=build-dir=$(BUILD) \
 		--config-settings=cmake.define.STRETTO_HEADER_PACKAGES=$(HEADERS) \
 		--config-settings=cmake.define.STRETTO_WERROR=$(if $(CI),ON,OFF) --editable .
 	touch $@
@@ -94,5 +121,8 @@ $(VENV)/.built: $(VENV)/.tools $(NATIVE)
 # After the build, so that with two jobs clang-tidy can run meanwhile.
 $(VENV)/.packages: $(VENV)/.tools | $(VENV)/.built
 	@echo "Installing PyTorch and the other packages."
-	$(BIN)/pip install --quiet --no-compile $$($(REQUIRES) | grep -v ^stretto)
+	$(INSTALL) --no-compile $$($(REQUIRES) | grep -v ^stretto)
 	touch $@
+
+$(VENV)/nvrtc/%: | $(VENV)/.tools
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ nvidia-cuda-nvrtc-cu12==$*
