@@ -30,7 +30,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 
-.PHONY: install demo test test-newest test-oldest test-cuda12 test-cpp sanitize-gpu bench \
+.PHONY: install demo test test-newest test-oldest nvrtc-12 test-cpp sanitize-gpu bench \
 	lint lint-python lint-cpp format lock clean
 
 install: $(VENV)/.built $(VENV)/.packages
@@ -49,8 +49,8 @@ test-newest:
 test-oldest:
 	$(MAKE) test VENV=build/oldest/venv BUILD=build/oldest/python CONSTRAINTS=constraints/oldest.txt
 
-test-cuda12: install $(NVRTC_12)
-	$(BIN)/python -m pytest tests/test_nvrtc_versions.py $(ARGS)
+# With these installed, `make test` also compiles the kernels with each of them.
+nvrtc-12: $(NVRTC_12)
 
 # Needs GoogleTest from the system.
 test-cpp: $(VENV)/.tools

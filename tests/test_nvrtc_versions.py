@@ -1,6 +1,6 @@
 """Kernels compile at full speed with the NVRTC of PyTorch's CUDA 12 wheels, and for unknown cards.
 
-`make test-cuda12` installs those versions. A process can load only one, so each test starts another.
+`make nvrtc-12` installs those versions. A process can load only one, so each test starts another.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ def compile_with(request):
     """A function that gives each kernel's log and code."""
     folders = list(Path(sys.prefix).glob(f"nvrtc/{request.param}.*/nvidia/cuda_nvrtc/lib"))
     if not folders:
-        pytest.skip(f"needs NVRTC {request.param}, which `make test-cuda12` installs")
+        pytest.skip(f"needs NVRTC {request.param}, which `make nvrtc-12` installs")
 
     def run(kernels):
         sources = pickle.dumps([(kernel.source, kernel.architecture) for kernel in kernels])
@@ -83,7 +83,9 @@ def test_a_layers_mainloops_neither_spill_nor_wait(compile_with):
     for kernel, (_, cubin) in zip(kernels, compile_with(kernels), strict=True):
         mainloop = machine_code.mainloop(kernel, cubin)
         assert not machine_code.spills(mainloop), f"{kernel.name} spills in its mainloop"
-        assert len(machine_code.waits_for_wgmma(mainloop)) == 1, f"{kernel.name} waits for each wgmma"
+        # NVRTC 12.6 unrolls the loop, so it may wait several times, but always leaves one group in flight.
+        waits = machine_code.waits_for_wgmma(mainloop)
+        assert waits and all("0x1 ;" in each for each in waits), f"{kernel.name} waits for each wgmma"
 
 
 def general_path_for(architecture):
