@@ -52,7 +52,9 @@ def share_memory(
     # A rank that has failed to allocate must not leave the others waiting in the rendezvous.
     failure, shared = "", None
     try:
-        buffer = _symmetric_memory.empty(plan.shared_bytes, dtype=torch.uint8, device=device).zero_()
+        # `empty` would take it from a pool. A rank that got a used block would then skip the rendezvous.
+        allocate = torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p
+        buffer = allocate((plan.shared_bytes,), (1,), torch.uint8, device).zero_()
     except RuntimeError as error:
         failure = f"symmetric memory cannot be allocated ({error})"
     if failure := first_failure(failure):

@@ -35,8 +35,6 @@ std::vector<std::string> options_for(const std::string& source, int architecture
   std::vector<std::string> options = {
       "-arch=" + target_for(architecture), "-std=c++20", "-default-device", "-DNDEBUG", "--ptxas-options=-v",
       "--pre-include=kernels/nvrtc12.hpp"};
-  if (const char* variant = std::getenv("STRETTO_VARIANT"))
-    options.push_back(text("-DSTRETTO_VARIANT=", variant));
   // At its default, expanding libcu++'s macros for type lists takes about half of a GEMM's time to compile.
   options.emplace_back("-D_CCCL_META_UNROLL_LIMIT=2");
   if (source.starts_with(kBitExactMarker)) options.emplace_back("--fmad=false");
