@@ -49,5 +49,6 @@ class InTurns:
             for (context, call, inputs), lease, dy, own in zip(
                 self._ranks, leases, upstream, found, strict=True
             ):
-                backward_into(context._bound(call, phase), inputs, [lease.memory, lease.tickets], dy, own)
+                kept: list[Tensor | None] = [lease.memory, lease.tickets, lease.record]
+                backward_into(context._bound(call, phase), inputs, kept, dy, own)
         return [[each for each in own if each is not None] for own in found]

@@ -96,10 +96,25 @@ struct RowAddition {
 
 constexpr int kSelectionThreads = 1024;
 
+/// The rows to select: those whose key is in [0, end) and is not `unwanted`.
+struct KeyFilter {
+  static constexpr int kUnwanted = -1;
+  static constexpr int kOutOfRange = -2;
+
+  double unwanted;
+  Index end;
+
+  /// Zero for a row that is selected, and otherwise why it is not.
+  [[nodiscard]] constexpr int verdict(Index key) const {
+    if (static_cast<double>(key) == unwanted) return kUnwanted;
+    return key >= 0 && key < end ? 0 : kOutOfRange;
+  }
+};
+
 /// The outputs are those of Selection in src/backend/backend.hpp.
 struct RowSelection {
   const Index* keys;
-  double unwanted;
+  KeyFilter filter;
   int rows;
   int chunk_rows;
   int chunks;

@@ -32,6 +32,8 @@ struct PreciseMath {
     return reinterpret_cast<const float&>(pair);
   }
   static STRETTO_DEVICE float round_float16(float x) { return __half2float(__float2half_rn(x)); }
+  static STRETTO_DEVICE float floor(float x) { return floorf(x); }
+  static STRETTO_DEVICE float round(float x) { return rintf(x); }
   static STRETTO_DEVICE float detach(float x) { return x; }
 
   static STRETTO_DEVICE float add(float x, float y) { return x + y; }

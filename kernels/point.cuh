@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/abi.hpp"
+#include "kernels/integers.hpp"
 #include "kernels/math.cuh"
 
 namespace stretto::device {

@@ -18,9 +18,7 @@ STRETTO_DEVICE void select_rows(const abi::RowSelection& job) {
   const int stretch = abi::ceil_div(job.rows, kThreads) * abi::kWarpLanes;
   const int begin = warp * stretch;
   const int end = min(begin + stretch, job.rows);
-  const auto is_wanted = [&](int row) {
-    return row < end && static_cast<double>(job.keys[row]) != job.unwanted;
-  };
+  const auto is_wanted = [&](int row) { return row < end && job.filter.verdict(job.keys[row]) == 0; };
   wait_for_earlier_kernels();
 
   __shared__ int warp_counts[kWarps];
@@ -48,7 +46,7 @@ STRETTO_DEVICE void select_rows(const abi::RowSelection& job) {
       job.sources[place] = row;
       job.selected_keys[place] = job.keys[row];
     }
-    if (row < end) job.places[row] = wanted ? place : -1;
+    if (row < end) job.places[row] = wanted ? place : job.filter.verdict(job.keys[row]);
     if (row < end && row >= total) job.sources[row] = job.selected_keys[row] = -1;
   }
 

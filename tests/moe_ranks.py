@@ -47,6 +47,38 @@ def step(context, arguments, dy):
     return with_gradients(lambda *given: stretto.moe(*given, context=context), arguments, dy)
 
 
+class Layer(torch.nn.Module):
+    def __init__(self, context, w13, w2):
+        super().__init__()
+        self.context, self.gain = context, torch.nn.Parameter(w2.new_ones(()))
+        self.w13, self.w2 = (torch.nn.Parameter(each.detach().clone()) for each in (w13, w2))
+
+    def forward(self, x, ids, scores):
+        return stretto.moe(x * self.gain, ids, scores, self.w13, self.w2, context=self.context)
+
+
+def error_of(function, *arguments):
+    try:
+        function(*arguments)
+        stretto.check()
+    except (IndexError, RuntimeError, ValueError) as error:
+        return str(error)
+
+
+def mistakes(context, rank, x, ids, scores, *weights):
+    ddp = torch.nn.parallel.DistributedDataParallel
+    first, second = Layer(context, *weights), Layer(context, *weights)
+    ddp._set_params_and_buffers_to_ignore_for_model(second, ["w13", "w2"])
+    seen = {
+        "under ddp": error_of(ddp(first), x, ids, scores),
+        "ignored by ddp": error_of(ddp(second), x, ids, scores),
+    }
+    if context.transport == "all_to_all":
+        seen["bad id"] = error_of(first, x, ids if rank else ids * 0 + 57, scores)
+        seen["retry"] = error_of(first if rank else second, x, ids, scores)
+    return seen
+
+
 def main(rank, ranks, device, folder):
     store, timeout = dist.FileStore(str(folder / "store"), ranks), datetime.timedelta(minutes=2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
@@ -54,7 +86,8 @@ def main(rank, ranks, device, folder):
     torch.manual_seed(0)
     arguments, dy = whole_problem(device, dtype, ranks)
     context = stretto.MoEContext(plan_for(ranks, dtype), dist.group.WORLD, device=device)
-    seen = {"context": repr(context)}
+    seen = {"context": repr(context), "timeout": context._timeout}
+    seen |= mistakes(context, rank, *shares_of(arguments, dy, ranks)[0][rank])
     for routing in ("random", "one expert"):
         if routing == "one expert":
             arguments[1][:] = EXPERTS - 1

@@ -81,7 +81,7 @@ def tensor_parallel(model, mesh):
 def patched_last(wrap):
     def shard_and_patch(model, mesh):
         model.gradient_checkpointing_enable()
-        return stretto.patch(wrap(stretto.unpatch(model), mesh), strict=True)
+        return stretto.patch(wrap(stretto.unpatch(model), mesh), strict=mesh.device_type == "cpu")
 
     return shard_and_patch
 
@@ -98,7 +98,7 @@ def loaded_in_shards(model, mesh):
         loaded = AutoModelForCausalLM.from_pretrained(
             folder, distributed_config=shards, attn_implementation=model.config._attn_implementation
         )
-    return stretto.patch(loaded.to(mesh.device_type), strict=True)
+    return stretto.patch(loaded.to(mesh.device_type), strict=mesh.device_type == "cpu")
 
 
 def lora():
@@ -171,13 +171,6 @@ def train(model, device="cpu", rank=0, ranks=1, **options):
         steps.append({"loss": loss.cpu(), **gradients})
         torch.optim.SGD(trained.values(), lr=0.05, foreach=False).step()
     return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}, output
-
-
-def _read(logits):
-    try:
-        return _whole(logits + 0)
-    except RuntimeError as error:
-        return str(error)
 
 
 @contextlib.contextmanager
@@ -257,10 +250,10 @@ def observe(name, mesh):
         seen["results"], output = train(model, device, *share, **options)
     seen["reports"] = [*reports, str(stretto.explain(model))]
     if name != "trl":
-        seen["late logits"] = _read(output.logits)
+        seen["late logits"] = _whole(output.logits + 0)
         with torch.no_grad():
             batch = {key: each.to(device) for key, each in whole_batch(0).items()}
-            seen["prompt logits"] = _read(model(**batch).logits)
+            seen["prompt logits"] = _whole(model(**batch).logits + 0)
     return seen
 
 

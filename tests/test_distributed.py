@@ -65,8 +65,7 @@ def check_fused(seen, name):
         seen["operations"].count("before_attention") == (4 if name == "patched after sharding" else 2) * STEPS
     )
     assert seen["reads"] == 0
-    # With an adapter the logits come from a copy of the weights, which no step changes.
-    assert name in ("trl", "lora on a head alone") or 'logits="eager"' in seen["late logits"]
+    assert name == "trl" or seen["late logits"].isfinite().all()
     for report in seen["reports"]:
         assert f"{parts} of {parts} parts are fused" in report and "stock" not in report
 

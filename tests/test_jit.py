@@ -60,6 +60,11 @@ def test_eight_processes_start_on_an_empty_cache(tmp_path):
     assert compile_in_new_process(tmp_path) == FROM_DISK
 
 
+def test_a_tilde_in_the_folders_name_is_the_home_folder(tmp_path):
+    assert compile_in_new_process("~/kernels", HOME=str(tmp_path)) == COMPILED
+    assert compile_in_new_process(tmp_path / "kernels") == FROM_DISK
+
+
 def test_threads_compile_a_kernel_once(tmp_path, monkeypatch):
     monkeypatch.setenv("STRETTO_CACHE_DIR", str(tmp_path))
     source, (compiled, from_disk) = f"{SOURCE} // {uuid.uuid4()}", _native.compile_counts()

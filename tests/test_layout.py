@@ -12,7 +12,7 @@ MAY_INCLUDE = {
     "include": {"stretto"},
     "kernels": {"stretto", "kernels"},
     "src/support": {"stretto", "support"},
-    "src/program": {"stretto", "support", "program"},
+    "src/program": {"stretto", "support", "program", "kernels"},
     "src/backend": _BELOW_DEVICES,
     "src/cpu": _BELOW_DEVICES | {"cpu"},
     "src/cuda": _BELOW_DEVICES | {"cuda"},

@@ -265,3 +265,26 @@ def test_bad_arguments(change, error, message):
     arguments = dict(zip(("x", "expert_ids", "scores", "w13", "w2"), problem("cpu", BF16), strict=True))
     with pytest.raises(error, match=re.escape(message)):
         stretto.moe(**{**arguments, **change})
+
+
+@pytest.mark.parametrize("bad", [5, 57, -2, 2**40])
+def test_an_id_that_is_neither_an_experts_nor_off_raises(device, bad):
+    x, ids, *rest = problem(device, BF16)
+    wrong = ids.clone()
+    wrong[7, 1] = bad
+    with pytest.raises(IndexError, match=rf"`expert_ids` .* holds {bad}, but must be in \[0, 4\)"):
+        assert stretto.moe(x, wrong, *rest)[7].isnan().all()
+        stretto.check()
+    assert stretto.moe(x, ids, *rest).isfinite().all()
+
+
+def test_a_buffer_is_added_to_only_if_its_weights_gradient_is_asked_for(device):
+    x, ids, scores, *weights = problem(device, BF16)
+    buffers = [torch.zeros_like(each, dtype=torch.float32) for each in weights]
+    y = stretto.moe(x, ids, scores, *weights, add_gradients_to=buffers).sum()
+    (dx,) = torch.autograd.grad(y, x, retain_graph=True)
+    assert [bool(each.any()) for each in buffers] == [False, False]
+    y.backward(inputs=[x, weights[1]], retain_graph=True)
+    assert [bool(each.any()) for each in buffers] == [False, True] and torch.equal(x.grad, dx)
+    y.backward()
+    assert buffers[0].any() and all(each.grad is None for each in weights)

@@ -180,6 +180,22 @@ def test_ranks_in_different_calls_raise_and_recover(device):
     assert_equal(in_turns(contexts, arguments, dy), wanted)
 
 
+def test_a_retry_on_one_rank_does_not_meet_a_later_layer(device):
+    arguments, dy = whole_problem(device, BF16, 2)
+    contexts, _ = warm_contexts(device, plan_for(2, BF16), arguments, dy)
+    first, second = (shares_of(arguments, dy, 2)[0] for _ in range(2))
+    warm_for_inference(contexts, first)
+
+    def run(layer):
+        return at_once(contexts, lambda rank: stretto.moe(*layer[rank], context=contexts[rank]).detach())
+
+    wanted = run(first)
+    for message in failure_of(contexts, [first[0], second[1]]):
+        assert "is in another call" in message
+    for layer in (first, second):
+        assert_equal(run(layer), wanted)
+
+
 def test_a_rank_that_starts_over_alone_is_in_another_call(device):
     arguments, dy = whole_problem(device, BF16, 2)
     call = InTurns(virtual_contexts(plan_for(2, BF16), device), shares_of(arguments, dy, 2)[0])
@@ -242,6 +258,12 @@ def test_processes(tmp_path, device, ranks, transport):
     arguments[1][:] = EXPERTS - 1
     for routing in ("one expert", "again"):
         assert_close(joined(each[routing] for each in seen), with_gradients(ours, arguments, dy))
+    assert all(each["timeout"] == 120 or transport == "all_to_all" for each in seen)
+    assert all(re.search("`w13` holds this rank's own experts", each["under ddp"]) for each in seen)
+    assert all(each["ignored by ddp"] is None for each in seen)
+    if transport == "all_to_all":
+        assert all("on rank 0 holds 57" in each["bad id"] for each in seen)
+        assert all("is in another call" in each["retry"] for each in seen)
     message, seconds = seen[0]["dead peer"]
     assert seconds < 3 * TIMEOUT and seen[0]["afterwards"] == 2
     assert transport == "all_to_all" or "rank 1 did not answer" in message

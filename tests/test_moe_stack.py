@@ -146,7 +146,7 @@ def test_the_plan_is_explained_and_bounds_what_is_allocated(monkeypatch):
     arguments = problem("cpu", BF16)
     monkeypatch.setattr(stretto._runtime, "allocate", noted)
     y = stretto.moe(*arguments, context=context)
-    assert sizes == [y.nbytes, 24], "nothing but the result and a ticket outlives the call"
+    assert sizes == [y.nbytes, 40], "nothing but the result and a ticket outlives the call"
 
 
 @pytest.mark.parametrize(
@@ -170,3 +170,37 @@ def test_bad_plans(change, message):
 def test_a_micro_batch_outside_the_plan():
     with pytest.raises(ValueError, match="`micro_batch` is 1, but the plan has 1"):
         context_for("cpu").micro_batch = 1
+
+
+@pytest.mark.parametrize(
+    "way", ["in place of the host", pytest.param("by a graph", marks=pytest.mark.hopper)]
+)
+def test_rows_that_were_overwritten_unseen_are_computed_again(way):
+    device = "cuda" if way == "by a graph" else "cpu"
+    model, other, context = Layers(device), Layers(device), context_for(device, layers=LAYERS * 2)
+    if way == "by a graph":
+        graph, _ = captured(lambda: other.backward(other.forward(context)))
+    y = model.forward(context)
+    if way == "by a graph":
+        graph.replay()
+    else:
+        context._stack()._leases = []
+        other.forward(context)
+    assert_equal(model.backward(y), model.backward(model.forward(None)))
+
+
+@pytest.mark.hopper
+def test_calls_on_two_streams_take_turns():
+    model, other, context = Layers("cuda"), Layers("cuda"), context_for("cuda", layers=LAYERS * 2)
+    wanted = model.backward(model.forward(None))
+    other.backward(other.forward(context))
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(first):
+        torch.cuda._sleep(10**8)
+        found = model.backward(model.forward(context))
+    with torch.cuda.stream(second):
+        other.forward(context)
+    second.synchronize()
+    assert first.query()
+    assert_equal(found, wanted)

@@ -189,7 +189,9 @@ def test_a_loaded_state_keeps_the_options_that_it_lacks():
 def test_a_state_of_other_shapes_is_refused():
     trained = parameters([(8, 4), (4, 8)])
     train(saving := Muon(trained), trained, random_gradients(trained, 1))
-    with pytest.raises(ValueError, match=r"Parameter 0 has shape \[4, 8\], but its momentum .* \[8, 4\]"):
+    with pytest.raises(
+        ValueError, match=r"Parameter 0 has shape \[4, 8\], but its momentum_buffer .* \[8, 4\]"
+    ):
         Muon(trained[::-1]).load_state_dict(saving.state_dict())
 
 
@@ -252,13 +254,11 @@ def test_a_models_parameters_are_sorted():
         parameter_groups(model, splits={"qkv_proj": 3})
 
 
-def test_autograd_and_lazy_logits_notice_a_step():
+def test_autograd_notices_a_step():
     model, ids = stretto.patch(llama(hidden_size=64, num_hidden_layers=1)), tokens(shape=(1, 8))
     output = model(ids, labels=ids)
     output.loss.backward(retain_graph=True)
     Muon([model.lm_head.weight]).step()
-    with pytest.raises(RuntimeError, match='logits="eager"'):
-        output.logits.sum()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.loss.backward()
 

@@ -113,6 +113,7 @@ STEPS = {
     "plain": lambda model: torch.optim.AdamW(model.parameters()).step(),
     "fused": lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
     "by hand": lambda model: [each.data.add_(each.grad, alpha=-0.1) for each in model.parameters()],
+    "but for one column": lambda model: model.lm_head.weight.data[:, 1:].mul_(2),
     "freed": lambda model: model.lm_head.weight.untyped_storage().resize_(0),
 }
 
@@ -177,16 +178,23 @@ def test_a_loss_that_is_patched_for_the_whole_process_is_honoured(pair, monkeypa
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_logits_read_after_a_step_raise(pair, step):
+def test_logits_read_after_a_step_are_those_of_the_forward_pass(pair, step):
     model, ids = pair[0], tokens()
     read, unread = model(ids, labels=ids), model(ids, labels=ids)
     before = read.logits.clone()
     read.loss.backward()
     STEPS[step](model)
     assert torch.equal(read.logits, before)
-    with pytest.raises(RuntimeError, match='logits="eager"'):
-        unread.logits.sum()
+    assert torch.equal(unread.logits, before)
     assert type(stretto.patch(pair[1], logits="eager")(ids, labels=ids).logits) is torch.Tensor
+
+
+def test_the_data_of_logits_can_be_assigned(pair):
+    logits = pair[0](tokens(), labels=tokens()).logits
+    logits.data = doubled = logits.data * 2
+    assert torch.equal(logits, doubled)
+    with pytest.raises(RuntimeError, match="another shape"):
+        logits.data = doubled[0]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

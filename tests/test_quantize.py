@@ -180,3 +180,11 @@ def test_bad_arguments(call, error, message):
 def test_an_axis_past_32_bits_is_refused(format, axis, ones):
     with pytest.raises(ValueError, match=f"number of {axis} is 2147483648, but must be from 0 to"):
         stretto.quantize(torch.empty(2**31, *[1] * ones, device="meta"), format)
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_the_largest_values_stay_finite(device, format, dtype):
+    values = torch.finfo(dtype).max * torch.linspace(-1, 1, 32, dtype=torch.float64).expand(16, 32)
+    found = stretto.quantize(values.to(device, dtype), format).dequantize().double().cpu()
+    assert (found - values).abs().max() < 0.2 * values.max()

@@ -215,6 +215,38 @@ def test_saving_and_loading(device, tmp_path, format, precision):
     assert stretto.load(path)["model.layers.1.mlp.experts.down_proj"].format == format
 
 
+def outline_of(model):
+    with torch.device("meta"):
+        return type(model)(model.config)
+
+
+@pytest.mark.parametrize("build", [lambda model: model, outline_of], ids=["in memory", "on meta"])
+def test_a_loaded_model_keeps_its_own_rope(tmp_path, build):
+    def made(**changes):
+        torch.manual_seed(0)
+        return llama(**changes)
+
+    longer = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}}
+    stretto.save(stretto.quantize_model(made()), tmp_path / "model")
+    loaded = stretto.load_into(build(made(**longer)), tmp_path / "model")
+    assert_same_logits(loaded, stretto.quantize_model(made(**longer)), exactly=True)
+
+
+def test_the_configurations_are_saved(tmp_path):
+    model, path = stretto.quantize_model(llama()), tmp_path / "model"
+    model.generation_config.eos_token_id = [2, 7]
+    stretto.save(model, path)
+    assert stretto.load_into(outline_of(model), path).generation_config.eos_token_id == [2, 7]
+    chosen = llama(use_cache=False)
+    chosen.generation_config.eos_token_id = 9
+    assert stretto.load_into(chosen, path).generation_config.eos_token_id == 9
+    with pytest.raises(ValueError, match="its hidden_act is 'gelu' and not 'silu'"):
+        stretto.load_into(llama(hidden_act="gelu"), path)
+    path.write_bytes(path.read_bytes().replace(b"[2,7]", b"[2,8]"))
+    with pytest.raises(ValueError, match="configuration does not match its checksum"):
+        stretto.load(path)
+
+
 def test_what_cannot_be_saved_or_loaded(tmp_path):
     path, model = tmp_path / "model.safetensors", stretto.quantize_model(llama())
     with pytest.raises(NotImplementedError, match=r"Use stretto\.save"):

@@ -1,7 +1,10 @@
 """Saving and loading quantized tensors, and every way in which a file can be wrong."""
 
 import json
+import os
+import signal
 import stat
+import subprocess
 import sys
 import zlib
 
@@ -206,3 +209,27 @@ def test_only_files_need_safetensors(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors.torch", None)
     with pytest.raises(ImportError, match="pip install safetensors"):
         stretto.load(path)
+
+
+def test_a_link_stays_and_its_target_is_written(saved):
+    link = saved.with_name("link")
+    link.symlink_to(saved)
+    stretto.save({"new": torch.ones(2)}, link)
+    assert link.is_symlink() and list(stretto.load(saved)) == ["new"]
+
+
+def test_the_file_is_on_disk_before_it_takes_the_old_ones_place(saved, monkeypatch):
+    seen = []
+    monkeypatch.setattr(os, "fsync", lambda _: seen.append("new" in stretto.load(saved)))
+    stretto.save({"new": torch.ones(2)}, saved)
+    assert seen == [False, True]
+
+
+def test_sigterm_leaves_a_whole_file_and_nothing_else(saved):
+    script = """
+import os, signal, sys, torch, stretto
+os.fsync = lambda _, first=iter([signal.SIGTERM]): [signal.raise_signal(each) for each in first]
+stretto.save({"new": torch.ones(2)}, sys.argv[1])
+"""
+    assert subprocess.run([sys.executable, "-c", script, saved], check=False).returncode == -signal.SIGTERM
+    assert list(saved.parent.iterdir()) == [saved] and list(stretto.load(saved)) == ["new"]

@@ -222,3 +222,35 @@ def test_bad_arguments(change, error, message):
     x, w, target, _ = problem("cpu", BF16)
     with pytest.raises(error, match=message):
         stretto.token_logprobs(**{"x": x, "weight": w, "target": target, **change})
+
+
+@pytest.mark.parametrize("shape", [(), (3, 1), (3, 101)], ids=str)
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_a_trained_temperature(device, shape, softcap):
+    dtype = torch.float32 if device == "cpu" else BF16
+    temperature = (torch.rand(shape, device=device) + 0.5).requires_grad_()
+    compare(
+        lambda x, w, target, bias, heat: stretto.token_logprobs(
+            x, w, target, bias=bias, temperature=heat, softcap=softcap, chunk_tokens=128
+        )[:2],
+        lambda *given: eager_logprobs(*given[:4], temperature=given[4][..., None], softcap=softcap)[:2],
+        [*problem(device, dtype, bias=True), temperature],
+        dtype,
+    )
+
+
+def test_temperatures_that_are_refused():
+    x, w, target, _ = problem("cpu", BF16)
+    with pytest.raises(ValueError, match=r"`temperature` is 0\.0"):
+        stretto.token_logprobs(x, w, target, temperature=torch.tensor([[1.0], [0.0], [2.0]]))
+    with pytest.raises(ValueError, match="give it a last dimension of 1"):
+        stretto.token_logprobs(x, w, target, temperature=torch.ones(3))
+
+
+@pytest.mark.parametrize("name", ["softcap", "label_smoothing", "z_loss"])
+def test_an_option_without_a_gradient_refuses_a_tensor_that_needs_one(name):
+    arguments, value = problem("cpu", BF16)[:3], torch.tensor(0.5)
+    wanted = stretto.linear_cross_entropy(*arguments, **{name: 0.5})
+    assert stretto.linear_cross_entropy(*arguments, **{name: value}) == wanted
+    with pytest.raises(ValueError, match=f"`{name}` requires a gradient"):
+        stretto.linear_cross_entropy(*arguments, **{name: value.requires_grad_()})

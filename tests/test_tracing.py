@@ -103,6 +103,54 @@ def test_an_unchanged_epilogue_is_not_traced_again(xw, monkeypatch):
     call(same, other, 3)
 
 
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shift = nn.Parameter(torch.randn(16)), 0.5
+
+    def epilogue(self, bias, other):
+        return lambda z: z * self.gain + self.shift + bias * z - other * z.tanh()
+
+
+def test_captured_tensors_are_looked_up_without_tracing_again(xw, monkeypatch):
+    (x, w), first, second = xw, torch.randn(16), torch.randn(16)
+
+    def check(module, *captured):
+        epilogue = module.epilogue(*captured)
+        found, wanted = stretto.linear(x, w, epilogue), epilogue(x @ w.T)
+        torch.testing.assert_close(found, wanted)
+        torch.testing.assert_close(
+            *[torch.autograd.grad(each.sum(), module.gain) for each in (found, wanted)]
+        )
+
+    for _ in range(2):
+        check(Scaled(), first, first)
+        check(Scaled(), first, second)
+        first += 1
+    monkeypatch.setattr(_linear, "trace_epilogue", None)
+    check(Scaled(), second, second)
+    check(Scaled(), second, first)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        float,
+        lambda t: t.item(),
+        lambda t: 2 if t > 3 else 1,
+        lambda t: t.tolist(),
+        lambda t: t.exp(),
+        lambda t: -t,
+    ],
+)
+def test_a_captured_tensor_whose_value_python_reads_is_read_every_time(xw, read):
+    (x, w), tensor, gain = xw, torch.tensor(2.0), torch.ones(16)
+    for value in (2.0, 2.0, 5.0):
+        tensor.fill_(value)
+        found = stretto.linear(x, w, lambda z: z * gain * read(tensor))
+        torch.testing.assert_close(found, x @ w.T * read(tensor), rtol=1e-4, atol=1e-3)
+
+
 def test_a_remembered_call_follows_autocast_grad_mode_strides_and_frozen_tensors():
     def epilogue(z, tile):
         return z.tanh() * tile
@@ -244,12 +292,6 @@ def branches(z):
     return -z
 
 
-class StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, z):
-        return (z > 0).float()
-
-
 def changes_an_operand(z, operand):
     operand += z
     return operand
@@ -275,8 +317,7 @@ def changes_an_operand(z, operand):
         (lambda z: z.sum(2), "out of range"),
         (lambda z: z + "a", "was given a str"),
         (lambda z: changes_an_operand(z, z.detach()), "in place"),
-        (lambda z: StraightThrough.apply(z), "(?s)cannot use an autograd.Function.*detach"),
-        (lambda z: (z > 0).masked_fill(z > 1, 2), "Use torch.where"),
+        (lambda z: z // 2, "integers only"),
         (lambda z: (z > 0) * torch.ones(16, dtype=torch.uint8), "cannot return torch.uint8"),
         (lambda z: None, "returned a NoneType"),
         (lambda z: (z, torch.ones(16)), "does not come from its arguments"),

@@ -39,9 +39,15 @@ struct Meeting {
   int rank;
   int ranks;
   Step step;
-  unsigned call;  // What all ranks must agree on, in 31 bits.
+  unsigned call;  // From `word_for`.
   long long deadline_nanoseconds;
   PeerFault* fault;  // The host's.
+
+  /// What all ranks must agree on, in 31 bits. A layer of zero agrees with any other.
+  static constexpr unsigned word_for(unsigned layer, unsigned digest) {
+    constexpr unsigned kLayers = kClosing / kDigests - 1;
+    return (layer == 0 ? 0 : 1 + (layer - 1) % kLayers) * kDigests + digest % kDigests;
+  }
 
   /// `Memory` has `release()`, `acquire()`, `write(place, value)`, `read(place)` and `nanoseconds()`.
   template <class Memory>
@@ -68,6 +74,12 @@ struct Meeting {
   static constexpr unsigned kClosing = 1U << 31;
   static constexpr unsigned kGaveUp = ~0U;
   static constexpr int kWordBits = 32;
+  static constexpr unsigned kDigests = 1U << 21;
+
+  [[nodiscard]] constexpr bool opens_this_call(unsigned word) const {
+    const bool lacks_layer = word < kDigests || call < kDigests;
+    return lacks_layer ? word < kClosing && word % kDigests == call % kDigests : word == call;
+  }
 
   [[nodiscard]] Mailbox& mailbox(int owner) const { return *reinterpret_cast<Mailbox*>(shared[owner]); }
 
@@ -91,7 +103,7 @@ struct Meeting {
       const auto word = static_cast<unsigned>(seen);
       if (seen >> kWordBits != own.epoch || word == kGaveUp) return {PeerFault::Late, peer, 0};
       if (found.kind != PeerFault::None) continue;
-      if (step == Step::AwaitOpen ? word != call : word < kClosing)
+      if (step == Step::AwaitOpen ? !opens_this_call(word) : word < kClosing)
         found = {PeerFault::OtherCall, peer, 0};
       else if (word > kClosing)
         found = {PeerFault::TooManyRows, peer, static_cast<int>(word - kClosing)};

@@ -12,6 +12,16 @@ constexpr int kMostGroups = 1024;
 constexpr int kRoutingWarps = 8;
 constexpr int kMostRoutingBlocks = 128;
 
+/// A value that lies outside [0, size). It is never zero, so zero means that there is no fault.
+struct RangeFault {
+  float value;
+  float size;
+};
+
+/// In place of a row: the route is switched off, or its id is neither an expert's nor a way to switch it off.
+constexpr int kRouteOff = -1;
+constexpr int kBadRoute = -2;
+
 struct Routing {
   const void*
       ids;  // Contiguous. Route `token * top_k + k` belongs to group `id - first_id`, if there is one.
@@ -26,26 +36,31 @@ struct Routing {
   Index* route_of_row;  // These two are -1 in padding.
   Index* token_of_row;
   Index* group_of_row;
-  Index* row_of_route;  // top_k x tokens, and -1 for a route that is off. May be null.
+  Index* row_of_route;  // top_k x tokens, and negative for a route without a row. May be null.
   Run* runs;            // For each tile.
   Span* spans;          // passes x groups.
   int* row_counts;      // For each pass, with the padding.
   /// If the passes cannot hold the rows, this gets their number and no route gets a row. Null if they can.
   int* excess;
   int* block_counts;  // Scratch memory: kMostRoutingBlocks x groups.
+  /// If set, the only ids besides those of the groups are -1 and `groups`, and any other is reported here.
+  RangeFault* fault;
 
   [[nodiscard]] constexpr int group_of(int route) const {
     const long long id = id_dtype == DType::Int64 ? static_cast<const long long*>(ids)[route]
                                                   : static_cast<const int*>(ids)[route];
-    return id >= first_id && id < first_id + groups ? static_cast<int>(id - first_id) : -1;
+    if (id >= first_id && id < first_id + groups) return static_cast<int>(id - first_id);
+    if (fault == nullptr || id == -1 || id == groups) return kRouteOff;
+    *fault = {static_cast<float>(id), static_cast<float>(groups)};
+    return kBadRoute;
   }
   static constexpr int padded(int rows) { return ceil_div(rows, kTileRows) * kTileRows; }
   [[nodiscard]] constexpr bool holds(int rows) const { return rows <= pass_rows * passes; }
 
-  /// A row or a group of -1 stands for none.
+  /// A negative row or group stands for none.
   constexpr void assign(int route, int row, int group) const {
     if (row_of_route != nullptr && route >= 0)
-      row_of_route[route % top_k * (routes / top_k) + route / top_k] = row;
+      row_of_route[route % top_k * (routes / top_k) + route / top_k] = group == kBadRoute ? kBadRoute : row;
     if (row < 0) return;
     route_of_row[row] = route;
     token_of_row[row] = route < 0 ? -1 : route / top_k;

@@ -61,8 +61,8 @@ STRETTO_DEVICE void decode(const abi::Decoding& job) {
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         const unsigned code = static_cast<unsigned>(codes.at[i * kBits / 32]) >> i * kBits % 32;
-        values[i] =
-            (kBits == 4 ? abi::from_e2m1(code) : abi::from_e4m3(code)) * factors.block * factors.outer;
+        values[i] = abi::Decoding::value_of(kBits == 4 ? abi::from_e2m1(code) : abi::from_e4m3(code), factors,
+                                            kDType);
       }
       store<kDType, Store::Overwrite>(job.values.data,
                                       job.values.offset(place.matrix, place.row, place.column), values);

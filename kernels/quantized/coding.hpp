@@ -159,15 +159,23 @@ struct Decoding : Coding {
     return {from_e4m3(byte), outer.at<float>(place.matrix, first_row + place.row, 0)};
   }
 
+  /// The largest values of a dtype are rounded up to the next power of two, which that dtype cannot hold.
+  /// They come back as its largest value. No finite input gives a larger one, and Inf gives NaN.
+  static constexpr float value_of(float code, Factors factors, DType dtype) {
+    const float value = code * factors.block * factors.outer;
+    const unsigned first_too_large = dtype == DType::Float16 ? bits_of(0x1p16F) : kInfinityBits;
+    const unsigned step = dtype == DType::Float32 ? 1 : (dtype == DType::Float16 ? 1 << 13 : 1 << 16);
+    return magnitude_of(value) == first_too_large ? float_of(bits_of(value) - step) : value;
+  }
+
   template <class Values>
   constexpr void decode(Place place) const {
     const auto* bytes = static_cast<const unsigned char*>(codes.data);
     const long long offset = codes.offset(place.matrix, place.row, place.column);
     const float code = codes.dtype == DType::NvFp4 ? from_e2m1(bytes[offset / 2] >> offset % 2 * 4)
                                                    : from_e4m3(bytes[offset]);
-    const Factors factors = factors_at(place);
     Values::store(values.data, values.dtype, values.offset(place.matrix, place.row, place.column),
-                  code * factors.block * factors.outer);
+                  value_of(code, factors_at(place), values.dtype));
   }
 };
 

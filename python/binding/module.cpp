@@ -177,6 +177,10 @@ NB_MODULE(_native, module) {
   module.def("call", call);
   module.def("add_library_folder", add_library_folder);
   module.def("raise_device_fault", detail::throw_device_fault);
+  module.def("may_have_device_fault", detail::may_have_device_fault);
+  module.def("wait_for_fault_checks", detail::wait_for_fault_checks,
+             nb::call_guard<nb::gil_scoped_release>());
+  module.def("peer_faults_thrown", detail::peer_faults_thrown);
   module.def("finds_gradients_early",
              [](nb::handle dtype, const std::string& reduction, bool smooths, bool has_z_loss) {
                return detail::finds_gradients_early(

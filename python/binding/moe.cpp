@@ -38,7 +38,8 @@ std::optional<detail::Peers> read_peers(Numbers& numbers) {
                        .most_tokens = numbers.whole(),
                        .capacity = {numbers.whole(), numbers.whole()},
                        .timeout_seconds = numbers.next(),
-                       .phases = static_cast<unsigned>(numbers.whole())};
+                       .phases = static_cast<unsigned>(numbers.whole()),
+                       .layer = static_cast<unsigned>(numbers.whole())};
 }
 
 detail::Moe read_moe(Arguments& arguments, Numbers& numbers) {
@@ -76,7 +77,8 @@ void moe(const Context& context, Arguments& arguments) {
   const detail::Moe call = read_moe(arguments, numbers);
   Tensors& out = arguments.outputs;
   const Matrix y = out.next();
-  detail::moe_forward(context, call, {out.optional(), out.optional(), arguments.inputs.optional()}, y);
+  detail::moe_forward(context, call,
+                      {out.optional(), out.optional(), arguments.inputs.optional(), out.optional()}, y);
 }
 
 void moe_gradients(const Context& context, Arguments& arguments) {
@@ -84,7 +86,7 @@ void moe_gradients(const Context& context, Arguments& arguments) {
   const detail::Moe call = read_moe(arguments, numbers);
   Tensors& in = arguments.inputs;
   Tensors& out = arguments.outputs;
-  const detail::Stash stash{in.optional(), in.optional(), std::nullopt};
+  const detail::Stash stash{in.optional(), in.optional(), std::nullopt, in.optional()};
   const auto store = [&] { return numbers.next() != 0 ? Store::Add : Store::Overwrite; };
   const detail::MoeGradients gradients{
       .x = out.optional(),
@@ -106,6 +108,7 @@ void bind_moe_planning(nanobind::module_& module) {
   module.attr("MOST_RANKS") = abi::kMostRanks;
   module.attr("MOST_ROUTED_ROWS") = detail::kMostRoutedRows;
   module.attr("TICKET_FIELDS") = sizeof(abi::Ticket) / sizeof(int64_t);
+  module.attr("STACK_RECORD_FIELDS") = sizeof(abi::StackRecord) / sizeof(int64_t);
   module.attr("PHASES") =
       std::tuple(static_cast<unsigned>(detail::Phase::Publish), static_cast<unsigned>(detail::Phase::Compute),
                  static_cast<unsigned>(detail::Phase::Collect));

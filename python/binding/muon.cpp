@@ -43,13 +43,17 @@ std::vector<PolarJob> read_jobs(Arguments& arguments, Numbers& numbers, bool hav
   return jobs;
 }
 
-detail::Momentum read_momentum(Numbers& numbers) { return {numbers.next(), numbers.next() != 0}; }
+/// The next input is the flag that skips the step, or None.
+detail::Momentum read_momentum(Arguments& arguments, Numbers& numbers) {
+  return {numbers.next(), numbers.next() != 0, arguments.inputs.optional()};
+}
 
-/// The next input is the learning rate, or None for the next number.
+/// The next inputs are the learning rate, or None for the next number, and that flag.
 detail::Descent read_descent(Arguments& arguments, Numbers& numbers) {
   const std::optional<Matrix> on_device = arguments.inputs.optional();
   const double rate = numbers.next();
-  return {on_device ? Operand(on_device) : Operand(rate), numbers.next(), numbers.next()};
+  return {on_device ? Operand(on_device) : Operand(rate), numbers.next(), numbers.next(),
+          arguments.inputs.optional()};
 }
 
 }  // namespace
@@ -64,14 +68,15 @@ void muon(const Context& context, Arguments& arguments) {
   Numbers numbers(arguments);
   const std::vector<PolarJob> jobs = read_jobs(arguments, numbers, true);
   const detail::PolarOptions options = read_options(arguments, numbers);
-  const detail::Momentum blend = read_momentum(numbers);
+  const detail::Momentum blend = read_momentum(arguments, numbers);
   detail::muon_step(context, options, blend, read_descent(arguments, numbers), jobs);
 }
 
 void momentum(const Context& context, Arguments& arguments) {
   Numbers numbers(arguments);
   const Matrix buffer = arguments.outputs.next();
-  detail::advance_momentum(context, read_momentum(numbers), arguments.inputs.next(), buffer,
+  const Matrix gradient = arguments.inputs.next();
+  detail::advance_momentum(context, read_momentum(arguments, numbers), gradient, buffer,
                            arguments.outputs.next());
 }
 

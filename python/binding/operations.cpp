@@ -8,6 +8,7 @@
 #include "binding/moe.hpp"
 #include "binding/muon.hpp"
 #include "binding/quantized.hpp"
+#include "ops/fault.hpp"
 #include "ops/linear.hpp"
 #include "ops/token_logprobs.hpp"
 #include "program/parse.hpp"
@@ -144,7 +145,9 @@ void cross_entropy_gradients(const Context& context, Arguments& arguments) {
 }
 
 TokenLogprobs read_token_logprobs(Arguments& arguments, Tensors& state) {
-  return {.head = read_head(arguments), .temperature = arguments.numbers.at(3), .statistics = state.next()};
+  const Head head = read_head(arguments);
+  const std::optional<Matrix> temperatures = arguments.inputs.optional();
+  return {head, arguments.numbers.at(3), state.next(), temperatures};
 }
 
 void token_logprobs(const Context& context, Arguments& arguments) {
@@ -157,8 +160,13 @@ void token_logprobs(const Context& context, Arguments& arguments) {
 void token_logprobs_gradients(const Context& context, Arguments& arguments) {
   Tensors& in = arguments.inputs;
   const TokenLogprobs problem = read_token_logprobs(arguments, in);
-  token_logprobs_backward(context, problem, {.logprob = in.optional(), .entropy = in.optional()},
-                          read_head_gradients(arguments.outputs));
+  const HeadGradients gradients = read_head_gradients(arguments.outputs);
+  token_logprobs_backward(context, problem, {.logprob = in.optional(), .entropy = in.optional()}, gradients,
+                          arguments.outputs.optional());
+}
+
+void fault_flag(const Context& context, Arguments& arguments) {
+  flag_device_fault(context, arguments.outputs.next());
 }
 
 }  // namespace
@@ -187,6 +195,7 @@ void run_operation(std::string_view name, const Context& context, Arguments& arg
       {"muon", muon},
       {"muon_momentum", momentum},
       {"muon_descend", descend},
+      {"fault_flag", fault_flag},
       {"check_program", check_program},
       {"check_linear_backward", check_linear_backward},
       {"check_moe_backward", check_moe_backward},

@@ -1,11 +1,12 @@
 """Stretto runs transformers as one tuned Hopper GEMM plus fused epilogues."""
 
-from stretto import fn, optim
+from stretto import _operators, fn, optim  # noqa: F401
 from stretto._after_attention import after_attention
 from stretto._before_attention import before_attention
 from stretto._experts.context import MoEContext
 from stretto._experts.moe import moe
 from stretto._experts.plan import plan_moe
+from stretto._faults import check
 from stretto._fusion_errors import FusionError, FusionWarning
 from stretto._inspect import kernels
 from stretto._linear import linear, mlp
@@ -15,8 +16,8 @@ from stretto._polar import polar
 from stretto._quantize import quantize
 from stretto._quantize_model import quantize_model
 from stretto._quantized import Quantized
-from stretto._runtime import autotune, check, general_path
 from stretto._saving import load, load_into, save
+from stretto._switches import autotune, general_path
 from stretto._token_logprobs import token_logprobs
 from stretto._tracing.errors import EpilogueError
 

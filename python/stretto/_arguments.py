@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +15,10 @@ from stretto._quantized import Quantized
 _WEIGHT_SHAPE = "output width by input width, as in nn.Linear"
 
 
-def device_kind(x: Tensor) -> str:
-    """Meta tensors stand in for CUDA ones when a call is only being described."""
-    return "cpu" if x.is_cpu else "cuda"
-
-
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    kind = device_kind(x)
+    kind = (
+        "cpu" if x.is_cpu else "cuda"
+    )  # Meta tensors stand in for CUDA ones in a call that is only described.
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
@@ -106,6 +104,15 @@ def gemm_weight(
         return packed
     check_weight(name, weight, like, dtype, depth, rows)
     return weight if weight.dtype == dtype else weight.to(dtype)
+
+
+def as_number(name: str, value: Any) -> float:
+    """For an option that no kernel finds a gradient for."""
+    if isinstance(value, Tensor) and needs_gradient(value):
+        raise ValueError(
+            f"`{name}` requires a gradient, which Stretto does not compute. Pass a number, or detach it."
+        )
+    return float(value)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

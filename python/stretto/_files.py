@@ -3,11 +3,12 @@
 Every version of the format must stay readable. Only a call imports safetensors.
 """
 
+import contextlib
 import json
 import os
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,16 +19,19 @@ from stretto._packed import Packed
 from stretto._precision import FLOATING, check_precision
 from stretto._quantize import checked_block, specs_of_parts
 from stretto._quantized import Quantized
+from stretto._signals import signals_deferred
 
 FileName = str | os.PathLike[str]
 VERSION = 1
 _VERSION, _DESCRIPTION, _CHECKSUM = "stretto.version", "stretto.quantized", "stretto.crc32"
+_MODEL, _MODEL_CHECKSUM = "stretto.model", "stretto.model.crc32"
 _PARTS = ("codes", "scales", "outer")
 
 
 class Contents(NamedTuple):
     tensors: dict[str, Tensor | Quantized]
     precisions: dict[str, str]  # For those of a model's weights whose GEMMs have one.
+    configs: Mapping[str, Any] = {}  # A model's "config" and "generation_config", if it was saved with them.
 
 
 def _safetensors() -> Any:
@@ -43,7 +47,7 @@ def _safetensors() -> Any:
 def _checked_path(file: object) -> Path:
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"`path` is a {type(file).__name__}, but must be a file's name, as a str or a Path.")
-    return Path(file)
+    return Path(file).expanduser()
 
 
 def _name_of(dtype: torch.dtype) -> str:
@@ -90,10 +94,38 @@ def _stored_tensors(tensors: Mapping[str, Tensor | Quantized]) -> dict[str, Tens
     return stored
 
 
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _replace(path: Path, write_to: Callable[[Path], None]) -> None:
+    """Whatever stops it, even a power cut, `path` holds the whole of either the old file or the new one."""
+    unfinished = path.with_name(f"{uuid.uuid4().hex}.unfinished")
+    with signals_deferred(fatal_ones_too=True):
+        try:
+            # safetensors makes a file private whatever the umask, which would lock a team out of it.
+            unfinished.touch()
+            mode = (path if path.exists() else unfinished).stat().st_mode
+            write_to(unfinished)
+            _sync(unfinished)
+            unfinished.chmod(mode)
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+            _sync(path.parent)
+
+
 def write(contents: Contents, file: FileName) -> None:
-    library, path = _safetensors(), _checked_path(file)
-    if not path.parent.is_dir() or path.is_dir():
+    library, path = _safetensors(), _checked_path(file).resolve()
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise ValueError(f"`path` is {path}, but must name a file in a folder that exists.")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError(f"`path` is {path}, which is read-only. Choose another, or make it writable.")
     stored = _stored_tensors(contents.tensors)
     entries = {
         name: {"format": each.format, "shape": each.shape, "block": each.block, "dtype": _name_of(each.dtype)}
@@ -103,19 +135,13 @@ def write(contents: Contents, file: FileName) -> None:
     }
     description = json.dumps(entries, separators=(",", ":"))
     metadata = {_VERSION: str(VERSION), _DESCRIPTION: description, _CHECKSUM: _checksum(description, stored)}
-    # A save that fails halfway must not destroy the file that was there.
-    unfinished = path.with_name(f".{uuid.uuid4().hex}.unfinished")
+    if contents.configs:
+        metadata[_MODEL] = json.dumps(contents.configs, separators=(",", ":"))
+        metadata[_MODEL_CHECKSUM] = _checksum(metadata[_MODEL], {})
     try:
-        # The library makes a file private whatever the umask, which would lock a team out of its checkpoints.
-        unfinished.touch()
-        mode = (path if path.exists() else unfinished).stat().st_mode
-        library.torch.save_file(stored, unfinished, metadata)
-        unfinished.chmod(mode)
-        unfinished.replace(path)
+        _replace(path, lambda unfinished: library.torch.save_file(stored, unfinished, metadata))
     except library.SafetensorError as error:
         raise OSError(f"`path` is {path}, which could not be written: {error}") from error
-    finally:
-        unfinished.unlink(missing_ok=True)
 
 
 def _damaged(path: Path, symptom: str) -> ValueError:
@@ -168,7 +194,11 @@ def read(file: FileName) -> Contents:
     if _checksum(description, stored) != metadata.get(_CHECKSUM):
         raise _damaged(path, "its contents do not match its checksum")
 
-    contents, name = Contents({}, {}), _DESCRIPTION
+    configs = metadata.get(_MODEL, "{}")
+    if _checksum(configs, {}) != metadata.get(_MODEL_CHECKSUM, _checksum("{}", {})):
+        raise _damaged(path, "its model's configuration does not match its checksum")
+
+    contents, name = Contents({}, {}, json.loads(configs)), _DESCRIPTION
     try:
         for name, entry in json.loads(description).items():
             contents.tensors[name] = _take_quantized(name, entry, stored)

@@ -9,6 +9,7 @@ from torch import Tensor
 from stretto import _runtime
 from stretto._arguments import (
     as_matrix,
+    as_number,
     autocast_dtype,
     check_floating,
     check_input,
@@ -52,7 +53,11 @@ def head_numbers(ignore_index: int, softcap: float | None, chunk_tokens: int | N
         raise ValueError(
             f"`chunk_tokens` is {chunk_tokens}, but must be from 1 to 2**31 - 1. Pass None for the default."
         )
-    return [float(ignore_index), float(softcap or 0), float(chunk_tokens or 0)]
+    return [
+        float(ignore_index),
+        0.0 if softcap is None else as_number("softcap", softcap),
+        float(chunk_tokens or 0),
+    ]
 
 
 def with_cast_weight(inputs: tuple[Any, ...]) -> list[Any]:

@@ -35,6 +35,12 @@ class Plan(NamedTuple):
     results: int
     outputs: list[Spec | None]  # The results, then each product if the backward pass reads it.
     backward: Backward | None
+    is_eager: bool = False  # Whether the caller has found that nothing is tracing.
+
+    def forward(self, inputs: list[Any]) -> list[Any]:
+        if self.is_eager:
+            return _runtime.fill(self.operation, inputs, None, *self.call, self.outputs)
+        return _runtime.run(self.operation, inputs, self.outputs, *self.call)
 
 
 def make_plan(
@@ -81,31 +87,15 @@ def make_plan(
 
 def run_plan(plan: Plan, inputs: list[Any]) -> Sequence[Tensor]:
     if plan.backward is None:
-        return _runtime.run(plan.operation, inputs, plan.outputs, *plan.call)[: plan.results]
+        return plan.forward(inputs)[: plan.results]
     return _Linear.apply(plan, *inputs)
-
-
-@torch.compiler.allow_in_graph
-def run_in_graph(
-    call: Call,
-    precision: str | None,
-    results: list[tuple[Any, ...]],
-    count: int,
-    layouts: list[int],
-    *tensors: Any,
-) -> Sequence[Tensor]:
-    """For torch.compile. It leaves the backward pass to the autograd engine, because Dynamo's own tracing
-    would give an unused result a gradient of zeros instead of none, and zero times infinity is NaN."""
-    inputs = rebuilt(tensors, layouts)
-    plan = make_plan(call, precision, [Result(*each) for each in results], count, inputs)
-    return run_plan(plan, inputs)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, *inputs: Any) -> tuple[Tensor, ...]:
         assert plan.backward is not None
-        outputs = _runtime.run(plan.operation, list(inputs), plan.outputs, *plan.call)
+        outputs = plan.forward(list(inputs))
         at_hand = [*inputs, *outputs, None]
         if not plan.backward.needs_x:
             at_hand[0] = shape_only(inputs[0])

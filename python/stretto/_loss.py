@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stretto import _native, _runtime
-from stretto._arguments import needs_gradient
+from stretto._arguments import as_number, needs_gradient
 from stretto._head import gradient_specs, head_inputs, head_numbers, with_cast_weight
 from stretto._limits import check_size
 
@@ -30,7 +30,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy(x @ weight.T + bias, target)` in fp32, with the classes along the last dimension.
 
-    On a GPU a label outside [0, V) makes the loss NaN, and the next Stretto call or `stretto.check()` raises.
+    A label outside [0, V) raises IndexError. docs/loss.md says when it does so on a GPU.
 
     Args:
         x: [..., H].
@@ -46,9 +46,10 @@ def linear_cross_entropy(
     """
     inputs = head_inputs(x, weight, bias, target)
     _check_options(reduction, label_smoothing, z_loss)
-    numbers = [*head_numbers(ignore_index, softcap, chunk_tokens), float(label_smoothing), float(z_loss)]
+    numbers = head_numbers(ignore_index, softcap, chunk_tokens)
+    numbers += [as_number("label_smoothing", label_smoothing), as_number("z_loss", z_loss)]
     early = needs_gradient(x, weight, bias) and _finds_gradients_early(
-        inputs[0].dtype, reduction, label_smoothing != 0, z_loss != 0
+        inputs[0].dtype, reduction, bool(label_smoothing != 0), bool(z_loss != 0)
     )
     if early and weight.requires_grad and inputs[0].dtype == torch.bfloat16 and not x.is_cpu:
         check_size("For its gradient, the width of `weight`", x.shape[-1], _WIDEST, "Use a narrower head.")

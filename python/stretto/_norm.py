@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from stretto import _runtime
-from stretto._arguments import as_matrix, as_result, check_input, check_vector
+from stretto._arguments import as_matrix, as_number, as_result, check_input, check_vector
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, gain_offset: float = 0.0) -> Tensor:
     check_input("x", x)
     check_vector("gain", gain, x.shape[-1], x, "the width of x")
-    return as_result(_runtime.apply(_RmsNorm, as_matrix(x), gain, [eps, gain_offset]), x.shape)
+    return as_result(
+        _runtime.apply(_RmsNorm, as_matrix(x), gain, [as_number("eps", eps), gain_offset]), x.shape
+    )
 
 
 class _RmsNorm(torch.autograd.Function):

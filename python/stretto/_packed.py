@@ -35,7 +35,7 @@ def flattened(inputs: Sequence[Any]) -> tuple[list[Any], list[int]]:
     """
     tensors, layouts = list(inputs), []
     for position, each in enumerate(inputs):
-        if isinstance(each, Packed):
+        if type(each) is Packed:
             tensors[position] = each.codes
             tensors += [each.scales, each.outer]
             layouts += [

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stretto import _native
-from stretto._arguments import check_floating, check_shape, check_vector, check_weight
+from stretto._arguments import as_number, check_floating, check_shape, check_vector, check_weight
 from stretto._runtime import Spec, Tensors, like
 
 _RANK_ALIGNMENT = _native.RANK_ALIGNMENT
@@ -54,7 +54,7 @@ class Flattened:
 
     def __init__(self, first: Tensor, tokens: int, dtype: torch.dtype, norms: Norms) -> None:
         self._first, self._tokens, self._dtype = first, tokens, dtype
-        self.numbers = [norms.eps, norms.gain_offset]
+        self.numbers = [as_number("eps", norms.eps), norms.gain_offset]
         self._count = 0
 
     def add(self, name: str, projection: Projection, depth: int, rows: int | None = None) -> Tensors:

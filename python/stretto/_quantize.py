@@ -25,9 +25,7 @@ def _filled(tensor: Tensor, format: str, block: tuple[int, int]) -> Packed:
     if outer is not None and tensor.numel() == 0:
         outer.fill_(1)  # As for a matrix of zeros. No kernel runs that would write it.
     packed = Packed(format, codes, scales, outer, tensor.shape[-1], *block)
-    _runtime.fill(
-        "quantize", [tensor.detach().contiguous()], [packed], [math.prod(tensor.shape[:-2])], "", ""
-    )
+    _runtime.update("quantize", [tensor.detach().contiguous()], [packed], [math.prod(tensor.shape[:-2])])
     return packed
 
 

@@ -1,13 +1,11 @@
 """The one way from PyTorch into the native library: Python allocates the outputs and C++ fills them."""
 
-import ast
-import contextlib
 import functools
 import importlib.util
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +16,23 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from stretto import _native
-from stretto._packed import flattened, rebuilt
+from stretto._packed import Packed, flattened
 
 Tensors = list[Tensor | None]
 Spec = tuple[tuple[int, ...], torch.dtype]  # The shape and dtype of an output.
 HOPPER = _native.HOPPER
 _TRACING_TENSORS = (FakeTensor, FunctionalTensor)
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)
 
 # These are for the whole process, because autograd runs backward passes on threads of its own.
 settings = _native.Settings()
 settings.force_general_path = os.environ.get("STRETTO_GENERAL_PATH") == "1"
-_devices_used: set[int] = set()
+devices_used: set[int] = set()
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_modes = torch._C._is_torch_function_mode_enabled
+_is_jit_tracing = getattr(torch._C, "_is_tracing", bool)  # PyTorch is removing that tracer.
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 class _DryRun(threading.local):
@@ -41,6 +44,15 @@ class _DryRun(threading.local):
 
 
 dry_run = _DryRun()
+
+
+class _Scratch(threading.local):
+    """Where this thread's calls get their scratch memory, if not from PyTorch."""
+
+    source: Callable[[int, int], Tensor] | None = None
+
+
+scratch = _Scratch()
 
 
 def _add_pip_library_folders() -> None:
@@ -79,17 +91,22 @@ def like(tensor: Tensor | None, wanted: bool = True) -> Spec | None:
 
 
 def _scratch(size: int, device: int) -> Tensor:
+    if scratch.source is not None:
+        return scratch.source(size, device)
     return allocate([((size,), torch.uint8)], device)[0]
+
+
+def _start_using(device: int) -> None:
+    from stretto._faults import watch_optimizers
+
+    if not devices_used:
+        watch_optimizers()
+    devices_used.add(device)
 
 
 def _first_tensor(inputs: list[Any]) -> Tensor:
     first = inputs[0]
-    return first[1] if isinstance(first, tuple) else first  # A quantized matrix has its codes there.
-
-
-def _as_stored(tensor: Tensor) -> Tensor:
-    """PyTorch may only note that a tensor is negated or zero, as it does in some of its own gradients."""
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    return first.codes if type(first) is Packed else first
 
 
 def _refuse_tangents(inputs: list[Any]) -> None:
@@ -113,21 +130,32 @@ def fill(
     """Runs an operation into `outputs`, or if that is None into new tensors as `specs` describe them."""
     if forward_ad._current_level >= 0:
         _refuse_tangents(inputs)
-    inputs = [_as_stored(each) if isinstance(each, Tensor) else each for each in inputs]
+    # PyTorch may only note that a tensor is negated or zero, as it does in some of its own gradients.
+    inputs = [
+        each
+        if each is None or type(each) is Packed or not (each.is_neg() or each._is_zerotensor())
+        else each.clone()
+        for each in inputs
+    ]
     first = _first_tensor(inputs)
     place: torch.device | int
     device = place = first.get_device()
     if first.is_cuda:
         stream = torch._C._cuda_getCurrentRawStream(device)
-        _devices_used.add(device)
+        if device not in devices_used:
+            _start_using(device)
     else:
         device, place, stream = (_native.META if first.is_meta else _native.CPU), first.device, 0
     if outputs is None:
         outputs = allocate(specs, place)
     elif any(isinstance(each, Tensor) and each.is_neg() for each in outputs):
         raise ValueError("A tensor to be updated in place is a negated view. Pass its `resolve_neg()`.")
-    # This is `torch.backends.cuda.matmul.fp32_precision`, at a sixth of the cost.
-    tf32, target = torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32", dry_run.target
+    # This is `torch.backends.cuda.matmul.fp32_precision`, whose cost would show in a small call of `linear`.
+    may_be_fp32 = first.dtype is torch.float32 or operation != "linear"
+    tf32, target = (
+        may_be_fp32 and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32",
+        dry_run.target,
+    )
     reports = _native.call(
         operation, program, flags, inputs, outputs, numbers, device, stream, _scratch, settings, tf32, target
     )
@@ -142,59 +170,21 @@ def ask(check: str, program: str, numbers: Sequence[float] = (), is_cpu: bool = 
     _native.call(check, program, "", [], [], numbers, device, 0, _scratch, settings, False, (HOPPER, None))
 
 
-def _unpack_specs(ranks: list[int], sizes: list[int], dtypes: list[int]) -> list[Spec | None]:
-    remaining = iter(sizes)
-    return [
-        None if rank < 0 else (tuple(next(remaining) for _ in range(rank)), _DTYPES[dtype])
-        for rank, dtype in zip(ranks, dtypes, strict=True)
-    ]
-
-
-_unquoted = functools.lru_cache(maxsize=1024)(ast.literal_eval)
-
-
-# How torch.compile sees every operation. It allocates its own outputs, so nothing is mutated.
-@torch.library.custom_op("stretto::run", mutates_args=())
-def _operator(
-    operation: str,
-    tensors: list[Tensor | None],
-    layouts: list[int],
-    ranks: list[int],
-    sizes: list[int],
-    dtypes: list[int],
-    numbers: list[float],
-    quoted_program: str,
-    flags: str,
-) -> list[Tensor]:
-    inputs, program = rebuilt(tensors, layouts), _unquoted(quoted_program)
-    outputs = fill(operation, inputs, None, numbers, program, flags, _unpack_specs(ranks, sizes, dtypes))
-    return [output for output in outputs if output is not None]
-
-
-@_operator.register_fake
-def _(
-    operation: str,
-    tensors: list[Any],
-    layouts: list[int],
-    ranks: list[int],
-    sizes: list[int],
-    dtypes: list[int],
-    numbers: list[float],
-    quoted_program: str,
-    flags: str,
-) -> list[Tensor]:
-    program = _unquoted(quoted_program)
-    if "\ncustom " in program:
-        ask("check_program", program)  # Inductor is about to copy the user's expression into its own code.
-    return [
-        output
-        for output in allocate(_unpack_specs(ranks, sizes, dtypes), tensors[0].device)
-        if output is not None
-    ]
-
-
 def is_traced(tensor: Tensor) -> bool:
-    return torch.compiler.is_compiling() or type(tensor) in _TRACING_TENSORS
+    """Whether something is following PyTorch's operators, and would miss a call that went around them."""
+    if torch.compiler.is_compiling() or type(tensor) in _TRACING_TENSORS:
+        return True
+    is_followed = (
+        _dispatch_modes() > 0
+        or _is_jit_tracing()
+        or (_has_function_modes() and torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+    )
+    return is_followed and not (dry_run.reports is not None and tensor.is_meta)
+
+
+def _quoted(program: str) -> str:
+    """On a GPU, Inductor copies the arguments into comments of its code, which a line break would end."""
+    return repr(program)
 
 
 def run(
@@ -209,16 +199,52 @@ def run(
     if not is_traced(_first_tensor(inputs)):
         # The dispatcher would cost more than all the rest of the call.
         return fill(operation, inputs, None, numbers, program, flags, specs)
+    if not torch.compiler.is_compiling():
+        _refuse_jit_trace()
     ranks = [-1 if spec is None else len(spec[0]) for spec in specs]
     sizes = [size for spec in specs if spec is not None for size in spec[0]]
-    dtypes = [0 if spec is None else _DTYPES.index(spec[1]) for spec in specs]
-    # On a GPU, Inductor copies the arguments into comments of its code, which a line break would end.
-    quoted = repr(program)
+    dtypes = [0 if spec is None else DTYPES.index(spec[1]) for spec in specs]
     tensors, layouts = flattened(inputs)
     given = iter(
-        torch.ops.stretto.run(operation, tensors, layouts, ranks, sizes, dtypes, numbers, quoted, flags)
+        torch.ops.stretto.run(
+            operation, tensors, layouts, ranks, sizes, dtypes, numbers, _quoted(program), flags
+        )
     )
     return [None if spec is None else next(given) for spec in specs]
+
+
+def update(
+    operation: str,
+    inputs: list[Any],
+    outputs: list[Any],
+    numbers: list[float],
+    program: str = "",
+    flags: str = "",
+) -> None:
+    """As `run`, into tensors that exist."""
+    if not is_traced(_first_tensor(inputs)):
+        fill(operation, inputs, outputs, numbers, program, flags)
+        return
+    _refuse_jit_trace()
+    targets, layouts = flattened(outputs)
+    given = [each for each in targets if each is not None], [each is not None for each in targets]
+    with torch.no_grad():
+        torch.ops.stretto.update(
+            operation,
+            *flattened(inputs),
+            *given,
+            layouts,
+            [float(each) for each in numbers],
+            _quoted(program),
+            flags,
+        )
+
+
+def _refuse_jit_trace() -> None:
+    if _is_jit_tracing():
+        raise NotImplementedError(
+            "torch.jit.trace cannot record Stretto's calls. Use torch.export or torch.compile."
+        )
 
 
 def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
@@ -238,38 +264,3 @@ def refuse_double_backward(name: str) -> None:
             f"stretto.{name} has no double backward, but its gradient was taken with create_graph=True. "
             "Write that part of the model in plain PyTorch."
         )
-
-
-def check() -> None:
-    """Waits for the GPUs that Stretto has used, then raises and clears any fault that a kernel found."""
-    for device in tuple(_devices_used):
-        torch.cuda.synchronize(device)
-    _native.raise_device_fault()
-
-
-@contextlib.contextmanager
-def _turned_on(setting: str) -> Iterator[None]:
-    before = getattr(settings, setting)
-    setattr(settings, setting, True)
-    try:
-        yield
-    finally:
-        setattr(settings, setting, before)
-
-
-@contextlib.contextmanager
-def general_path() -> Iterator[None]:
-    """Inside, and on all threads, each GEMM runs in a library and its epilogue as a separate kernel."""
-    with _turned_on("force_general_path"):
-        yield
-
-
-@contextlib.contextmanager
-def autotune() -> Iterator[None]:
-    """Inside, and on all threads, each fused GEMM of a new shape is timed with every tile, for some seconds.
-
-    The fastest is saved in the kernel cache, and from then on used for that shape by this process and by
-    those that start later. Results are right inside too, so a real training step will do.
-    """
-    with _turned_on("tunes"):
-        yield

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stretto._limits import MOST_POSITIONS as _MOST_POSITIONS
+from stretto._tracing import compiled as _compiled
+from stretto._tracing import integers as _integers
 from stretto._tracing import trace as _trace
 from stretto._tracing.elementwise import FLOAT as _FLOAT
 from stretto._tracing.elementwise import record as _record
@@ -39,27 +42,37 @@ def _full(name: str, x: Any) -> _trace.Trace:
     return trace
 
 
+def _positions(trace: _trace.Trace, name: str, count: int, traits: int, ndim: int) -> Any:
+    positions = _integers.from_float(trace, trace.append(name), 0, max(count - 1, 0))
+    return trace.add_integer(positions, traits, ndim, torch.int64)
+
+
+@torch.compiler.allow_in_graph
 def row_index(x: Tensor) -> Tensor:
     """Each row's number, counted over all the leading dimensions of `x`: int64 of shape [..., 1]."""
     if isinstance(x, _trace.Traced):
         traits = _trace.ROWS | _trace.ALL_ROWS | _trace.UNSQUEEZED
         _full("row_index", x).use_positions("row_index", of_rows=True)
-        return x.trace.add("row_index", traits, x.ndim, torch.int64)
+        return _positions(x.trace, "row_index", min(x.trace.most_rows(), _MOST_POSITIONS), traits, x.ndim)
     return torch.arange(math.prod(x.shape[:-1]), device=x.device).view(*x.shape[:-1], 1)
 
 
+@torch.compiler.allow_in_graph
 def column_index(x: Tensor) -> Tensor:
     """Each column's number: int64 of shape [N]."""
     if isinstance(x, _trace.Traced):
         traits = _trace.COLUMNS | _trace.UNSQUEEZED | _trace.FULL_WIDTH
         _full("column_index", x).use_positions("column_index", of_rows=False)
-        return x.trace.add("column_index", traits, 1, torch.int64)
+        return _positions(x.trace, "column_index", int(x.trace.columns), traits, 1)
     return torch.arange(x.shape[-1], device=x.device)
 
 
+@torch.compiler.allow_in_graph
 def _per_head(name: str, x: Any, head_size: int) -> Tensor:
     if isinstance(x, _trace.Traced):
         _full(name, x).use_head_size(head_size)
+        if x.integer is not None and not x.integer.is_small:
+            raise _unsupported("The functions of heads take no large integers.", "Cast the value to float.")
         return _record(name, (x,), _FLOAT, f" {int(head_size)}")
     heads = x.unflatten(-1, (x.shape[-1] // head_size, head_size))
     if name == "rotate_half":
@@ -93,16 +106,18 @@ def rotate_half(x: Tensor, head_size: int) -> Tensor:
     return _per_head("rotate_half", x, head_size)
 
 
+@torch.compiler.allow_in_graph
 def repeat_heads(values: Tensor, x: Tensor) -> Tensor:
     """Repeats `values`, which is one head wide, to the width of `x`."""
     if not isinstance(x, _trace.Traced):
         return values.tile(x.shape[-1] // values.shape[-1])
-    value: Any = values if isinstance(values, _trace.Traced) else x.trace.value_of(values)
+    value: Any = x.trace.value_of(values)
     if not value.traits & _trace.HEAD_WIDE:
         return value
     return value.alias(value.traits & ~_trace.HEAD_WIDE | _trace.FULL_WIDTH, value.ndim, value.dtype)
 
 
+@torch.compiler.allow_in_graph
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate-half RoPE on every head of `x`. `cos` and `sin` are [..., head size], for its rows."""
     if isinstance(cos, _trace.Traced):
@@ -123,6 +138,13 @@ def _as_one_field(expression: str) -> str:
     return " ".join(expression.split()).encode("utf-8", "backslashreplace").decode() or " "
 
 
+@torch.compiler.allow_in_graph
+def _custom(suffix: str, *arguments: Any) -> Any:
+    if _compiled.is_describing():
+        return sum(arguments) * 1.0
+    return _record("custom", arguments, _FLOAT, suffix)
+
+
 def custom(
     expression: str, derivatives: str | Sequence[str] = (), *, cpu: Callable[..., Tensor] | None = None
 ) -> Callable[..., Tensor]:
@@ -140,9 +162,10 @@ def custom(
     suffix = "".join(["\t" + _as_one_field(part) for part in parts])
 
     def apply(*arguments: Any) -> Tensor:
-        traced = [argument for argument in arguments if isinstance(argument, _trace.Traced)]
-        if traced and (cpu is None or not traced[0].trace.x.is_cpu):
-            return _record("custom", arguments, _FLOAT, suffix)
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        is_traced = _compiled.is_in_epilogue() or any(isinstance(each, _trace.Traced) for each in tensors)
+        if is_traced and (cpu is None or not all(each.is_cpu for each in tensors)):
+            return _custom(suffix, *arguments)
         if cpu is None:
             raise _unsupported(
                 f"The custom operation {expression!r} runs only in an epilogue.", "Give it a `cpu` function."

@@ -82,7 +82,7 @@ struct Selection {
   int64_t chunk_rows;
   Buffer sources;      // int64: which row is in each place, or -1.
   Buffer keys;         // int64: that row's key, or -1.
-  Buffer places;       // int64: where each row went, or -1.
+  Buffer places;       // int64: where each row went, or the filter's verdict.
   Buffer counts;       // int32: how many rows each chunk has.
   Buffer all_or_none;  // int32: zero for an empty chunk, and otherwise the largest count there is.
 };
@@ -119,8 +119,8 @@ class Backend {
   /// row-major and not empty, and `out` is fp32.
   virtual void add_rows(const Matrix& rows, const int64_t* indices, const Matrix& out) = 0;
 
-  /// Fills `selection` with the rows whose key is not `unwanted`.
-  virtual void select_rows(const int64_t* keys, double unwanted, const Selection& selection) = 0;
+  /// Fills `selection` with the rows whose key passes `filter`.
+  virtual void select_rows(const int64_t* keys, abi::KeyFilter filter, const Selection& selection) = 0;
 
   /// Replaces each positive definite square of a stack, given by its lower triangle, with the inverse of its
   /// lower Cholesky factor. A pivot below `least_pivot` counts as that much. The stack is contiguous fp32. A

@@ -183,15 +183,16 @@ class CpuBackend final : public detail::Backend {
     }
   }
 
-  void select_rows(const int64_t* keys, double unwanted, const detail::Selection& selection) override {
+  void select_rows(const int64_t* keys, abi::KeyFilter filter, const detail::Selection& selection) override {
     const int64_t rows = selection.places.rows;
     auto* sources = static_cast<int64_t*>(selection.sources.data);
     auto* selected_keys = static_cast<int64_t*>(selection.keys.data);
     auto* places = static_cast<int64_t*>(selection.places.data);
-    for (int64_t* indices : {sources, selected_keys, places}) std::fill_n(indices, rows, -1);
+    for (int64_t* indices : {sources, selected_keys}) std::fill_n(indices, rows, -1);
     int64_t total = 0;
     for (int64_t row = 0; row < rows; ++row) {
-      if (static_cast<double>(keys[row]) == unwanted) continue;
+      places[row] = filter.verdict(keys[row]);
+      if (places[row] != 0) continue;
       sources[total] = row;
       selected_keys[total] = keys[row];
       places[row] = total++;

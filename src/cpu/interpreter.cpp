@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "cpu/elements.hpp"
+#include "kernels/integers.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
@@ -106,6 +107,8 @@ void Interpreter::elementwise(const Node& node, float* out, int64_t count) const
     case Op::Relu: return unary([](float x) { return larger(x, 0); });
     case Op::RoundBFloat16: return unary([](float x) { return round_to(DType::BFloat16, x); });
     case Op::RoundFloat16: return unary([](float x) { return round_to(DType::Float16, x); });
+    case Op::Floor: return unary([](float x) { return std::floor(x); });
+    case Op::Round: return unary([](float x) { return std::nearbyint(x); });
     case Op::Detach: return unary(std::identity());
     case Op::Add: return binary(std::plus<>());
     case Op::Sub: return binary(std::minus<>());
@@ -121,6 +124,14 @@ void Interpreter::elementwise(const Node& node, float* out, int64_t count) const
     case Op::Where: {
       const float* third = values(node.argument[2]);
       for (int64_t i = 0; i < count; ++i) out[i] = first[i] != 0 ? second[i] : third[i];
+      return;
+    }
+    case Op::Integer: {
+      // The arguments that a node does not have are node 0, and its function ignores them.
+      const float* third = values(node.argument[2]);
+      const float* fourth = values(node.argument[3]);
+      for (int64_t i = 0; i < count; ++i)
+        out[i] = abi::integer_function(node.index, first[i], second[i], third[i], fourth[i]);
       return;
     }
     default:

@@ -90,8 +90,9 @@ class Body {
     return std::find(reductions_.begin(), reductions_.end(), node) - reductions_.begin();
   }
 
-  [[nodiscard]] std::string call(const std::string& function, const Node& node, int side) const {
-    std::string arguments;
+  /// The node's arguments follow those that are given.
+  [[nodiscard]] std::string call(const std::string& function, const Node& node, int side,
+                                 std::string arguments = "") const {
     for (const int argument : node.arguments())
       arguments += text(arguments.empty() ? "" : ", ", variable(argument, side));
     return text(function, '(', arguments, ')');
@@ -108,6 +109,7 @@ class Body {
       case Op::ColumnIndex: return text("p.column[", side, "]");
       case Op::Reduce: return text("p.reduced[", reduction_of(number), "]");
       case Op::RotateHalf: return text(side == 0 ? "-" : "", variable(node.argument[0], 1 - side));
+      case Op::Integer: return call("abi::integer_function", node, side, text(node.index));
       case Op::Custom: return call(custom_function(node), node, side);
       default:
         return call(text("Math::", detail::kElementwiseOps[static_cast<int>(node.op)].name), node, side);

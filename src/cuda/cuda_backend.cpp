@@ -75,8 +75,8 @@ class CudaBackend final : public detail::Backend {
     cuda::add_rows(launcher_, rows, indices, out);
   }
 
-  void select_rows(const int64_t* keys, double unwanted, const detail::Selection& selection) override {
-    cuda::select_rows(launcher_, keys, unwanted, selection);
+  void select_rows(const int64_t* keys, abi::KeyFilter filter, const detail::Selection& selection) override {
+    cuda::select_rows(launcher_, keys, filter, selection);
   }
 
   void invert_cholesky_factors(const Matrix& squares, float least_pivot) override {

@@ -37,6 +37,7 @@ namespace stretto::cuda {
   X(cuEventCreate)                  \
   X(cuEventDestroy)                 \
   X(cuEventRecord)                  \
+  X(cuEventRecordWithFlags)         \
   X(cuEventSynchronize)             \
   X(cuStreamCreate)                 \
   X(cuStreamDestroy)                \

@@ -25,12 +25,12 @@ void add_rows(Launcher& launcher, const Matrix& rows, const int64_t* indices, co
   }
 }
 
-void select_rows(Launcher& launcher, const int64_t* keys, double unwanted,
+void select_rows(Launcher& launcher, const int64_t* keys, abi::KeyFilter filter,
                  const detail::Selection& selection) {
   static const KernelSource source =
       job_source("select_rows", "select_rows", "RowSelection", "select_rows", abi::kSelectionThreads);
   const abi::RowSelection job = {.keys = reinterpret_cast<const abi::Index*>(keys),
-                                 .unwanted = unwanted,
+                                 .filter = filter,
                                  .rows = static_cast<int>(selection.places.rows),
                                  .chunk_rows = static_cast<int>(selection.chunk_rows),
                                  .chunks = static_cast<int>(selection.counts.rows),

@@ -12,7 +12,7 @@ constexpr int64_t kMostAddedColumns = kMaxGridY * abi::kAddRowsColumns;
 
 void add_rows(Launcher& launcher, const Matrix& rows, const int64_t* indices, const Matrix& out);
 
-void select_rows(Launcher& launcher, const int64_t* keys, double unwanted,
+void select_rows(Launcher& launcher, const int64_t* keys, abi::KeyFilter filter,
                  const detail::Selection& selection);
 
 }  // namespace stretto::cuda

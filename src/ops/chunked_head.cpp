@@ -35,8 +35,8 @@ int64_t chunk_size(const Head& head, int64_t tiles_in_a_wave) {
 
 }  // namespace
 
-Label::Label(Value target, Value vocabulary)
-    : is_bad(target < 0 || target >= vocabulary),
+Label::Label(Value place, Value target, Value vocabulary)
+    : is_bad(place == abi::KeyFilter::kOutOfRange),
       bad_index(where(is_bad, target, 0)),
       bad_range(where(is_bad, vocabulary, 0)) {}
 
@@ -47,8 +47,8 @@ Value Label::nan_if_bad(Value value) const {
 ChunkedHead::ChunkedHead(Engine& engine, const Head& head)
     : engine_(engine),
       head_(head),
-      selection_(
-          engine.select_rows(head.target, head.ignore_index, chunk_size(head, engine.tiles_in_a_wave()))) {
+      selection_(engine.select_rows(head.target, {head.ignore_index, head.weight.rows},
+                                    chunk_size(head, engine.tiles_in_a_wave()))) {
   require_shape("`target`", head.target, tokens(), 1);
 }
 

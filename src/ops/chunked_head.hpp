@@ -29,9 +29,10 @@ struct HeadGradients {
   std::optional<Matrix> bias;
 };
 
-/// A token's label, inside a program.
+/// A token's label, inside a program. A token with a bad label has no place, and so adds nothing to any
+/// gradient. Other ranks, which do not learn of the fault, then get no NaN from this one.
 struct Label {
-  Label(Value target, Value vocabulary);
+  Label(Value place, Value target, Value vocabulary);
 
   [[nodiscard]] Value nan_if_bad(Value value) const;
 
@@ -75,7 +76,7 @@ class ChunkedHead {
 
   [[nodiscard]] int64_t tokens() const { return head_.x.rows; }
   [[nodiscard]] int64_t vocabulary() const { return head_.weight.rows; }
-  /// Each of the caller's tokens' place, or -1 if it is ignored.
+  /// Each of the caller's tokens' place, or a negative number if it is ignored or its label is bad.
   [[nodiscard]] const Matrix& places() const { return selection_.places; }
   /// Reads something that has a row for each place in the caller's order, with zeros for ignored tokens.
   [[nodiscard]] Operand in_callers_order(const std::optional<Matrix>& by_place) const {

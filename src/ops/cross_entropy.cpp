@@ -44,12 +44,15 @@ class Loss {
     const auto if_reduction = [&](LossReduction reduction) {
       return options_.reduction == reduction ? std::optional(loss) : std::nullopt;
     };
-    engine_.run(programs_.token_losses, Shape{chunks_.tokens(), 1},
-                {chunks_.places(), chunks_.in_callers_order(logit_), chunks_.in_callers_order(shift_),
-                 chunks_.in_callers_order(others_), chunks_.in_callers_order(mean_logit),
-                 unless_zero(options_.label_smoothing), unless_zero(options_.z_loss)},
-                {if_reduction(LossReduction::None), if_reduction(LossReduction::Sum),
-                 if_reduction(LossReduction::Mean), count_});
+    const auto [bad_label, label_range] = results_for(index_fault(engine_.context()), chunks_.tokens());
+    engine_.run(
+        programs_.token_losses, Shape{chunks_.tokens(), 1},
+        {chunks_.places(), chunks_.in_callers_order(logit_), chunks_.in_callers_order(shift_),
+         chunks_.in_callers_order(others_), chunks_.in_callers_order(mean_logit),
+         unless_zero(options_.label_smoothing), unless_zero(options_.z_loss), head_.target, vocabulary()},
+        {if_reduction(LossReduction::None), if_reduction(LossReduction::Sum),
+         if_reduction(LossReduction::Mean), count_, bad_label, label_range});
+    end_fault_checks(engine_.context());
   }
 
   void scale_early(const Matrix& d_loss, const HeadGradients& early, const HeadGradients& gradients) {
@@ -92,13 +95,11 @@ class Loss {
   }
 
   void gather_x_and_target_logits(const Chunk& chunk) {
-    const auto [bad_label, label_range] = index_fault(engine_.context(), chunk.size);
     const auto bias_by_label = head_.bias ? std::optional(head_.bias->transposed()) : std::nullopt;
     engine_.run(programs_.target_logit, Shape{chunk.size, head_.x.columns},
                 {chunk.gather(head_.x), Operand::gathered(head_.weight, chunk.target),
-                 Operand::gathered(bias_by_label, chunk.target), chunk.target, vocabulary(), cap_},
-                {chunk.x, chunk.of(logit_), bad_label, label_range}, chunk.count);
-    throw_cpu_fault();
+                 Operand::gathered(bias_by_label, chunk.target), cap_},
+                {chunk.x, chunk.of(logit_)}, chunk.count);
   }
 
   /// The GEMM is queued twice. The second has a row count of zero unless some token overflowed and got its

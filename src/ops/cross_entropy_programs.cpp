@@ -37,11 +37,8 @@ struct Token {
 
 /// Also passes x on, which saves a kernel for gathering it.
 Program trace_target_logit(Softcap softcap) {
-  return Program::trace("loss_target_logit", [=](Tile x, Tile weight_row, PerRow bias, PerRow target,
-                                                 Number vocabulary, Number cap) {
-    const Label label(target, vocabulary);
-    const Value logit = label.nan_if_bad(softcap.apply(sum(x * weight_row) + bias, cap));
-    return Values{x, logit, label.bad_index, label.bad_range};
+  return Program::trace("loss_target_logit", [=](Tile x, Tile weight_row, PerRow bias, Number cap) {
+    return Values{x, softcap.apply(sum(x * weight_row) + bias, cap)};
   });
 }
 
@@ -61,19 +58,21 @@ Program trace_exponentials(Softcap softcap) {
 }
 
 Program trace_token_losses() {
-  return Program::trace("loss_per_token", [](PerRow place, PerRow logit, PerRow shift, PerRow others,
-                                             PerRow mean_logit, Number smoothing, Number z_loss) {
-    const Token token(logit, shift, others);
-    const Value counts = place >= 0;
-    const Value loss =
-        where(counts,
-              (1 - smoothing) * token.negative_log_likelihood + smoothing * (token.logsumexp - mean_logit) +
-                  z_loss * pow(token.logsumexp, 2),
-              0);
-    const Value total = sum(loss, Axis::column());
-    const Value count = sum(counts, Axis::column());
-    return Values{loss, total, total / count, count};
-  });
+  return Program::trace(
+      "loss_per_token", [](PerRow place, PerRow logit, PerRow shift, PerRow others, PerRow mean_logit,
+                           Number smoothing, Number z_loss, PerRow target, Number vocabulary) {
+        const Label label(place, target, vocabulary);
+        const Token token(logit, shift, others);
+        const Value counts = place >= 0;
+        const Value loss =
+            where(counts,
+                  (1 - smoothing) * token.negative_log_likelihood +
+                      smoothing * (token.logsumexp - mean_logit) + z_loss * pow(token.logsumexp, 2),
+                  label.nan_if_bad(0));
+        const Value total = sum(loss, Axis::column());
+        const Value count = sum(counts, Axis::column());
+        return Values{loss, total, total / count, count, label.bad_index, label.bad_range};
+      });
 }
 
 /// Makes `scale * exponentials` the logits' gradient, by putting -others at the target.

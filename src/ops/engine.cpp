@@ -345,13 +345,13 @@ bool Engine::sum_outer_products(const Program& identity, const Buffer& a, const 
   return false;
 }
 
-Selection Engine::select_rows(const Matrix& keys, double unwanted, int64_t chunk_rows) {
+Selection Engine::select_rows(const Matrix& keys, abi::KeyFilter filter, int64_t chunk_rows) {
   require_indices(keys, keys.rows);
   const auto for_each_row = [&] { return allocate(DType::Int64, keys.rows, 1); };
   const auto for_each_chunk = [&] { return allocate(DType::Int32, ceil_div(keys.rows, chunk_rows) + 1, 1); };
   Selection selection{chunk_rows,     for_each_row(),   for_each_row(),
                       for_each_row(), for_each_chunk(), for_each_chunk()};
-  backend_->select_rows(static_cast<const int64_t*>(keys.data), unwanted, selection);
+  backend_->select_rows(static_cast<const int64_t*>(keys.data), filter, selection);
   return selection;
 }
 

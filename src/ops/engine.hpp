@@ -64,8 +64,8 @@ class Engine {
   bool sum_outer_products(const Program& identity, const Buffer& a, const Buffer& b, const Matrix& count,
                           const std::optional<Matrix>& all_or_none, const Result& out);
 
-  /// The rows whose key is not `unwanted`. `keys` is int64 and contiguous. The last chunk is always empty.
-  Selection select_rows(const Matrix& keys, double unwanted, int64_t chunk_rows);
+  /// The rows whose key passes `filter`. `keys` is int64 and contiguous. The last chunk is always empty.
+  Selection select_rows(const Matrix& keys, abi::KeyFilter filter, int64_t chunk_rows);
 
   /// `matrix` itself if it is row-major and has that dtype, and otherwise such a copy. An incoming gradient
   /// is often a broadcast, which would otherwise send its GEMMs down the general path.

@@ -4,6 +4,7 @@
 
 #include "ops/validate.hpp"
 #include "support/arithmetic.hpp"
+#include "support/text.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -15,6 +16,23 @@ Bound turned(Bound bound) {
   bound.matrix = bound.matrix.transposed();
   std::swap(bound.repeats_rows, bound.repeats_columns);
   return bound;
+}
+
+/// One word of each element, as the fp32 that has the same bits. Every supported machine is little-endian.
+Matrix words_of(const Matrix& integers, Word word) {
+  if (word == Word::None) return integers;
+  require(integers.dtype == DType::Int64 || (integers.dtype == DType::Int32 && word == Word::Low),
+          "a program takes a ", integers, " matrix for integers of another size.");
+  const int64_t words = size_of(integers.dtype) / size_of(DType::Float32);
+  const Matrix found = word == Word::High
+                           ? Matrix::row_major(integers.data, DType::Float32, 1, 2).column_range(1, 1)
+                           : integers;
+  return {found.data,
+          DType::Float32,
+          integers.rows,
+          integers.columns,
+          integers.row_stride * words,
+          integers.column_stride * words};
 }
 
 std::optional<const int64_t*> indices_of(const std::optional<Matrix>& indices) {
@@ -96,7 +114,7 @@ Bound Execution::bind_operand(Slot slot) const {
   // Rows are marked as repeating even if they happen not to, so that batch sizes compile nothing.
   const bool repeats_columns =
       operand.repeats && operand.matrix->columns > 0 && operand.matrix->columns != columns;
-  return {.matrix = *operand.matrix,
+  return {.matrix = words_of(*operand.matrix, slot.word),
           .indices = indices_of(operand.indices),
           .repeats_rows = operand.repeats,
           .repeats_columns = repeats_columns};
@@ -106,7 +124,13 @@ Bound Execution::bind_result(Slot slot, Domain domain, Extent extent) {
   if (slot.kind == Slot::Kind::Result) {
     const Result& result = arguments_.results[slot.index];
     const auto [rows, columns] = arguments_.shape;
-    return {.matrix = result.matrix.value_or(Matrix::row_major(nullptr, DType::BFloat16, rows, columns)),
+    const Matrix matrix = result.matrix.value_or(Matrix::row_major(nullptr, DType::BFloat16, rows, columns));
+    if (slot.word == Word::High && matrix.dtype == DType::Int32) {
+      // Nothing reads the high word of a result that has none.
+      return {.matrix =
+                  temporaries_.emplace_back(backend_.allocate(DType::Float32, matrix.rows, matrix.columns))};
+    }
+    return {.matrix = words_of(matrix, slot.word),
             .indices = indices_of(result.indices),
             .store = result.store,
             .owns_padding = result.owns_padding,

@@ -128,10 +128,10 @@ void linear_forward(const Context& context, const Linear& linear, const std::vec
   } else {
     const std::array<Result, 2> fault = graph.picks.empty()
                                             ? std::array<Result, 2>{std::nullopt, std::nullopt}
-                                            : index_fault(context, linear.x.rows);
+                                            : results_for(index_fault(context), linear.x.rows);
     engine.run(forward_program(linear.epilogue), inner, linear.operands,
                joined<Result>(targets, saved_accumulators, fault));
-    throw_cpu_fault();
+    if (!graph.picks.empty()) end_fault_checks(context);
   }
   if (linear.w_out) engine.matmul(rounded_product(rounding, hidden, {*linear.w_out}), results.at(0));
 }

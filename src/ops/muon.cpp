@@ -25,17 +25,18 @@ constexpr double kSmallestNorm = 0x1p-119;
 
 Value blend(Value buffer, Value gradient, Value share) { return share * buffer + (1 - share) * gradient; }
 
-Value descended(Value parameter, Value direction, Value rate, Value weight_decay, Value gain) {
-  return parameter * (1 - rate * weight_decay) - rate * gain * direction;
+Value descended(Value parameter, Value direction, Value rate, Value weight_decay, Value gain, Value skip) {
+  return where(skip, parameter, parameter * (1 - rate * weight_decay) - rate * gain * direction);
 }
 
 struct Programs {
-  Program advance = Program::trace("polar_momentum", [](Tile input, Tile buffer, Number decay, Number share) {
-    const Value advanced = blend(buffer, input, decay);
-    const Value update = blend(advanced, input, share);
-    return Values{advanced, update, sum(pow(update * kForTiny, 2)), sum(pow(update, 2)),
-                  sum(pow(update * kForHuge, 2))};
-  });
+  Program advance =
+      Program::trace("polar_momentum", [](Tile input, Tile buffer, Number decay, Number share, Number skip) {
+        const Value advanced = blend(buffer, input, decay);
+        const Value update = blend(advanced, input, share);
+        return Values{where(skip, buffer, advanced), update, sum(pow(update * kForTiny, 2)),
+                      sum(pow(update, 2)), sum(pow(update * kForHuge, 2))};
+      });
   /// A row of its operands is a matrix's rows.
   Program scale = Program::trace("polar_scale", [](Tile tiny, Tile plain, Tile huge, Number eps) {
     const Value squares = sum(plain);
@@ -51,16 +52,16 @@ struct Programs {
       Program::trace("polar_result", [](Accumulator product, Tile x, PerRow by_row, PerColumn by_column) {
         return PolarBatch::finished(product, x, by_row, by_column) * (1 / kScale);
       });
-  Program step =
-      Program::trace("muon_step", [](Accumulator product, Tile x, PerRow by_row, PerColumn by_column,
-                                     Tile parameter, Number rate, Number weight_decay, Number gain) {
+  Program step = Program::trace(
+      "muon_step", [](Accumulator product, Tile x, PerRow by_row, PerColumn by_column, Tile parameter,
+                      Number rate, Number weight_decay, Number gain, Number skip) {
         return descended(parameter, PolarBatch::finished(product, x, by_row, by_column), rate, weight_decay,
-                         gain * (1 / kScale));
+                         gain * (1 / kScale), skip);
       });
-  Program descend = Program::trace(
-      "muon_descend", [](Tile direction, Tile parameter, Number rate, Number weight_decay, Number gain) {
-        return descended(parameter, direction, rate, weight_decay, gain);
-      });
+  Program descend = Program::trace("muon_descend", [](Tile direction, Tile parameter, Number rate,
+                                                      Number weight_decay, Number gain, Number skip) {
+    return descended(parameter, direction, rate, weight_decay, gain, skip);
+  });
 };
 
 const Programs& programs() {
@@ -167,7 +168,7 @@ Buffer find_scales(Engine& engine, const std::vector<Part>& batch, const Momentu
     const std::optional<Matrix> buffer = rows_of(job.buffer, 0, job.input.count);
     engine.run(
         programs().advance, Shape{input.rows, input.columns},
-        {input, buffer, momentum.decay, buffers_share(momentum)},
+        {input, buffer, momentum.decay, buffers_share(momentum), momentum.skip},
         {buffer, std::nullopt, own.column_range(0, 1), own.column_range(1, 1), own.column_range(2, 1)});
   }
 
@@ -231,21 +232,22 @@ void muon_step(const Context& context, const PolarOptions& options, const Moment
   orthogonalise(context, options, momentum, jobs,
                 [&](PolarBatch& matrices, const PolarFactor& factor, const Part& part) {
                   matrices.finish(programs().step, factor, part.first, part.job.output, true,
-                                  {descent.rate, descent.weight_decay, descent.gain});
+                                  {descent.rate, descent.weight_decay, descent.gain, descent.skip});
                 });
 }
 
 void advance_momentum(const Context& context, const Momentum& momentum, const Matrix& gradient,
                       const Matrix& buffer, const Matrix& update) {
   Engine(context).run(programs().advance, Shape{gradient.rows, gradient.columns},
-                      {gradient, buffer, momentum.decay, buffers_share(momentum)},
+                      {gradient, buffer, momentum.decay, buffers_share(momentum), momentum.skip},
                       {buffer, update, std::nullopt, std::nullopt, std::nullopt});
 }
 
 void descend(const Context& context, const Descent& descent, const Matrix& direction,
              const Matrix& parameter) {
   Engine(context).run(programs().descend, Shape{parameter.rows, parameter.columns},
-                      {direction, parameter, descent.rate, descent.weight_decay, descent.gain}, {parameter});
+                      {direction, parameter, descent.rate, descent.weight_decay, descent.gain, descent.skip},
+                      {parameter});
 }
 
 }  // namespace stretto::detail

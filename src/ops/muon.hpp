@@ -25,6 +25,8 @@ struct PolarOptions {
 struct Momentum {
   double decay;
   bool nesterov;
+  /// A number on the device. Unless it is zero, the buffer stays as it is.
+  Operand skip = std::nullopt;
 };
 
 /// `parameter` becomes `(1 - rate * weight_decay) * parameter - rate * gain * direction`.
@@ -32,6 +34,8 @@ struct Descent {
   Operand rate;
   double weight_decay;
   double gain;
+  /// A number on the device. Unless it is zero, the parameter stays as it is.
+  Operand skip = std::nullopt;
 };
 
 /// Matrices, and where their polar factors go or which parameters those move.

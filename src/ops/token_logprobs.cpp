@@ -36,7 +36,7 @@ struct Scaling {
 
 Program trace_blocks(bool has_softcap, Axis block) {
   return Program::trace("logprobs_blocks", [=](Accumulator product, PerColumn bias, PerRow target,
-                                               Number inverse_cap, Number gain) {
+                                               Number inverse_cap, PerRow gain) {
     const Value raw = where(column_index() < column_count(), product + bias, -kInfinity);
     const Value largest = amax_as_shift(raw, block);
     const Value is_lower = raw < largest;
@@ -50,39 +50,37 @@ Program trace_blocks(bool has_softcap, Axis block) {
 }
 
 Program trace_combine(bool has_softcap) {
-  return Program::trace("logprobs_combine", [=](Tile block_largest, Tile first_largest, Tile ties, Tile lower,
-                                                Tile lower_gaps, Tile raw_target, PerRow target,
-                                                Number vocabulary, Number inverse_cap, Number gain) {
-    const Scaling scaling{has_softcap, inverse_cap, gain};
-    const Label label(target, vocabulary);
-    const Value largest = amax_as_shift(block_largest);
-    const Value is_lower = block_largest < largest;
-    const Value gap = scaling.finite_gap(block_largest, largest);
-    const Value weight = exp(gap);
-    const Value others = label.nan_if_bad(sum(weight * (lower + where(is_lower, ties, 0))) +
-                                          (sum(where(is_lower, 0, ties)) - 1));
-    return Values{largest,
-                  scaling.gap(sum(raw_target), largest),
-                  log1p(others),
-                  sum(weight * (lower_gaps + gap * (lower + ties))) / (1 + others),
-                  amin(where(is_lower, kInfinity, first_largest)),
-                  label.bad_index,
-                  label.bad_range};
-  });
+  return Program::trace(
+      "logprobs_combine", [=](Tile block_largest, Tile first_largest, Tile ties, Tile lower, Tile lower_gaps,
+                              Tile raw_target, Number inverse_cap, PerRow gain) {
+        const Scaling scaling{has_softcap, inverse_cap, gain};
+        const Value largest = amax_as_shift(block_largest);
+        const Value is_lower = block_largest < largest;
+        const Value gap = scaling.finite_gap(block_largest, largest);
+        const Value weight = exp(gap);
+        const Value others =
+            sum(weight * (lower + where(is_lower, ties, 0))) + (sum(where(is_lower, 0, ties)) - 1);
+        return Values{largest, scaling.gap(sum(raw_target), largest), log1p(others),
+                      sum(weight * (lower_gaps + gap * (lower + ties))) / (1 + others),
+                      amin(where(is_lower, kInfinity, first_largest))};
+      });
 }
 
 Program trace_results() {
-  return Program::trace("logprobs_results",
-                        [](PerRow target_gap, PerRow log_total, PerRow mean_gap, PerRow argmax) {
-                          return Values{target_gap - log_total, log_total - mean_gap, argmax};
-                        });
+  return Program::trace(
+      "logprobs_results", [](PerRow target_gap, PerRow log_total, PerRow mean_gap, PerRow argmax,
+                             PerRow place, PerRow target, Number vocabulary) {
+        const Label label(place, target, vocabulary);
+        return Values{label.nan_if_bad(target_gap - log_total), label.nan_if_bad(log_total - mean_gap),
+                      argmax, label.bad_index, label.bad_range};
+      });
 }
 
 /// Logit j's gradient is exp(d_j) * (factor + per_gap * d_j), except at the target, where that would cancel.
 Program trace_row_coefficients() {
   return Program::trace(
       "logprobs_row_coefficients", [](PerRow target_gap, PerRow log_total, PerRow mean_gap, PerRow d_logprob,
-                                      PerRow d_entropy, Number temperature) {
+                                      PerRow d_entropy, PerRow temperature) {
         const Value logprob = target_gap - log_total;
         const Value at_largest = exp(-log_total) / temperature;
         const Value from_entropy = d_entropy * exp(logprob) * (mean_gap - maximum(target_gap, kWidestGap));
@@ -94,13 +92,23 @@ Program trace_row_coefficients() {
 Program trace_logit_gradients(bool has_softcap) {
   return Program::trace("logprobs_logit_gradients", [=](Accumulator product, PerColumn bias, PerRow target,
                                                         PerRow largest, PerRow factor, PerRow per_gap,
-                                                        PerRow at_target, Number inverse_cap, Number gain) {
+                                                        PerRow at_target, Number inverse_cap, PerRow gain) {
     const Scaling scaling{has_softcap, inverse_cap, gain};
     const Value raw = product + bias;
     const Value gap = scaling.finite_gap(raw, largest);
-    const Value dz =
-        where(column_index() == target, at_target, exp(gap) * (factor + per_gap * gap)) * scaling.slope(raw);
-    return Values{dz, sum(dz, Axis::column())};
+    const Value is_target = column_index() == target;
+    const Value d_capped = where(is_target, at_target, exp(gap) * (factor + per_gap * gap));
+    const Value dz = d_capped * scaling.slope(raw);
+    // A gap is inversely proportional to the temperature. The target's counts however wide it is.
+    const Value d_temperature = -sum(d_capped * where(is_target, scaling.gap(raw, largest), gap));
+    return Values{dz, sum(dz, Axis::column()), d_temperature};
+  });
+}
+
+/// A gain that is not positive would turn the order of the logits around.
+Program trace_gain() {
+  return Program::trace("logprobs_gain", [](PerRow temperature, Number cap) {
+    return where(temperature > 0, cap / temperature, std::numeric_limits<double>::quiet_NaN());
   });
 }
 
@@ -117,6 +125,7 @@ struct Programs {
   }
 
   BlockwiseProgram statistics;
+  Program gain = trace_gain();
   Program results = trace_results();
   Program row_coefficients = trace_row_coefficients();
   Program logit_gradients;
@@ -133,57 +142,79 @@ class Logprobs {
         target_gap_(statistic(problem.statistics, 1)),
         log_total_(statistic(problem.statistics, 2)),
         mean_gap_(statistic(problem.statistics, 3)),
+        temperatures_(problem.temperatures),
         temperature_(problem.temperature),
-        inverse_cap_(1 / head_.softcap.value_or(1)),
-        gain_(head_.softcap.value_or(1) / temperature_) {
+        inverse_cap_(1 / head_.softcap.value_or(1)) {
     require_shape("the log-probabilities' statistics", problem.statistics, kLogprobStatistics,
                   chunks_.tokens());
+    require_shape("`temperature`", temperatures_, chunks_.tokens(), 1);
   }
 
   void forward(const LogprobResults& results) {
     const Buffer argmax = per_token(chunks_.tokens());
     chunks_.for_each_chunk([&](const Chunk& chunk) {
-      const auto [bad_label, label_range] = index_fault(engine_.context(), chunk.size);
+      const std::optional<Buffer> gains = gains_of(chunk);
       chunks_.gather_x(chunk);
       engine_.run(programs_.statistics, chunks_.logits(chunk),
-                  {head_.bias, chunk.target, inverse_cap_, gain_},
-                  {chunk.target, static_cast<double>(chunks_.vocabulary()), inverse_cap_, gain_},
+                  {head_.bias, chunk.target, inverse_cap_, gain(gains)}, {inverse_cap_, gain(gains)},
                   {chunk.of(largest_), chunk.of(target_gap_), chunk.of(log_total_), chunk.of(mean_gap_),
-                   chunk.of(argmax), bad_label, label_range});
-      throw_cpu_fault();
+                   chunk.of(argmax)});
     });
+    const auto [bad_label, label_range] = results_for(index_fault(engine_.context()), chunks_.tokens());
     engine_.run(programs_.results, Shape{chunks_.tokens(), 1},
                 {chunks_.in_callers_order(target_gap_), chunks_.in_callers_order(log_total_),
-                 chunks_.in_callers_order(mean_gap_), chunks_.in_callers_order(argmax)},
-                {results.logprob, results.entropy, results.argmax});
+                 chunks_.in_callers_order(mean_gap_), chunks_.in_callers_order(argmax), chunks_.places(),
+                 head_.target, static_cast<double>(chunks_.vocabulary())},
+                {results.logprob, results.entropy, results.argmax, bad_label, label_range});
+    end_fault_checks(engine_.context());
   }
 
-  void backward(const LogprobUpstream& upstream, const HeadGradients& gradients) {
-    chunks_.recompute_gradients(gradients, [&](const Chunk& chunk, const std::vector<Result>& results) {
+  void backward(const LogprobUpstream& upstream, const HeadGradients& gradients,
+                const std::optional<Matrix>& d_temperatures) {
+    std::optional<Buffer> by_place;
+    if (d_temperatures) by_place = per_token(chunks_.tokens());
+    chunks_.recompute_gradients(gradients, [&](const Chunk& chunk, std::vector<Result> results) {
+      const std::optional<Buffer> gains = gains_of(chunk);
+      results.emplace_back(chunk.of_any(by_place));
       const Buffer factor = per_token(chunk.size);
       const Buffer at_target = per_token(chunk.size);
       std::optional<Buffer> per_gap;
       if (upstream.entropy) per_gap = per_token(chunk.size);
-      engine_.run(programs_.row_coefficients, Shape{chunk.size, 1},
-                  {chunk.of(target_gap_), chunk.of(log_total_), chunk.of(mean_gap_),
-                   chunk.gather(upstream.logprob), chunk.gather(upstream.entropy), temperature_},
-                  {factor, std::optional<Matrix>(per_gap), at_target}, chunk.count);
+      engine_.run(
+          programs_.row_coefficients, Shape{chunk.size, 1},
+          {chunk.of(target_gap_), chunk.of(log_total_), chunk.of(mean_gap_), chunk.gather(upstream.logprob),
+           chunk.gather(upstream.entropy), temperatures_ ? chunk.gather(temperatures_) : temperature_},
+          {factor, std::optional<Matrix>(per_gap), at_target}, chunk.count);
       engine_.run(programs_.logit_gradients, chunks_.logits(chunk),
                   {head_.bias, chunk.target, chunk.of(largest_), factor, std::optional<Matrix>(per_gap),
-                   at_target, inverse_cap_, gain_},
+                   at_target, inverse_cap_, gain(gains)},
                   results);
     });
+    if (d_temperatures) engine_.copy(chunks_.in_callers_order(by_place), d_temperatures);
   }
 
  private:
   Buffer per_token(int64_t count) { return engine_.allocate(DType::Float32, count, 1); }
+
+  /// Absent if all tokens share one temperature.
+  std::optional<Buffer> gains_of(const Chunk& chunk) {
+    if (!temperatures_) return std::nullopt;
+    const Buffer gains = per_token(chunk.size);
+    engine_.run(programs_.gain, Shape{chunk.size, 1},
+                {chunk.gather(temperatures_), head_.softcap.value_or(1)}, {gains}, chunk.count);
+    return gains;
+  }
+  [[nodiscard]] Operand gain(const std::optional<Buffer>& gains) const {
+    return gains ? Operand(*gains) : Operand(head_.softcap.value_or(1) / temperature_);
+  }
 
   Engine engine_;
   const Head& head_;
   const Programs& programs_;
   ChunkedHead chunks_;
   Matrix largest_, target_gap_, log_total_, mean_gap_;
-  double temperature_, inverse_cap_, gain_;
+  std::optional<Matrix> temperatures_;
+  double temperature_, inverse_cap_;
 };
 
 }  // namespace
@@ -194,8 +225,9 @@ void token_logprobs_forward(const Context& context, const TokenLogprobs& problem
 }
 
 void token_logprobs_backward(const Context& context, const TokenLogprobs& problem,
-                             const LogprobUpstream& upstream, const HeadGradients& gradients) {
-  Logprobs(context, problem).backward(upstream, gradients);
+                             const LogprobUpstream& upstream, const HeadGradients& gradients,
+                             const std::optional<Matrix>& d_temperatures) {
+  Logprobs(context, problem).backward(upstream, gradients, d_temperatures);
 }
 
 }  // namespace stretto::detail

@@ -15,6 +15,8 @@ struct TokenLogprobs {
 
   /// Written by forward and read by backward: kLogprobStatistics x T in fp32, in the order of ChunkedHead.
   Matrix statistics;
+  /// T x 1, in place of `temperature`. A token whose own is not positive gets NaN.
+  std::optional<Matrix> temperatures = std::nullopt;
 };
 
 /// Each is T x 1, and zero for an ignored token.
@@ -34,6 +36,7 @@ void token_logprobs_forward(const Context& context, const TokenLogprobs& problem
                             const LogprobResults& results);
 
 void token_logprobs_backward(const Context& context, const TokenLogprobs& problem,
-                             const LogprobUpstream& upstream, const HeadGradients& gradients);
+                             const LogprobUpstream& upstream, const HeadGradients& gradients,
+                             const std::optional<Matrix>& d_temperatures = std::nullopt);
 
 }  // namespace stretto::detail

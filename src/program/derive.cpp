@@ -54,7 +54,8 @@ Backward trace_backward(const Graph& epilogue, const Training& training) {
   Backward backward;
   std::vector<Seed> seeds;
   for (int i = 0; i < count_of(epilogue.outputs); ++i) {
-    const auto [node, extent] = epilogue.outputs[i];
+    const int node = epilogue.outputs[i].node;
+    const Extent extent = epilogue.outputs[i].extent;
     const Value given = declare_operand(extent);
     seeds.push_back({Trace::value(moved[node]), training.feeds_gemm ? Accumulator() : given, extent});
     backward.recomputed_and_saved.emplace_back(moved[node], Trace::node(saved_results[i]));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numbers>
+#include <numeric>
 
 #include "program/trace.hpp"
 #include "support/text.hpp"
@@ -27,6 +28,25 @@ Value through_custom(const Node& node, int position, Value gradient) {
   Values arguments;
   for (const int argument : node.arguments()) arguments.push_back(Trace::value(argument));
   return gradient * custom(CustomOp{op.derivatives[position], {}}, arguments);
+}
+
+/// The gradient that the user wrote, with `gradient` in place of its stand-in.
+Value with_upstream(const Node& node, Value gradient) {
+  Graph& graph = Trace::graph();
+  const int written = node.argument[2];
+  const int upstream = node.argument[3];
+  const std::vector<bool> is_needed = graph.reachable_from({written});
+  std::vector<int> moved(graph.size());
+  std::iota(moved.begin(), moved.end(), 0);
+  moved[upstream] = Trace::node(gradient);
+  for (int number = upstream + 1; number <= written; ++number) {
+    if (!is_needed[number]) continue;
+    Node copy = graph[number];
+    for (int position = 0; position < copy.arity; ++position)
+      copy.argument.at(position) = moved[copy.argument.at(position)];
+    moved[number] = graph.add(copy);
+  }
+  return Trace::value(moved[written]);
 }
 
 /// What the node's gradient `g` adds to that of one argument, before any sum over broadcast axes.
@@ -68,6 +88,10 @@ Value through(const Node& node, int position, Value result, Value g) {
     case Op::RotateHalf: return -rotate_half(g, Trace::graph().head_size);
     case Op::Reduce: return through_reduction(node, result, g);
     case Op::Custom: return through_custom(node, position, g);
+    case Op::WithGradient: return position == 0 ? g : with_upstream(node, g);
+    case Op::Floor:
+    case Op::Round:
+    case Op::Integer:
     case Op::Less:
     case Op::LessEqual:
     case Op::Equal:
@@ -104,10 +128,13 @@ Values gradients(const std::vector<Seed>& seeds, const Values& inputs) {
   for (int number = end - 1; number >= 0; --number) {
     if (is_input(number) || Trace::node(total[number]) == Trace::node(nothing)) continue;
     const Node node = graph[number];  // A copy, as the graph grows meanwhile.
-    for (int position = 0; position < node.arity; ++position) {
+    const bool is_written = node.op == Op::WithGradient;
+    for (int position = 0; position < (is_written ? 2 : node.arity); ++position) {
       const int argument = node.argument.at(position);
       if (!matters[argument]) continue;
-      add_to(argument, through(node, position, Trace::value(number), total[number]), node.extent);
+      // A gradient that the user wrote has its own shape, whatever that of the function's result.
+      const Extent extent = is_written && position == 1 ? graph[node.argument[2]].extent : node.extent;
+      add_to(argument, through(node, position, Trace::value(number), total[number]), extent);
     }
   }
 

@@ -23,7 +23,9 @@ Extent extent_of(const Graph& graph, const Node& node) {
   if (node.reduces(Over::Row)) return has_rows(broadcast) ? Extent::PerRow : Extent::Number;
   if (node.reduces(Over::Column)) return has_columns(broadcast) ? Extent::PerColumn : Extent::Number;
   switch (node.op) {
-    case Op::Operand: return node.extent;
+    case Op::Operand:
+    case Op::Upstream: return node.extent;
+    case Op::WithGradient: return graph[node.argument[0]].extent;
     case Op::RowIndex: return Extent::PerRow;
     case Op::ColumnIndex: return Extent::PerColumn;
     case Op::Accumulator:
@@ -82,11 +84,17 @@ std::optional<int> Graph::simplify(const Node& node) {
       if (is_zero(1) || is_one(0)) return second;
       break;
     case Op::Where:
+      if (is_zero(0)) return node.argument[2];
       if (is_zero(1) && is_zero(2)) return second;
+      break;
+    case Op::WithGradient:
+      if (is_final) return first;
       break;
     case Op::Neg:
     case Op::Div:
     case Op::RotateHalf:
+    case Op::LowWord:
+    case Op::HighWord:
       if (is_zero(0)) return first;
       break;
     case Op::Reduce: return simplify_reduction(node);
@@ -177,7 +185,8 @@ std::string Graph::key() const {
     add_to_key(key, node.op, node.extent, node.arity, node.index, node.constant, node.combine, node.over);
     for (const int argument : node.arguments()) add_to_key(key, argument);
   }
-  for (const Output& output : outputs) add_to_key(key, output.node, output.extent);
+  for (const Output& output : outputs)
+    add_to_key(key, output.node, output.extent, output.high_word.value_or(-1));
   for (const CustomOp& custom : customs) {
     key += custom.expression + '\n';
     for (const std::string& derivative : custom.derivatives) key += derivative + '\t';

@@ -21,10 +21,12 @@ constexpr int kOnlyAShift = 1;
 
 struct Node {
   Op op = Op::Zero;
-  Extent extent = Extent::Number;  // Given for operands and worked out for the rest.
+  Extent extent = Extent::Number;  // Given for operands and upstream gradients, and worked out for the rest.
   int arity = 0;
   std::array<int, kMaxArguments> argument = {};
-  int index = 0;  // Which accumulator, operand or custom operation. For a reduction, kOnlyAShift or 0.
+  /// Which accumulator, operand, upstream gradient, custom operation or integer function. For a reduction,
+  /// kOnlyAShift or 0.
+  int index = 0;
   float constant = 0;
   Combine combine = Combine::Sum;
   Over over = Over::Row;
@@ -43,6 +45,8 @@ struct Node {
 struct Output {
   int node;
   Extent extent;
+  /// If set, the result is an integer, and `node` is its low word.
+  std::optional<int> high_word = std::nullopt;
 };
 
 /// A use of `pick`, whose index only a kernel can check.
@@ -85,6 +89,8 @@ class Graph {
   std::vector<CustomOp> customs;
   std::vector<Pick> picks;
   int head_size = 0;  // Zero without rotate-half or head reductions.
+  /// No gradient will be derived from it, so `add` leaves out those that the user wrote.
+  bool is_final = false;
 
  private:
   std::optional<int> simplify(const Node& node);

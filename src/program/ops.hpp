@@ -25,6 +25,8 @@ namespace stretto::detail {
   X(Relu, relu, 1)                    \
   X(RoundBFloat16, round_bfloat16, 1) \
   X(RoundFloat16, round_float16, 1)   \
+  X(Floor, floor, 1)                  \
+  X(Round, round, 1)                  \
   X(Detach, detach, 1)                \
   X(Add, add, 2)                      \
   X(Sub, sub, 2)                      \
@@ -54,6 +56,13 @@ enum class Op : unsigned char {
   Reduce,
   RotateHalf,
   Custom,
+  Integer,  // One word of a function of kernels/integers.hpp.
+  LowWord,  // The bits of an integer operand.
+  HighWord,
+  // The value of its first argument, which also gets its gradient. The second argument's gradient is the
+  // third, in which the fourth, an `Upstream`, stands for the gradient of this node.
+  WithGradient,
+  Upstream,
 };
 
 struct ElementwiseOp {

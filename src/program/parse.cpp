@@ -2,7 +2,10 @@
 
 #include <charconv>
 #include <map>
+#include <variant>
 
+#include "program/integer.hpp"
+#include "program/program_state.hpp"
 #include "program/trace.hpp"
 #include "support/arithmetic.hpp"
 #include "support/memo.hpp"
@@ -18,10 +21,12 @@ std::vector<std::string> split_at(const std::string& whole, char separator) {
   return parts;
 }
 
+using Defined = std::variant<Value, Integer>;
+
 /// One line, which hands out its words from left to right.
 class Line {
  public:
-  Line(const std::string& line, const Values& values)
+  Line(const std::string& line, const std::vector<Defined>& values)
       : line_(line),
         fields_(split_at(line, '\t')),
         words_(split_at(fields_.empty() ? "" : fields_[0], ' ')),
@@ -52,7 +57,12 @@ class Line {
 
   template <class Parameter>
   Parameter next() {
-    if constexpr (std::is_same_v<Parameter, Value>) {
+    if constexpr (std::is_same_v<Parameter, Value> || std::is_same_v<Parameter, Integer>) {
+      const auto defined = next<Defined>();
+      require(std::holds_alternative<Parameter>(defined), "the program line \"", line_,
+              "\" mixes up integers and other values.");
+      return std::get<Parameter>(defined);
+    } else if constexpr (std::is_same_v<Parameter, Defined>) {
       const int index = number<int>();
       require(index >= 0 && index < count_of(values_), "the program line \"", line_,
               "\" uses an undefined value.");
@@ -71,14 +81,14 @@ class Line {
   const std::string& line_;
   std::vector<std::string> fields_;
   std::vector<std::string> words_;
-  const Values& values_;
+  const std::vector<Defined>& values_;
   size_t next_ = 0;
 };
 
-using Reader = std::function<Value(Line&)>;
+using Reader = std::function<Defined(Line&)>;
 
-template <class... Parameters>
-Reader reader(Value (*function)(Parameters...)) {
+template <class... Parameters, class Returned>
+Reader reader(Returned (*function)(Parameters...)) {
   // Braces read the arguments from left to right.
   return [function](Line& line) {
     return std::apply(function, std::tuple<Parameters...>{line.next<Parameters>()...});
@@ -91,21 +101,49 @@ Value read_custom(Line& line) {
   return custom(CustomOp{fields[1], {fields.begin() + 2, fields.end()}}, line.remaining_values());
 }
 
+Value upstream_of(Value value) {
+  // Each is a node of its own, even for equal values.
+  return Trace::add({.op = Op::Upstream, .extent = Trace::extent(value), .index = Trace::graph().size()});
+}
+
+Value with_gradient(Value value, Value input, Value gradient, Value upstream) {
+  return Trace::add(Op::WithGradient, {value, input, gradient, upstream});
+}
+
 std::map<std::string, Reader, std::less<>> make_readers() {
   std::map<std::string, Reader, std::less<>> readers = {
-      {"accumulator", [](Line&) { return Accumulator(); }},
-      {"number", [](Line&) { return Number(); }},
-      {"per_row", [](Line&) { return PerRow(); }},
-      {"per_column", [](Line&) { return PerColumn(); }},
-      {"tile", [](Line&) { return Tile(); }},
+      {"accumulator", [](Line&) { return Value(Accumulator()); }},
+      {"number", [](Line&) { return Value(Number()); }},
+      {"per_row", [](Line&) { return Value(PerRow()); }},
+      {"per_column", [](Line&) { return Value(PerColumn()); }},
+      {"tile", [](Line&) { return Value(Tile()); }},
       {"constant", [](Line& line) { return Value(line.number<double>()); }},
       {"custom", read_custom},
-      {"gt", reader<Value, Value>(operator>)},
-      {"ge", reader<Value, Value>(operator>=)},
-      {"logical_not", reader<Value>(operator!)},
-      {"logical_and", reader<Value, Value>(operator&&)},
-      {"logical_or", reader<Value, Value>(operator||)},
-#define STRETTO_READER(function) {#function, reader(function)}
+      {"gt", reader(stretto::operator>)},
+      {"ge", reader(stretto::operator>=)},
+      {"logical_not", reader(stretto::operator!)},
+      {"logical_and", reader(stretto::operator&&)},
+      {"logical_or", reader(stretto::operator||)},
+      {"upstream", reader(upstream_of)},
+      {"with_gradient", reader(with_gradient)},
+      {"integer_operand", reader(integer_operand)},
+      {"integer_from_float", reader(to_integer)},
+      {"integer_to_float", reader(to_float)},
+      {"integer_add", reader(operator+)},
+      {"integer_sub", reader(operator-)},
+      {"integer_mul", reader(operator*)},
+      {"integer_and", reader(operator&)},
+      {"integer_or", reader(operator|)},
+      {"integer_xor", reader(operator^)},
+      {"integer_lt", reader(operator<)},
+      {"integer_eq", reader(operator==)},
+      {"integer_floor_divide", reader(floor_divide)},
+      {"integer_where", reader(where)},
+      {"integer_wrapped", reader(wrapped)},
+      {"integer_sum", reader(sum)},
+      {"integer_amax", reader(amax)},
+      {"integer_pick", reader(pick)},
+#define STRETTO_READER(function) {#function, reader(stretto::function)}
       STRETTO_READER(pow),
       STRETTO_READER(clamp_min),
       STRETTO_READER(clamp_max),
@@ -139,13 +177,23 @@ std::map<std::string, Reader, std::less<>> make_readers() {
   return readers;
 }
 
-Values read_program(const std::string& source) {
+void read_results(Line& line) {
+  while (!line.at_end()) {
+    const auto result = line.next<Defined>();
+    const Integer* integer = std::get_if<Integer>(&result);
+    const Value value = integer != nullptr ? integer->low : std::get<Value>(result);
+    Trace::add_output(value, Trace::extent(value));
+    if (integer != nullptr) Trace::graph().outputs.back().high_word = Trace::node(integer->high);
+  }
+}
+
+void read_program(const std::string& source) {
   static const auto readers = make_readers();
-  Values values;
+  std::vector<Defined> values;
   for (const std::string& source_line : split_at(source, '\n')) {
     Line line(source_line, values);
     const std::string& name = line.word();
-    if (name == "return") return line.remaining_values();
+    if (name == "return") return read_results(line);
     const auto found = readers.find(name);
     require(found != readers.end(), "the program line \"", source_line, "\" names no known operation.");
     values.push_back(found->second(line));
@@ -158,7 +206,7 @@ Values read_program(const std::string& source) {
 
 const Program& parse(const std::string& source) {
   static Memo<Program> parsed;
-  return parsed.get(source, [&] { return Program::build("epilogue", [&] { return read_program(source); }); });
+  return parsed.get(source, [&] { return ProgramState::build("epilogue", [&] { read_program(source); }); });
 }
 
 }  // namespace stretto::detail

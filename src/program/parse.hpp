@@ -18,6 +18,9 @@ namespace stretto::detail {
 /// Parameters are `accumulator`, `number`, `per_row`, `per_column` and `tile`. Functions have the names
 /// of stretto/value.hpp and src/program/ops.hpp, and take an axis (`row`, `column` or a head size) last.
 /// `constant` takes a decimal number. `custom` is followed by its expression and derivatives, after tabs.
+///
+/// A line whose name starts with `integer_` calls a function of src/program/integer.hpp, and may define an
+/// integer. `upstream V` stands for the gradient of V, and `with_gradient V X G U` is as Op::WithGradient.
 const Program& parse(const std::string& source);
 
 }  // namespace stretto::detail

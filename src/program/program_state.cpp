@@ -52,6 +52,7 @@ const Pipeline& ProgramState::pipeline(const Usage& usage, Accumulators accumula
   return pipelines_.get(key, [&] {
     Graph used;
     used.name = graph_.name;
+    used.is_final = true;
     const std::vector<int> moved = used.append(graph_, [&](int number) -> std::optional<int> {
       const Node& node = graph_[number];
       if (node.op == Op::Accumulator) return used.add_accumulator();
@@ -60,13 +61,17 @@ const Pipeline& ProgramState::pipeline(const Usage& usage, Accumulators accumula
       const int operand = used.add_operand(presence == Presence::Number ? Extent::Number : node.extent);
       return presence == Presence::Absent ? used.add(Node::of(Op::Zero)) : operand;
     });
-    std::vector<int> result_numbers;
+    std::vector<Slot> results;
     for (int i = 0; i < count_of(graph_.outputs); ++i) {
       if (usage.results[i] == Presence::Absent) continue;
-      used.outputs.push_back({moved[graph_.outputs[i].node], graph_.outputs[i].extent});
-      result_numbers.push_back(i);
+      const auto [node, extent, high_word] = graph_.outputs[i];
+      used.outputs.push_back({moved[node], extent});
+      results.push_back({Slot::Kind::Result, i, high_word ? Word::Low : Word::None});
+      if (!high_word) continue;
+      used.outputs.push_back({moved[*high_word], extent});
+      results.push_back({Slot::Kind::Result, i, Word::High});
     }
-    return split(used, result_numbers, accumulators);
+    return split(used, results, accumulators);
   });
 }
 

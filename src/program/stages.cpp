@@ -65,13 +65,13 @@ class Timetable {
 /// stages for the rest: finished reductions, and what depends on accumulators that are gone by then.
 class Splitter {
  public:
-  Splitter(const Graph& graph, const std::vector<int>& result_numbers, bool has_gemm, bool gemm_reduces_rows)
+  Splitter(const Graph& graph, const std::vector<Slot>& results, bool has_gemm, bool gemm_reduces_rows)
       : graph_(graph), timetable_(graph, has_gemm, gemm_reduces_rows) {
     std::vector<int> roots;
     for (int i = 0; i < count_of(graph.outputs); ++i) {
-      const auto [node, extent] = graph.outputs[i];
-      const Slot result{Slot::Kind::Result, result_numbers[i]};
-      demands_[timetable_.writer(extent, timetable_.ready(node))].push_back({node, extent, result});
+      const int node = graph.outputs[i].node;
+      const Extent extent = graph.outputs[i].extent;
+      demands_[timetable_.writer(extent, timetable_.ready(node))].push_back({node, extent, results[i]});
       roots.push_back(node);
     }
     if (has_gemm) choose_handover(graph.reachable_from(roots));
@@ -151,6 +151,11 @@ class Splitter {
     switch (node.op) {
       case Op::Accumulator: return read({Slot::Kind::Accumulator, node.index}, node.extent);
       case Op::Operand: return read({Slot::Kind::Operand, node.index}, node.extent);
+      case Op::LowWord:
+      case Op::HighWord:
+        return read({Slot::Kind::Operand, graph_[node.argument[0]].index,
+                     node.op == Op::LowWord ? Word::Low : Word::High},
+                    node.extent);
       case Op::RowCount:
         return stage_.graph.add(Node::of(
             Op::Minimum, {read({Slot::Kind::Rows}, node.extent), read({Slot::Kind::RowCount}, node.extent)}));
@@ -225,19 +230,19 @@ std::vector<int> Stage::reductions() const {
   return found;
 }
 
-Pipeline split(const Graph& graph, const std::vector<int>& result_numbers, Accumulators accumulators) {
+Pipeline split(const Graph& graph, const std::vector<Slot>& results, Accumulators accumulators) {
   const std::vector<bool> from_gemm =
       graph.dependent_on([&](int node) { return graph[node].op == Op::Accumulator; });
   const bool has_gemm = accumulators == Accumulators::InRegisters &&
                         std::any_of(graph.outputs.begin(), graph.outputs.end(),
                                     [&](const Output& output) { return from_gemm[output.node]; });
-  Pipeline pipeline = Splitter(graph, result_numbers, has_gemm, /*gemm_reduces_rows=*/true).build();
+  Pipeline pipeline = Splitter(graph, results, has_gemm, /*gemm_reduces_rows=*/true).build();
   // If whole rows are swept again anyway, that sweep can reduce them too, which saves a kernel.
   const bool sweeps_again = std::any_of(
       pipeline.stages.begin(), pipeline.stages.end(),
       [](const Stage& stage) { return stage.domain == Domain::Whole && stage.graph.accumulators == 0; });
   if (has_gemm && sweeps_again) {
-    Pipeline other = Splitter(graph, result_numbers, has_gemm, /*gemm_reduces_rows=*/false).build();
+    Pipeline other = Splitter(graph, results, has_gemm, /*gemm_reduces_rows=*/false).build();
     if (other.stages.size() <= pipeline.stages.size()) pipeline = std::move(other);
   }
   for (Stage& stage : pipeline.stages) stage.bit_exact = uses_an_extreme(graph);

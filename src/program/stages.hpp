@@ -20,12 +20,16 @@ enum class Domain {
   AllColumns,      // 1 x N
 };
 
+/// Which 32 bits of an integer matrix are read or written as they are. With none, its values are converted.
+enum class Word { None, Low, High };
+
 /// Where a stage's operand comes from or its result goes.
 struct Slot {
   /// `Rows` and `Columns` are M and N. `RowCount` is the count on the device, or M if there is none.
   enum class Kind { Operand, Result, Temporary, Partials, Accumulator, Rows, RowCount, Columns };
   Kind kind;
   int index = 0;
+  Word word = Word::None;
 };
 
 /// A reduction of which the stage writes one value for each block.
@@ -55,8 +59,8 @@ struct Pipeline {
 /// Where a graph's accumulators are.
 enum class Accumulators { InRegisters, InMemory };
 
-/// `graph.outputs[i]` becomes the result numbered `result_numbers[i]`. With accumulators in registers the
+/// `graph.outputs[i]` goes to `results[i]`. With accumulators in registers the
 /// first stage is the GEMM's epilogue, provided that any result depends on them.
-Pipeline split(const Graph& graph, const std::vector<int>& result_numbers, Accumulators accumulators);
+Pipeline split(const Graph& graph, const std::vector<Slot>& results, Accumulators accumulators);
 
 }  // namespace stretto::detail

@@ -1,5 +1,6 @@
 """A call of `moe` as the native library takes it, and its place in autograd."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     precision: str | None
     peers: Sequence[float] = NO_PEERS
     stack: Stack | None = None
+    weight_nodes: tuple[Any, Any] = (None, None)  # Autograd's, for the weights that have a buffer.
 
     def forward_numbers(self) -> list[float]:
         return [*self.numbers, *self.peers]
@@ -46,13 +48,34 @@ def as_stored(matrices: Tensor) -> tuple[Tensor, bool]:
 
 def run(call: Call, inputs: Sequence[Any]) -> Tensor:
     if needs_gradient(*inputs):
+        if any(buffer is not None for buffer in call.gradient_buffers):
+            call, inputs = _with_weight_nodes(call, list(inputs))
         y: Tensor = _runtime.apply(_Moe, call, *inputs)
         return y
     numbers = call.forward_numbers()
-    specs = [_runtime.like(inputs[0]), None, None]
+    specs = [_runtime.like(inputs[0]), None, None, None]
     operation = in_precision("moe", call.precision)
-    y, _, _ = _runtime.run(operation, [*inputs, None], specs, numbers, call.program, call.flags)
+    y, *_ = _runtime.run(operation, [*inputs, None], specs, numbers, call.program, call.flags)
     return y
+
+
+def _with_weight_nodes(call: Call, inputs: list[Any]) -> tuple[Call, list[Any]]:
+    """Autograd will say whether a backward pass needs a view's node, which it does not for a leaf's."""
+    nodes: list[Any] = [None, None]
+    for which, buffer in enumerate(call.gradient_buffers):
+        if buffer is not None:
+            inputs[_W13 + which] = view = inputs[_W13 + which].view_as(inputs[_W13 + which])
+            nodes[which] = view.grad_fn
+    return call._replace(weight_nodes=(nodes[0], nodes[1])), inputs
+
+
+def _without_unwanted_buffers(call: Call) -> Call:
+    """A pass such as `autograd.grad(y, x)` asks for no weight's gradient."""
+    first, second = (
+        buffer if node is not None and torch._C._will_engine_execute_node(node) else None
+        for buffer, node in zip(call.gradient_buffers, call.weight_nodes, strict=True)
+    )
+    return call._replace(gradient_buffers=(first, second))
 
 
 def _gate_up_spec(call: Call, inputs: Sequence[Any]) -> Spec:
@@ -63,10 +86,10 @@ def _gate_up_spec(call: Call, inputs: Sequence[Any]) -> Spec:
 
 
 def forward_on_stack(call: Call, inputs: Sequence[Any], y: Tensor, lease: Lease) -> None:
-    outputs = [y, lease.memory, lease.tickets]
+    outputs = [y, lease.memory, lease.tickets, lease.record]
     numbers = call.forward_numbers()
     operation = in_precision("moe", call.precision)
-    _runtime.fill(operation, [*inputs, lease.below], outputs, numbers, call.program, call.flags)
+    _runtime.update(operation, [*inputs, lease.below], outputs, numbers, call.program, call.flags)
 
 
 def gradient_specs(call: Call, inputs: Sequence[Any], wanted: Sequence[bool]) -> list[Spec | None]:
@@ -80,14 +103,14 @@ def gradient_specs(call: Call, inputs: Sequence[Any], wanted: Sequence[bool]) ->
 
 
 def backward_into(call: Call, inputs: Sequence[Any], kept: Tensors, dy: Tensor, gradients: Tensors) -> None:
-    """`kept` is the memory of gate and up, and the tickets if that is a stack."""
+    """`kept` is the memory of gate and up, and the tickets and the record if that is a stack."""
     outputs, turned = list(gradients), list(call.turned)
     for which, buffer in enumerate(call.gradient_buffers):
         if buffer is not None:
             outputs[_W13 - 1 + which], turned[which] = as_stored(buffer)
     numbers = call.backward_numbers(turned)
     operation = in_precision("moe_backward", call.precision)
-    _runtime.fill(operation, [*inputs, *kept, dy], outputs, numbers, call.program, call.flags)
+    _runtime.update(operation, [*inputs, *kept, dy], outputs, numbers, call.program, call.flags)
 
 
 class _Moe(torch.autograd.Function):
@@ -96,10 +119,12 @@ class _Moe(torch.autograd.Function):
         x = inputs[0]
         y: Tensor
         if call.stack is None:
-            specs = [_runtime.like(x), _gate_up_spec(call, inputs), None]
+            specs = [_runtime.like(x), _gate_up_spec(call, inputs), None, None]
             numbers = call.forward_numbers()
             operation = in_precision("moe", call.precision)
-            y, gate_up, _ = _runtime.run(operation, [*inputs, None], specs, numbers, call.program, call.flags)
+            y, gate_up, *_ = _runtime.run(
+                operation, [*inputs, None], specs, numbers, call.program, call.flags
+            )
         else:
             gate_up, (y,) = None, _runtime.allocate([_runtime.like(x)], x.device)
             ctx.lease = call.stack.lease(x.dtype)
@@ -115,14 +140,20 @@ class _Moe(torch.autograd.Function):
         call: Call = ctx.call
         *inputs, gate_up = rebuilt(ctx.saved_tensors, ctx.layouts)
         specs = gradient_specs(call, inputs, ctx.needs_input_grad[1:])
+        if any(node is not None for node in call.weight_nodes):
+            call = _without_unwanted_buffers(call)
         if call.stack is None and all(buffer is None for buffer in call.gradient_buffers):
             numbers = call.backward_numbers(call.turned)
-            operation, arguments = in_precision("moe_backward", call.precision), [*inputs, gate_up, None, dy]
+            operation, arguments = (
+                in_precision("moe_backward", call.precision),
+                [*inputs, gate_up, None, None, dy],
+            )
             gradients = _runtime.run(operation, arguments, specs, numbers, call.program, call.flags)
         else:
             # The stack's memory is free after this, so a second backward pass computes gate and up again.
             lease, ctx.lease = getattr(ctx, "lease", None), None
-            kept = [gate_up, None] if lease is None else [lease.memory, lease.tickets]
+            kept = [gate_up, None, None] if lease is None else [lease.memory, lease.tickets, lease.record]
             gradients = _runtime.allocate(specs, dy.device)
-            backward_into(call, inputs, kept, dy, gradients)
+            with contextlib.nullcontext() if call.stack is None else call.stack.turns.take():
+                backward_into(call, inputs, kept, dy, gradients)
         return (None, gradients[0], None, *gradients[1:])

@@ -11,12 +11,14 @@ from torch import Tensor
 from stretto import _native
 from stretto._experts import all_to_all
 from stretto._experts.call import Call, run
+from stretto._experts.layers import Layers
 from stretto._experts.plan import MoEPlan
 from stretto._experts.shared_memory import SharedMemory, share_memory
-from stretto._experts.stack import Stack, Usage
+from stretto._experts.stack import Stack, Turns, Usage
 
 PUBLISH, COMPUTE, COLLECT = _native.PHASES
 _TRANSPORTS = ("auto", "peer_memory", "all_to_all")
+_LONGEST_TIMEOUT = 1e9
 
 
 class MoEContext:
@@ -28,7 +30,8 @@ class MoEContext:
         device: by default the current GPU, if there is one.
         transport: "peer_memory" reads and writes the other GPUs' memory from inside the GEMMs. "all_to_all"
             uses torch.distributed, and waits for the device. "auto" takes the first where it is possible.
-        timeout: the seconds that "peer_memory" waits for another rank before it reports an error.
+        timeout: the seconds that "peer_memory" waits for another rank before it reports an error. By
+            default, the timeout of `group`.
     """
 
     def __init__(
@@ -38,7 +41,7 @@ class MoEContext:
         *,
         device: torch.device | str | None = None,
         transport: str = "auto",
-        timeout: float = 120.0,
+        timeout: float | None = None,
     ) -> None:
         _check_options(plan, group, transport, timeout)
         shared, obstacle = None, "it was not asked for"
@@ -46,7 +49,10 @@ class MoEContext:
             shared, obstacle = share_memory(plan, group, _resolved(device))
             if shared is None and transport == "peer_memory":
                 raise RuntimeError(f'transport="peer_memory" is not possible: {obstacle}. Pass "auto".')
+        if timeout is None:
+            timeout = math.inf if shared is None else _timeout_of(group, _resolved(device))
         self._set_up(plan, _resolved(device), shared, timeout)
+        self._layers = Layers(group)
         self._group = group if plan.ranks > 1 and shared is None else None
         self._obstacle = obstacle
 
@@ -56,7 +62,7 @@ class MoEContext:
         context = cls.__new__(cls)
         shared = SharedMemory([buffer.data_ptr() for buffer in buffers], rank, buffers)
         context._set_up(plan, buffers[rank].device, shared, timeout)
-        context._group = None
+        context._group, context._layers = None, Layers(None)
         return context
 
     def _set_up(
@@ -68,7 +74,10 @@ class MoEContext:
         self._timeout = timeout
         self._micro_batch = 0
         buffers = torch.empty(plan.micro_batches, plan.activation_bytes, dtype=torch.uint8, device=device)
-        self._stacks = [Stack(buffer, 1 if shared is None else plan.passes) for buffer in buffers]
+        self._turns = Turns(device)
+        self._stacks = [
+            Stack(buffer, 1 if shared is None else plan.passes, self._turns) for buffer in buffers
+        ]
 
     @property
     def transport(self) -> str | None:
@@ -107,15 +116,15 @@ class MoEContext:
     def _stack(self) -> Stack:
         return self._stacks[self._micro_batch]
 
-    def _bound(self, call: Call, phases: int = PUBLISH | COMPUTE | COLLECT) -> Call:
+    def _bound(self, call: Call, phases: int = PUBLISH | COMPUTE | COLLECT, layer: int = 0) -> Call:
         call = call._replace(stack=self._stack())
         if self._shared is None:
             return call
         plan, (addresses, rank, _) = self.plan, self._shared
         sizes = (plan.shared_bytes, rank, plan.tokens, plan.pass_rows, plan.passes)
-        return call._replace(peers=(len(addresses), *addresses, *sizes, self._timeout, phases))
+        return call._replace(peers=(len(addresses), *addresses, *sizes, self._timeout, phases, layer))
 
-    def _run(self, call: Call, inputs: list[Any]) -> Tensor:
+    def _run(self, call: Call, inputs: list[Any], given_weights: Sequence[Any]) -> Tensor:
         x, ids, scores, w13, *rest = inputs
         plan = self.plan
         if x.device != self.device:
@@ -125,12 +134,29 @@ class MoEContext:
                 f"`w13` has {w13.shape[0]} experts, but the context has {plan.experts} on {plan.ranks} "
                 f"rank(s). Pass only this rank's {plan.experts // plan.ranks}."
             )
-        call = self._bound(call)
+        layer = self._layers.number_of(*given_weights) if plan.ranks > 1 else 0
+        call = self._bound(call, layer=layer)
         if self._group is None:
-            return run(call, inputs)
-        return all_to_all.through_experts(
-            self._group, plan.experts, x, ids, scores, lambda *routed: run(call, [*routed, w13, *rest])
-        )
+            with self._turns.take():
+                return run(call, inputs)
+        try:
+            routes = all_to_all.agree_on_routes(self._group, plan.experts, ids, layer)
+        except RuntimeError:
+            self._layers.forget()
+            raise
+        with self._turns.take():
+            return all_to_all.through_experts(
+                routes, x, scores, lambda *routed: run(call, [*routed, w13, *rest])
+            )
+
+
+def _timeout_of(group: Any, device: torch.device) -> float:
+    """PyTorch has no public way to read it."""
+    backend = group._get_backend(
+        device if torch.device(device.type) in group._device_types else group._device_types[0]
+    )
+    seconds: float = backend.options._timeout.total_seconds()
+    return min(seconds, _LONGEST_TIMEOUT)
 
 
 def _resolved(device: torch.device | str | None) -> torch.device:
@@ -139,7 +165,9 @@ def _resolved(device: torch.device | str | None) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def _check_options(plan: MoEPlan, group: "dist.ProcessGroup | None", transport: str, timeout: float) -> None:
+def _check_options(
+    plan: MoEPlan, group: "dist.ProcessGroup | None", transport: str, timeout: float | None
+) -> None:
     if not isinstance(plan, MoEPlan):
         raise TypeError(f"`plan` is a {type(plan).__name__}, but must come from stretto.plan_moe.")
     ranks = 1 if group is None else dist.get_world_size(group)
@@ -147,7 +175,7 @@ def _check_options(plan: MoEPlan, group: "dist.ProcessGroup | None", transport: 
         raise ValueError(f"`group` has {ranks} rank(s), but `plan` is for {plan.ranks}. Make them agree.")
     if transport not in _TRANSPORTS:
         raise ValueError(f"`transport` is {transport!r}, but must be one of {_TRANSPORTS}.")
-    if not (isinstance(timeout, int | float) and 0 < timeout < 1e9 and math.isfinite(timeout)):
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= _LONGEST_TIMEOUT):
         raise ValueError(f"`timeout` is {timeout!r}, but must be a positive number of seconds.")
     if ranks > 1:
         layouts: list[Any] = [None] * ranks

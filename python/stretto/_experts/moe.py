@@ -1,7 +1,7 @@
 """`stretto.moe`: checks its arguments and traces its activation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,17 +19,17 @@ from stretto._arguments import (
     needs_gradient,
     packed_weight,
 )
+from stretto._experts.activation import Activation, begin_in_graph, end_in_graph, trace_activation
 from stretto._experts.call import Call, as_stored, run
 from stretto._experts.context import MoEContext
 from stretto._limits import MOST_ROUTED_ROWS, check_backward, check_size
-from stretto._packed import Packed
+from stretto._packed import Packed, flattened, rebuilt
 from stretto._precision import check_precision, check_trainable
 from stretto._quantized import Quantized
-from stretto._tracing.epilogue import TracedEpilogue, trace_epilogue
-from stretto._tracing.errors import unsupported
+from stretto._tracing import compiled
+from stretto._tracing.epilogue import TracedEpilogue
 
-Activation = Callable[[Tensor, Tensor], Tensor]
-_SWIGLU = TracedEpilogue("accumulator\naccumulator\nsilu 0\nmul 2 1\nreturn 3", "", [], [], True, [])
+_SWIGLU = "accumulator\naccumulator\nsilu 0\nmul 2 1\nreturn 3"
 
 
 def moe(
@@ -52,7 +52,7 @@ def moe(
 
     Args:
         x: [..., D].
-        expert_ids: [..., K], int32 or int64. A route whose id is no expert's, such as -1, is switched off.
+        expert_ids: [..., K], int32 or int64. The ids -1 and E switch a route off.
         scores: [..., K].
         w13: [E, 2F, D], the gate's rows first. With several ranks, only this rank's experts.
         w2: [E, D, F]. Either weight may be the transposed view of a contiguous tensor, or a result of
@@ -68,8 +68,13 @@ def moe(
             backward pass adds that weight's gradient there, and leaves its `.grad` alone.
         precision: "fp8", "mxfp8" or, for inference, "nvfp4", as for `stretto.linear`.
     """
+    if activation is not None and (isinstance(activation, Tensor) or not callable(activation)):
+        raise TypeError(f"`activation` must be a function or None, but is a {type(activation).__name__}.")
     arguments = (x, expert_ids, scores, w13, w2, b13, b2, norm_weight, activation, norm_eps)
     if context is None and not any(buffer is not None for buffer in _two_buffers(add_gradients_to)):
+        if activation is not None and torch.compiler.is_dynamo_compiling():
+            call, inputs = prepared(*arguments[:8], None, norm_eps, precision=precision)
+            return as_result(_run_in_graph(activation, call, inputs), x.shape)
         return as_result(run(*prepared(*arguments, precision=precision)), x.shape)
     return _with_state((*arguments, add_gradients_to, precision), context)
 
@@ -80,7 +85,8 @@ def _with_state(arguments: tuple[Any, ...], context: MoEContext | None) -> Tenso
     if context is not None and not isinstance(context, MoEContext):
         raise TypeError(f"`context` is a {type(context).__name__}, but must be a stretto.MoEContext or None.")
     call, inputs = prepared(*arguments)
-    return as_result(run(call, inputs) if context is None else context._run(call, inputs), arguments[0].shape)
+    y = run(call, inputs) if context is None else context._run(call, inputs, arguments[3:5])
+    return as_result(y, arguments[0].shape)
 
 
 def prepared(
@@ -114,20 +120,61 @@ def prepared(
     ]
 
     rows = as_matrix(x.to(dtype))
-    traced = _SWIGLU if activation is None else _traced(activation, rows, inner_width)
     (w13, w13_is_turned), (w2, w2_is_turned) = _stored(w13, dtype), _stored(w2, dtype)
     shape = [experts, -1 if norm_eps is None else norm_eps, w13_is_turned, w2_is_turned]
-    numbers = [*traced.numbers, *[float(each) for each in shape]]
+    numbers = [float(each) for each in shape]
     turned = (w13_is_turned, w2_is_turned)
-    call = Call(traced.program, traced.flags, numbers, turned, (both[0], both[1]), precision)
+    call = Call(_SWIGLU, "", numbers, turned, (both[0], both[1]), precision)
     routes = [as_matrix(each).contiguous() for each in (ids, scores)]
-    inputs = [rows, *routes, w13, w2, b13, b2, gain, *traced.operands]
+    inputs = [rows, *routes, w13, w2, b13, b2, gain]
     if precision is not None and needs_gradient(*inputs):
         check_trainable(precision)
-    if activation is not None and needs_gradient(x, scores, w13, w2, b13, *traced.operands):
+    if activation is None:
+        return call, inputs
+    return _with_activation(trace_activation(activation, *_products_of(call, inputs)), call, inputs)
+
+
+def _products_of(call: Call, inputs: list[Any]) -> tuple[Tensor, int, bool]:
+    """A tensor like gate and up, their width, and whether they require gradients."""
+    x, _, _, w13, w2, b13, *_ = inputs
+    return x, w2.shape[1 if call.turned[1] else 2], needs_gradient(x, w13, b13)
+
+
+def _with_activation(traced: TracedEpilogue, call: Call, inputs: list[Any]) -> tuple[Call, list[Any]]:
+    if needs_gradient(*inputs[:6], *traced.operands):
+        check_trainable(call.precision)
         wanted = tuple([needs_gradient(each) for each in traced.operands])
-        check_backward("moe", traced.program, wanted, x.is_cpu)
-    return call, inputs
+        check_backward("moe", traced.program, wanted, inputs[0].is_cpu)
+    call = call._replace(program=traced.program, flags=traced.flags, numbers=[*traced.numbers, *call.numbers])
+    return call, [*inputs, *traced.operands]
+
+
+def _run_in_graph(activation: Activation, call: Call, inputs: list[Any]) -> Any:
+    tensors, layouts = flattened(inputs)
+
+    def body() -> Any:
+        values = begin_in_graph(activation, *_products_of(call, inputs))
+        return _end_in_graph(values, call.numbers, call.turned, call.precision, layouts, *tensors)
+
+    return compiled.as_one_node(body)
+
+
+@torch.compiler.allow_in_graph
+def _end_in_graph(
+    values: list[Any],
+    numbers: list[float],
+    turned: Any,
+    precision: str | None,
+    layouts: list[int],
+    *tensors: Any,
+) -> Tensor:
+    inputs = rebuilt(tensors, layouts)
+    if compiled.is_describing():
+        return compiled.described(
+            inputs[0].shape, inputs[0].dtype, inputs[0], needs_gradient(*inputs, *values)
+        )
+    call = Call("", "", list(numbers), turned, (None, None), precision)
+    return run(*_with_activation(end_in_graph(values), call, inputs))
 
 
 def _check_routes(x: Tensor, ids: Tensor, scores: Tensor) -> None:
@@ -204,21 +251,3 @@ def _buffer_for(which: int, buffer: Tensor | None, weight: Tensor | Packed) -> T
             f"`{name}` has strides {buffer.stride()}, but it or its transpose must be contiguous."
         )
     return buffer.detach() if weight.requires_grad else None
-
-
-def _traced(activation: Activation, x: Tensor, inner_width: int) -> TracedEpilogue:
-    if isinstance(activation, Tensor) or not callable(activation):
-        raise TypeError(f"`activation` must be a function or None, but is a {type(activation).__name__}.")
-    # An expert's rows are not the tokens, so any number of them will do that is not taken for a broadcast.
-    rows, weight = (x.new_empty(()).expand(size, x.shape[-1]) for size in (2, inner_width))
-    traced = trace_epilogue(activation, rows, [weight, weight], ())
-    if not traced.is_single or not traced.results[0].is_tile:
-        raise unsupported(
-            "`activation` must return one tensor of the shape of gate and up.", "Combine its results."
-        )
-    if "r" in traced.flags:
-        raise unsupported(
-            f"`activation` captures a tensor that is neither a number nor {inner_width} wide.",
-            "Repeat it to that width.",
-        )
-    return traced

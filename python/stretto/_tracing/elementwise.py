@@ -1,20 +1,25 @@
 """Records elementwise operations, with the shapes and dtypes that eager PyTorch would give them."""
 
 from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stretto._precision import FLOATING
+from stretto._tracing import integers
 from stretto._tracing.errors import unsupported
-from stretto._tracing.trace import FULL_WIDTH, HEAD_WIDE, SQUEEZED, UNSQUEEZED, Trace, Traced
+from stretto._tracing.trace import FULL_WIDTH, HEAD_WIDE, SQUEEZED, TRAINED, UNSQUEEZED, Trace, Traced
 
 # How a result's dtype follows from the common dtype of the arguments.
 SAME = 0
 FLOAT = 1
 BOOL = 2
 AUTOCAST_FP32 = 3  # As FLOAT, but CUDA autocast runs the operation in fp32.
+
+_INTEGERS = (int, torch.SymInt, Integral)
+_NUMBERS = (float, *_INTEGERS, torch.SymFloat, Real)
 
 
 def trace_of(arguments: Sequence[Any]) -> Trace:
@@ -30,14 +35,14 @@ def common_dtype(arguments: Sequence[Any]) -> torch.dtype:
     """PyTorch's promotion: floats outrank integers, and within a kind dimensions outrank 0-d and numbers."""
     best, best_rank = torch.bool, -1
     for argument in arguments:
-        if isinstance(argument, Traced | Tensor):
+        if isinstance(argument, Tensor):
             dtype, weight = argument.dtype, 2 if argument.ndim > 0 else 1
         else:
             dtype = (
                 torch.bool
                 if isinstance(argument, bool)
                 else torch.int64
-                if isinstance(argument, int)
+                if isinstance(argument, _INTEGERS)
                 else torch.float32
             )
             weight = 0
@@ -66,35 +71,45 @@ def record(
 ) -> Any:
     """Adds the line `name arguments suffix`. Arguments are values, tensors and numbers."""
     trace = trace_of(arguments)
-    line, traits, ndim = name, 0, 0
+    values: list[Any] = []
+    traits, ndim = 0, 0
     common, is_common = None, True
-    for given in arguments:
-        argument = (
-            trace.value_of(given) if not isinstance(given, Traced) and isinstance(given, Tensor) else given
-        )
-        if isinstance(argument, Traced):
-            if argument.trace is not trace:
-                raise unsupported(
-                    "This value belongs to another call's epilogue.", "Return it, and pass the result."
-                )
-            line = f"{line} {argument.number}"
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            if not isinstance(argument, Traced) or argument.trace is not trace:
+                argument = trace.value_of(argument)
             traits |= argument.traits
             ndim = max(ndim, argument.ndim)
             is_common = is_common and (common is None or argument.dtype == common)
             common = argument.dtype
-        elif isinstance(argument, int | float | torch.SymInt | torch.SymFloat):
-            line = f"{line} {trace.add_number(argument)}"  # type: ignore[arg-type]
-        else:
+        elif not isinstance(argument, _NUMBERS):
             raise unsupported(
                 f"`{name}` was given a {type(argument).__name__}.", "Pass a tensor or a number."
             )
+        values.append(argument)
     if traits & (SQUEEZED | HEAD_WIDE):
         _check_broadcast(traits, trace)
-    if dtype is None:
-        dtype = result_dtype(
-            trace, rule, common if is_common and common in FLOATING else common_dtype(arguments)
-        )
-    return trace.add(line + suffix, traits, ndim, dtype)
+    if not (is_common and common in FLOATING):
+        common = common_dtype(values)
+    dtype = dtype or result_dtype(trace, rule, common)
+
+    if name in integers.COMPARISONS and integers.is_integer(common):
+        return trace.wrap(integers.compare(name, *_as_integers(trace, values)), traits, ndim, dtype)
+    if integers.is_integer(dtype):
+        return trace.add_integer(integers.OPERATIONS[name](*_as_integers(trace, values)), traits, ndim, dtype)
+    numbers = [each.number if isinstance(each, Traced) else trace.add_number(each) for each in values]
+    return trace.add(f"{name} {' '.join(map(str, numbers))}{suffix}", traits, ndim, dtype)
+
+
+def _as_integers(trace: Trace, values: Sequence[Any]) -> list[integers.Integer]:
+    values = [
+        cast(each, torch.int64) if isinstance(each, Traced) and each.dtype.is_floating_point else each
+        for each in values
+    ]
+    return [
+        each.as_integer() if isinstance(each, Traced) else integers.of_number(trace, int(each))
+        for each in values
+    ]
 
 
 def _check_broadcast(traits: int, trace: Trace) -> None:
@@ -115,8 +130,16 @@ def cast(value: Traced, dtype: torch.dtype) -> Any:
         return value
     if dtype == torch.bool:
         return record("ne", (value, 0), BOOL)
-    if dtype == torch.float32 or (not dtype.is_floating_point and not value.dtype.is_floating_point):
-        return record("mul", (value, value.trace.add("constant 1", 0, 0, dtype)), dtype=dtype)
+    if dtype == torch.float32:
+        return copy_of(value, dtype)
+    if dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
+        trace, limits = value.trace, torch.iinfo(torch.int64)
+        if value.dtype.is_floating_point:
+            whole = trace.append(f"detach {truncated(value).number}")
+            return trace.add_integer(
+                integers.from_float(trace, whole, limits.min, limits.max), value.traits, value.ndim, dtype
+            )
+        return trace.add_integer(value.as_integer(), value.traits, value.ndim, dtype)
     if dtype not in FLOATING:
         raise unsupported(f"An epilogue cannot cast to {dtype}.", "Cast the call's result instead.")
     result = record("round_bfloat16" if dtype == torch.bfloat16 else "round_float16", (value,), dtype=dtype)
@@ -125,12 +148,34 @@ def cast(value: Traced, dtype: torch.dtype) -> Any:
     return result
 
 
+def copy_of(value: Traced, dtype: torch.dtype) -> Any:
+    """`dtype` is the value's own, or float32."""
+    if integers.is_integer(dtype):
+        return value.trace.add_integer(value.as_integer(), value.traits, value.ndim, dtype)
+    return record("mul", (value, value.trace.add("constant 1", 0, 0, dtype)), dtype=dtype)
+
+
+def truncated(value: Traced) -> Any:
+    down, up = record("floor", (value,)), record("neg", (record("floor", (record("neg", (value,)),)),))
+    return record("where", (record("lt", (value, 0), BOOL), up, down), dtype=value.dtype)
+
+
 def overwrite(target: Any, result: Traced) -> Any:
     """An in-place operation: every name for `target` now means `result`."""
-    if not isinstance(target, Traced) or target.is_aliased or target.trace.is_in_no_grad():
+    skips_autograd = target.traits & TRAINED and not torch.is_grad_enabled()
+    if target.is_aliased or skips_autograd:
         raise unsupported(
             "An epilogue cannot work in place on an operand, on a value with a view, or under no_grad.",
             "Write `a = a + b`.",
         )
-    target.number, target.traits, target.ndim = result.number, result.traits, result.ndim
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise unsupported(
+            f"A {result.dtype} value cannot be written into a {target.dtype} one.", "Write `a = a + b`."
+        )
+    if integers.is_integer(target.dtype):
+        result = cast(result, target.dtype)
+        target.integer = result.integer
+    for value in tuple(target.trace.made_unseen):
+        value.follow_node()  # It may have been made of `target`.
+    target.become(result.number, result.traits, result.ndim)
     return target

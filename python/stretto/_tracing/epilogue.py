@@ -1,5 +1,6 @@
 """Calls a user's function on proxies, and describes the native call that it amounts to."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,10 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stretto._arguments import needs_gradient
 from stretto._packed import Packed
+from stretto._precision import FLOATING
 from stretto._tracing.errors import unsupported
 from stretto._tracing.proxy import Proxy
-from stretto._tracing.trace import COLUMNS, HEAD_WIDE, NATIVE_DTYPES, ROWS, TILE, Trace, Traced
+from stretto._tracing.trace import COLUMNS, HEAD_WIDE, NATIVE_DTYPES, ROWS, TILE, TRAINED, Trace, Traced
+
+OutDType = torch.dtype | Sequence[torch.dtype | None] | None
 
 
 class Result(NamedTuple):
@@ -30,45 +35,131 @@ class TracedEpilogue(NamedTuple):
     operands: list[Tensor | None]  # The tensors that were passed, then those captured, and None for numbers.
 
 
-def _describe(value: Any, trace: Trace, rows: int) -> Result:
-    if not isinstance(value, Traced) or value.trace is not trace:
-        raise unsupported(
-            f"An epilogue returned a {type(value).__name__} that does not come from its arguments.",
-            "Return a tensor or a tuple of tensors, and compute anything else outside the call.",
+def result_dtypes(out_dtype: OutDType, count: int) -> list[Any]:
+    dtypes: list[Any] = list(out_dtype) if isinstance(out_dtype, tuple | list) else [out_dtype] * count
+    if len(dtypes) != count or any(dtype is not None and dtype not in FLOATING for dtype in dtypes):
+        raise ValueError(
+            f"`out_dtype` is {out_dtype}, but must be bfloat16, float16 or float32, "
+            f"or one of them for each of the epilogue's {count} result(s)."
         )
-    traits = value.traits
+    return dtypes
+
+
+def listed(returned: Any) -> tuple[list[Any], bool]:
+    """An epilogue's results, and whether it returned one on its own."""
+    is_single = not isinstance(returned, tuple | list) or len(returned) == 0
+    values = [returned] if is_single else list(returned)
+    for value in values:
+        if not isinstance(value, Tensor):
+            raise _foreign(value)
+    return values, is_single
+
+
+def _foreign(value: Any) -> Exception:
+    return unsupported(
+        f"An epilogue returned a {type(value).__name__} that does not come from its arguments.",
+        "Return a tensor or a tuple of tensors, and compute anything else outside the call.",
+    )
+
+
+def _describe(value: Any, trace: Trace, chosen: torch.dtype | None) -> tuple[Result, int]:
+    """Also gives the line to return."""
+    if not isinstance(value, Traced) or value.trace is not trace:
+        raise _foreign(value)
+    traits, integer = value.traits, value.integer
     if traits & HEAD_WIDE:
         raise unsupported(
             "An epilogue returned a value that is one head wide.", "Compute it outside the call."
         )
     is_tile = traits & (ROWS | COLUMNS) == ROWS | COLUMNS
-    matrix_shape = (rows if traits & ROWS else 1, trace.columns if traits & COLUMNS else 1)
-    dtype = value.dtype if is_tile or value.dtype == torch.bool else torch.float32
+    matrix_shape = (math.prod(trace.lead) if traits & ROWS else 1, trace.columns if traits & COLUMNS else 1)
+    keeps_dtype = is_tile or value.dtype == torch.bool or (integer is not None and integer.is_from_operand)
+    own = value.dtype if keeps_dtype else torch.float32
+    dtype = chosen or own
     if dtype not in NATIVE_DTYPES:
-        raise unsupported(f"An epilogue cannot return {dtype}.", "Cast the result to a floating dtype.")
-    return Result(tuple(value.shape), matrix_shape, dtype, is_tile)
+        raise unsupported(
+            f"An epilogue cannot return {dtype}.", "Cast the result to a floating dtype or to int32."
+        )
+    is_exact = integer is not None and not integer.is_small and not dtype.is_floating_point
+    result = Result(tuple(value.sizes), matrix_shape, dtype, is_tile, dtype not in (own, torch.float32))
+    return result, integer.exact() if integer is not None and is_exact else value.number
 
 
-def trace_epilogue(
-    epilogue: Callable[..., Any], x: Tensor, weights: Sequence[Tensor | Packed], operands: Sequence[Any]
+def first_positions(operands: Sequence[Any]) -> list[int]:
+    """Where each operand first occurs. A tensor that is passed twice must be one value, as `is` can tell."""
+    return [
+        next(first for first, other in enumerate(operands) if isinstance(other, Tensor) and other is each)
+        if isinstance(each, Tensor)
+        else position
+        for position, each in enumerate(operands)
+    ]
+
+
+def open_trace(x: Tensor, columns: int, trained: Sequence[bool], operands: dict[int, Tensor]) -> list[Any]:
+    """A product for each of `trained`, and then a value for each operand, which are given by position."""
+    trace = Trace(Proxy, x, columns)
+    values = [trace.add("accumulator", TILE | TRAINED * each, x.dim(), x.dtype) for each in trained]
+    values += [trace.add_operand(each, f"operands[{position}]") for position, each in operands.items()]
+    trace.watch(x)
+    return values
+
+
+def close_trace(
+    trace: Trace, values: Sequence[Any], is_single: bool, out_dtype: OutDType = None, in_floats: bool = False
 ) -> TracedEpilogue:
-    trace = Trace(Proxy, x, weights[0].shape[0])
-    arguments = [trace.add("accumulator", TILE, x.dim(), x.dtype) for _ in weights]
-    for position, operand in enumerate(operands):
-        if isinstance(operand, Tensor):
-            arguments.append(trace.add_operand(operand, f"operands[{position}]"))
-        else:
-            arguments.append(operand)
-            if isinstance(operand, int | float):
-                trace.number_operands.append(operand)
+    """With `in_floats` the results go on into a GEMM, so integers are converted."""
+    try:
+        trace.check_unchanged()
+        trace.check_length(len(values))
+        dtypes = result_dtypes(trace.x.dtype if in_floats else out_dtype, len(values))
+        results, lines = zip(
+            *[_describe(value, trace, dtype) for value, dtype in zip(values, dtypes, strict=True)],
+            strict=True,
+        )
+    finally:
+        trace.close()
+    program = "\n".join([*trace.lines, "return " + " ".join(map(str, lines))])
+    return TracedEpilogue(program, trace.flags, trace.numbers, list(results), is_single, trace.operands)
 
-    returned = epilogue(*arguments)
-    is_single = not isinstance(returned, tuple | list) or len(returned) == 0
-    values = (returned,) if is_single else returned
-    trace.check_length(len(values))
-    rows = math.prod(trace.lead)
-    results = [_describe(value, trace, rows) for value in values]
-    trace.lines.append("return " + " ".join([str(value.number) for value in values]))
-    return TracedEpilogue(
-        "\n".join(trace.lines), trace.flags, trace.numbers, results, is_single, trace.operands
-    )
+
+def _without_saving_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Checkpointing and offloading must not get hold of the values that an autograd.Function saves."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def trace_epilogue(
+    epilogue: Callable[..., Any],
+    x: Tensor,
+    weights: Sequence[Tensor | Packed],
+    operands: Sequence[Any],
+    out_dtype: OutDType = None,
+    *,
+    in_floats: bool = False,
+    hides_rows: bool = False,
+    is_reused: bool = False,
+) -> TracedEpilogue:
+    """With `is_reused`, later calls will bind other tensors, so each operand gets a value of its own."""
+    firsts = range(len(operands)) if is_reused else first_positions(operands)
+    tensors = {
+        position: each
+        for position, each in enumerate(operands)
+        if isinstance(each, Tensor) and firsts[position] == position
+    }
+    values = open_trace(x, weights[0].shape[0], [needs_gradient(x, each) for each in weights], tensors)
+    trace: Trace = values[0].trace
+    try:
+        trace.hides_rows = hides_rows
+        trace.number_operands = [each for each in operands if isinstance(each, int | float)]
+        for weight in weights:
+            if isinstance(weight, Tensor):
+                trace.watch(weight)
+        by_position = dict(zip(tensors, values[len(weights) :], strict=True))
+        arguments = [by_position.get(first, operands[first]) for first in firsts]
+        with _without_saving_hooks():
+            results, is_single = listed(epilogue(*values[: len(weights)], *arguments))
+            return close_trace(trace, results, is_single, out_dtype, in_floats)
+    finally:
+        trace.close()

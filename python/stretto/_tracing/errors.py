@@ -13,7 +13,7 @@ class EpilogueError(TypeError):
 
 
 def _users_line() -> str:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return ""  # torch.compile shows it by itself.
     for frame in reversed(traceback.extract_stack()):
         if not any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS):

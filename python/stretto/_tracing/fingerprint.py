@@ -1,13 +1,14 @@
 """Tells when an epilogue is certain to trace as it did before, so that eager calls can skip tracing.
 
-That is so if all it can read from outside is constants and functions known to have no state. Its bytecode
-lists those reads, and they are looked up again on every call. Anything else, such as a captured tensor,
-module or list, gives no fingerprint, and the epilogue is then traced every time.
+That is so if all it can read from outside is constants, functions known to have no state, and tensors whose
+values it leaves to the kernel. Its bytecode lists those reads, and they are looked up again on every call.
+Anything else, such as a list or a module that it calls, gives no fingerprint, and the epilogue is then
+traced every time.
 """
 
 import builtins
+import dataclasses
 import dis
-import functools
 import math
 from collections.abc import Hashable
 from types import CodeType, FunctionType, ModuleType
@@ -15,8 +16,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from stretto import fn
+from stretto._tracing.trace import Traced
 from stretto._tracing.vocabulary import FUNCTIONS
 
 _CONSTANTS = frozenset((int, float, bool, str, type(None), torch.dtype))
@@ -40,6 +44,11 @@ _UNTRACKED = (
     "DELETE_GLOBAL",
 )
 _DEEPEST_CALL = 6
+_PLAIN_LOOKUP: Any = (nn.Module.__getattr__, object.__getattribute__)
+# What the tracer itself asks of a tensor. An epilogue learns nothing from these that the fingerprint lacks.
+_ABOUT_LAYOUT = frozenset(
+    ("shape", "dim", "ndim", "dtype", "device", "is_cpu", "is_meta", "requires_grad", "is_floating_point")
+) | {"is_inference", "_version", "_base", "_set_grad_enabled"}
 
 # The number of a closure cell or -1 for a global, its name, and the attributes that are read from it.
 _Read = tuple[int, str, tuple[str, ...]]
@@ -53,7 +62,8 @@ def _reads_in(code: CodeType, cells: tuple[str, ...]) -> set[_Read] | None:
         is_cell = operation.endswith("_DEREF") and name in cells
         if operation.startswith(_UNTRACKED) or (operation in _ATTRIBUTE_READS and name.startswith("_")):
             return None
-        if is_cell and operation != "LOAD_DEREF":
+        compares_objects = operation == "IS_OP" and instructions[position - 1].opname != "LOAD_CONST"
+        if compares_objects or (is_cell and operation != "LOAD_DEREF"):
             return None
         if is_cell or operation == "LOAD_GLOBAL":
             end = position + 1
@@ -70,14 +80,56 @@ def _reads_in(code: CodeType, cells: tuple[str, ...]) -> set[_Read] | None:
     return reads
 
 
-@functools.lru_cache(maxsize=1024)
-def _reads_of(code: CodeType) -> tuple[_Read, ...] | None:
+@dataclasses.dataclass(eq=False)
+class _Scanned:
+    """Stands for its code in a fingerprint, as a code object is slow to hash."""
+
+    code: CodeType
+    reads: tuple[_Read, ...] | None
+
+
+_scanned: dict[int, _Scanned] = {}
+_MOST_SCANNED = 1024
+
+
+def _scan(code: CodeType) -> _Scanned:
+    if len(_scanned) >= _MOST_SCANNED:
+        _scanned.clear()
     reads = _reads_in(code, code.co_freevars)
-    return None if reads is None else tuple(reads)
+    return _scanned.setdefault(id(code), _Scanned(code, None if reads is None else tuple(reads)))
 
 
-def fingerprint(value: Any, depth: int = 0) -> Hashable | None:
-    """Equal for two values only if an epilogue cannot tell them apart. None if that cannot be promised."""
+def _attribute(owner: Any, name: str) -> Any:
+    """Refuses one that could be a property with effects."""
+    kind = type(owner)
+    is_plain = isinstance(owner, nn.Module) and (kind.__getattr__, kind.__getattribute__) == _PLAIN_LOOKUP
+    if is_plain and not hasattr(kind, name):
+        return getattr(owner, name)
+    raise AttributeError(name)
+
+
+def _of_tensor(tensor: Tensor, captured: list[Tensor]) -> Hashable | None:
+    if tensor.__dict__ and not all(name.startswith("_") for name in tensor.__dict__):
+        return None
+    for position, known in enumerate(captured):
+        if known is tensor:
+            return Tensor, position
+    captured.append(tensor)
+    return (
+        type(tensor),
+        tensor.shape,
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        tensor.is_contiguous(),
+    )
+
+
+def fingerprint(value: Any, captured: list[Tensor] | None = None, depth: int = 0) -> Hashable | None:
+    """Equal for two values only if an epilogue cannot tell them apart. None if that cannot be promised.
+
+    Tensors are added to `captured`. The promise then holds only if a `ValueWatch` sees no read of them.
+    """
     if id(value) in _STATELESS_BY_ID:
         return id(value)
     kind: Any = type(value)
@@ -85,26 +137,45 @@ def fingerprint(value: Any, depth: int = 0) -> Hashable | None:
         return kind, value or repr(value)  # 0.0 equals -0.0.
     if depth > _DEEPEST_CALL:
         return None
-    if kind is tuple:
-        parts = [fingerprint(each, depth + 1) for each in value]
-    elif kind is FunctionType and not value.__dict__ and not value.__kwdefaults__:
-        reads = _reads_of(value.__code__)
-        if reads is None:
+    if kind is FunctionType and not value.__dict__ and not value.__kwdefaults__:
+        scanned = _scanned.get(id(value.__code__)) or _scan(value.__code__)
+        if scanned.reads is None:
             return None
-        parts = [value.__code__, fingerprint(value.__defaults__, depth + 1) if value.__defaults__ else ()]
+        parts = [
+            scanned,
+            fingerprint(value.__defaults__, captured, depth + 1) if value.__defaults__ else (),
+        ]
         try:
-            for cell, name, attributes in reads:
+            for cell, name, attributes in scanned.reads:
                 if cell >= 0:
                     read = value.__closure__[cell].cell_contents
                 else:
                     read = value.__globals__[name] if name in value.__globals__ else getattr(builtins, name)
                 for attribute in attributes:
-                    if type(read) is not ModuleType:
-                        return None  # Another object's attribute could be a property with effects.
-                    read = getattr(read, attribute)
-                parts.append(fingerprint(read, depth + 1))
+                    read = (
+                        getattr(read, attribute) if type(read) is ModuleType else _attribute(read, attribute)
+                    )
+                parts.append(
+                    id(read) if id(read) in _STATELESS_BY_ID else fingerprint(read, captured, depth + 1)
+                )
         except (AttributeError, ValueError):
-            return None  # A name that is not bound. Tracing reports it, if it matters.
+            return None  # Tracing reports a name that is not bound, if it matters.
+    elif kind is tuple:
+        parts = [fingerprint(each, captured, depth + 1) for each in value]
+    elif captured is not None and (kind is Tensor or kind is nn.Parameter):
+        return _of_tensor(value, captured)
     else:
         return None
     return None if None in parts else tuple(parts)
+
+
+class ValueWatch(TorchFunctionMode):
+    """Notices when PyTorch itself works on a tensor, as in `scale.exp()` or `float(scale)`."""
+
+    has_seen_work = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        if name not in _ABOUT_LAYOUT and not any(isinstance(each, Traced) for each in args):
+            self.has_seen_work = True
+        return function(*args, **(kwargs or {}))

@@ -1,15 +1,41 @@
 """The stand-in for a tensor that an epilogue is called with."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from stretto._tracing import reductions
-from stretto._tracing.elementwise import overwrite
+from stretto._tracing.elementwise import overwrite, trace_of
 from stretto._tracing.errors import EpilogueError, unsupported
-from stretto._tracing.trace import Traced
-from stretto._tracing.vocabulary import FUNCTIONS, Function, where
+from stretto._tracing.trace import ROWS, TRAINED, Traced
+from stretto._tracing.vocabulary import FUNCTIONS, Function, masked_fill, where
+
+_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+# Each in-place form, and the function that it applies.
+_IN_PLACE = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {
+    f"{name}_": name
+    for name in FUNCTIONS
+    if hasattr(Tensor, f"{name}_") and name not in ("squeeze", "unsqueeze", "detach")
+}
+# These say the same of a value as of the call's input.
+_OF_THE_INPUT = ("device", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "is_quantized")
 
 
 def _unknown(name: str) -> EpilogueError:
@@ -23,6 +49,32 @@ class _UnknownAttributeError(EpilogueError, AttributeError):
     """Also an AttributeError, so that `hasattr` works."""
 
 
+class _HiddenRows:
+    """The first size of a value in `moe`."""
+
+    def refuse(self, *_: Any) -> NoReturn:
+        raise hidden_rows()
+
+    __index__ = __int__ = __float__ = __bool__ = __neg__ = refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
+
+
+def hidden_rows() -> EpilogueError:
+    return unsupported(
+        "`activation` depends on its rows' number or order, but each expert has its own rows.",
+        "Treat each row alone, and use only the last dimension's size.",
+    )
+
+
+def _into_tensor(function: Function, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`target += value` is sound only if nothing reads the tensor again, which the trace then checks."""
+    result = function(target.clone(), *args, **kwargs)
+    trace_of([result]).overwritten += [
+        weakref.ref(each) for each in (target, target._base) if each is not None
+    ]
+    return result
+
+
 class Proxy(Traced):
     @classmethod
     def __torch_function__(
@@ -32,15 +84,51 @@ class Proxy(Traced):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name = function.__name__
+        name, kwargs = function.__name__, kwargs or {}
         if name == "where" and function is not torch.where:
-            return Proxy.where(*args, **(kwargs or {}))
-        if name not in FUNCTIONS:
-            raise _unknown(name)
-        return FUNCTIONS[name](*args, **(kwargs or {}))
+            return Proxy.where(*args, **kwargs)
+        if name in FUNCTIONS:
+            return FUNCTIONS[name](*args, **kwargs)
+        if name in _IN_PLACE:
+            if isinstance(args[0], Traced):
+                return getattr(args[0], name)(*args[1:], **kwargs)
+            return _into_tensor(FUNCTIONS[_IN_PLACE[name]], *args, **kwargs)
+        if name in ("register_hook", "retain_grad", "register_post_accumulate_grad_hook"):
+            raise unsupported(
+                f"`{name}` cannot run in an epilogue, as its gradients exist only inside a kernel.",
+                "Apply it to the call's result, or change the gradient with an autograd.Function.",
+            )
+        is_attribute = name in ("__get__", "__set__")
+        raise _unknown(
+            getattr(getattr(function, "__self__", None), "__name__", name) if is_attribute else name
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Autograd detaches a result that it saves. A few functions, like `torch.tensor`, also end here."""
+        if function is not torch.ops.aten.detach.default:
+            raise _unknown(str(function))
+        (value,) = args
+        number = value.trace.append(f"detach {value._number}") if value._traits & TRAINED else value._number
+        saved = cls(value.trace, number, value._traits & ~TRAINED, value.ndim, value.dtype)
+        saved.is_aliased, saved.integer = True, value.integer
+        return saved
 
     def __getattr__(self, name: str) -> NoReturn:
+        """A default must not stand in for what the user has attached to an operand."""
+        source = vars(self).get("source")
+        if source is not None and name in vars(source):
+            raise unsupported(
+                f"An epilogue cannot read the attribute `{name}` of an operand.",
+                "Pass it as another operand.",
+            )
         raise _UnknownAttributeError(str(_unknown(name)))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a {self.dtype} value of an epilogue>"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
 
     def __bool__(self) -> NoReturn:
         raise unsupported(
@@ -57,6 +145,16 @@ class Proxy(Traced):
             "For a gate and an up projection pass two weights. For one column of each row use `gather`.",
         )
 
+    def __setitem__(self, mask: Any, value: Any) -> None:
+        is_mask = (
+            isinstance(mask, Tensor) and mask.dtype == torch.bool and tuple(mask.shape) == tuple(self.shape)
+        )
+        if not is_mask or getattr(value, "ndim", 0) != 0:
+            raise unsupported(
+                "An epilogue can assign only a number, under a mask of the full shape.", "Use torch.where."
+            )
+        overwrite(self, masked_fill(self, mask, value))
+
     def __pos__(self) -> Any:
         return self
 
@@ -69,12 +167,22 @@ class Proxy(Traced):
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
         return self.shape if dim is None else self.shape[dim]
 
     @property
-    def device(self) -> torch.device:
-        return self.trace.x.device
+    def shape(self) -> Any:  # type: ignore[override]
+        if self.trace.hides_rows and self.traits & ROWS:
+            return (_HIDDEN_ROWS, *self.sizes[1:])
+        return self.sizes
+
+    @property
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        return bool(self.traits & TRAINED)
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        return self.detach()
 
 
 def _reflected(function: Function) -> Function:
@@ -82,7 +190,7 @@ def _reflected(function: Function) -> Function:
 
 
 def _in_place(function: Function) -> Function:
-    return lambda self, other: overwrite(self, function(self, other))
+    return lambda self, *args, **kwargs: overwrite(self, function(self, *args, **kwargs))
 
 
 def _refused(name: str) -> Function:
@@ -92,18 +200,28 @@ def _refused(name: str) -> Function:
     return refuse
 
 
+def _of_the_input(name: str) -> property:
+    return property(lambda self: getattr(self.trace.x, name))
+
+
 def _add_methods() -> None:
     for name, function in FUNCTIONS.items():
         if name != "where":
             setattr(Proxy, name, function)
-    for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor"):
+    for name in _OPERATORS:
         setattr(Proxy, f"__r{name}__", _reflected(FUNCTIONS[f"__{name}__"]))
-        setattr(Proxy, f"__i{name}__", _in_place(FUNCTIONS[f"__{name}__"]))
-    for name, symbol in {"matmul": "@", "floordiv": "//", "mod": "%"}.items():
-        setattr(Proxy, f"__{name}__", _refused(symbol))
-        setattr(Proxy, f"__r{name}__", _refused(symbol))
-    for name in ("float", "int", "iter", "setitem"):
+        setattr(_HiddenRows, f"__{name}__", _HiddenRows.refuse)
+        setattr(_HiddenRows, f"__r{name}__", _HiddenRows.refuse)
+    for name, plain in _IN_PLACE.items():
+        setattr(Proxy, name, _in_place(FUNCTIONS[plain]))
+    for name in _OF_THE_INPUT:
+        setattr(Proxy, name, _of_the_input(name))
+    for name in ("matmul", "rmatmul"):
+        setattr(Proxy, f"__{name}__", _refused("@"))
+    for name in ("float", "int", "iter"):
         setattr(Proxy, f"__{name}__", _refused(name))
 
 
+_HIDDEN_ROWS = _HiddenRows()
+Integral.register(_HiddenRows)
 _add_methods()

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from stretto._tracing.elementwise import record, result_dtype
+from stretto._tracing import integers
+from stretto._tracing.elementwise import record, result_dtype, trace_of
 from stretto._tracing.errors import unsupported
 from stretto._tracing.trace import (
     ALL_ROWS,
@@ -14,6 +15,7 @@ from stretto._tracing.trace import (
     HEAD_WIDE,
     ROWS,
     SQUEEZED,
+    TRAINED,
     UNSQUEEZED,
     Traced,
 )
@@ -31,7 +33,7 @@ def _from_the_end(value: Traced, dim: Dims) -> list[int]:
 
 def axes_of(value: Traced, dims: list[int]) -> list[str]:
     """Which of `row` and `column` to reduce. Along a dimension of size 1 there is nothing to do."""
-    traits, shape = value.traits, value.shape
+    traits, shape = value.traits, value.sizes
     axes = []
     if traits & COLUMNS and -1 in dims:
         if traits & HEAD_WIDE:
@@ -53,11 +55,17 @@ def axes_of(value: Traced, dims: list[int]) -> list[str]:
 
 def reduce(name: str, rule: int, value: Traced, dim: Dims, keepdim: bool) -> Any:
     trace, dims = value.trace, _from_the_end(value, dim)
-    dtype = result_dtype(trace, rule, value.dtype)
+    sums_integers = name == "sum" and not value.dtype.is_floating_point
+    dtype = torch.int64 if sums_integers else result_dtype(trace, rule, value.dtype)
     result, traits = value, value.traits
     for axis in axes_of(value, dims):
         traits &= ~(COLUMNS | FULL_WIDTH) if axis == "row" else ~(ROWS | ALL_ROWS | SQUEEZED)
-        result = trace.add(f"{name} {result.number} {axis}", traits, value.ndim, dtype)
+        if integers.is_integer(dtype):
+            result = trace.add_integer(
+                integers.reduce(name, result.as_integer(), axis), traits, value.ndim, dtype
+            )
+        else:
+            result = trace.add(f"{name} {result.number} {axis}", traits, value.ndim, dtype)
     if not traits & (ROWS | COLUMNS):
         traits &= ~UNSQUEEZED
     elif traits & ROWS and -1 in dims and not keepdim:
@@ -65,7 +73,7 @@ def reduce(name: str, rule: int, value: Traced, dim: Dims, keepdim: bool) -> Any
     ndim = value.ndim if keepdim else max(value.ndim - len(dims), 0)
     if result is value:
         return value.alias(traits, ndim, dtype)
-    result.traits, result.ndim = traits, ndim
+    result.become(result.number, traits & ~TRAINED | result.traits & TRAINED, ndim)
     return result
 
 
@@ -74,7 +82,7 @@ def along(name: str, rule: int, value: Traced, dim: Dims, *parameters: Any) -> A
     axes = axes_of(value, _from_the_end(value, dim))
     if len(axes) != 1:
         raise unsupported(
-            f"`{name}` over dim={dim} of shape {list(value.shape)} cannot run in an epilogue.",
+            f"`{name}` over dim={dim} of shape {list(value.sizes)} cannot run in an epilogue.",
             "Use the last dimension of a full-width value.",
         )
     return record(
@@ -90,23 +98,30 @@ def unsqueeze(value: Traced, dim: int) -> Any:
 
 
 def squeeze(value: Traced, dim: int | None = None) -> Any:
-    if dim not in (-1, value.ndim - 1) or value.traits & SQUEEZED or tuple(value.shape[-1:]) != (1,):
+    if dim not in (-1, value.ndim - 1) or value.traits & SQUEEZED or tuple(value.sizes[-1:]) != (1,):
         raise unsupported(
             "An epilogue can only squeeze(-1) a last dimension of 1.", "Reshape before or after the call."
         )
-    return reduce("sum", 0, value, -1, keepdim=False)
+    return reduce("amax", 0, value, -1, keepdim=False)
+
+
+def view_as(value: Traced, other: Any) -> Any:
+    if other is not value and not (
+        isinstance(value, Traced) and isinstance(other, Traced) and value.sizes == other.sizes
+    ):
+        raise unsupported("An epilogue cannot change a value's shape.", "Reshape before or after the call.")
+    return value.alias(value.traits, value.ndim, value.dtype)
 
 
 def gather(value: Any, dim: int, index: Any) -> Any:
     """One column of each row."""
-    if isinstance(index, torch.Tensor):
-        index = value.trace.value_of(index)
+    index = trace_of((value, index)).value_of(index)
     whole_rows = ROWS | ALL_ROWS | UNSQUEEZED
     if (
         not isinstance(value, Traced)
         or axes_of(value, _from_the_end(value, dim)) != ["row"]
         or index.traits & whole_rows != whole_rows
-        or tuple(index.shape) != (*value.shape[:-1], 1)
+        or tuple(index.sizes) != (*value.sizes[:-1], 1)
     ):
         raise unsupported(
             "An epilogue can gather only one column of each row of a full-width value.",
@@ -114,5 +129,5 @@ def gather(value: Any, dim: int, index: Any) -> Any:
         )
     value.trace.use_positions("gather", of_rows=False)
     result = record("pick", (value, index), dtype=value.dtype)
-    result.traits &= ~(COLUMNS | FULL_WIDTH)
+    result.become(result.number, result.traits & ~(COLUMNS | FULL_WIDTH), result.ndim)
     return result

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 from stretto._arguments import autocast_dtype, broadcast_rows, check_tensor, on_meta
 from stretto._limits import MOST_POSITIONS, check_size
 from stretto._precision import FLOATING
+from stretto._tracing import integers
+from stretto._tracing.custom_backward import edge_of, with_own_gradients
 from stretto._tracing.errors import too_large, unsupported
 
 if TYPE_CHECKING:
@@ -24,29 +28,67 @@ SQUEEZED = 8  # It is one value a row with the last dimension dropped, so it bro
 UNSQUEEZED = 16  # It varies, and its last dimension is the columns'.
 HEAD_WIDE = 32  # Its last dimension is one head rather than N.
 FULL_WIDTH = 64
+TRAINED = 128  # It requires a gradient.
 TILE = ROWS | COLUMNS | ALL_ROWS | UNSQUEEZED | FULL_WIDTH
 
 # Eight times what a program may have in the end.
 _MOST_LINES = 16384
 _MOST_BINDINGS = 1024
 
+_AS_IT_IS = contextlib.nullcontext()
+_NOWHERE = torch.device("meta")
 _EXTENTS = ("number", "per_row", "per_column", "tile")
 NATIVE_DTYPES = (*FLOATING, torch.bool, torch.int32, torch.int64)
 
 
-class Traced:
-    """A value of the program. proxy.py adds the methods and operators of a tensor."""
+class Traced(Tensor):
+    """A value of the program. It has no memory. proxy.py adds the methods and operators."""
 
-    def __init__(self, trace: Trace, number: int, traits: int, ndim: int, dtype: torch.dtype) -> None:
-        self.trace = trace
-        self.number = number
-        self.traits = traits
-        self.ndim = ndim
-        self.dtype = dtype
-        self.is_aliased = False
+    # These hide the attributes of a tensor that have the same names.
+    trace: Trace = None  # type: ignore[assignment]
+    ndim: int = 0
+    dtype: torch.dtype = torch.float32
+
+    integer: integers.Integer | None = None
+    is_aliased = False
+    _is_param = False  # What `isinstance(value, nn.Parameter)` reads.
+    may_get_node = False  # An autograd.Function may return it.
+    _number: int
+    _traits: int
+
+    def __new__(cls, trace: Trace, number: int, traits: int, ndim: int, dtype: torch.dtype) -> Any:
+        is_leaf = bool(traits & TRAINED) and trace.had_gradients
+        self = Tensor._make_wrapper_subclass(cls, (), dtype=dtype, device=_NOWHERE, requires_grad=is_leaf)
+        vars(self).update(trace=trace, _number=number, _traits=traits, ndim=ndim, dtype=dtype)
+        return self
 
     @property
-    def shape(self) -> torch.Size:
+    def number(self) -> int:
+        """Of its line."""
+        if self.may_get_node:
+            self.follow_node()
+        return self._number
+
+    @property
+    def traits(self) -> int:
+        if self.may_get_node:
+            self.follow_node()
+        return self._traits
+
+    def follow_node(self) -> None:
+        if self.may_get_node and not self.trace.is_in_backward and edge_of(self)[0] is not None:
+            self.may_get_node = False
+            self._number = with_own_gradients(self.trace, self)
+            self._traits |= TRAINED
+
+    def become(self, number: int, traits: int, ndim: int) -> None:
+        self._number, self._traits, self.ndim = number, traits, ndim
+        if self.trace.had_gradients and edge_of(self)[0] is None:
+            with torch._C.DisableTorchFunctionSubclass():
+                Tensor.requires_grad_(self, bool(traits & TRAINED))
+
+    @property
+    def sizes(self) -> torch.Size:
         trace, traits = self.trace, self.traits
         if traits & ROWS and not traits & ALL_ROWS:
             raise unsupported(
@@ -62,11 +104,18 @@ class Traced:
         """The same value under another shape or dtype."""
         other = self.trace.wrap(self.number, traits, ndim, dtype)
         self.is_aliased = other.is_aliased = True
+        other.integer = self.integer
         return other
+
+    def as_integer(self) -> integers.Integer:
+        """For an integer or a boolean."""
+        return self.integer or integers.from_float(self.trace, self.number, 0, 1)
 
 
 class Trace:
     """The lines of a program, in the form of src/program/parse.hpp, and what its operands are bound to."""
+
+    AXES = ROWS | COLUMNS
 
     def __init__(self, value_type: type[Traced], x: Tensor, columns: int) -> None:
         self.value_type = value_type
@@ -75,33 +124,66 @@ class Trace:
         self.columns = columns
         self.head_size = 0
         self.had_gradients = torch.is_grad_enabled()
-        self.promotes_to_fp32 = not x.is_cpu and autocast_dtype(x) is not None
+        self.hides_rows = False
+        self.is_open = True
+        self.is_in_backward = False
+        self.made_unseen: list[Traced] = []  # By autograd, as in the forward pass of an autograd.Function.
+        self.functions: list[Any] = []  # The nodes whose backward pass has been traced.
         self.lines: list[str] = []
         self.flags = ""  # A letter for each operand; see read_operands in python/binding/arguments.hpp.
         self.operands: list[Tensor | None] = []
         self.numbers: list[float] = []
         self.number_operands: list[float] = []
         self.captured: list[tuple[Tensor, Traced]] = []
+        self.versions: list[tuple[Tensor, int]] = []
+        self.overwritten: list[weakref.ref[Tensor]] = []  # Tensors that a value was meant to be written into.
+
+    @property
+    def promotes_to_fp32(self) -> bool:
+        return not self.x.is_cpu and autocast_dtype(self.x) is not None
+
+    def most_rows(self) -> int:
+        """A bound that seldom changes with the batch, and never constrains a symbolic size."""
+        rows = math.prod(self.lead)
+        return 2**20 if isinstance(rows, int) and rows <= 2**20 else 2**31
+
+    def close(self) -> None:
+        self.is_open = False
+        self.captured, self.versions, self.made_unseen, self.functions = [], [], [], []
+
+    def watch(self, tensor: Tensor) -> None:
+        if not tensor.is_inference():
+            self.versions.append((tensor, tensor._version))
+
+    def check_unchanged(self) -> None:
+        """The kernel reads its operands only after the epilogue has returned, and writes only its results."""
+        if any(tensor._version != version for tensor, version in self.versions):
+            raise unsupported(
+                "The epilogue changes a tensor in place after it has used it.",
+                "Write `a = a * b`, or clone it.",
+            )
+        if any(each() is not None for each in self.overwritten):
+            raise _cannot_write()
 
     def add(self, line: str, traits: int, ndim: int, dtype: torch.dtype) -> Any:
-        return self.wrap(self._append(line), traits, ndim, dtype)
+        return self.wrap(self.append(line), traits, ndim, dtype)
+
+    def add_integer(self, integer: integers.Integer, traits: int, ndim: int, dtype: torch.dtype) -> Any:
+        integer = integers.within(integer, dtype)
+        value = self.value_type(self, integer.number, traits & ~TRAINED, ndim, dtype)
+        value.integer = integer
+        return value
 
     def wrap(self, number: int, traits: int, ndim: int, dtype: torch.dtype) -> Any:
-        if self.is_in_no_grad():
-            number = self._append(f"detach {number}")
-        return self.value_type(self, number, traits, ndim, dtype)
-
-    def is_in_no_grad(self) -> bool:
-        """Whether the epilogue itself has turned gradients off."""
-        if not self.had_gradients or torch.is_grad_enabled():
-            return False
-        # Of the ways to turn them off, only an autograd.Function also turns off forward-mode ones.
-        if not torch.compiler.is_compiling() and not torch._C._is_fwd_grad_enabled():
-            raise unsupported(
-                "An epilogue cannot use an autograd.Function, because its backward pass would be lost.",
-                "Write `x + (f(x) - x).detach()` for a straight-through gradient, or use stretto.fn.custom.",
-            )
-        return True
+        if traits & TRAINED and not (dtype.is_floating_point and torch.is_grad_enabled()):
+            traits &= ~TRAINED
+            if self.had_gradients and dtype.is_floating_point:
+                number = self.append(f"detach {number}")
+        value = self.value_type(self, number, traits, ndim, dtype)
+        if self.had_gradients and not (torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled()):
+            value.may_get_node = True
+            self.made_unseen.append(value)
+        return value
 
     def check_length(self, results: int = 0) -> None:
         """Ends a runaway loop. The native library has the exact limits, as it merges repeated operations."""
@@ -110,7 +192,12 @@ class Trace:
         if len(self.operands) + results > _MOST_BINDINGS:
             raise too_large(f"has more than {_MOST_BINDINGS} operands, numbers and results")
 
-    def _append(self, line: str) -> int:
+    def append(self, line: str) -> int:
+        if not self.is_open:
+            raise unsupported(
+                "This value was kept from an epilogue, but existed only inside its kernel.",
+                "Return it from the epilogue, and use the call's result.",
+            )
         self.lines.append(line)
         if len(self.lines) > _MOST_BINDINGS:
             self.check_length()
@@ -120,24 +207,48 @@ class Trace:
         self.flags += "n"
         self.operands.append(None)
         self.numbers.append(float(value))
-        return self._append("number")
+        return self.append("number")
 
     def value_of(self, tensor: Tensor) -> Any:
-        """A tensor that the epilogue captured or made."""
+        """The value for one that is traced already, or for a tensor that the epilogue captured or made."""
+        if isinstance(tensor, Traced):
+            if tensor.trace is not self:
+                raise unsupported(
+                    "This value belongs to another call's epilogue.", "Return it, and pass the result."
+                )
+            return tensor
+        if not isinstance(tensor, Tensor):
+            raise unsupported(
+                f"A {type(tensor).__name__} is given where a tensor is needed.", "Pass a tensor."
+            )
+        if self.overwritten and any(
+            each() is tensor or each() is tensor._base is not None for each in self.overwritten
+        ):
+            raise _cannot_write()
         for known, value in self.captured:
             if known is tensor:
                 return value
+        if tensor.is_inference():  # Nothing would show a later change to it.
+            return self.add_operand(tensor.clone(), "a tensor in the epilogue")
         value = self.add_operand(tensor, "a tensor in the epilogue")
         self.captured.append((tensor, value))
         return value
 
     def add_operand(self, tensor: Tensor, name: str) -> Any:
         """An operand's role follows from its shape."""
-        bound, traits, repeats = self._classify(self._converted(tensor, name), name)
+        self.watch(tensor)
+        # It may be first used under no_grad, and later not.
+        with torch.enable_grad() if self.had_gradients and not torch.is_grad_enabled() else _AS_IT_IS:
+            bound, traits, repeats = self._classify(self._converted(tensor, name), name)
         self.flags += "r" if repeats else "t"
         self.operands.append(bound)
-        number = self._append(_EXTENTS[traits & (ROWS | COLUMNS)])
-        value = self.value_type(self, number, traits, tensor.dim(), tensor.dtype)
+        number = self.append(_EXTENTS[traits & (ROWS | COLUMNS)])
+        value = self.value_type(
+            self, number, traits | TRAINED * tensor.requires_grad, tensor.dim(), tensor.dtype
+        )
+        if integers.is_integer(tensor.dtype):
+            value.integer = integers.of_operand(self, number, tensor.dtype)
+        vars(value).update(source=tensor, _is_param=isinstance(tensor, torch.nn.Parameter))
         value.is_aliased = True  # By the caller's tensor, which must not change.
         return value
 
@@ -160,7 +271,7 @@ class Trace:
             tensor = on_meta(tensor)  # A tensor that was captured by a call that is only being described.
         if tensor.dim() == 0 and (tensor.is_cpu or tensor.dtype == torch.float64):
             # PyTorch takes such a tensor as a number, whatever its device and precision.
-            tensor = tensor.to(self.x.device, torch.float32)
+            tensor = tensor.to(self.x.device, torch.float32 if tensor.is_floating_point() else None)
         check_tensor(name, tensor, self.x)
         if tensor.dtype in NATIVE_DTYPES:
             return tensor
@@ -202,6 +313,12 @@ class Trace:
             # The native library sums a gradient over repeats along one axis only.
             return bound.tile(self.columns // width), traits, repeats
         return bound, traits, True
+
+
+def _cannot_write() -> Exception:
+    return unsupported(
+        "An epilogue cannot write a value into a tensor.", "Return the value, and store the call's result."
+    )
 
 
 def _same_sizes(own: Sequence[int], lead: tuple[int, ...]) -> bool:

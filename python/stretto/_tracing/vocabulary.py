@@ -1,5 +1,6 @@
 """PyTorch's functions by name, with their arguments. One entry serves `torch.*`, `F.*` and the method."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +14,16 @@ from stretto._tracing.elementwise import (
     SAME,
     cast,
     common_dtype,
+    copy_of,
     overwrite,
     record,
     trace_of,
+    truncated,
 )
 from stretto._tracing.errors import unsupported
+from stretto._tracing.integers import is_integer
 from stretto._tracing.reductions import Dims
+from stretto._tracing.trace import TRAINED, Traced
 
 Function = Callable[..., Any]
 
@@ -55,7 +60,8 @@ def _binary(name: str, rule: int) -> Function:
 
 def _activation(name: str) -> Function:
     def apply(input: Any, inplace: bool = False) -> Any:
-        result = record(name, (input,), FLOAT)
+        is_whole = name == "relu" and is_integer(input.dtype)
+        result = record("maximum", (input, 0)) if is_whole else record(name, (input,), FLOAT)
         return overwrite(input, result) if inplace else result
 
     return apply
@@ -72,7 +78,8 @@ def _reduction(name: str, rule: int) -> Function:
         keepdims: bool = False,
     ) -> Any:
         dim, keepdim = axis if dim is None else dim, keepdim or keepdims
-        return reductions.reduce(name, rule, input if dtype is None else cast(input, dtype), dim, keepdim)
+        result = reductions.reduce(name, rule, input if dtype is None else cast(input, dtype), dim, keepdim)
+        return cast(result, dtype) if dtype is not None and is_integer(dtype) else result
 
     return apply
 
@@ -105,11 +112,12 @@ def _cast(dtype: torch.dtype) -> Function:
     return lambda input: cast(input, dtype)
 
 
-def _logical(name: str) -> Function:
-    def apply(*arguments: Any) -> Any:
-        if common_dtype(arguments) != torch.bool:
-            raise unsupported("`&`, `|`, `^` and `~` work on booleans only in an epilogue.", "Compare first.")
-        return record(name, arguments, BOOL)
+def _bitwise(of_booleans: str, of_integers: str) -> Function:
+    def apply(input: Any, other: Any) -> Any:
+        dtype = common_dtype((input, other))
+        if dtype.is_floating_point:
+            raise unsupported("`&`, `|`, `^` and `~` work on booleans and integers only.", "Compare first.")
+        return record(of_booleans if dtype == torch.bool else of_integers, (input, other))
 
     return apply
 
@@ -124,21 +132,76 @@ def sub(input: Any, other: Any, *, alpha: Any = None) -> Any:
 
 
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "floor":
+        return _of_integers("floor_divide", input, other)
     if rounding_mode is not None:
-        raise unsupported("An epilogue cannot divide with a rounding_mode.", "Use stretto.fn.custom.")
+        raise unsupported(
+            f"An epilogue cannot divide with rounding_mode={rounding_mode!r}.", "Use `//` or `trunc`."
+        )
     return record("div", (input, other), FLOAT)
 
 
 def power(input: Any, exponent: Any) -> Any:
     trace = trace_of((input, exponent))
+    if not common_dtype((input, exponent)).is_floating_point:
+        return _whole_power(input, exponent)
     # An exponent that came as an operand stays a run-time value, so that changing it compiles nothing.
     if (
         isinstance(exponent, int | float)
         and exponent in _CHEAP_POWERS
         and not any(exponent is each for each in trace.number_operands)
     ):
-        exponent = trace.add(f"constant {exponent + 0}", 0, 0, input.dtype)
+        exponent = trace.add(f"constant {exponent + 0}", 0, 0, common_dtype((input, exponent)))
     return record("pow", (input, exponent), AUTOCAST_FP32)
+
+
+def _whole_power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, torch.Tensor):
+        return _power_bit_by_bit(base, trace_of((base, exponent)).value_of(exponent))
+    if exponent < 0:
+        raise unsupported("An integer cannot be raised to a negative power.", "Cast one of them to float.")
+    if exponent == 0:
+        return FUNCTIONS["ones_like"](base)
+    if exponent == 1:
+        return copy_of(base, base.dtype)
+    half = _whole_power(record("mul", (base, base)), exponent // 2)
+    return record("mul", (half, base)) if exponent % 2 else half
+
+
+def _power_bit_by_bit(base: Any, exponent: Any) -> Any:
+    """Past 63 the result has overflowed, unless the base is -1, 0 or 1, and then only the last bit counts."""
+    dtype = common_dtype((base, exponent))
+    bits = where(exponent > 63, 62 + (exponent & 1), exponent)
+    result = FUNCTIONS["ones_like"](exponent, dtype=dtype)
+    factor = result * base
+    is_fraction = (exponent < 0) & (factor.abs() != 1)
+    for bit in range(6):
+        result, factor = where(bits & 2**bit != 0, result * factor, result), factor * factor
+    return where(is_fraction, 0, result)
+
+
+def _of_integers(name: str, input: Any, other: Any) -> Any:
+    if not is_integer(common_dtype((input, other))):
+        raise unsupported(
+            "`//`, `%`, `<<` and `>>` work on integers only in an epilogue.", "Use `/` and `floor`."
+        )
+    return record(name, (input, other))
+
+
+def _shift(name: str) -> Function:
+    def apply(input: Any, other: Any) -> Any:
+        if not isinstance(other, int) or not 0 <= other < 63:
+            raise unsupported(
+                "An epilogue can shift only by a Python integer from 0 to 62.", "Use `*` or `//`."
+            )
+        return _of_integers(name, input, 2**other)
+
+    return apply
+
+
+def sign(input: Any) -> Any:
+    negative = record("where", (record("lt", (input, 0), BOOL), -1, 0), dtype=input.dtype)
+    return record("where", (record("gt", (input, 0), BOOL), 1, negative), dtype=input.dtype)
 
 
 def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
@@ -214,24 +277,25 @@ def to(input: Any, *targets: Any, device: Any = None, dtype: torch.dtype | None 
         raise unsupported(
             "An epilogue cannot move a value to another device.", "Move the call's result instead."
         )
-    if isinstance(input, torch.Tensor):
+    if not isinstance(input, Traced):
         return input.to(dtype)
     return input if dtype is None else cast(input, dtype)
 
 
 def masked_fill(input: Any, mask: Any, value: Any) -> Any:
-    if not input.dtype.is_floating_point:
-        raise unsupported(f"An epilogue cannot fill a {input.dtype} value.", "Use torch.where.")
+    if input.dtype == torch.bool:
+        value = value != 0
     return record("where", (mask, value, input), dtype=input.dtype)
 
 
 def take_along_dim(input: Any, indices: Any, dim: int) -> Any:
-    index = input.trace.value_of(indices) if isinstance(indices, torch.Tensor) else indices
+    index = trace_of((input, indices)).value_of(indices)
     return reductions.gather(input, dim, where(index < 0, index + input.shape[-1], index))
 
 
 def detach(input: Any) -> Any:
     result = record("detach", (input,))
+    result.become(result.number, result.traits & ~TRAINED, result.ndim)
     input.is_aliased = result.is_aliased = True
     return result
 
@@ -259,13 +323,26 @@ FUNCTIONS: dict[str, Function] = {
     "sub": sub,
     "div": div,
     "pow": power,
-    "square": lambda input: record("mul", (input, input), AUTOCAST_FP32),
+    "square": lambda input: record("mul", (input, input), SAME if is_integer(input.dtype) else AUTOCAST_FP32),
+    "floor": _unary("floor", SAME),
+    "ceil": lambda input: -record("floor", (-input,)),
+    "round": _unary("round", SAME),
+    "trunc": truncated,
+    "sign": sign,
+    "floor_divide": lambda input, other: _of_integers("floor_divide", input, other),
+    "remainder": lambda input, other: _of_integers("remainder", input, other),
+    "bitwise_left_shift": _shift("mul"),
+    "bitwise_right_shift": _shift("floor_divide"),
     "reciprocal": lambda input: record("div", (1, input), AUTOCAST_FP32),
     "logical_not": _unary("logical_not", BOOL),
-    "bitwise_and": _logical("logical_and"),
-    "bitwise_or": _logical("logical_or"),
-    "bitwise_xor": _logical("ne"),
-    "bitwise_not": _logical("logical_not"),
+    "bitwise_and": _bitwise("logical_and", "and"),
+    "bitwise_or": _bitwise("logical_or", "or"),
+    "bitwise_xor": _bitwise("ne", "xor"),
+    "bitwise_not": lambda input: (
+        FUNCTIONS["bitwise_xor"](input, -1)
+        if input.dtype != torch.bool
+        else record("logical_not", (input,), BOOL)
+    ),
     "where": where,
     "masked_fill": masked_fill,
     "zeros_like": _constant_like(0),
@@ -289,13 +366,20 @@ FUNCTIONS: dict[str, Function] = {
     "take_along_dim": take_along_dim,
     "unsqueeze": reductions.unsqueeze,
     "squeeze": reductions.squeeze,
+    "view_as": reductions.view_as,
     "to": to,
     "type_as": to,
     "float": _cast(torch.float32),
     "bfloat16": _cast(torch.bfloat16),
     "half": _cast(torch.float16),
     "bool": _cast(torch.bool),
+    "int": _cast(torch.int32),
+    "long": _cast(torch.int64),
     "detach": detach,
+    "clone": lambda input: copy_of(input, input.dtype),
+    "is_floating_point": lambda input: input.dtype.is_floating_point,
+    "is_complex": lambda input: False,
+    "numel": lambda input: math.prod(input.shape),
     "contiguous": lambda input: input,
 }
 
@@ -307,6 +391,10 @@ _OTHER_NAMES = {
     "mul": ("multiply", "__mul__"),
     "div": ("divide", "true_divide", "__truediv__"),
     "pow": ("__pow__",),
+    "floor_divide": ("__floordiv__",),
+    "remainder": ("__mod__",),
+    "bitwise_left_shift": ("__lshift__",),
+    "bitwise_right_shift": ("__rshift__",),
     "lt": ("less", "__lt__"),
     "le": ("less_equal", "__le__"),
     "gt": ("greater", "__gt__"),

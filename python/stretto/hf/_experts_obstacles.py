@@ -3,13 +3,13 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 from transformers.integrations import moe as stock
 
-from stretto._experts.moe import Activation
+from stretto._experts.activation import Activation, trace_activation
 from stretto._native import MOST_EXPERTS
-from stretto._tracing.epilogue import trace_epilogue
 from stretto.hf._obstacles import Obstacle, has_hooks, module_obstacle, parameter_obstacle
 
 _SILU: Any = ACT2CLS["silu"]
@@ -25,6 +25,7 @@ _FLAG_MEANINGS = {
     "has_gate": "it has no gate",
     "has_post_expert_norm": "it has a norm of its own after each expert",
 }
+_gate_problems: dict[tuple[type, type], str | None] = {}
 
 
 class GateAndUp:
@@ -54,15 +55,29 @@ def _gate_obstacle(experts: Any, w2: Tensor) -> Obstacle | None:
     act_fn = getattr(experts, "act_fn", None)
     if isinstance(act_fn, nn.Module) and has_hooks(act_fn):
         return Obstacle("act_fn has a hook", "Remove the hook.")
-    inner = w2.shape[1 if experts.is_transposed else 2]
-    rows, weight = (w2.new_empty(()).expand(size, 1) for size in (2, inner))
+    kinds = type(experts), type(act_fn)
+    if not torch.compiler.is_dynamo_compiling():
+        _gate_problems[kinds] = _problem_of(activation, w2, w2.shape[1 if experts.is_transposed else 2])
+    problem = _last_problem(*kinds)
+    return (
+        None
+        if problem is None
+        else Obstacle(f"its gate cannot be traced ({problem})", "Write the gate as a valid epilogue.")
+    )
+
+
+def _problem_of(activation: Activation, like: Tensor, width: int) -> str | None:
     try:
-        trace_epilogue(activation, rows, [weight, weight], ())
+        trace_activation(activation, like, width, torch.is_grad_enabled())
     except (TypeError, AttributeError, ValueError) as error:
-        return Obstacle(
-            f"its gate cannot be traced ({str(error).splitlines()[0]})", "Write the gate as a valid epilogue."
-        )
+        return str(error).splitlines()[0]
     return None
+
+
+@torch.compiler.assume_constant_result
+def _last_problem(experts_type: type, activation_type: type) -> str | None:
+    """Dynamo cannot try a gate out, so it goes by what eager code last found, as `patch` did."""
+    return _gate_problems.get((experts_type, activation_type))
 
 
 def experts_obstacle(experts: Any) -> Obstacle | None:

@@ -11,15 +11,6 @@ from torch.utils._pytree import tree_map_only
 from stretto._precision import FLOATING
 
 
-def _identity(tensor: Tensor) -> tuple[int, int]:
-    return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()
-
-
-def _sample(parameter: Tensor) -> Tensor:
-    """A value for each label. Fused optimizers and `.data` change a weight without advancing its version."""
-    return parameter.detach() if parameter.dim() == 1 else parameter.detach()[:, :1]
-
-
 def _linear(hidden: Tensor, *parameters: Tensor | None) -> Tensor:
     """In the dtype of `hidden`, whatever autocast is in force by now."""
     cast: list[Any] = [each.to(hidden.dtype) for each in parameters if each is not None]
@@ -28,27 +19,21 @@ def _linear(hidden: Tensor, *parameters: Tensor | None) -> Tensor:
 
 
 class _Source:
-    """What the logits are computed from, for as long as that still gives the right ones."""
+    """Copies of what the logits are computed from.
+
+    The originals can change in ways that nothing reports: through `.data`, a fused optimizer, FSDP's
+    resharding or the replay of a graph. The copies go with the output, which most loops drop at once.
+    """
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> None:
-        self.hidden, self.softcap = hidden.detach(), softcap
-        self.parameters = [weight] if bias is None else [weight, bias]
-        self.identities = [_identity(each) for each in (self.hidden, *self.parameters)]
-        self.samples = [_sample(each).clone() for each in self.parameters]
-
-    def _is_fresh(self) -> bool:
-        return self.identities == [_identity(each) for each in (self.hidden, *self.parameters)] and all(
-            torch.allclose(_sample(each), sample, rtol=0, atol=0, equal_nan=True)
-            for each, sample in zip(self.parameters, self.samples, strict=True)
+        self.hidden, *self.parameters = (
+            each.detach().to(hidden.dtype, copy=True) for each in (hidden, weight, bias) if each is not None
         )
+        self.softcap = softcap
+        # Each replay of a CUDA graph fills the copies again.
+        self.is_in_graph = hidden.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def compute(self) -> Tensor:
-        if not self._is_fresh():
-            raise RuntimeError(
-                "output.logits was first read after the head's weights had been stepped, moved or "
-                "resharded, so it would be wrong. Read it before that, or use "
-                'stretto.patch(model, logits="eager").'
-            )
         logits = _linear(self.hidden, *self.parameters)
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
 
@@ -57,7 +42,7 @@ def _is_unread_copy(function: Any, logits: Any, options: dict[str, Any]) -> bool
     """Whether it is one of those that wrappers make of every output, whether or not anyone reads it."""
     if function is torch.ops.aten._to_copy.default:  # By accelerate, and by FSDP's `output_dtype`.
         return options.get("dtype") in FLOATING and options.get("device", logits.device) == logits.device
-    # DDP clones inside an autograd function. A user's own clone is meant to outlive a step, so it reads.
+    # DDP clones inside an autograd function. A user's own clone is an ordinary tensor.
     in_autograd_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     return function is torch.ops.aten.clone.default and in_autograd_function
 
@@ -77,15 +62,29 @@ class LazyLogits(Tensor):
         return self
 
     def _read(self) -> Tensor:
-        if self._computed is None:
-            assert self._source is not None
+        if self._source is not None:
             # What is kept must outlive an inference_mode in which it happens to be read first.
             with torch.inference_mode(self.is_inference()), torch.no_grad():
-                values = self._source.compute()
+                self._computed = self._source.compute()
                 for dtype in self._casts:
-                    values = values.to(dtype)
-            self._computed, self._source = values, None
+                    self._computed = self._computed.to(dtype)
+            if not self._source.is_in_graph:
+                self._source = None
+        assert self._computed is not None
         return self._computed
+
+    @property
+    def data(self) -> Tensor:
+        return self._read().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise RuntimeError(
+                "The `data` of output.logits cannot take another shape, dtype or device. Assign to "
+                "output.logits itself."
+            )
+        self._computed, self._source = values.data, None
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -104,6 +103,8 @@ class LazyLogits(Tensor):
                 f"{function} cannot change the shape of output.logits in place. Use the form without `_`."
             )
         args, kwargs = tree_map_only(LazyLogits, LazyLogits._read, (args, kwargs))
+        if type(first) is LazyLogits and function._schema.is_mutable:
+            first._source = None
         return function(*args, **kwargs)
 
     @property

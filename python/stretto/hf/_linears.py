@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from stretto._projections import Adapter, Projection
 from stretto.hf._obstacles import Obstacle, module_obstacle
@@ -56,6 +56,8 @@ def _adapter_obstacle(name: str, lora: Any) -> Obstacle | None:
         return obstacle
     if a.bias is not None or b.bias is not None:
         return Obstacle(f"{name}'s adapter has a bias", "Use LoRA without lora_bias.")
+    if isinstance(lora.scaling[active[0]], Tensor):
+        return Obstacle(f"{name}'s adapter is scaled by a tensor", "Use a number as its scaling.")
     if _dropout_of(dropout) >= 1:
         return Obstacle(f"{name}'s adapter drops everything", "Use a lora_dropout below 1.")
     return None

@@ -9,6 +9,7 @@ from stretto._files import Contents
 from stretto._quantized import Quantized
 from stretto.hf._quantized_modules import QuantizedWeight
 from stretto.hf._quantizing import convert, sites_in
+from stretto.hf._saved_configs import check_config, configs_of, generation_config_for
 
 _MOST_NAMED = 3
 
@@ -45,6 +46,7 @@ def contents_of(model: nn.Module) -> Contents:
     return Contents(
         {**_under_first_names(_plain_tensors(model)), **{name: each.value for name, each in weights.items()}},
         {name: each.precision for name, each in weights.items() if each.precision is not None},
+        configs_of(model),
     )
 
 
@@ -65,6 +67,34 @@ def _check_fit(contents: Contents, plain: dict[str, Tensor], weights: dict[str, 
         )
 
 
+def _own_tables(model: nn.Module, contents: Contents) -> dict[str, Tensor]:
+    """The model's buffers that follow from its configuration, such as RoPE's, where the file's differ."""
+    tables = {}
+    for prefix, module in model.named_modules():
+        names = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
+        if any(getattr(module, name).is_meta for name in names):
+            if not hasattr(module, "config") or any(True for _ in module.parameters()):
+                continue
+            with torch.device("cpu"):
+                module = type(module)(module.config)
+        for name in names:
+            path, own = f"{prefix}.{name}".lstrip("."), getattr(module, name).cpu()
+            stored = contents.tensors.get(path)
+            if isinstance(stored, Tensor) and not _is_rounding_of(stored, own):
+                tables[path] = own
+    return tables
+
+
+def _is_rounding_of(stored: Tensor, own: Tensor) -> bool:
+    """Either model may have been cast, and devices compute a table's last bits differently."""
+    if not stored.is_floating_point() or not own.is_floating_point():
+        return torch.equal(stored, own)
+    coarser = max(torch.finfo(stored.dtype), torch.finfo(own.dtype), key=lambda each: each.eps)
+    return torch.allclose(
+        stored.double(), own.double(), rtol=max(coarser.eps, 1e-6), atol=coarser.tiny * coarser.eps
+    )
+
+
 def fill_model(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
     sites, plain = sites_in(model), _plain_tensors(model)
     weights = {
@@ -72,6 +102,9 @@ def fill_model(model: nn.Module, contents: Contents, device: torch.device | None
     }
     plain = _under_first_names({name: tensor for name, tensor in plain.items() if name not in weights})
     _check_fit(contents, plain, _under_first_names(weights))
+    check_config(model, contents.configs)
+    generation_config = generation_config_for(model, contents.configs)
+    contents.tensors.update(_own_tables(model, contents))
     del weights
 
     def loaded(name: str, old: Tensor) -> Any:
@@ -87,3 +120,5 @@ def fill_model(model: nn.Module, contents: Contents, device: torch.device | None
     convert(model, sites, lambda name, old: QuantizedWeight(loaded(name, old), contents.precisions.get(name)))
     for holder, name in _plain_slots(model).values():
         holder[name] = new[id(holder[name])]
+    if generation_config is not None:
+        model.generation_config = generation_config  # type: ignore[assignment]

@@ -1,6 +1,6 @@
 """Sorts a model's parameters into those for Muon and those for AdamW."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -10,25 +10,62 @@ from stretto.optim._matrices import Splits
 # Their rows stand for tokens or labels, or their last axis for positions.
 _NO_LINEAR_MAPS = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.ConvTranspose1d)
 _HEAD_NAMES = ("lm_head", "head", "score", "classifier")
+_STACKS = (nn.ModuleList, nn.Embedding)
 
 
 def _lies_in(name: str, part: str) -> bool:
     return f".{part}." in f".{name}."
 
 
+def _heads_of(owner: nn.Module) -> Iterator[nn.Module]:
+    """Those that `owner` declares or names so, and those that map back to its embedding's tokens."""
+    declared = owner.get_output_embeddings() if hasattr(owner, "get_output_embeddings") else None  # type: ignore[operator]
+    if declared is not None:
+        yield declared
+    linears = [each for each in owner.children() if isinstance(each, nn.Linear)]
+    tables = [each for each in owner.modules() if isinstance(each, nn.Embedding)] if linears else []
+    for name, child in owner.named_children():
+        if name in _HEAD_NAMES and not any(isinstance(each, _STACKS) for each in child.modules()):
+            yield child
+    if tables:
+        last = [each for each in owner.modules() if isinstance(each, nn.Linear)][-1]
+        widths = {table.embedding_dim for table in tables}
+        sizes = {(table.num_embeddings, table.embedding_dim) for table in tables}
+        for linear in linears:
+            is_like_a_table = (linear.out_features, linear.in_features) in sizes
+            is_final = linear is last and linear.in_features in widths
+            if linear.out_features not in widths and (is_final or is_like_a_table):
+                yield linear
+
+
+def _owners(module: nn.Module) -> Iterator[nn.Module]:
+    """All modules but the members of a stack of layers, where no head is."""
+    yield module
+    if not isinstance(module, nn.ModuleList):
+        for child in module.children():
+            yield from _owners(child)
+
+
 def _unfit_for_muon(model: nn.Module, adamw_for: Sequence[str]) -> set[int]:
-    unfit = set()
-    for module in model.modules():
-        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
-        for owner in (head, module if isinstance(module, _NO_LINEAR_MAPS) else None):
-            unfit |= set() if owner is None else {id(each) for each in owner.parameters()}
+    owners = {*_owners(model), *[each for each in model.modules() if _is_whole_model(each)]}
+    heads = [head for owner in owners for head in _heads_of(owner)]
+    heads += [each for each in model.modules() if isinstance(each, _NO_LINEAR_MAPS)]
+    unfit = {id(parameter) for module in heads for parameter in module.parameters()}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        is_named = any(_lies_in(name, part) for part in (*_HEAD_NAMES, *adamw_for))
+        # A table may also be a bare parameter, or lie in a module of the user's own.
+        is_table = "embed" in name.removesuffix(".weight").rpartition(".")[2]
         # Experts' biases and norms are stacked vectors, and a matrix of one row is a vector too.
         is_vector = name.endswith("bias") or parameter.dim() < 2 or 1 in parameter.shape[-2:]
-        if is_named or is_vector or parameter.dim() > 3 or "embed" in name:
+        if is_table or is_vector or parameter.dim() > 3 or any(_lies_in(name, part) for part in adamw_for):
             unfit.add(id(parameter))
     return unfit
+
+
+def _is_whole_model(module: nn.Module) -> bool:
+    """As in a list of models, whose members do have heads."""
+    names, kinds = dict(module.named_children()), {type(child) for child in module.children()}
+    has_head = hasattr(module, "get_output_embeddings") or any(name in names for name in _HEAD_NAMES)
+    return has_head or {nn.Embedding, nn.ModuleList} <= kinds
 
 
 def parameter_groups(

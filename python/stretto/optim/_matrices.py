@@ -65,26 +65,29 @@ class Step(NamedTuple):
     lr: float | Tensor
     weight_decay: float
     gain: Callable[[int, int], float]
+    skip: Tensor | None = None  # Unless this number on the device is zero, nothing changes.
 
     def take(self, weights: Iterable[Weight]) -> None:
         """All of it, for whole matrices."""
         for rows, columns, stacks in _by_shape(weights, self.splits):
             rate, descent = self._descent(stacks[0][0], self.gain(rows, columns))
-            inputs = [*[gradient for _, gradient, _ in stacks], rate]
+            inputs = [*[gradient for _, gradient, _ in stacks], self.skip, rate, self.skip]
             outputs = [each for parameter, _, buffer in stacks for each in (parameter, buffer)]
             numbers = [*self.iteration.numbers(len(stacks), rows), self.momentum, self.nesterov, *descent]
-            _runtime.fill("muon", inputs, outputs, numbers, "", self.iteration.method)
+            _runtime.update("muon", inputs, outputs, numbers, flags=self.iteration.method)
 
     def advance_momentum(self, weight: Weight, update: Tensor) -> None:
         for _, _, stacks in _by_shape([(weight.gradient, weight.buffer, update)], 1):
             for gradient, *outputs in stacks:
-                _runtime.fill("muon_momentum", [gradient], outputs, [self.momentum, self.nesterov], "", "")
+                _runtime.update(
+                    "muon_momentum", [gradient, self.skip], outputs, [self.momentum, self.nesterov]
+                )
 
     def orthogonalise(self, updates: Sequence[Tensor], directions: Sequence[Tensor]) -> None:
         for rows, _, stacks in _by_shape(zip(updates, directions, strict=True), self.splits):
             inputs, outputs = map(list, zip(*stacks, strict=True))
             numbers = self.iteration.numbers(len(stacks), rows)
-            _runtime.fill("polar", inputs, outputs, numbers, "", self.iteration.method)
+            _runtime.update("polar", inputs, outputs, numbers, flags=self.iteration.method)
 
     def descend(self, parameter: Tensor, direction: Tensor, all_rows: int, first_row: int) -> None:
         """Each matrix of `parameter` is the rows from `first_row` on of one that has `all_rows`."""
@@ -95,7 +98,7 @@ class Step(NamedTuple):
             for _, columns, stacks in _by_shape([(direction[..., own, :], parameter[..., own, :])], 1):
                 rate, numbers = self._descent(parameter, self.gain(rows, columns))
                 for source, target in stacks:
-                    _runtime.fill("muon_descend", [source, rate], [target], numbers, "", "")
+                    _runtime.update("muon_descend", [source, rate, self.skip], [target], numbers)
 
     def _descent(self, parameter: Tensor, gain: float) -> tuple[Tensor | None, list[float]]:
         """A learning rate on a GPU stays there, so that nothing waits for it."""

@@ -1,54 +1,37 @@
 """Muon, with AdamW for the parameters that are no matrices."""
 
-from collections.abc import Callable, Collection
-from numbers import Real
+import itertools
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from stretto._arguments import check_floating
-from stretto._polar import WORKSPACE_BYTES, Coefficients, iteration_of, refuse_polynomial
-from stretto.optim._matrices import GAINS, Splits, Step, Weight, rows_of_parts
-from stretto.optim._ranks import take_step
+from stretto._faults import skip_flag
+from stretto._polar import WORKSPACE_BYTES, Coefficients
+from stretto._signals import signals_deferred
+from stretto.optim._adamw import MOMENTS, AdamWStep
+from stretto.optim._arena import Arena, scratch_from
+from stretto.optim._matrices import Splits, Step, Weight
+from stretto.optim._options import COEFFICIENTS, STEPS, check_names, check_state, checked_step
+from stretto.optim._ranks import Share, share_of
 
-# As torch.optim.Muon.
-_COEFFICIENTS = (3.4445, -4.775, 2.0315)
-_STEPS = 5
 # As torch.optim.AdamW. With `fused`, a loaded state's step counts go to their parameter's device.
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "fused": True}
+_ADAMW_RATE = 1e-3
+_MOST_REHEARSALS_KEPT = 256
 
 
-def _check_not_negative(name: str, value: Any) -> None:
-    if not (isinstance(value, Real) and value >= 0):  # type: ignore[operator]
-        raise ValueError(f"`{name}` is {value!r}, but must be a number that is not negative.")
-
-
-def _check_matrix(name: str, parameter: Tensor, splits: Any) -> None:
-    check_floating(name, parameter)
-    if parameter.dim() not in (2, 3):
-        raise ValueError(
-            f"`{name}` has shape {list(parameter.shape)}, but Muon takes matrices and stacks of them. "
-            'Put it in a group with algorithm="adamw", as stretto.optim.parameter_groups(model) does.'
-        )
-    counts = splits if isinstance(splits, tuple | list) else [splits]
-    rows = parameter.shape[-2]
-    if (
-        not all(isinstance(each, int) and each > 0 for each in counts)
-        or sum(rows_of_parts(rows, splits)) != rows
-    ):
-        raise ValueError(
-            f"`splits` is {splits!r}, but `{name}` has {rows} rows. Pass a number of equal parts that "
-            "divides them, or each part's rows."
-        )
+def _is_adamw(group: Any) -> bool:
+    return isinstance(group, dict) and group.get("algorithm") == "adamw"
 
 
 class Muon(torch.optim.Optimizer):
     """`torch.optim.Muon`, with the same arguments, defaults and state, for matrices and 3-D stacks of them.
 
-    A parameter group with `"algorithm": "adamw"` is stepped by AdamW, and may have its `betas` and `eps`.
+    A parameter group with `"algorithm": "adamw"` is stepped by AdamW, and takes AdamW's options. Without an
+    `lr` of its own it runs at no more than AdamW's default rate, since Muon's rates are far larger.
 
     Args:
         ns_coefficients: as in PyTorch, or "polar_express", or a list with one triple for each step.
@@ -67,9 +50,9 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Coefficients = _COEFFICIENTS,
+        ns_coefficients: Coefficients = COEFFICIENTS,
         eps: float = 1e-7,
-        ns_steps: int = _STEPS,
+        ns_steps: int = STEPS,
         adjust_lr_fn: str | None = None,
         *,
         method: str = "auto",
@@ -97,25 +80,46 @@ class Muon(torch.optim.Optimizer):
             "splits": splits,
             "workspace_bytes": workspace_bytes,
         }
+        if isinstance(params, Iterable) and not isinstance(params, Tensor | set):  # Those are refused below.
+            params = list[Any](params)
+        self._is_all_adamw = isinstance(params, list) and all(map(_is_adamw, params))
         super().__init__(params, defaults)
 
     # A copy or a pickle leaves out the process group, and so does all the work itself.
     _replicas: Any = None
+    _is_all_adamw = False
+    _reads_skip_flag = True  # See _faults.py.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and param_group.get("algorithm") == "adamw":
-            param_group = {**_ADAMW_DEFAULTS, **param_group}
+        if isinstance(param_group, dict):
+            check_names(param_group, self.defaults)
+        if _is_adamw(param_group):
+            rate = {} if "lr" in param_group else {"lr": self._rate_for_adamw()}
+            param_group = {**_ADAMW_DEFAULTS, **rate, **param_group}
         super().add_param_group(param_group)
         try:
-            self._checked(self.param_groups[-1])
+            checked_step(self.param_groups[-1])
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
 
+    def _rate_for_adamw(self) -> Any:
+        lr = self.defaults["lr"]
+        checked_step({**self.defaults, **_ADAMW_DEFAULTS, "algorithm": "adamw"})
+        if self._is_all_adamw or self.defaults["adjust_lr_fn"] == "match_rms_adamw" or lr <= _ADAMW_RATE:
+            return lr
+        if isinstance(lr, Tensor):
+            raise ValueError(
+                f"An AdamW group has no `lr`, and Muon's, {lr.item():g}, is too large for it. Give it its "
+                'own, as in parameter_groups(model, adamw={"lr": 3e-4}).'
+            )
+        return _ADAMW_RATE
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Options that the saved groups lack, as those of `torch.optim.Muon` do, stay as they are."""
-        before = self.param_groups
-        for number, (own, saved) in enumerate(zip(before, state_dict["param_groups"], strict=False)):
+        before, saved_groups = self.param_groups, state_dict["param_groups"]
+        groups = self._grouped_as(saved_groups)
+        for number, (own, saved) in enumerate(zip(groups, saved_groups, strict=False)):
             algorithm = saved.get("algorithm", "muon" if "ns_steps" in saved else "another optimizer")
             if algorithm != own["algorithm"]:
                 raise ValueError(
@@ -123,103 +127,104 @@ class Muon(torch.optim.Optimizer):
                     f"{own['algorithm']}. Build the groups as they were when it was saved."
                 )
             for parameter, key in zip(own["params"], saved["params"], strict=False):
-                buffer = state_dict["state"].get(key, {}).get("momentum_buffer")
-                if buffer is not None and buffer.shape != parameter.shape:
-                    raise ValueError(
-                        f"Parameter {key} has shape {list(parameter.shape)}, but its momentum in "
-                        f"`state_dict` has {list(buffer.shape)}. List the parameters as they were saved."
-                    )
-        super().load_state_dict(state_dict)
-        for own, loaded in zip(before, self.param_groups, strict=True):
+                for name in ("momentum_buffer", *MOMENTS):
+                    moment = state_dict["state"].get(key, {}).get(name)
+                    if moment is not None and moment.shape != parameter.shape:
+                        raise ValueError(
+                            f"Parameter {key} has shape {list(parameter.shape)}, but its {name} in "
+                            f"`state_dict` has {list(moment.shape)}. List the parameters as they were saved."
+                        )
+        self.param_groups = groups
+        try:
+            super().load_state_dict(state_dict)
+        except BaseException:
+            self.param_groups = before
+            raise
+        for own, loaded in zip(groups, self.param_groups, strict=True):
             for name, value in own.items():
-                loaded.setdefault(name, value)
+                if name not in ("amsgrad", "maximize", "decoupled_weight_decay"):
+                    loaded.setdefault(name, value)
+
+    def _grouped_as(self, saved_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Parameters that have names go back into the groups that they were saved in."""
+        own, saved = (
+            [group.get("param_names", []) for group in groups] for groups in (self.param_groups, saved_groups)
+        )
+        parameters = [each for group in self.param_groups for each in group["params"]]
+        by_name = dict(zip(itertools.chain(*own), parameters, strict=False))
+        if (
+            own == saved
+            or len(by_name) != len(parameters)
+            or sorted(by_name) != sorted(itertools.chain(*saved))
+        ):
+            return self.param_groups
+        return [
+            {**self.defaults, **group, "params": [by_name[name] for name in group["param_names"]]}
+            for group in saved_groups
+        ]
 
     @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """All that can fail comes before the first change, and signals wait until after the last."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        # All is checked first, so that an error leaves no model half stepped.
-        steps = [self._checked(group) for group in self.param_groups]
-        trained = [[each for each in group["params"] if each.grad is not None] for group in self.param_groups]
-        if any(parameter.grad.is_sparse for parameters in trained for parameter in parameters):
-            raise RuntimeError("A gradient is sparse, but Muon needs dense ones. Use sparse=False.")
+        steps = [checked_step(group) for group in self.param_groups]
+        trained = [self._trained(group) for group in self.param_groups]
+        adamws, shares = [], []
         for group, step, parameters in zip(self.param_groups, steps, trained, strict=True):
             if step is None:
-                self._step_adamw(group, parameters)
+                adamws.append(AdamWStep(group, parameters, [self.state[each] for each in parameters]))
             else:
-                weights = [
-                    Weight(each, each.grad, self._zeros(each, "momentum_buffer")) for each in parameters
-                ]
-                take_step(step, weights, self._replicas)
-                torch.autograd.graph.increment_version(parameters)
+                weights = [Weight(each, each.grad, self._momentum(each)) for each in parameters]
+                shares.append((step, share_of(weights, self._replicas)))
+        changed = list(itertools.chain(*trained))
+        arenas = self._arenas(shares)
+        skip = skip_flag(changed)
+
+        with signals_deferred():
+            torch.autograd.graph.increment_version(changed)
+            for step, share in shares:
+                share.take_together(step._replace(skip=skip))
+            with scratch_from(arenas):
+                for step, share in shares:
+                    step._replace(skip=skip).take(share.alone)
+            del arenas
+            for adamw in adamws:
+                adamw.take(skip)
         return loss
 
-    def _zeros(self, parameter: Tensor, name: str) -> Tensor:
+    def _trained(self, group: dict[str, Any]) -> list[Any]:
+        parameters = []
+        for number, parameter in enumerate(group["params"]):
+            if parameter.grad is not None:
+                check_state(group, number, self.state.get(parameter, {}))
+                parameters.append(parameter)
+        return parameters
+
+    def _momentum(self, parameter: Tensor) -> Tensor:
         state = self.state[parameter]
-        if name not in state:
-            state[name] = torch.zeros_like(parameter)
-        return state[name]
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+        return state["momentum_buffer"]
 
-    def _step_adamw(self, group: dict[str, Any], parameters: list[Any]) -> None:
-        for parameter in parameters:
-            if "step" not in self.state[parameter]:
-                self.state[parameter]["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-        adamw(
-            parameters,
-            [each.grad for each in parameters],
-            [self._zeros(each, "exp_avg") for each in parameters],
-            [self._zeros(each, "exp_avg_sq") for each in parameters],
-            [],
-            [self.state[each]["step"] for each in parameters],
-            fused=True,
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=False,
-        )
-
-    @staticmethod
-    def _checked(group: dict[str, Any]) -> Step | None:
-        """None for a group of AdamW's."""
-        lr = group["lr"]
-        if not isinstance(lr, Tensor) or lr.is_cpu:
-            _check_not_negative("lr", lr.item() if isinstance(lr, Tensor) and lr.numel() == 1 else lr)
-        elif lr.numel() != 1:
-            raise ValueError(f"`lr` has shape {list(lr.shape)}, but must have one element.")
-        _check_not_negative("weight_decay", group["weight_decay"])
-        if group["algorithm"] == "adamw":
-            _check_not_negative("eps", group["eps"])
-            betas = group["betas"]
-            if not (
-                isinstance(betas, Collection) and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
-            ):
-                raise ValueError(f"`betas` is {betas}, but must be two numbers from 0 to below 1.")
-            return None
-        if group["algorithm"] != "muon":
-            raise ValueError(f'`algorithm` is {group["algorithm"]!r}, but must be "muon" or "adamw".')
-        _check_not_negative("momentum", group["momentum"])
-        if group["adjust_lr_fn"] not in list(GAINS):
-            known = ", ".join(map(repr, GAINS))
-            raise ValueError(f"`adjust_lr_fn` is {group['adjust_lr_fn']!r}, but must be one of {known}.")
-        # This runs at every step, so one parameter stands for all that are alike.
-        for number in {(each.shape, each.dtype): i for i, each in enumerate(group["params"])}.values():
-            name = group["param_names"][number] if "param_names" in group else f"params[{number}]"
-            _check_matrix(name, group["params"][number], group["splits"])
-        refuse_polynomial(group["method"], "ns_coefficients", group["ns_coefficients"], _COEFFICIENTS)
-        refuse_polynomial(group["method"], "ns_steps", group["ns_steps"], _STEPS)
-        options = [
-            group[name] for name in ("method", "ns_coefficients", "ns_steps", "eps", "workspace_bytes")
-        ]
-        return Step(
-            iteration_of(*options, prefix="ns_"),  # type: ignore[misc]
-            group["splits"],
-            group["momentum"],
-            bool(group["nesterov"]),
-            lr,
-            group["weight_decay"],
-            GAINS[group["adjust_lr_fn"]],
-        )
+    def _arenas(self, shares: list[tuple[Step, Share]]) -> dict[int, Arena]:
+        """A step that is skipped on the device shows how much each GPU needs, and compiles the kernels."""
+        known: dict[Hashable, dict[int, int]] = vars(self).setdefault("_scratch_sizes", {})
+        sizes: dict[int, int] = {}
+        for step, share in shares:
+            weights = [each for each in share.alone if each.parameter.is_cuda]
+            layouts = [(p.shape, p.dtype, p.get_device(), p.stride(), g.stride()) for p, g, _ in weights]
+            key = repr(step.iteration), repr(step.splits), *layouts
+            if key not in known:
+                arenas = {each: Arena(0, torch.device("cuda", each)) for _, _, each, _, _ in layouts}
+                with scratch_from(arenas):
+                    for device in arenas:
+                        own = [each for each in weights if each.parameter.get_device() == device]
+                        step._replace(skip=torch.ones((), device=device)).take(own)
+                if len(known) >= _MOST_REHEARSALS_KEPT:
+                    known.clear()
+                known[key] = {device: arena.needed for device, arena in arenas.items()}
+            for device, size in known[key].items():
+                sizes[device] = max(size, sizes.get(device, 0))
+        return {device: Arena(size, torch.device("cuda", device)) for device, size in sizes.items()}

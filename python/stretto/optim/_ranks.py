@@ -147,31 +147,43 @@ def _take_on_every_rank(step: Step, weight: Weight) -> None:
         own.copy_(distribute_tensor(found, parameter.device_mesh, parameter.placements, src_data_rank=None))
 
 
-def _laid_out_alike(weight: Weight) -> Weight:
+def laid_out_as(parameter: Any, gradient: Any) -> Any:
     """A gradient may come as partial sums, or sharded in another way than its parameter."""
-    parameter: Any = weight.parameter
-    gradient: Any = weight.gradient
     if not is_distributed(parameter) or gradient.placements == parameter.placements:
-        return weight
-    return weight._replace(gradient=gradient.redistribute(placements=parameter.placements))
+        return gradient
+    return gradient.redistribute(placements=parameter.placements)
 
 
-def take_step(step: Step, weights: list[Weight], replicas: Any) -> None:
+class Share(NamedTuple):
+    """A group's weights, by who finds their polar factors."""
+
+    alone: list[Weight]
+    gathered: list[Weight]
+    shared: dict[tuple[_Grid, torch.dtype, torch.device], list[Weight]]
+
+    def take_together(self, step: Step) -> None:
+        """The step of all weights but those in `alone`."""
+        for weight in self.gathered:
+            _take_on_every_rank(step, weight)
+        for (grid, _, _), alike in self.shared.items():
+            shards = _size(grid.shards)
+            # Besides the iteration's own memory, a rank holds a bucket's updates and directions twice.
+            for bucket in _buckets(
+                alike, shards * _size(grid.copies), shards, step.iteration.workspace_bytes // 4
+            ):
+                _take_together(step, bucket, grid)
+
+
+def share_of(weights: list[Weight], replicas: Any) -> Share:
     """`replicas` is the process group whose ranks hold copies of the plain tensors, or None."""
-    alone, shared = [], defaultdict(list)
-    for weight in map(_laid_out_alike, weights):
+    share = Share([], [], defaultdict(list))
+    for given in weights:
+        weight = given._replace(gradient=laid_out_as(given.parameter, given.gradient))
         grid = _grid_of(weight.parameter, replicas)
         if grid is None:
-            _take_on_every_rank(step, weight)
+            share.gathered.append(weight)
         elif _size(grid.shards) * _size(grid.copies) == 1:
-            alone.append(_local(weight))
+            share.alone.append(_local(weight))
         else:
-            shared[grid, weight.parameter.dtype, weight.parameter.device].append(weight)
-    step.take(alone)
-    for (grid, _, _), alike in shared.items():
-        shards = _size(grid.shards)
-        # Besides the iteration's own memory, a rank holds a bucket's updates and directions twice.
-        for bucket in _buckets(
-            alike, shards * _size(grid.copies), shards, step.iteration.workspace_bytes // 4
-        ):
-            _take_together(step, bucket, grid)
+            share.shared[grid, weight.parameter.dtype, weight.parameter.device].append(weight)
+    return share

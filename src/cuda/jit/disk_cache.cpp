@@ -53,9 +53,17 @@ std::string_view variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
+/// A shell leaves a quoted ~ as it is, and so do Dockerfiles and `os.environ`. Empty if there is no home.
+fs::path folder_in(const char* name) {
+  const std::string_view folder = variable(name);
+  if (folder != "~" && !folder.starts_with("~/")) return folder;
+  const std::string_view home = variable("HOME");
+  return home.empty() ? fs::path() : fs::path(text(home, folder.substr(1)));
+}
+
 fs::path chosen_folder() {
-  if (fs::path chosen = variable("STRETTO_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const fs::path caches = variable("XDG_CACHE_HOME"); !caches.empty()) return caches / "stretto";
+  if (!variable("STRETTO_CACHE_DIR").empty()) return folder_in("STRETTO_CACHE_DIR");
+  if (const fs::path caches = folder_in("XDG_CACHE_HOME"); !caches.empty()) return caches / "stretto";
   const fs::path home = variable("HOME");
   return home.empty() ? home : home / ".cache" / "stretto";
 }

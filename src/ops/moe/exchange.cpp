@@ -17,11 +17,15 @@ Value is_on(Value id, Value experts) { return id >= 0 && id < experts; }
 struct Programs {
   Program publish_ids = Program::trace(
       "experts_publish_ids", [](Tile id, Number experts) { return where(is_on(id, experts), id + 1, 0); });
-  Program collect =
-      Program::trace("experts_collect", [](Tile id, Number experts, Tile d_score, Number trouble) {
-        return Values{where(is_on(id, experts), row_index() * column_count() + column_index(), -1),
-                      unless(trouble, where(is_on(id, experts), d_score, 0))};
-      });
+  Program collect = Program::trace("experts_collect", [](Tile id, Number experts, Tile d_score,
+                                                         Number trouble) {
+    const Value is_bad = id < -1 || id > experts;
+    const Value no_place = where(is_bad, abi::kBadRoute, abi::kRouteOff);
+    const Value largest = amax(where(is_bad, id, 0));
+    const Value bad_id = where(largest > 0, largest, amin(where(is_bad, id, 0)));
+    return Values{where(is_on(id, experts), row_index() * column_count() + column_index(), no_place),
+                  unless(trouble, where(is_on(id, experts), d_score, 0)), bad_id, where(bad_id, experts, 0)};
+  });
 };
 
 const Programs& programs() {
@@ -33,7 +37,7 @@ const Programs& programs() {
 unsigned digest_of(std::initializer_list<int64_t> numbers) {
   unsigned digest = 2166136261U;
   for (const int64_t number : numbers) digest = (digest ^ static_cast<unsigned>(number)) * 16777619U;
-  return digest & 0x7fffffffU;
+  return digest;
 }
 
 }  // namespace
@@ -102,10 +106,12 @@ void Exchange::collect(const std::optional<Matrix>& scores, const std::optional<
                        const std::optional<Matrix>& d_scores) {
   meet(abi::Meeting::Step::AwaitClose);
   const Buffer places = engine_.allocate(DType::Int64, ids_.columns, ids_.rows).transposed();
+  std::array<Result, 2> fault = {std::nullopt, std::nullopt};
+  if (!is_backward_) fault = results_for(expert_fault(engine_.context()), ids_.rows);
   engine_.run(
       programs().collect, Shape{ids_.rows, ids_.columns},
       {ids_, all_experts(), own(layout_.d_scores, DType::Float32, ids_.rows, ids_.columns), trouble()},
-      {places, d_scores});
+      {places, d_scores, fault[0], fault[1]});
   if (!out) return;
   combine(engine_, own(layout_.results, out->dtype, most_routes(), out->columns), places, scores, trouble(),
           *out);
@@ -137,8 +143,10 @@ void Exchange::meet(abi::Meeting::Step step) {
       .rank = peers_.rank,
       .ranks = static_cast<int>(ranks()),
       .step = step,
-      .call = digest_of({is_backward_ ? 1 : 0, static_cast<int64_t>(experts_.dtype), experts_.count,
-                         experts_.width(), experts_.inner_width(), ids_.columns, peers_.most_tokens}),
+      .call = abi::Meeting::word_for(
+          peers_.layer,
+          digest_of({is_backward_ ? 1 : 0, static_cast<int64_t>(experts_.dtype), experts_.count,
+                     experts_.width(), experts_.inner_width(), ids_.columns, peers_.most_tokens})),
       .deadline_nanoseconds = static_cast<int64_t>(peers_.timeout_seconds * 1e9),
       .fault = peer_fault(engine_.context())};
   std::transform(peers_.shared.begin(), peers_.shared.end(), std::begin(meeting.shared),

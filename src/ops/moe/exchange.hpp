@@ -21,6 +21,8 @@ struct Peers {
   Capacity capacity;
   double timeout_seconds;
   unsigned phases;
+  /// A number that tells the model's layers apart, alike on all ranks. Zero if it is not known.
+  unsigned layer = 0;
 
   [[nodiscard]] bool takes(Phase phase) const { return (phases & static_cast<unsigned>(phase)) != 0; }
 };

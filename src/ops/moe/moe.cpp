@@ -22,9 +22,9 @@ void validate(const Moe& moe) {
   activation_programs(experts.activation);
 }
 
-Routes own_routes(Engine& engine, const Moe& moe) {
+Routes own_routes(Engine& engine, const Moe& moe, abi::RangeFault* fault) {
   const int64_t rows = rows_for(moe.ids.rows * moe.ids.columns, moe.experts.count);
-  return {engine, moe.ids, 0, moe.experts.count, {rows, 1}, nullptr};
+  return {engine, moe.ids, 0, moe.experts.count, {rows, 1}, nullptr, fault};
 }
 
 /// Finds a pass's place in the stash, and holds the memory that describes it.
@@ -52,6 +52,7 @@ class Stashed {
         stash.below ? static_cast<const abi::Ticket*>(stash.below->data) + stash.below->rows - 1 : nullptr;
     engine.perform(abi::Placement{.below = pass.number > 0 ? ticket - 1 : last_below,
                                   .ticket = ticket,
+                                  .record = static_cast<abi::StackRecord*>(stash.record.value().data),
                                   .is_new = is_new,
                                   .row_bytes = columns * size_of(matrix.dtype),
                                   .stack_rows = static_cast<int>(matrix.rows),
@@ -90,7 +91,7 @@ void clear(Engine& engine, const Experts& experts, const ExpertGradients& gradie
 }
 
 void forward_alone(Engine& engine, const Moe& moe, const Stash& stash, const Matrix& y) {
-  const Routes routes = own_routes(engine, moe);
+  const Routes routes = own_routes(engine, moe, expert_fault(engine.context()));
   const Pass pass = routes.pass(0);
   const Stashed stashed(engine, moe, stash, pass, true);
   if (moe.x.rows == 0) return;
@@ -103,7 +104,7 @@ void forward_alone(Engine& engine, const Moe& moe, const Stash& stash, const Mat
 void backward_alone(Engine& engine, const Moe& moe, const Stash& stash, const Matrix& given_dy,
                     const MoeGradients& gradients) {
   if (moe.x.rows == 0) return clear(engine, moe.experts, gradients.experts);
-  const Routes routes = own_routes(engine, moe);
+  const Routes routes = own_routes(engine, moe, nullptr);
   const Pass pass = routes.pass(0);
   const Buffer x = engine.packed(moe.x.dtype, moe.x);
   const Buffer dy = engine.packed(x.dtype, given_dy);
@@ -171,8 +172,13 @@ void backward_with_peers(Engine& engine, const Moe& moe, const Peers& peers, con
 void moe_forward(const Context& context, const Moe& moe, const Stash& stash, const Matrix& y) {
   Engine engine(context);
   validate(moe);
-  if (!moe.peers) return forward_alone(engine, moe, stash, y);
-  forward_with_peers(engine, moe, *moe.peers, stash, y);
+  if (moe.peers) {
+    forward_with_peers(engine, moe, *moe.peers, stash, y);
+  } else {
+    forward_alone(engine, moe, stash, y);
+  }
+  // Without a backward pass no optimizer waits for this call, and a mark would only slow decoding down.
+  if (stash.memory) end_fault_checks(context);
   throw_cpu_fault();
 }
 
@@ -185,7 +191,7 @@ void moe_backward(const Context& context, const Moe& moe, const Stash& stash, co
   }
   if (!moe.peers) return backward_alone(engine, moe, stash, dy, gradients);
   backward_with_peers(engine, moe, *moe.peers, stash, dy, gradients);
-  throw_cpu_fault();
+  end_fault_checks(context);
 }
 
 }  // namespace stretto::detail

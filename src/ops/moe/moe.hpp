@@ -22,6 +22,8 @@ struct Stash {
   std::optional<Matrix> tickets;
   /// The tickets of the last call that is still on the stack.
   std::optional<Matrix> below;
+  /// The stack's abi::StackRecord, which starts as zeros. It comes with the tickets.
+  std::optional<Matrix> record = std::nullopt;
 };
 
 struct MoeGradients {

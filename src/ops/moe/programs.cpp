@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "kernels/experts/routing.hpp"
 #include "program/gradients.hpp"
 #include "program/program_state.hpp"
 #include "program/trace.hpp"
@@ -135,7 +136,7 @@ const Program& combine_program(int routes) {
         const Tile row;
         const PerRow place;
         const PerRow score;
-        total = total + where(place >= 0, score, 0) * row;
+        total = total + unless(place == abi::kBadRoute, where(place >= 0, score, 0)) * row;
       }
       return unless(trouble, total);
     });

@@ -51,7 +51,7 @@ int64_t rows_for(int64_t routes, int64_t groups) {
 }
 
 Routes::Routes(Engine& engine, const Matrix& ids, int64_t first_id, int64_t experts, Capacity capacity,
-               int* excess)
+               int* excess, abi::RangeFault* fault)
     : capacity_(capacity), routing_() {
   const int64_t routes = ids.rows * ids.columns;
   require(experts <= abi::kMostGroups, "there are ", experts, " experts on this rank, but at most ",
@@ -68,6 +68,7 @@ Routes::Routes(Engine& engine, const Matrix& ids, int64_t first_id, int64_t expe
   routing_.pass_rows = static_cast<int>(capacity.pass_rows);
   routing_.passes = static_cast<int>(capacity.passes);
   routing_.excess = excess;
+  routing_.fault = fault;
   memory_ = engine.allocate(DType::Bool, 1, lay_out(routing_, nullptr));
   lay_out(routing_, memory_.data);
   places_ = Matrix::row_major(routing_.row_of_route, DType::Int64, ids.columns, ids.rows).transposed();

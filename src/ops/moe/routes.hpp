@@ -31,14 +31,14 @@ struct Pass {
 
 class Routes {
  public:
-  /// `ids` is tokens x top_k and contiguous. The experts are those from `first_id` on. `excess` is as in
-  /// abi::Routing. Without it the routes are this rank's own, and have `places`.
-  Routes(Engine& engine, const Matrix& ids, int64_t first_id, int64_t experts, Capacity capacity,
-         int* excess);
+  /// `ids` is tokens x top_k and contiguous. The experts are those from `first_id` on. `excess` and `fault`
+  /// are as in abi::Routing. Without `excess` the routes are this rank's own, and have `places`.
+  Routes(Engine& engine, const Matrix& ids, int64_t first_id, int64_t experts, Capacity capacity, int* excess,
+         abi::RangeFault* fault = nullptr);
 
   [[nodiscard]] Pass pass(int64_t number) const;
 
-  /// tokens x top_k, column-major: each route's row, or -1.
+  /// tokens x top_k, column-major: each route's row, or abi::kRouteOff or abi::kBadRoute.
   [[nodiscard]] const Matrix& places() const { return places_; }
 
  private:
@@ -49,7 +49,7 @@ class Routes {
 };
 
 /// `out[t]` becomes the sum over k of `scores[t, k] * rows[places[t, k]]`, in fp32 and in that order. Absent
-/// scores are one. Where `trouble` is not zero, everything is NaN.
+/// scores are one. Where `trouble` is not zero, everything is NaN, and so is a token with a bad route.
 void combine(Engine& engine, const Matrix& rows, const Matrix& places, const std::optional<Matrix>& scores,
              const std::optional<Matrix>& trouble, const Matrix& out);
 

@@ -1,0 +1,108 @@
+"""Epilogues under torch.compile.
+
+Dynamo runs the epilogue on its own fake tensors, so Python sees what it would see of real ones, and records
+its operations between `begin` and a function that ends the call. When that graph is run or lowered, `begin`
+returns proxies, and the same operations trace the program.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import get_current_node
+from torch._guards import TracingContext
+from torch._higher_order_ops.wrap import wrap
+
+from stretto._tracing.epilogue import first_positions, open_trace
+from stretto._tracing.integers import is_integer
+
+
+class _State(threading.local):
+    open_in: weakref.ref[TracingContext] | None = None  # The compilation that has begun an epilogue.
+
+
+_state = _State()
+
+
+@torch.compiler.assume_constant_result
+def is_in_epilogue() -> bool:
+    context = TracingContext.try_get()
+    return context is not None and _state.open_in is not None and _state.open_in() is context
+
+
+def is_describing() -> bool:
+    """Whether Dynamo is calling a function of the graph, only to learn the shapes of its results."""
+    return get_current_node() is not None  # type: ignore[no-untyped-call]
+
+
+def as_one_node(body: Callable[[], Any]) -> Any:
+    """Nothing may cut the graph after `begin`. Where Dynamo cannot follow, all of `body` runs eagerly."""
+    return wrap(body)
+
+
+@torch.compiler.allow_in_graph
+def begin(x: Tensor, columns: int, trained: list[bool], positions: list[int], *operands: Tensor) -> list[Any]:
+    """A product for each of `trained`, and then the operands, which have those positions among all."""
+    if not is_describing():
+        return open_trace(x, columns, trained, dict(zip(positions, operands, strict=True)))
+    _state.open_in = weakref.ref(TracingContext.get())
+    products = [
+        x.detach().new_empty((*x.shape[:-1], columns)).requires_grad_(each).clone() for each in trained
+    ]
+    return [*products, *map(_copy_of, operands)]
+
+
+def _copy_of(operand: Tensor) -> Tensor:
+    copy = operand.clone()
+    vars(copy)["_is_param"] = isinstance(operand, torch.nn.Parameter)
+    return copy
+
+
+def call_epilogue(
+    epilogue: Callable[..., Any], x: Tensor, columns: int, trained: list[bool], operands: Sequence[Any]
+) -> tuple[Any, Any]:
+    """The first product, which leads to the trace, and what the epilogue returned."""
+    firsts = first_positions(operands)
+    positions = [
+        position
+        for position, each in enumerate(operands)
+        if isinstance(each, Tensor) and firsts[position] == position
+    ]
+    values = begin(x, columns, trained, positions, *[operands[position] for position in positions])
+    arguments = list(operands)
+    for position, value in zip(positions, values[len(trained) :], strict=True):
+        arguments[position] = value
+    return values[0], epilogue(*values[: len(trained)], *[arguments[each] for each in firsts])
+
+
+def _is_from_integer_operand(node: Any, seen: set[Any]) -> bool:
+    """As `Integer.is_from_operand`, for a node of Dynamo's graph."""
+    if node in seen or not is_integer(node.meta["example_value"].dtype):
+        return False
+    seen.add(node)
+    tensors = [each for each in node.all_input_nodes if isinstance(each.meta.get("example_value"), Tensor)]
+    return not tensors or any(_is_from_integer_operand(each, seen) for each in tensors)
+
+
+def described_dtypes(product: Tensor, values: Sequence[Tensor]) -> list[torch.dtype]:
+    """The dtypes that tracing will give these results. They are the current node's second argument."""
+    nodes = get_current_node().args[1]  # type: ignore[no-untyped-call,union-attr]
+    return [
+        value.dtype
+        if value.dtype == torch.bool
+        or math.prod(value.shape) == math.prod(product.shape)
+        or _is_from_integer_operand(node, set())
+        else torch.float32
+        for value, node in zip(values, nodes, strict=True)  # type: ignore[arg-type]
+    ]
+
+
+def described(shape: Sequence[int], dtype: torch.dtype, like: Tensor, is_trained: bool) -> Tensor:
+    """A result of the function that ends the call."""
+    _state.open_in = None
+    empty = like.detach().new_empty(shape, dtype=dtype)
+    return empty.requires_grad_(is_trained and dtype.is_floating_point).clone()

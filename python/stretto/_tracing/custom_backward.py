@@ -1,0 +1,82 @@
+"""An `autograd.Function` in an epilogue. Its backward pass is traced too, and replaces the derived one.
+
+To autograd a value is a leaf, so `Function.apply` runs as it does on any tensor and gives its result a node.
+When that result is first used, the node is called on a value that stands for the result's gradient.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from stretto._tracing.errors import unsupported
+
+if TYPE_CHECKING:
+    from stretto._tracing.trace import Trace, Traced
+
+
+def edge_of(tensor: Tensor) -> tuple[Any, int]:
+    """Its node, if it has one, and which of that node's results it is."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.grad_fn, tensor.output_nr
+
+
+def _input_at(trace: Trace, edge: tuple[Any, int], function: Any) -> Any:
+    if hasattr(edge[0], "variable"):
+        return trace.value_of(edge[0].variable)
+    for tensor in (*trace.made_unseen, *[tensor for tensor, _ in trace.captured], *function.saved_tensors):
+        if tensor is not None and edge_of(tensor) == edge:
+            return trace.value_of(tensor)
+    raise unsupported(
+        f"{_name_of(function)} is given a captured tensor that the epilogue does not read.",
+        "Pass it as an operand.",
+    )
+
+
+def _name_of(function: Any) -> str:
+    return type(function).__name__.removesuffix("Backward")
+
+
+def with_own_gradients(trace: Trace, result: Traced) -> int:
+    """The line of `result`, with the gradients that its node makes of its own."""
+    function, position = edge_of(result)
+    if function in trace.functions:
+        raise unsupported(
+            f"The epilogue uses several results of {_name_of(function)} with gradients, but may use one.",
+            "Split it into several functions, or call ctx.mark_non_differentiable.",
+        )
+    trace.functions.append(function)
+    number = trace.append(f"detach {result.number}")  # The forward pass may have turned gradients on.
+    inputs = [_input_at(trace, edge, function) for edge in function.next_functions if edge[0] is not None]
+    sources = [(each.number, each.traits) for each in inputs]
+    with torch.no_grad():
+        upstream = trace.add(f"upstream {number}", result.traits, result.ndim, result.dtype)
+        upstream_number, given = upstream.number, []
+        for each in range(len(function._input_metadata)):
+            given.append(upstream if each == position else trace.add("constant 0", 0, 0, result.dtype))
+        trace.is_in_backward = True
+        returned = function.apply(*given)
+        trace.is_in_backward = False
+
+    gradients, needed = (
+        list(returned) if isinstance(returned, tuple) else [returned],
+        function.needs_input_grad,
+    )
+    if len(gradients) < len(needed) or any(each is not None for each in gradients[len(needed) :]):
+        raise unsupported(
+            f"{_name_of(function)}.backward gave {len(gradients)} gradient(s) for {len(needed)} input(s).",
+            "Return one for each, or None.",
+        )
+    wanted = [gradient for gradient, is_needed in zip(gradients, needed, strict=False) if is_needed]
+    for (source, traits), gradient in zip(sources, wanted, strict=True):
+        if gradient is not None:
+            found = trace.value_of(gradient)
+            if traits & ~found.traits & trace.AXES:
+                raise unsupported(
+                    f"{_name_of(function)}.backward returned a gradient that is smaller than its input.",
+                    "Give it the input's shape.",
+                )
+            number = trace.append(f"with_gradient {number} {source} {found.number} {upstream_number}")
+    return number

@@ -1,0 +1,59 @@
+#include "cuda/marks.hpp"
+
+#include <map>
+#include <mutex>
+#include <tuple>
+#include <vector>
+
+#include "cuda/launcher.hpp"
+
+namespace stretto::cuda {
+namespace {
+
+struct Mark {
+  CUevent event = nullptr;
+  bool is_pending = false;
+};
+
+/// A context, a stream, and whether that is being captured.
+using Place = std::tuple<uint64_t, CUstream, bool>;
+
+struct Marks {
+  std::mutex mutex;
+  std::map<Place, Mark> by_place;
+};
+
+Marks& marks() {
+  static Marks instance;
+  return instance;
+}
+
+}  // namespace
+
+void mark_stream(const Context& context) {
+  const Launcher launcher(context);
+  const bool is_captured = launcher.capture_id().has_value();
+  const std::lock_guard lock(marks().mutex);
+  Mark& mark = marks().by_place[{launcher.context_id(), launcher.stream(), is_captured}];
+  if (mark.event == nullptr)
+    expect(driver().cuEventCreate(&mark.event, CU_EVENT_DISABLE_TIMING), "create an event");
+  expect(driver().cuEventRecordWithFlags(mark.event, launcher.stream(),
+                                         is_captured ? CU_EVENT_RECORD_EXTERNAL : CU_EVENT_RECORD_DEFAULT),
+         "record an event");
+  mark.is_pending = true;
+}
+
+void wait_for_marks() {
+  std::vector<CUevent> events;
+  {
+    const std::lock_guard lock(marks().mutex);
+    for (auto& [place, mark] : marks().by_place) {
+      if (mark.is_pending) events.push_back(mark.event);
+      mark.is_pending = std::get<bool>(place);  // The host does not know when a graph is replayed.
+    }
+  }
+  // This fails if the event's context is gone, and then there is nothing left to wait for.
+  for (CUevent event : events) driver().cuEventSynchronize(event);
+}
+
+}  // namespace stretto::cuda
