@@ -70,8 +70,6 @@ def train(group: dist.ProcessGroup | None, device: torch.device, steps: int) -> 
             gradients = [layer.router.weight.grad for layer in layers]
             for shared in (loss.detach(), *(each for each in gradients if each is not None)):
                 dist.all_reduce(shared, group=group)
-        # A rank that did not answer leaves NaN behind, which must not reach the weights.
-        stretto.check()
         optimizer.step()
         losses.append(loss.item())
     return losses

@@ -89,6 +89,17 @@ class Normalised(Function):
         return gradient * gradient.square().mean(-1, keepdim=True).add(1e-3).rsqrt()
 
 
+class KeepsOnContext(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mask, ctx.x = x.abs() < 1, x
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.mask * ctx.x
+
+
 class Twice(Function):
     @staticmethod
     def forward(ctx, x):
@@ -137,6 +148,7 @@ EPILOGUES = {
     "nested": lambda z, c: Reversed.apply(Clipped.apply(z * c), 1.0).tanh(),
     "input changed later": input_changed_later,
     "one of two results": lambda z, c: Twice.apply(z * c)[1],
+    "kept on ctx": lambda z, c: KeepsOnContext.apply(z) * c,
     "isinstance": lambda z, c: z + c if isinstance(c, torch.Tensor) and torch.is_tensor(z) else z,
     "requires_grad": lambda z, c: z * c if z.requires_grad and not z.detach().requires_grad else z,
     "device": lambda z, c: z * c if z.is_cuda == c.is_cuda and z.is_floating_point() else z,
@@ -239,6 +251,11 @@ def accumulates(z):
     return z
 
 
+def averages(z):
+    TOTAL.data.mul_(0.9).add_(z.detach().mean(0), alpha=0.1)
+    return z
+
+
 def written_then_read(z):
     total = torch.zeros(8)
     total.add_(z.sum(0))
@@ -253,6 +270,7 @@ def hooked(z):
 REFUSED = [
     (changed_after_use, "changes a tensor in place"),
     (accumulates, "cannot write a value into a tensor"),
+    (averages, "cannot write a value into a tensor"),
     (written_then_read, "cannot write a value into a tensor"),
     (hooked, "`register_hook` cannot run"),
     (lambda z: sum(Twice.apply(z)), "several results of"),
@@ -272,7 +290,7 @@ def test_what_cannot_be_right_is_refused(epilogue, message):
     assert not TOTAL.any()
 
 
-@pytest.mark.parametrize(("epilogue", "message"), [*REFUSED[:3], REFUSED[4]])
+@pytest.mark.parametrize(("epilogue", "message"), [*REFUSED[:4], REFUSED[5]])
 def test_it_is_refused_when_compiled(epilogue, message):
     torch.compiler.reset()
     compiled = torch.compile(lambda x, w: stretto.linear(x, w, epilogue), backend="aot_eager")
@@ -300,6 +318,17 @@ def test_what_python_can_tell_of_operands(is_compiled):
     tensor.scale = 2
     with pytest.raises(stretto.EpilogueError, match="the attribute `scale`"):
         stretto.linear(x, w, lambda z, a: z * getattr(a, "scale", 1), tensor)
+
+
+def test_a_change_through_data_is_followed():
+    def epilogue(z):
+        scale = torch.ones(8)
+        scaled = z * scale
+        scale.data.mul_(2)
+        return scaled + scale
+
+    x, w = torch.randn(4, 8), torch.randn(8, 8)
+    torch.testing.assert_close(stretto.linear(x, w, epilogue), epilogue(x @ w.T))
 
 
 def test_a_change_in_inference_mode_is_followed():

@@ -91,6 +91,23 @@ def test_reductions(device, dtype, name, dim):
     assert_exact(device, lambda z, a, b: getattr(a ^ b, name)(dim), *operands)
 
 
+def test_a_number_is_compared_in_its_operands_dtype():
+    assert_exact("cpu", lambda z, bytes_: bytes_ != -1, torch.arange(256 - COLUMNS, 256, dtype=torch.uint8))
+
+
+def test_the_default_dtype_is_followed():
+    def dtypes():
+        found = stretto.linear(*factors("cpu"), lambda z: ((z > 0) * 0.5, (z > 0).long().sqrt()))
+        return {each.dtype for each in found}
+
+    assert dtypes() == {torch.float32}
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert dtypes() == {torch.float16}
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_powers(device):
     bases = torch.tensor([-3, -1, 0, 1, 2, 7] * 34, device=device)[:ROWS, None]
     exponents = torch.arange(COLUMNS, device=device) % 26 - 3

@@ -84,7 +84,7 @@ def test_an_option_that_would_do_nothing_is_refused(group):
 
 
 def test_groups_can_be_passed_on():
-    optimizer = Muon(parameter_groups(llama()))
+    optimizer = Muon(parameter_groups(llama()), momentum=0.9)
     lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=9)
     assert len(Muon(optimizer.param_groups).param_groups) == 3
 
@@ -97,6 +97,9 @@ def test_adamws_rate():
     assert rates(lr=1e-4) == [1e-4] * 3
     assert rates({"lr": 0.02}, lr=0.02) == [0.02] * 3
     assert rates(lr=3e-3, adjust_lr_fn="match_rms_adamw") == [3e-3] * 3
+    frozen = llama()
+    frozen.model.layers.requires_grad_(False)
+    assert {group["lr"] for group in Muon(parameter_groups(frozen), lr=0.02).param_groups} == {1e-3}
     with pytest.raises(ValueError, match="An AdamW group has no `lr`"):
         rates(lr=torch.tensor(0.02))
 
@@ -123,6 +126,20 @@ def test_a_parameter_goes_by_what_it_is(wrapper, head):
     wanted = [f"{wrapper}.layers.0.{name}.weight" for name in ("up", "output")]
     assert muon_names(nn.ModuleDict({wrapper: Decoder(*head)})) == wanted
     assert len(muon_names(nn.ModuleList([Decoder(*head), Decoder(*head)]))) == 4
+
+
+@pytest.mark.parametrize(
+    "ends",
+    [
+        {"tokens": nn.Embedding(100, 16), "out": nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 100))},
+        {"tokens": nn.Embedding(100, 16), "heads": nn.ModuleList([nn.Linear(16, 100) for _ in range(2)])},
+        {"patch_embed": nn.ModuleDict({"proj": nn.Linear(48, 16)}), "output": nn.Linear(16, 10)},
+        {"embeddings": nn.ParameterList([torch.ones(100, 16), torch.ones(50, 16)])},
+    ],
+    ids=" ".join,
+)
+def test_other_kinds_of_heads_and_embeddings(ends):
+    assert muon_names(nn.ModuleDict({"hidden": nn.Linear(16, 16), **ends})) == ["hidden.weight"]
 
 
 def test_a_state_that_was_saved_under_other_groups_loads():

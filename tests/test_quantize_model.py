@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+import transformers
 from formats import FORMATS, Emulating, error_of, rounded
 from models import FAMILIES, MIXTURES, llama, mixtral, qwen2, qwen3_moe, tokens, with_lora
 from torch import nn
@@ -220,7 +221,11 @@ def outline_of(model):
         return type(model)(model.config)
 
 
-@pytest.mark.parametrize("build", [lambda model: model, outline_of], ids=["in memory", "on meta"])
+@pytest.mark.parametrize(
+    "build",
+    [lambda model: model, outline_of, lambda model: outline_of(model).to_empty(device="cpu")],
+    ids=["in memory", "on meta", "empty"],
+)
 def test_a_loaded_model_keeps_its_own_rope(tmp_path, build):
     def made(**changes):
         torch.manual_seed(0)
@@ -235,8 +240,12 @@ def test_a_loaded_model_keeps_its_own_rope(tmp_path, build):
 def test_the_configurations_are_saved(tmp_path):
     model, path = stretto.quantize_model(llama()), tmp_path / "model"
     model.generation_config.eos_token_id = [2, 7]
+    model.generation_config.compile_config = transformers.CompileConfig()
     stretto.save(model, path)
-    assert stretto.load_into(outline_of(model), path).generation_config.eos_token_id == [2, 7]
+    outline = outline_of(model)
+    outline.config.use_cache, outline.generation_config.pad_token_id = False, 5
+    loaded = stretto.load_into(outline, path).generation_config
+    assert (loaded.eos_token_id, loaded.pad_token_id) == ([2, 7], 5)
     chosen = llama(use_cache=False)
     chosen.generation_config.eos_token_id = 9
     assert stretto.load_into(chosen, path).generation_config.eos_token_id == 9

@@ -107,6 +107,7 @@ def _call(
         fingerprint(epilogue, captured),
         len(factors),
         torch.is_grad_enabled(),
+        torch.get_default_dtype(),
         out_dtype is None or fingerprint(out_dtype),
         precision is None or fingerprint(precision),
     ]

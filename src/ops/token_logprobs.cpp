@@ -199,7 +199,7 @@ class Logprobs {
   /// Absent if all tokens share one temperature.
   std::optional<Buffer> gains_of(const Chunk& chunk) {
     if (!temperatures_) return std::nullopt;
-    const Buffer gains = per_token(chunk.size);
+    Buffer gains = per_token(chunk.size);
     engine_.run(programs_.gain, Shape{chunk.size, 1},
                 {chunk.gather(temperatures_), head_.softcap.value_or(1)}, {gains}, chunk.count);
     return gains;

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._dynamo.utils import get_current_node
 from torch._guards import TracingContext
 from torch._higher_order_ops.wrap import wrap
+from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode
 
 from stretto._tracing.epilogue import first_positions, open_trace
 from stretto._tracing.integers import is_integer
@@ -48,12 +49,29 @@ def as_one_node(body: Callable[[], Any]) -> Any:
 def begin(x: Tensor, columns: int, trained: list[bool], positions: list[int], *operands: Tensor) -> list[Any]:
     """A product for each of `trained`, and then the operands, which have those positions among all."""
     if not is_describing():
-        return open_trace(x, columns, trained, dict(zip(positions, operands, strict=True)))
+        values = open_trace(x, columns, trained, dict(zip(positions, operands, strict=True)))
+        if (mode := get_proxy_mode()) is not None:
+            _introduce_to(mode.tracer, values)
+        return values
     _state.open_in = weakref.ref(TracingContext.get())
     products = [
         x.detach().new_empty((*x.shape[:-1], columns)).requires_grad_(each).clone() for each in trained
     ]
     return [*products, *map(_copy_of, operands)]
+
+
+def _introduce_to(tracer: Any, values: list[Any]) -> None:
+    """PyTorch looks up the node of each tensor that a function keeps on `ctx`, but values have none."""
+    nowhere = _ProxyTensor(torch.fx.Proxy(torch.fx.Graph().placeholder("value")), None)
+    make = values[0].trace.value_type
+
+    def introduced(value: Any) -> Any:
+        tracer.tensor_tracker[value] = nowhere
+        return value
+
+    values[0].trace.value_type = lambda *arguments: introduced(make(*arguments))
+    for value in values:
+        introduced(value)
 
 
 def _copy_of(operand: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def common_dtype(arguments: Sequence[Any]) -> torch.dtype:
                 if isinstance(argument, bool)
                 else torch.int64
                 if isinstance(argument, _INTEGERS)
-                else torch.float32
+                else torch.get_default_dtype()
             )
             weight = 0
         rank = weight + (6 if dtype.is_floating_point else 0 if dtype == torch.bool else 3)
@@ -59,10 +59,11 @@ def result_dtype(trace: Trace, rule: int, common: torch.dtype) -> torch.dtype:
         return common
     if rule == BOOL:
         return torch.bool
+    floating = common if common.is_floating_point else torch.get_default_dtype()
     return (
-        common
-        if common in FLOATING and not (rule == AUTOCAST_FP32 and trace.promotes_to_fp32)
-        else torch.float32
+        torch.float32
+        if floating not in FLOATING or (rule == AUTOCAST_FP32 and trace.promotes_to_fp32)
+        else floating
     )
 
 
@@ -94,7 +95,8 @@ def record(
     dtype = dtype or result_dtype(trace, rule, common)
 
     if name in integers.COMPARISONS and integers.is_integer(common):
-        return trace.wrap(integers.compare(name, *_as_integers(trace, values)), traits, ndim, dtype)
+        sides = [integers.within(each, common) for each in _as_integers(trace, values)]
+        return trace.wrap(integers.compare(name, *sides), traits, ndim, dtype)
     if integers.is_integer(dtype):
         return trace.add_integer(integers.OPERATIONS[name](*_as_integers(trace, values)), traits, ndim, dtype)
     numbers = [each.number if isinstance(each, Traced) else trace.add_number(each) for each in values]

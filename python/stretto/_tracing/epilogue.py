@@ -152,6 +152,8 @@ def trace_epilogue(
     trace: Trace = values[0].trace
     try:
         trace.hides_rows = hides_rows
+        # A change through `.data` leaves a tensor's version as it is.
+        trace.copies_captured = "data" in getattr(getattr(epilogue, "__code__", None), "co_names", ())
         trace.number_operands = [each for each in operands if isinstance(each, int | float)]
         for weight in weights:
             if isinstance(weight, Tensor):

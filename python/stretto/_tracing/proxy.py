@@ -1,12 +1,12 @@
 """The stand-in for a tensor that an epilogue is called with."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from stretto._tracing import reductions
 from stretto._tracing.elementwise import overwrite, trace_of
@@ -69,9 +69,7 @@ def hidden_rows() -> EpilogueError:
 def _into_tensor(function: Function, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`target += value` is sound only if nothing reads the tensor again, which the trace then checks."""
     result = function(target.clone(), *args, **kwargs)
-    trace_of([result]).overwritten += [
-        weakref.ref(each) for each in (target, target._base) if each is not None
-    ]
+    trace_of([result]).overwritten.append(StorageWeakRef(target.untyped_storage()))
     return result
 
 

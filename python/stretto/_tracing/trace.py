@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from stretto._arguments import autocast_dtype, broadcast_rows, check_tensor, on_meta
 from stretto._limits import MOST_POSITIONS, check_size
@@ -18,7 +18,7 @@ from stretto._tracing.custom_backward import edge_of, with_own_gradients
 from stretto._tracing.errors import too_large, unsupported
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
 # What a value is like. An elementwise result has the traits of all its arguments together.
 ROWS = 1  # It varies from row to row.
@@ -117,7 +117,7 @@ class Trace:
 
     AXES = ROWS | COLUMNS
 
-    def __init__(self, value_type: type[Traced], x: Tensor, columns: int) -> None:
+    def __init__(self, value_type: Callable[..., Traced], x: Tensor, columns: int) -> None:
         self.value_type = value_type
         self.x = x
         self.lead = tuple(x.shape[:-1])
@@ -136,7 +136,8 @@ class Trace:
         self.number_operands: list[float] = []
         self.captured: list[tuple[Tensor, Traced]] = []
         self.versions: list[tuple[Tensor, int]] = []
-        self.overwritten: list[weakref.ref[Tensor]] = []  # Tensors that a value was meant to be written into.
+        self.overwritten: list[StorageWeakRef] = []  # The memory that values were meant to be written into.
+        self.copies_captured = False
 
     @property
     def promotes_to_fp32(self) -> bool:
@@ -162,7 +163,7 @@ class Trace:
                 "The epilogue changes a tensor in place after it has used it.",
                 "Write `a = a * b`, or clone it.",
             )
-        if any(each() is not None for each in self.overwritten):
+        if not all(each.expired() for each in self.overwritten):
             raise _cannot_write()
 
     def add(self, line: str, traits: int, ndim: int, dtype: torch.dtype) -> Any:
@@ -221,14 +222,12 @@ class Trace:
             raise unsupported(
                 f"A {type(tensor).__name__} is given where a tensor is needed.", "Pass a tensor."
             )
-        if self.overwritten and any(
-            each() is tensor or each() is tensor._base is not None for each in self.overwritten
-        ):
+        if self.overwritten and StorageWeakRef(tensor.untyped_storage()) in self.overwritten:
             raise _cannot_write()
         for known, value in self.captured:
             if known is tensor:
                 return value
-        if tensor.is_inference():  # Nothing would show a later change to it.
+        if self.copies_captured or tensor.is_inference():  # Nothing would show a later change to it.
             return self.add_operand(tensor.clone(), "a tensor in the epilogue")
         value = self.add_operand(tensor, "a tensor in the epilogue")
         self.captured.append((tensor, value))

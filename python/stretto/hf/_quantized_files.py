@@ -72,17 +72,26 @@ def _own_tables(model: nn.Module, contents: Contents) -> dict[str, Tensor]:
     tables = {}
     for prefix, module in model.named_modules():
         names = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
-        if any(getattr(module, name).is_meta for name in names):
-            if not hasattr(module, "config") or any(True for _ in module.parameters()):
-                continue
-            with torch.device("cpu"):
-                module = type(module)(module.config)
+        if not names or not hasattr(module, "config") or any(True for _ in module.parameters()):
+            continue
+        with torch.device("cpu"):
+            rebuilt = type(module)(module.config)
         for name in names:
-            path, own = f"{prefix}.{name}".lstrip("."), getattr(module, name).cpu()
+            path, own = f"{prefix}.{name}".lstrip("."), getattr(module, name)
+            own = own.cpu() if _holds_frequencies(own) else getattr(rebuilt, name)
             stored = contents.tensors.get(path)
             if isinstance(stored, Tensor) and not _is_rounding_of(stored, own):
                 tables[path] = own
     return tables
+
+
+def _holds_frequencies(table: Tensor) -> bool:
+    """Not so on the meta device, or after `to_empty`."""
+    return (
+        not table.is_meta
+        and table.dim() == 1
+        and bool((table > 0).all() & (table.diff() < 0).all() & (table <= 1).all())
+    )
 
 
 def _is_rounding_of(stored: Tensor, own: Tensor) -> bool:

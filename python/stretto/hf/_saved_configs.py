@@ -33,6 +33,7 @@ def configs_of(model: nn.Module) -> dict[str, Any]:
         configs["config"] = _as_stored(config)
     if isinstance(generation := getattr(model, "generation_config", None), GenerationConfig):
         configs["generation_config"] = json.loads(generation.to_json_string())
+        configs["generation_config"].pop("compile_config", None)  # It is for one process only.
     return configs
 
 
@@ -57,10 +58,20 @@ def check_config(model: nn.Module, configs: Mapping[str, Any]) -> None:
 
 
 def generation_config_for(model: Any, configs: Mapping[str, Any]) -> GenerationConfig | None:
-    """The file's, unless the model has been given one of its own."""
+    """The file's, but for the settings that the model was given and that no configuration accounts for."""
     own = getattr(model, "generation_config", None)
     if own is None or "generation_config" not in configs:
         return None
-    if own != GenerationConfig.from_model_config(model.config):
-        return None
-    return GenerationConfig.from_dict(dict(configs["generation_config"]))
+    # The constructor would refuse settings that `generate` can still be given the rest of.
+    saved = dict(configs["generation_config"])
+    merged = GenerationConfig(watermarking_config=saved.pop("watermarking_config", None))
+    vars(merged).update(saved)
+    unchosen = [
+        vars(GenerationConfig()),
+        vars(GenerationConfig.from_model_config(model.config)),
+        configs.get("config", {}),
+    ]
+    for name, value in vars(own).items():
+        if not name.startswith("_") and all(name not in each or each[name] != value for each in unchosen):
+            setattr(merged, name, value)
+    return merged

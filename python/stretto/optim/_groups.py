@@ -13,29 +13,48 @@ _HEAD_NAMES = ("lm_head", "head", "score", "classifier")
 _STACKS = (nn.ModuleList, nn.Embedding)
 
 
+class SortedGroup(dict[str, Any]):
+    """An AdamW group that was made to go with Muon's rate, even if no matrix is trained."""
+
+
 def _lies_in(name: str, part: str) -> bool:
     return f".{part}." in f".{name}."
 
 
-def _heads_of(owner: nn.Module) -> Iterator[nn.Module]:
-    """Those that `owner` declares or names so, and those that map back to its embedding's tokens."""
+def _holds_model(module: nn.Module) -> bool:
+    return any(isinstance(each, _STACKS) for each in module.modules())
+
+
+def _last_linear(module: nn.Module) -> nn.Module | None:
+    return next((each for each in reversed([*module.modules()]) if isinstance(each, nn.Linear)), None)
+
+
+def _linears_at_the_end(child: nn.Module) -> list[Any]:
+    if isinstance(child, nn.Sequential | nn.ModuleList) and len(child) > 0:
+        members = [child[-1]] if isinstance(child, nn.Sequential) else child
+        return [linear for each in members for linear in _linears_at_the_end(each)]
+    return [child] if isinstance(child, nn.Linear) else []
+
+
+def _ends_of(owner: nn.Module, last_of_all: nn.Module | None) -> Iterator[nn.Module]:
+    """Its heads and input projections: those that it declares or names so, and those that map to tokens."""
     declared = owner.get_output_embeddings() if hasattr(owner, "get_output_embeddings") else None  # type: ignore[operator]
     if declared is not None:
         yield declared
-    linears = [each for each in owner.children() if isinstance(each, nn.Linear)]
-    tables = [each for each in owner.modules() if isinstance(each, nn.Embedding)] if linears else []
     for name, child in owner.named_children():
-        if name in _HEAD_NAMES and not any(isinstance(each, _STACKS) for each in child.modules()):
+        is_head = name in _HEAD_NAMES or (name == "output" and last_of_all in _linears_at_the_end(child))
+        is_input = "embed" in name and sum(each.dim() > 1 for each in child.parameters()) == 1
+        if (is_head or is_input) and not _holds_model(child):
             yield child
-    if tables:
-        last = [each for each in owner.modules() if isinstance(each, nn.Linear)][-1]
-        widths = {table.embedding_dim for table in tables}
-        sizes = {(table.num_embeddings, table.embedding_dim) for table in tables}
-        for linear in linears:
-            is_like_a_table = (linear.out_features, linear.in_features) in sizes
-            is_final = linear is last and linear.in_features in widths
-            if linear.out_features not in widths and (is_final or is_like_a_table):
-                yield linear
+    linears = [linear for child in owner.children() for linear in _linears_at_the_end(child)]
+    tables = [each for each in owner.modules() if isinstance(each, nn.Embedding)] if linears else []
+    widths = {table.embedding_dim for table in tables}
+    sizes = {(table.num_embeddings, table.embedding_dim) for table in tables}
+    for linear in linears if tables else ():
+        is_like_a_table = (linear.out_features, linear.in_features) in sizes
+        is_final = linear.in_features in widths and linear is _last_linear(owner)
+        if linear.out_features not in widths and (is_final or is_like_a_table):
+            yield linear
 
 
 def _owners(module: nn.Module) -> Iterator[nn.Module]:
@@ -48,12 +67,13 @@ def _owners(module: nn.Module) -> Iterator[nn.Module]:
 
 def _unfit_for_muon(model: nn.Module, adamw_for: Sequence[str]) -> set[int]:
     owners = {*_owners(model), *[each for each in model.modules() if _is_whole_model(each)]}
-    heads = [head for owner in owners for head in _heads_of(owner)]
+    last = _last_linear(model)
+    heads = [head for owner in owners for head in _ends_of(owner, last)]
     heads += [each for each in model.modules() if isinstance(each, _NO_LINEAR_MAPS)]
     unfit = {id(parameter) for module in heads for parameter in module.parameters()}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         # A table may also be a bare parameter, or lie in a module of the user's own.
-        is_table = "embed" in name.removesuffix(".weight").rpartition(".")[2]
+        is_table = "embed" in name.removesuffix(".weight").rstrip("0123456789.").rpartition(".")[2]
         # Experts' biases and norms are stacked vectors, and a matrix of one row is a vector too.
         is_vector = name.endswith("bias") or parameter.dim() < 2 or 1 in parameter.shape[-2:]
         if is_table or is_vector or parameter.dim() > 3 or any(_lies_in(name, part) for part in adamw_for):
@@ -96,14 +116,15 @@ def parameter_groups(
                     f"`{argument}` is {parts!r}, but {part!r} is no part of a parameter's name. "
                     "List names from model.named_parameters()."
                 )
-    decaying = {**(adamw or {}), "algorithm": "adamw", "params": []}
-    vectors = {**decaying, "weight_decay": 0.0, "params": []}
+    decaying = SortedGroup(adamw or {}, algorithm="adamw", params=[])
+    vectors = SortedGroup(decaying, weight_decay=0.0, params=[])
     plain: dict[str, Any] = {"params": []}
     merged: dict[str, dict[str, Any]] = {
         part: {"splits": each, "params": []} for part, each in splits.items()
     }
     unfit = _unfit_for_muon(model, adamw_for)
     for name, parameter in model.named_parameters():
+        group: dict[str, Any]
         if id(parameter) in unfit:
             group = vectors if parameter.dim() < 2 or name.endswith("bias") else decaying
         else:

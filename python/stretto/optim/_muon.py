@@ -13,6 +13,7 @@ from stretto._polar import WORKSPACE_BYTES, Coefficients
 from stretto._signals import signals_deferred
 from stretto.optim._adamw import MOMENTS, AdamWStep
 from stretto.optim._arena import Arena, scratch_from
+from stretto.optim._groups import SortedGroup
 from stretto.optim._matrices import Splits, Step, Weight
 from stretto.optim._options import COEFFICIENTS, STEPS, check_names, check_state, checked_step
 from stretto.optim._ranks import Share, share_of
@@ -82,7 +83,9 @@ class Muon(torch.optim.Optimizer):
         }
         if isinstance(params, Iterable) and not isinstance(params, Tensor | set):  # Those are refused below.
             params = list[Any](params)
-        self._is_all_adamw = isinstance(params, list) and all(map(_is_adamw, params))
+        self._is_all_adamw = isinstance(params, list) and all(
+            _is_adamw(each) and not isinstance(each, SortedGroup) for each in params
+        )
         super().__init__(params, defaults)
 
     # A copy or a pickle leaves out the process group, and so does all the work itself.

@@ -26,7 +26,7 @@ def check_names(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     is_adamw = group.get("algorithm") == "adamw"
     own = _OF_ADAMW if is_adamw else tuple(defaults)
     for name, value in group.items():
-        is_default = name in defaults and (value == defaults[name]) is True
+        is_default = name in defaults and defaults.keys() <= group.keys()
         is_cycled = name == "momentum" and "max_momentum" in group
         is_off = name == "differentiable" and not value
         if not (name in _OF_ANY_GROUP or name in own or is_default or is_cycled or is_off):
