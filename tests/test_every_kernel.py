@@ -7,6 +7,7 @@ import functools
 import re
 from pathlib import Path
 
+import machine_code
 import pytest
 from accuracy import TILES, tuning
 from workloads import SEVERAL_WAVES, WORKLOADS, build, planned
@@ -53,6 +54,14 @@ def test_a_forced_tile(compiled_tiles, name, tile):
     workload = build(name, "cuda", SEVERAL_WAVES)
     with tuning(**TILES[tile]):
         workload.assert_right()
+
+
+def test_a_block_without_a_cluster_makes_no_store_that_needs_one():
+    kernels = [each for each in planned_in_forced_tiles() if "GemmKernel" in each.source]
+    alone, paired = (
+        next(each for each in kernels if f".cluster = {blocks}" in each.source) for blocks in (1, 2)
+    )
+    assert "STAS" in machine_code.listing(paired) and "STAS" not in machine_code.listing(alone)
 
 
 def enumerators(name):

@@ -46,9 +46,15 @@ class TileQueue {
   /// Makes `claimed` what every reader of the cluster takes next.
   STRETTO_DEVICE void publish(unsigned claimed) const {
     const unsigned entry = taken_ % kEntries;
+    if constexpr (kCluster == 1) {
+      // An asynchronous store needs a cluster of several blocks.
+      L::tile_index(entry) = clusters() + claimed;
+      L::tile_published(entry).arrive();
+    } else {
 #pragma unroll
-    for (unsigned rank = 0; rank < kCluster; ++rank)
-      L::tile_published(entry).store_in_block(rank, L::tile_index(entry), clusters() + claimed);
+      for (unsigned rank = 0; rank < kCluster; ++rank)
+        L::tile_published(entry).store_in_block(rank, L::tile_index(entry), clusters() + claimed);
+    }
   }
 
   /// The last cluster to run out of tiles leaves the counter at zero, so no launch has to clear it.
