@@ -1,5 +1,6 @@
 import copy
 import os
+import pickle
 import sys
 
 import pytest
@@ -51,6 +52,17 @@ def pair(family):
     """A patched model and its stock twin. The test, or its module, supplies `family`."""
     stock = family()
     return stretto.patch(copy.deepcopy(stock)), stock
+
+
+@pytest.fixture
+def pickling():
+    """With the `kernels` that transformers 5.17 takes, not even a stock model can be pickled."""
+    from models import llama
+
+    try:
+        pickle.dumps(llama())
+    except AttributeError as error:
+        pytest.skip(f"a stock model cannot be pickled here: {error}")
 
 
 @pytest.fixture(autouse=True)

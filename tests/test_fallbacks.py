@@ -168,6 +168,7 @@ def test_a_compiled_layer_reports_without_a_graph_break():
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.usefixtures("pickling")
 def test_pickling_warns_and_never_fails(strict):
     model = stretto.patch(tiny(), precision="fp8", strict=strict)
     with pytest.warns(stretto.FusionWarning, match="loaded unfused and not in fp8. Call stretto.patch"):

@@ -170,7 +170,7 @@ def test_adapters_start_to_learn_from_a_b_of_zero(device):
 def test_a_trained_copy_of_the_final_norm(operations, patches_first):
     def build(before=lambda model: model):
         torch.manual_seed(0)
-        return with_lora(before(llama()), modules_to_save=["norm"])
+        return with_lora(before(llama()), modules_to_save=["model.norm"])
 
     patched = build(stretto.patch) if patches_first else stretto.patch(build())
     assert_fused_and_same((patched, build()), operations)

@@ -296,6 +296,7 @@ def test_a_wrapper_around_our_forward_survives_unpatch(pair, operations):
     assert not operations
 
 
+@pytest.mark.usefixtures("pickling")
 def test_copies(pair, operations):
     patched, stock = pair
     copied = copy.deepcopy(patched)

@@ -113,6 +113,7 @@ def test_tied_weights(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.usefixtures("pickling")
 def test_casts_moves_and_copies(device, format):
     model = stretto.quantize_model(qwen3_moe(), format)
     parts = {name: each.clone() for name, each in model.named_buffers() if ".layers." in name}

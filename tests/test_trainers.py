@@ -465,6 +465,7 @@ def test_trls_head_twice_in_a_copy_and_after_unpatch(trl, operations):
     assert head_of(copies[0]).fused and not head_of(pair[0]).fused
 
 
+@pytest.mark.usefixtures("pickling")
 def test_a_pickled_model_that_is_patched_again_takes_trls_head_over(trl, operations):
     with pytest.warns(stretto.FusionWarning, match="pickled"):
         loaded = pickle.loads(pickle.dumps(stretto.patch(tiny())))

@@ -4,6 +4,7 @@ These checks run on every call, because adapters and hooks may be added after pa
 """
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +28,9 @@ def has_own_forward(module: nn.Module) -> bool:
     forward = module.__dict__.get("forward")
     if forward is None:
         return False
-    function = getattr(forward, "__func__", None)
-    return function is None or not (function is type(module).forward or is_hub_forward(function))
+    if not isinstance(forward, MethodType):
+        return True
+    return not (forward.__func__ is type(module).forward or is_hub_forward(forward.__func__))
 
 
 @torch.compiler.assume_constant_result
