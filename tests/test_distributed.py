@@ -18,7 +18,6 @@ NEEDS = {"trl": "trl", "lora on a head alone": "peft", "trainer": "accelerate"}
 MISSING = {name: package for name, package in NEEDS.items() if importlib.util.find_spec(package) is None}
 RUN = [name for name in (*CASES, "fsdp1", "trainer") if name not in MISSING]
 FUSED = [name for name in CASES if name not in ("bf16, stock", "fp8", "tensor parallel")]
-RESHARDS_THE_HEAD = ("head alone", "head with the norm", "outputs changed in place", "a root that reshards")
 IN_FP32 = [name for name in CASES if "bf16" not in name and name != "fp8"]
 
 
@@ -48,9 +47,7 @@ def one_process(name):
 def check_gradients_and_logits(seen, name):
     model, exact = one_process(name)
     torch.testing.assert_close(seen["results"], exact, **CLOSE)
-    if name in RESHARDS_THE_HEAD:
-        assert 'logits="eager"' in seen["prompt logits"]
-    elif name != "trl":
+    if name != "trl":
         torch.testing.assert_close(seen["prompt logits"], model(**whole_batch(0)).logits, **CLOSE)
 
 

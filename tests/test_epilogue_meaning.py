@@ -372,7 +372,7 @@ def test_an_activation_of_experts_cannot_see_its_rows(activation, is_compiled):
         return stretto.moe(*given, activation=activation)
 
     torch.compiler.reset()
-    with pytest.raises(Exception, match="each expert has its own rows"):
+    with pytest.raises(Exception, match=r"each expert has its own rows|looks across tokens"):
         (torch.compile(call, backend="aot_eager") if is_compiled else call)(*problem("cpu", torch.float32))
 
 

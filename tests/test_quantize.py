@@ -1,6 +1,7 @@
 """`stretto.quantize` gives the very bits that ml_dtypes does."""
 
 import copy
+import math
 import pickle
 
 import numpy as np
@@ -27,7 +28,9 @@ def assert_same_bits(tensor, format, block=None):
                 getattr(found, part).cpu(), getattr(wanted, part), part, strict=True
             )
     for dtype in DTYPES:
-        values = torch.from_numpy(wanted.values).float().to(dtype)
+        exact, largest = torch.from_numpy(wanted.values), torch.finfo(dtype).max
+        is_rounded_past_it = exact.abs() == 2.0 ** math.frexp(largest)[1]
+        values = torch.where(is_rounded_past_it, exact.sign() * largest, exact).float().to(dtype)
         torch.testing.assert_close(found.dequantize(dtype).cpu(), values, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(tensor, before, rtol=0, atol=0, equal_nan=True)
     return found

@@ -151,6 +151,26 @@ def test_a_captured_tensor_whose_value_python_reads_is_read_every_time(xw, read)
         torch.testing.assert_close(found, x @ w.T * read(tensor), rtol=1e-4, atol=1e-3)
 
 
+def test_a_stock_module_is_traced_again_only_when_it_changes(xw, monkeypatch):
+    x, w = xw
+
+    def check(norm):
+        torch.testing.assert_close(stretto.linear(x, w, norm), norm(x @ w.T), rtol=1e-4, atol=1e-5)
+
+    def made(**options):
+        norm = nn.LayerNorm(16, **options)
+        nn.init.normal_(norm.weight)
+        return norm
+
+    hooked, replaced = made(), made()
+    hooked.register_forward_hook(lambda module, inputs, output: -output)
+    replaced.forward = torch.tanh
+    for norm in 2 * [made(), made(eps=0.5), made(bias=False), hooked, replaced]:
+        check(norm)
+    monkeypatch.setattr(_linear, "trace_epilogue", None)
+    check(made(eps=0.5))
+
+
 def test_a_remembered_call_follows_autocast_grad_mode_strides_and_frozen_tensors():
     def epilogue(z, tile):
         return z.tanh() * tile

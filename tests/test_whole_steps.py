@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 import signal
 import time
 
@@ -14,7 +15,7 @@ from torch import nn
 import stretto
 from stretto import _runtime
 from stretto.optim import Muon, parameter_groups
-from stretto.optim._arena import Arena
+from stretto.optim._arena import Arena, Rehearsal, size_of
 
 BF16 = torch.bfloat16
 
@@ -62,15 +63,41 @@ def test_ctrl_c_comes_after_the_step(monkeypatch):
     assert_same(snapshot(optimizer), snapshot(twin))
 
 
-def test_an_arena_reuses_what_is_free():
-    arena = Arena(2048, torch.device("cpu"))
-    first, second = arena.take(1000, "cpu"), arena.take(1, "cpu")
-    start = first.data_ptr()
-    assert second.data_ptr() == start + 1024
-    del first
-    pieces = [arena.take(size, "cpu") for size in (1025, 512, 512, 512)]
-    assert [each.data_ptr() - start for each in pieces[1:3]] == [0, 512]
-    assert not 0 <= pieces[0].data_ptr() - start < 2048 and arena.needed == 3584
+def test_a_step_that_did_stop_halfway_cannot_be_repeated(monkeypatch):
+    optimizer = stepped_once("cpu")
+    saved = copy.deepcopy(optimizer.state_dict())
+
+    def impatient(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(_runtime, "fill", impatient)
+        optimizer.step()
+    with pytest.raises(RuntimeError, match="stopped halfway"):
+        optimizer.step()
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_arena_keeps_live_pieces_apart_in_little_more_than_their_size(seed):
+    def use(source, seed):
+        """The most bytes alive at once, and where each piece lay."""
+        choices, alive, most, addresses = random.Random(seed), [], 0, []
+        for mark in range(200):
+            alive = [(own, piece) for own, piece in alive if choices.random() < 0.8]
+            alive.append((mark, source.take(512 * choices.choice([1, 3, 50, 400]), "cpu").fill_(mark)))
+            assert all((piece == own).all() for own, piece in alive)
+            most = max(most, sum(len(piece) for _, piece in alive))
+            addresses.append(alive[-1][1].data_ptr())
+        return most, addresses
+
+    rehearsal = Rehearsal()
+    most, layout = use(rehearsal, seed)[0], rehearsal.layout()
+    memory = torch.empty(size_of(layout), dtype=torch.uint8)
+    assert most <= len(memory) <= 1.15 * most
+    assert all(0 <= each - memory.data_ptr() < len(memory) for each in use(Arena(memory, layout), seed)[1])
+    use(Arena(memory, layout), seed + 1)
 
 
 @pytest.mark.gpu
@@ -79,7 +106,7 @@ def test_an_arena_reuses_what_is_free():
 def test_running_out_of_memory_changes_nothing(monkeypatch, method, is_first):
     optimizer, allocate = stepped_once("cuda", method), _runtime.allocate
     if is_first:
-        optimizer._scratch_sizes.clear()
+        optimizer._rehearsed.clear()
     before = snapshot(optimizer)
 
     def failing(*arguments):
@@ -95,6 +122,7 @@ def test_running_out_of_memory_changes_nothing(monkeypatch, method, is_first):
             break
         except torch.OutOfMemoryError:
             assert_same(snapshot(optimizer), before)
+    assert is_first or allowed <= 2, "the arena, and the flag if a fault is possible"
     assert allowed > 0 and not torch.equal(snapshot(optimizer)[0][1], before[0][1])
 
 

@@ -170,6 +170,10 @@ def ask(check: str, program: str, numbers: Sequence[float] = (), is_cpu: bool = 
     _native.call(check, program, "", [], [], numbers, device, 0, _scratch, settings, False, (HOPPER, None))
 
 
+def is_compiled(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling() or type(tensor) in _TRACING_TENSORS
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Whether something is following PyTorch's operators, and would miss a call that went around them."""
     if torch.compiler.is_compiling() or type(tensor) in _TRACING_TENSORS:

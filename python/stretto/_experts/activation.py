@@ -29,8 +29,6 @@ def _checked(traced: TracedEpilogue, width: int) -> TracedEpilogue:
             f"`activation` captures a tensor that is neither a number nor {width} wide.",
             "Repeat it to that width.",
         )
-    if any(line == "row_index" or line.endswith(" column") for line in lines):
-        raise hidden_rows()
     return traced
 
 

@@ -2,8 +2,8 @@
 
 That is so if all it can read from outside is constants, functions known to have no state, and tensors whose
 values it leaves to the kernel. Its bytecode lists those reads, and they are looked up again on every call.
-Anything else, such as a list or a module that it calls, gives no fingerprint, and the epilogue is then
-traced every time.
+Anything else, such as a list or a call of the user's own module, gives no fingerprint, and the epilogue is
+then traced every time.
 """
 
 import builtins
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 from torch.overrides import TorchFunctionMode
 
 from stretto import fn
@@ -31,6 +32,13 @@ _STATELESS_BY_ID = {
         *(math.exp, math.log, math.log2, math.pow, math.sqrt),
         *(getattr(module, name) for module in (torch, F) for name in FUNCTIONS if hasattr(module, name)),
         *(getattr(fn, name) for name in fn.__all__ if name != "custom"),
+    )
+}
+_STOCK_MODULES: dict[type, Any] = {
+    kind: kind.forward
+    for kind in (
+        *(nn.GELU, nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Identity),
+        *(nn.Softmax, nn.LogSoftmax, nn.LayerNorm, nn.RMSNorm),
     )
 }
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -125,6 +133,24 @@ def _of_tensor(tensor: Tensor, captured: list[Tensor]) -> Hashable | None:
     )
 
 
+def _state_of(module: nn.Module) -> tuple[Any, ...]:
+    """All that one of `_STOCK_MODULES` can depend on. A hook or a forward of its own has no fingerprint."""
+    own = vars(module)
+    hooks = (
+        own["_forward_hooks"],
+        own["_forward_pre_hooks"],
+        own["_backward_hooks"],
+        own["_backward_pre_hooks"],
+    )
+    is_plain = (
+        not any((*hooks, own["_buffers"], own["_modules"]))
+        and not _has_any_global_hook()
+        and type(module).forward is _STOCK_MODULES[type(module)]
+    )
+    public = [value for name, value in own.items() if name[0] != "_"]
+    return (type(module).__name__, *public, *own["_parameters"].values()) if is_plain else (module.forward,)
+
+
 def fingerprint(value: Any, captured: list[Tensor] | None = None, depth: int = 0) -> Hashable | None:
     """Equal for two values only if an epilogue cannot tell them apart. None if that cannot be promised.
 
@@ -160,8 +186,10 @@ def fingerprint(value: Any, captured: list[Tensor] | None = None, depth: int = 0
                 )
         except (AttributeError, ValueError):
             return None  # Tracing reports a name that is not bound, if it matters.
-    elif kind is tuple:
-        parts = [fingerprint(each, captured, depth + 1) for each in value]
+    elif kind is tuple or kind in _STOCK_MODULES:
+        parts = [
+            fingerprint(each, captured, depth + 1) for each in (value if kind is tuple else _state_of(value))
+        ]
     elif captured is not None and (kind is Tensor or kind is nn.Parameter):
         return _of_tensor(value, captured)
     else:

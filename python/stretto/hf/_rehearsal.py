@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from stretto._arguments import autocast_dtype, on_meta
 from stretto._inspect import architecture_of, compile_all, kernels
-from stretto._runtime import is_traced, settings
+from stretto._runtime import is_compiled, settings
 from stretto.hf._state import Mode, Patch, report
 
 # All the layers of a model make the same call. Each has the reasons why its GEMMs take the general path.
@@ -46,7 +46,7 @@ def twin_on_meta(module: nn.Module) -> Any:
 def compile_ahead(patch: Patch, rehearse: Callable[..., Any], module: nn.Module, *inputs: Any) -> None:
     """Prepares for the call that `rehearse(module, *inputs)` imitates. The first input is a tensor."""
     first = inputs[0]
-    if is_traced(first) or not _needs_kernels(first):
+    if is_compiled(first) or not _needs_kernels(first):
         return
     mode = (torch.is_grad_enabled(), autocast_dtype(first))
     if mode in patch.rehearsed_modes:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,37 +11,75 @@ from stretto import _runtime
 
 _ALIGNMENT = 512  # As in PyTorch's allocator.
 
+Layout = list[tuple[int, int]]  # Where each piece starts and ends, in the order in which they are asked for.
 
-class Arena:
-    """Hands out the first gap that fits. What lies past its end comes from PyTorch, but is counted."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.needed = 0
-        (self._memory,) = _runtime.allocate([((size,), torch.uint8)], device)
-        self._pieces: list[tuple[int, int, weakref.ref[Tensor]]] = []
+def _bytes(size: int, device: torch.device | int) -> Tensor:
+    piece: Tensor = _runtime.allocate([((size,), torch.uint8)], device)[0]
+    return piece
+
+
+class Rehearsal:
+    """Takes memory from PyTorch, and notes which pieces were alive together."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._neighbours: list[list[int]] = []
+        self._alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def take(self, size: int, device: torch.device | int) -> Tensor:
-        """The piece is free again once nothing refers to the tensor."""
-        self._pieces = [each for each in self._pieces if each[2]() is not None]
-        start, position = 0, 0
-        while position < len(self._pieces) and start + size > self._pieces[position][0]:
-            start = self._pieces[position][1]
-            position += 1
-        end = start + -(-size // _ALIGNMENT) * _ALIGNMENT
-        self.needed = max(self.needed, end)
-        piece: Tensor
-        if end <= len(self._memory):
-            piece = self._memory[start : start + size]
-        else:
-            (piece,) = _runtime.allocate([((size,), torch.uint8)], device)
-        self._pieces.insert(position, (start, end, weakref.ref(piece)))
+        piece, number = _bytes(size, device), len(self._sizes)
+        self._sizes.append(-(-size // _ALIGNMENT) * _ALIGNMENT)
+        self._neighbours.append(list(self._alive))
+        for other in self._neighbours[number]:
+            self._neighbours[other].append(number)
+        self._alive[number] = piece
+        return piece
+
+    def layout(self) -> Layout:
+        """The largest pieces are placed first, each in the lowest gap, which wastes next to nothing."""
+        places: dict[int, tuple[int, int]] = {}
+        for number in sorted(range(len(self._sizes)), key=lambda each: -self._sizes[each]):
+            start, size = 0, self._sizes[number]
+            for begin, end in sorted(places[each] for each in self._neighbours[number] if each in places):
+                if start + size > begin:
+                    start = max(start, end)
+            places[number] = start, start + size
+        return [places[number] for number in range(len(places))]
+
+
+def size_of(layout: Layout) -> int:
+    return max((end for _, end in layout), default=0)
+
+
+class Arena:
+    """Hands out `memory` as rehearsed. A request that differs from the rehearsal's goes to PyTorch."""
+
+    def __init__(self, memory: Tensor, layout: Layout) -> None:
+        self._memory, self._places = memory, iter(layout)
+        self._alive: weakref.WeakValueDictionary[tuple[int, int], Tensor] = weakref.WeakValueDictionary()
+
+    def take(self, size: int, device: torch.device | int) -> Tensor:
+        start, end = next(self._places, (0, -1))
+        if start + size > end or any(start < stop and begin < end for begin, stop in self._alive):
+            return _bytes(size, device)
+        piece = self._alive[start, end] = self._memory[start : start + size]
         return piece
 
 
+def reserve(layouts: Sequence[Mapping[int, Layout]]) -> list[dict[int, Arena]]:
+    """For steps that run one after the other, each with a layout for each of its GPUs."""
+    memories = {
+        device: _bytes(max(size_of(each.get(device, [])) for each in layouts), device)
+        for device in {device for each in layouts for device in each}
+    }
+    return [{device: Arena(memories[device], layout) for device, layout in each.items()} for each in layouts]
+
+
 @contextlib.contextmanager
-def scratch_from(arenas: dict[int, Arena]) -> Iterator[None]:
-    """Inside, this thread's calls use the arena of their GPU."""
-    _runtime.scratch.source = lambda size, device: arenas[device].take(size, device)
+def scratch_from(sources: Mapping[int, Arena | Rehearsal]) -> Iterator[None]:
+    """Inside, this thread's calls use the source for their GPU."""
+    _runtime.scratch.source = lambda size, device: sources[device].take(size, device)
     try:
         yield
     finally:

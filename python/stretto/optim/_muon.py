@@ -1,7 +1,8 @@
 """Muon, with AdamW for the parameters that are no matrices."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from stretto._faults import skip_flag
 from stretto._polar import WORKSPACE_BYTES, Coefficients
 from stretto._signals import signals_deferred
 from stretto.optim._adamw import MOMENTS, AdamWStep
-from stretto.optim._arena import Arena, scratch_from
+from stretto.optim._arena import Layout, Rehearsal, reserve, scratch_from
 from stretto.optim._groups import SortedGroup
 from stretto.optim._matrices import Splits, Step, Weight
 from stretto.optim._options import COEFFICIENTS, STEPS, check_names, check_state, checked_step
@@ -91,6 +92,7 @@ class Muon(torch.optim.Optimizer):
     # A copy or a pickle leaves out the process group, and so does all the work itself.
     _replicas: Any = None
     _is_all_adamw = False
+    _is_half_stepped = False
     _reads_skip_flag = True  # See _faults.py.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -143,6 +145,7 @@ class Muon(torch.optim.Optimizer):
         except BaseException:
             self.param_groups = before
             raise
+        self._is_half_stepped = False
         for own, loaded in zip(groups, self.param_groups, strict=True):
             for name, value in own.items():
                 if name not in ("amsgrad", "maximize", "decoupled_weight_decay"):
@@ -172,6 +175,11 @@ class Muon(torch.optim.Optimizer):
         """All that can fail comes before the first change, and signals wait until after the last."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        if self._is_half_stepped:
+            raise RuntimeError(
+                "An earlier step stopped halfway, so some parameters are a step ahead. Load a checkpoint of "
+                "the model and of this optimizer, on all ranks."
+            )
         steps = [checked_step(group) for group in self.param_groups]
         trained = [self._trained(group) for group in self.param_groups]
         adamws, shares = [], []
@@ -182,20 +190,28 @@ class Muon(torch.optim.Optimizer):
                 weights = [Weight(each, each.grad, self._momentum(each)) for each in parameters]
                 shares.append((step, share_of(weights, self._replicas)))
         changed = list(itertools.chain(*trained))
-        arenas = self._arenas(shares)
+        arenas = reserve([self._layouts(step, share) for step, share in shares])
         skip = skip_flag(changed)
 
-        with signals_deferred():
+        with signals_deferred(), self._all_of_it():
             torch.autograd.graph.increment_version(changed)
             for step, share in shares:
                 share.take_together(step._replace(skip=skip))
-            with scratch_from(arenas):
-                for step, share in shares:
+            for (step, share), own in zip(shares, arenas, strict=True):
+                with scratch_from(own):
                     step._replace(skip=skip).take(share.alone)
-            del arenas
             for adamw in adamws:
                 adamw.take(skip)
         return loss
+
+    @contextlib.contextmanager
+    def _all_of_it(self) -> Iterator[None]:
+        """Only a second Ctrl-C, or the memory for an exchange among ranks, can still stop a step."""
+        try:
+            yield
+        except (KeyboardInterrupt, torch.OutOfMemoryError):
+            self._is_half_stepped = True
+            raise
 
     def _trained(self, group: dict[str, Any]) -> list[Any]:
         parameters = []
@@ -211,23 +227,19 @@ class Muon(torch.optim.Optimizer):
             state["momentum_buffer"] = torch.zeros_like(parameter)
         return state["momentum_buffer"]
 
-    def _arenas(self, shares: list[tuple[Step, Share]]) -> dict[int, Arena]:
-        """A step that is skipped on the device shows how much each GPU needs, and compiles the kernels."""
-        known: dict[Hashable, dict[int, int]] = vars(self).setdefault("_scratch_sizes", {})
-        sizes: dict[int, int] = {}
-        for step, share in shares:
-            weights = [each for each in share.alone if each.parameter.is_cuda]
-            layouts = [(p.shape, p.dtype, p.get_device(), p.stride(), g.stride()) for p, g, _ in weights]
-            key = repr(step.iteration), repr(step.splits), *layouts
-            if key not in known:
-                arenas = {each: Arena(0, torch.device("cuda", each)) for _, _, each, _, _ in layouts}
-                with scratch_from(arenas):
-                    for device in arenas:
-                        own = [each for each in weights if each.parameter.get_device() == device]
-                        step._replace(skip=torch.ones((), device=device)).take(own)
-                if len(known) >= _MOST_REHEARSALS_KEPT:
-                    known.clear()
-                known[key] = {device: arena.needed for device, arena in arenas.items()}
-            for device, size in known[key].items():
-                sizes[device] = max(size, sizes.get(device, 0))
-        return {device: Arena(size, torch.device("cuda", device)) for device, size in sizes.items()}
+    def _layouts(self, step: Step, share: Share) -> dict[int, Layout]:
+        """A step that is skipped on the device shows what memory each GPU needs, and compiles the kernels."""
+        known: dict[Hashable, dict[int, Layout]] = vars(self).setdefault("_rehearsed", {})
+        weights = [each for each in share.alone if each.parameter.is_cuda]
+        shapes = [(p.shape, p.dtype, p.get_device(), p.stride(), g.stride()) for p, g, _ in weights]
+        key = repr(step.iteration), repr(step.splits), *shapes
+        if key not in known:
+            rehearsals = {device: Rehearsal() for _, _, device, _, _ in shapes}
+            with scratch_from(rehearsals):
+                for device in rehearsals:
+                    own = [each for each in weights if each.parameter.get_device() == device]
+                    step._replace(skip=torch.ones((), device=device)).take(own)
+            if len(known) >= _MOST_REHEARSALS_KEPT:
+                known.clear()
+            known[key] = {device: rehearsal.layout() for device, rehearsal in rehearsals.items()}
+        return known[key]
