@@ -44,11 +44,20 @@ def loop_around(lines, pattern):
     return min(loops, key=len)
 
 
+def _without_epilogue(loop):
+    """NVRTC 12.6 peels the loop over K, so only that over tiles holds every wgmma. Its last wait ends K."""
+    last_wgmma = max(number for number, line in enumerate(loop) if "HGMMA" in line)
+    waits = [number for number, line in enumerate(loop) if number > last_wgmma and "WARPGROUP.DEPBAR" in line]
+    return loop[: waits[1]] if len(waits) > 1 else loop
+
+
 def mainloop(kernel, cubin=None):
     """The consumers' loop over K, and the producers'. The kernel must have a cluster."""
     lines = (listing(kernel) if cubin is None else disassembled(cubin)).splitlines()
     gatherers = loop_around(lines, r"LDGSTS\.E") if "gathering" in kernel.configuration else []
-    return loop_around(lines, "HGMMA") + loop_around(lines, "UTMALDG.*MULTICAST") + gatherers
+    return (
+        _without_epilogue(loop_around(lines, "HGMMA")) + loop_around(lines, "UTMALDG.*MULTICAST") + gatherers
+    )
 
 
 def spills(instructions):

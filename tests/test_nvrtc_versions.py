@@ -83,9 +83,8 @@ def test_a_layers_mainloops_neither_spill_nor_wait(compile_with):
     for kernel, (_, cubin) in zip(kernels, compile_with(kernels), strict=True):
         mainloop = machine_code.mainloop(kernel, cubin)
         assert not machine_code.spills(mainloop), f"{kernel.name} spills in its mainloop"
-        # NVRTC 12.6 unrolls and peels the loop. Each wait but a tile's last leaves one group in flight.
+        # NVRTC 12.6 unrolls the loop, so it may wait several times, but always leaves one group in flight.
         waits = machine_code.waits_for_wgmma(mainloop)
-        waits = waits[:-1] or waits
         assert waits and all("0x1 ;" in each for each in waits), f"{kernel.name} waits for each wgmma"
 
 
