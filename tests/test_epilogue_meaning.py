@@ -331,6 +331,16 @@ def test_a_change_through_data_is_followed():
     torch.testing.assert_close(stretto.linear(x, w, epilogue), epilogue(x @ w.T))
 
 
+def test_a_copied_tensor_keeps_its_gradient_through_nested_functions():
+    def call(linear, x, w, step):
+        return linear(x, w, lambda z: Clipped.apply(Stepped.apply(z, step)) * z.data)
+
+    eager = functools.partial(call, lambda x, w, epilogue: epilogue(x @ w.T))
+    compare(
+        functools.partial(call, stretto.linear), eager, arguments_for("cpu", torch.float32), torch.float32
+    )
+
+
 def test_a_change_in_inference_mode_is_followed():
     x, w = torch.randn(4, 8), torch.randn(8, 8)
     with torch.inference_mode():

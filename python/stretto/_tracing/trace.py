@@ -228,7 +228,8 @@ class Trace:
             if known is tensor:
                 return value
         if self.copies_captured or tensor.is_inference():  # Nothing would show a later change to it.
-            return self.add_operand(tensor.clone(), "a tensor in the epilogue")
+            with self._as_when_called():
+                return self.add_operand(tensor.clone(), "a tensor in the epilogue")
         value = self.add_operand(tensor, "a tensor in the epilogue")
         self.captured.append((tensor, value))
         return value
@@ -236,8 +237,7 @@ class Trace:
     def add_operand(self, tensor: Tensor, name: str) -> Any:
         """An operand's role follows from its shape."""
         self.watch(tensor)
-        # It may be first used under no_grad, and later not.
-        with torch.enable_grad() if self.had_gradients and not torch.is_grad_enabled() else _AS_IT_IS:
+        with self._as_when_called():
             bound, traits, repeats = self._classify(self._converted(tensor, name), name)
         self.flags += "r" if repeats else "t"
         self.operands.append(bound)
@@ -264,6 +264,10 @@ class Trace:
                 "Use one head size that divides N.",
             )
         self.head_size = size
+
+    def _as_when_called(self) -> contextlib.AbstractContextManager[Any]:
+        """For work on an operand, which may be reached under no_grad and still need its gradient."""
+        return torch.enable_grad() if self.had_gradients and not torch.is_grad_enabled() else _AS_IT_IS
 
     def _converted(self, tensor: Tensor, name: str) -> Tensor:
         if self.x.is_meta and not tensor.is_meta:
