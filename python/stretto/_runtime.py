@@ -90,10 +90,12 @@ def like(tensor: Tensor | None, wanted: bool = True) -> Spec | None:
     return (tensor.shape, tensor.dtype) if wanted and tensor is not None else None
 
 
-def _scratch(size: int, device: int) -> Tensor:
-    if scratch.source is not None:
-        return scratch.source(size, device)
+def allocate_bytes(size: int, device: torch.device | int) -> Tensor:
     return allocate([((size,), torch.uint8)], device)[0]
+
+
+def _scratch(size: int, device: int) -> Tensor:
+    return (scratch.source or allocate_bytes)(size, device)
 
 
 def _start_using(device: int) -> None:
@@ -176,7 +178,7 @@ def is_compiled(tensor: Tensor) -> bool:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether something is following PyTorch's operators, and would miss a call that went around them."""
-    if torch.compiler.is_compiling() or type(tensor) in _TRACING_TENSORS:
+    if is_compiled(tensor):
         return True
     is_followed = (
         _dispatch_modes() > 0

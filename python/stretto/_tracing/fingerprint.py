@@ -56,7 +56,7 @@ _PLAIN_LOOKUP: Any = (nn.Module.__getattr__, object.__getattribute__)
 # What the tracer itself asks of a tensor. An epilogue learns nothing from these that the fingerprint lacks.
 _ABOUT_LAYOUT = frozenset(
     ("shape", "dim", "ndim", "dtype", "device", "is_cpu", "is_meta", "requires_grad", "is_floating_point")
-) | {"is_inference", "_version", "_base", "_set_grad_enabled"}
+) | {"is_inference", "_version", "_set_grad_enabled"}
 
 # The number of a closure cell or -1 for a global, its name, and the attributes that are read from it.
 _Read = tuple[int, str, tuple[str, ...]]

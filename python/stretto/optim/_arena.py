@@ -14,11 +14,6 @@ _ALIGNMENT = 512  # As in PyTorch's allocator.
 Layout = list[tuple[int, int]]  # Where each piece starts and ends, in the order in which they are asked for.
 
 
-def _bytes(size: int, device: torch.device | int) -> Tensor:
-    piece: Tensor = _runtime.allocate([((size,), torch.uint8)], device)[0]
-    return piece
-
-
 class Rehearsal:
     """Takes memory from PyTorch, and notes which pieces were alive together."""
 
@@ -28,7 +23,7 @@ class Rehearsal:
         self._alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def take(self, size: int, device: torch.device | int) -> Tensor:
-        piece, number = _bytes(size, device), len(self._sizes)
+        piece, number = _runtime.allocate_bytes(size, device), len(self._sizes)
         self._sizes.append(-(-size // _ALIGNMENT) * _ALIGNMENT)
         self._neighbours.append(list(self._alive))
         for other in self._neighbours[number]:
@@ -62,7 +57,7 @@ class Arena:
     def take(self, size: int, device: torch.device | int) -> Tensor:
         start, end = next(self._places, (0, -1))
         if start + size > end or any(start < stop and begin < end for begin, stop in self._alive):
-            return _bytes(size, device)
+            return _runtime.allocate_bytes(size, device)
         piece = self._alive[start, end] = self._memory[start : start + size]
         return piece
 
@@ -70,7 +65,7 @@ class Arena:
 def reserve(layouts: Sequence[Mapping[int, Layout]]) -> list[dict[int, Arena]]:
     """For steps that run one after the other, each with a layout for each of its GPUs."""
     memories = {
-        device: _bytes(max(size_of(each.get(device, [])) for each in layouts), device)
+        device: _runtime.allocate_bytes(max(size_of(each.get(device, [])) for each in layouts), device)
         for device in {device for each in layouts for device in each}
     }
     return [{device: Arena(memories[device], layout) for device, layout in each.items()} for each in layouts]
