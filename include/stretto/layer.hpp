@@ -72,9 +72,11 @@ struct BeforeAttention {
   Projection w_q;
   Projection w_k;
   Projection w_v;
-  /// The tables of rotate-half RoPE, as positions x head size. The positions repeat down the tokens.
-  Matrix cos;
-  Matrix sin;
+  /// RoPE gives `z * cos + rotate(z) * sin`, and is left out if both tables are absent. They have a row for
+  /// each position, and the positions repeat down the tokens. Tables that are narrower than `head_size`
+  /// rotate the first columns of each head, and the rest pass through.
+  std::optional<Matrix> cos = std::nullopt;
+  std::optional<Matrix> sin = std::nullopt;
   /// Give both or neither. They are as wide as a head if `norms_each_head`, and otherwise as q and k.
   std::optional<Matrix> q_gain = std::nullopt;
   std::optional<Matrix> k_gain = std::nullopt;
@@ -83,6 +85,10 @@ struct BeforeAttention {
   Precision precision = std::nullopt;
   /// Whether `backward` will follow.
   bool training = false;
+  /// If this is absent, a head is as wide as the tables.
+  std::optional<int64_t> head_size = std::nullopt;
+  /// Whether RoPE pairs the columns 2j and 2j + 1. Otherwise it pairs the two halves of the rotated columns.
+  bool interleaved = false;
 };
 
 struct BeforeAttentionOutputs {

@@ -103,6 +103,9 @@ Value pick(Value x, Value index);
 
 /// (a, b) -> (-b, a) for the two halves of every head. One program has one head size.
 Value rotate_half(Value x, int head_size);
+/// (a, b) -> (-b, a) for the columns 2j and 2j + 1, as in interleaved RoPE. A program may not use both
+/// rotations. A tile operand that repeats stays in the fused GEMM if it is `head_size` wide.
+Value rotate_pairs(Value x, int head_size);
 Value rope(Value x, Value cos, Value sin, int head_size);
 
 /// A CUDA expression in up to four floats named x, y, z and w, with its derivative by each of them.

@@ -2,7 +2,7 @@
 //
 // A program `P` has one function, `P::evaluate(Point<P>&)`, which computes everything at one element. A
 // kernel fills in the inputs that it has and reads the outputs that it wants, and the compiler drops the
-// rest.
+// rest. If the program pairs adjacent columns, the function takes the points of both.
 #pragma once
 
 #include "kernels/common/abi.hpp"
@@ -29,6 +29,28 @@ struct Point {
     for (int side = 0; side < P::kSides; ++side) operand[index][side] = value;
   }
 };
+
+/// Evaluates points of which the first two, the next two and so on lie in adjacent columns of one row.
+template <class P, int kCount>
+STRETTO_DEVICE void evaluate_each(Point<P> (&points)[kCount]) {
+  if constexpr (P::kPairsNeighbours) {
+    static_assert(kCount % 2 == 0, "a thread holds both columns of a pair");
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) P::evaluate(points[i], points[i + 1]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) P::evaluate(points[i]);
+  }
+}
+
+/// With rotate-half, how far one side of a head's pair number `pair` lies past the head's column of that
+/// number. The first `P::kRotatedWidth` columns are paired among themselves, and so are the rest.
+template <class P, class Integer>
+constexpr Integer side_offset(Integer pair, int side) {
+  constexpr Integer kFirstPairs = P::kRotatedWidth / 2;
+  constexpr Integer kOtherPairs = P::kHeadSize / 2 - kFirstPairs;
+  return kOtherPairs == 0 || pair < kFirstPairs ? side * kFirstPairs : kFirstPairs + side * kOtherPairs;
+}
 
 template <class P>
 struct Bindings : abi::Bindings<P::kOperands + P::kResults + P::kReductions> {

@@ -7,7 +7,7 @@
 
 namespace stretto::device {
 
-/// A thread loads `kVector` adjacent columns at once. `kAdjacentLanes` consecutive lanes hold consecutive
+/// A thread takes `kVector` adjacent columns at once. `kAdjacentLanes` consecutive lanes hold consecutive
 /// positions of the same row, or none do if it is zero.
 template <class P, int kVector, int kAdjacentLanes>
 class Row {
@@ -22,7 +22,7 @@ class Row {
       return position * kVector;
     } else {
       return position / kHeadPositions * P::kHeadSize + position % kHeadPositions * kVector +
-             side * (P::kHeadSize / 2);
+             side_offset<P>(position % kHeadPositions * kVector, side);
     }
   }
 
@@ -80,12 +80,16 @@ class Row {
         if (kAccess.indexed && (row < 0 || row >= binding.rows)) return;
 #pragma unroll
         for (int side = 0; side < P::kSides; ++side) {
-          float values[kVector];
 #pragma unroll
-          for (int i = 0; i < kVector; ++i) values[i] = points[i].result[kIndex][side];
-          store<kAccess.dtype, kAccess.store>(
-              binding.data, row * binding.row_stride + column_offset(binding, first_column(position, side)),
-              values);
+          for (int first = 0; first < kVector; first += kMoved) {
+            float values[kMoved];
+#pragma unroll
+            for (int i = 0; i < kMoved; ++i) values[i] = points[first + i].result[kIndex][side];
+            store<kAccess.dtype, kAccess.store>(
+                binding.data,
+                row * binding.row_stride + column_offset(binding, first_column(position, side) + first),
+                values);
+          }
         }
       }
     });
@@ -93,7 +97,11 @@ class Row {
 
   STRETTO_DEVICE void store_row_results() const {
     Point<P> point = constants_;
-    P::evaluate(point);
+    if constexpr (P::kPairsNeighbours) {
+      P::evaluate(point, point);
+    } else {
+      P::evaluate(point);
+    }
     for_each<P::kResults>([&]<int kIndex>() {
       constexpr abi::Access kAccess = P::kResult[kIndex];
       if constexpr (kAccess.extent == Extent::PerRow) {
@@ -109,6 +117,9 @@ class Row {
   }
 
  private:
+  // The columns of one load or store. A vector of two serves a program that pairs neighbours in matrices of
+  // any stride and alignment, so its elements move one by one.
+  static constexpr int kMoved = kVector == 2 ? 1 : kVector;
   static constexpr int kHeadPositions = abi::at_least_one(P::kHeadSize / kPositionColumns);
   // A head is reduced by shuffles if its positions lie in an aligned power-of-two group of a warp's lanes.
   // Otherwise each thread reduces the whole head by itself.
@@ -116,7 +127,7 @@ class Row {
       kAdjacentLanes > 0 && kHeadPositions <= abi::kWarpLanes&& kAdjacentLanes % kHeadPositions == 0;
 
   static STRETTO_DEVICE long long column_offset(const abi::Binding& binding, int column) {
-    return kVector > 1 ? column : column * binding.column_stride;
+    return kMoved > 1 ? column : column * binding.column_stride;
   }
 
   template <int kIndex>
@@ -140,11 +151,6 @@ class Row {
     }
   }
 
-  static STRETTO_DEVICE void evaluate_each(Points& points) {
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) P::evaluate(points[i]);
-  }
-
   STRETTO_DEVICE void load_points(int position, const Point<P>& known, Points& points) const {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) points[i] = known;
@@ -157,13 +163,17 @@ class Row {
         constexpr abi::Access kAccess = P::kOperand[kIndex];
         if constexpr (has_columns(kAccess.extent)) {
           const abi::Binding& binding = bindings_.operand(kIndex);
-          const int source = kAccess.repeats_columns ? repeated_column(binding, column) : column;
-          float values[kVector] = {};
-          if (exists_[kIndex]) {
-            load<kAccess.dtype>(binding.data, offset_[kIndex] + column_offset(binding, source), values);
-          }
 #pragma unroll
-          for (int i = 0; i < kVector; ++i) points[i].operand[kIndex][side] = values[i];
+          for (int first = 0; first < kVector; first += kMoved) {
+            const int source =
+                kAccess.repeats_columns ? repeated_column(binding, column + first) : column + first;
+            float values[kMoved] = {};
+            if (exists_[kIndex]) {
+              load<kAccess.dtype>(binding.data, offset_[kIndex] + column_offset(binding, source), values);
+            }
+#pragma unroll
+            for (int i = 0; i < kMoved; ++i) points[first + i].operand[kIndex][side] = values[i];
+          }
         }
       });
     }

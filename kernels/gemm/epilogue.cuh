@@ -119,8 +119,8 @@ class Epilogue {
       points[i].row = static_cast<float>(row(Fragment::half(i)));
       for_each<P::kReductions>(
           [&]<int kIndex>() { points[i].reduced[kIndex] = totals[kIndex][Fragment::half(i)]; });
-      P::evaluate(points[i]);
     }
+    evaluate_each(points);
   }
 
   STRETTO_DEVICE void write_results(int step, int fragment_index, const Points& points,

@@ -28,7 +28,7 @@ struct EpilogueBuffer {
       return column;
     } else {
       constexpr unsigned kHalf = P::kHeadSize / 2;
-      return column / kHalf * P::kHeadSize + column % kHalf + side * kHalf;
+      return column / kHalf * P::kHeadSize + column % kHalf + side_offset<P>(column % kHalf, side);
     }
   }
 

@@ -65,6 +65,8 @@ void before_arguments(Fields& fields, BeforeAttention& call) {
   norm_options(fields, call.norms);
   fields.format("precision", call.precision);
   fields.option("training", call.training);
+  fields.option("head_size", call.head_size);
+  fields.option("interleaved", call.interleaved);
 }
 
 void before_saved(Fields& fields, BeforeAttentionOutputs& outputs) {

@@ -28,6 +28,11 @@ float reduce_range(Combine how, const float* first, const float* last) {
   return std::accumulate(first, last, identity(how), [how](float x, float y) { return combine(how, x, y); });
 }
 
+void rotate_half(const float* x, int64_t count, float* out) {
+  std::transform(x + count / 2, x + count, out, std::negate<>());
+  std::copy_n(x, count / 2, out + count / 2);
+}
+
 }  // namespace
 
 float combine(Combine combine, float x, float y) {
@@ -71,12 +76,13 @@ void Interpreter::evaluate(const Node& node, float* out, int64_t count) {
     case Op::RowIndex: out[0] = static_cast<float>(row_); break;
     case Op::ColumnIndex: std::iota(out, out + count, static_cast<float>(first_column_)); break;
     case Op::Reduce: reduce(node, out); break;
-    case Op::RotateHalf: {
+    case Op::RotateHalf:
+    case Op::RotatePairs: {
       const float* x = values(node.argument[0]);
-      const int64_t half = graph_.head_size / 2;
-      for (int64_t head = 0; head < count; head += 2 * half) {
-        std::transform(x + head + half, x + head + 2 * half, out + head, std::negate<>());
-        std::copy_n(x + head, half, out + head + half);
+      const int64_t size = node.op == Op::RotatePairs ? 2 : graph_.head_size;
+      for (int64_t head = 0; head < count; head += size) {
+        rotate_half(x + head, node.index, out + head);
+        rotate_half(x + head + node.index, size - node.index, out + head + node.index);
       }
       break;
     }

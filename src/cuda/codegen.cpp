@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "cuda/jit/compile.hpp"
 #include "support/arithmetic.hpp"
@@ -54,20 +55,21 @@ std::string table(const char* type, const char* name, const std::vector<Entry>& 
               " k", name, "[", abi::at_least_one(count_of(entries)), "] = {", rows, "};\n");
 }
 
-/// Writes the statements of `evaluate`. With rotate-half, a value that varies along the row has a variable
-/// for each side.
+/// Writes the statements of `evaluate`. With a rotation, a value that varies along the row has a variable
+/// for each side of a pair.
 class Body {
  public:
-  explicit Body(const Graph& graph) : graph_(graph), reductions_(graph.reductions()) {}
+  explicit Body(const Graph& graph)
+      : graph_(graph), reductions_(graph.reductions()), has_two_points_(pairs_neighbours(graph)) {}
 
   [[nodiscard]] std::string write() const {
-    const int sides = sides_of(graph_);
+    const int sides = has_two_points_ ? 2 : sides_of(graph_);
     std::string body;
     for (int number = 0; number < graph_.size(); ++number) {
       const Node& node = graph_[number];
       for (int side = 0; side < sides && node.op == Op::Reduce; ++side) {
-        body += text("    p.summand[", reduction_of(number), "][", side,
-                     "] = ", variable(node.argument[0], side), ";\n");
+        body += text("    ", field(text("summand[", reduction_of(number), "]"), side), " = ",
+                     variable(node.argument[0], side), ";\n");
       }
       for (int side = 0; side < (has_columns(node.extent) ? sides : 1); ++side) {
         body += text("    [[maybe_unused]] const float ", variable(number, side), " = ",
@@ -76,13 +78,18 @@ class Body {
     }
     for (int i = 0; i < count_of(graph_.outputs); ++i) {
       for (int side = 0; side < sides; ++side) {
-        body += text("    p.result[", i, "][", side, "] = ", variable(graph_.outputs[i].node, side), ";\n");
+        body += text("    ", field(text("result[", i, "]"), side), " = ",
+                     variable(graph_.outputs[i].node, side), ";\n");
       }
     }
     return body;
   }
 
  private:
+  [[nodiscard]] std::string field(const std::string& name, int side) const {
+    return has_two_points_ ? text(side == 0 ? "p." : "next.", name, "[0]") : text("p.", name, '[', side, ']');
+  }
+
   [[nodiscard]] std::string variable(int node, int side) const {
     return text('v', node, side == 1 && has_columns(graph_[node].extent) ? "_partner" : "");
   }
@@ -102,14 +109,15 @@ class Body {
   [[nodiscard]] std::string expression(int number, int side) const {
     const Node& node = graph_[number];
     switch (node.op) {
-      case Op::Accumulator: return text("p.accumulator[", node.index, "][", side, "]");
-      case Op::Operand: return text("p.operand[", node.index, "][", side, "]");
+      case Op::Accumulator: return field(text("accumulator[", node.index, "]"), side);
+      case Op::Operand: return field(text("operand[", node.index, "]"), side);
       case Op::Constant:
       case Op::Zero: return literal(node.constant);
       case Op::RowIndex: return "p.row";
-      case Op::ColumnIndex: return text("p.column[", side, "]");
+      case Op::ColumnIndex: return field("column", side);
       case Op::Reduce: return text("p.reduced[", reduction_of(number), "]");
-      case Op::RotateHalf: return text(side == 0 ? "-" : "", variable(node.argument[0], 1 - side));
+      case Op::RotateHalf:
+      case Op::RotatePairs: return text(side == 0 ? "-" : "", variable(node.argument[0], 1 - side));
       case Op::Integer: return call("abi::integer_function", node, side, text(node.index));
       case Op::Custom: return call(custom_function(node), node, side);
       default:
@@ -129,11 +137,18 @@ class Body {
 
   const Graph& graph_;
   std::vector<int> reductions_;
+  bool has_two_points_;
 };
 
 }  // namespace
 
 int sides_of(const Graph& graph) { return graph.has(Op::RotateHalf) ? 2 : 1; }
+
+int side_run_of(const Graph& graph) {
+  return std::gcd(graph.head_size, graph.rotated_width()) / sides_of(graph);
+}
+
+bool pairs_neighbours(const Graph& graph) { return graph.has(Op::RotatePairs); }
 
 std::string name_in_source(DType dtype) {
   return enumerator(
@@ -147,15 +162,17 @@ std::string program_struct(const std::string& name, const Graph& graph, const Pr
     const int pass = access.reduction_passes.empty() ? 0 : access.reduction_passes.at(reductions.size());
     reductions.push_back({graph[node].combine, graph[node].over, pass});
   }
-  return text("struct ", name, " {\n",                                                       //
-              "  using Math = ", math == Math::Precise ? "PreciseMath" : "FastMath", ";\n",  //
-              "  static constexpr int kAccumulators = ", graph.accumulators, ";\n",          //
-              "  static constexpr int kHeadSize = ", graph.head_size, ";\n",                 //
-              "  static constexpr int kSides = ", sides_of(graph), ";\n",                    //
+  return text("struct ", name, " {\n",                                                        //
+              "  using Math = ", math == Math::Precise ? "PreciseMath" : "FastMath", ";\n",   //
+              "  static constexpr int kAccumulators = ", graph.accumulators, ";\n",           //
+              "  static constexpr int kHeadSize = ", graph.head_size, ";\n",                  //
+              "  static constexpr int kSides = ", sides_of(graph), ";\n",                     //
+              "  static constexpr int kRotatedWidth = ", graph.rotated_width(), ";\n",        //
+              "  static constexpr bool kPairsNeighbours = ", pairs_neighbours(graph), ";\n",  //
               table("Access", "Operand", access.operands), table("Access", "Result", access.results),
               table("Reduction", "Reduction", reductions),  //
-              "\n  template <class Point>\n  static STRETTO_DEVICE void evaluate(Point& p) {\n",
-              Body(graph).write(), "  }\n};\n");
+              "\n  template <class Point>\n  static STRETTO_DEVICE void evaluate(Point& p",
+              pairs_neighbours(graph) ? ", Point& next" : "", ") {\n", Body(graph).write(), "  }\n};\n");
 }
 
 std::string join_source(const std::string& header, const std::vector<std::string>& parts, bool bit_exact) {

@@ -32,8 +32,14 @@ std::string program_struct(const std::string& name, const detail::Graph& graph, 
 /// without fusing multiplications and additions.
 std::string join_source(const std::string& header, const std::vector<std::string>& parts, bool bit_exact);
 
-/// How many elements one evaluation covers: two with rotate-half, which pairs them, and otherwise one.
+/// How many elements one point covers: two with rotate-half, which pairs them, and otherwise one.
 int sides_of(const detail::Graph& graph);
+
+/// The most adjacent columns that stay together on one side of a head. It is zero without heads.
+int side_run_of(const detail::Graph& graph);
+
+/// Whether `evaluate` takes the points of two adjacent columns.
+bool pairs_neighbours(const detail::Graph& graph);
 
 /// The dtype's enumerator, such as "DType::BFloat16".
 std::string name_in_source(DType dtype);

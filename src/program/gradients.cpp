@@ -86,7 +86,9 @@ Value through(const Node& node, int position, Value result, Value g) {
     case Op::Where:
       if (position == 0) return zero();
       return position == 1 ? where(x, g, zero()) : where(x, zero(), g);
-    case Op::RotateHalf: return -rotate_half(g, Trace::graph().head_size);
+    case Op::RotateHalf:
+    case Op::RotatePairs:
+      return -Trace::add({.op = node.op, .arity = 1, .argument = {Trace::node(g)}, .index = node.index});
     case Op::Reduce: return through_reduction(node, result, g);
     case Op::Custom: return through_custom(node, position, g);
     case Op::WithGradient: return position == 0 ? g : with_upstream(node, g);

@@ -30,6 +30,7 @@ Extent extent_of(const Graph& graph, const Node& node) {
     case Op::ColumnIndex: return Extent::PerColumn;
     case Op::Accumulator:
     case Op::RotateHalf:
+    case Op::RotatePairs:
     case Op::Reduce: return Extent::Tile;
     default: return broadcast;
   }
@@ -58,6 +59,11 @@ int Graph::add(Node node) {
   if (duplicate != nodes.end()) return static_cast<int>(duplicate - nodes.begin());
   require(size() < kMaxNodes, "program ", name, " has more than ", kMaxNodes,
           " operations, counting those of its gradients. Move part of it out of the epilogue.");
+  const auto pairs_otherwise = [&](const Node& other) {
+    return other.rotates() && (other.op != node.op || other.index != node.index);
+  };
+  require(!node.rotates() || std::none_of(nodes.begin(), nodes.end(), pairs_otherwise), "program ", name,
+          " pairs a head's columns in two ways, but a program may have only one. Make two calls.");
   node.extent = extent_of(*this, node);
   nodes.push_back(node);
   return size() - 1;
@@ -94,6 +100,7 @@ std::optional<int> Graph::simplify(const Node& node) {
     case Op::Neg:
     case Op::Div:
     case Op::RotateHalf:
+    case Op::RotatePairs:
     case Op::LowWord:
     case Op::HighWord:
       if (is_zero(0)) return first;
@@ -140,7 +147,7 @@ void Graph::set_head_size(int size) {
 int Graph::add_like(const Graph& source, Node node, std::span<const int> arguments) {
   std::copy(arguments.begin(), arguments.end(), node.argument.begin());
   if (node.op == Op::Custom) node.index = add_custom(source.customs[node.index]);
-  if (node.op == Op::RotateHalf || node.reduces(Over::Head)) set_head_size(source.head_size);
+  if (node.rotates() || node.reduces(Over::Head)) set_head_size(source.head_size);
   return add(node);
 }
 
@@ -157,6 +164,11 @@ std::vector<int> Graph::append(const Graph& source, const std::function<std::opt
 
 bool Graph::has(Op op) const {
   return std::any_of(nodes.begin(), nodes.end(), [op](const Node& node) { return node.op == op; });
+}
+
+int Graph::rotated_width() const {
+  const auto found = std::find_if(nodes.begin(), nodes.end(), std::mem_fn(&Node::rotates));
+  return found != nodes.end() && found->index > 0 ? found->index : head_size;
 }
 
 std::vector<int> Graph::reductions() const {

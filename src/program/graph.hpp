@@ -26,7 +26,7 @@ struct Node {
   int arity = 0;
   std::array<int, kMaxArguments> argument = {};
   /// The index of the accumulator, operand, upstream gradient, custom operation or integer function. For a
-  /// reduction it is kOnlyAShift or 0.
+  /// reduction it is kOnlyAShift or 0, and for rotate-half see Op.
   int index = 0;
   float constant = 0;
   Combine combine = Combine::Sum;
@@ -40,6 +40,7 @@ struct Node {
     return {argument.data(), static_cast<size_t>(arity)};
   }
   [[nodiscard]] bool reduces(Over range) const { return op == Op::Reduce && over == range; }
+  [[nodiscard]] bool rotates() const { return op == Op::RotateHalf || op == Op::RotatePairs; }
 };
 
 /// A result of the program. If its extent is larger than its node's, the node is broadcast.
@@ -76,6 +77,8 @@ class Graph {
   [[nodiscard]] const Node& operator[](int node) const { return nodes[node]; }
   [[nodiscard]] int size() const { return static_cast<int>(nodes.size()); }
   [[nodiscard]] bool has(Op op) const;
+  /// How many first columns of a head rotate-half pairs among themselves. Usually that is all of them.
+  [[nodiscard]] int rotated_width() const;
   /// The reduction nodes, in the order in which kernels number them.
   [[nodiscard]] std::vector<int> reductions() const;
   /// Marks the nodes that `roots` depend on, themselves included.
@@ -92,7 +95,7 @@ class Graph {
   std::vector<Output> outputs;
   std::vector<CustomOp> customs;
   std::vector<Pick> picks;
-  int head_size = 0;  // Zero without rotate-half or head reductions.
+  int head_size = 0;  // Zero without rotations or head reductions.
   /// No gradient will be derived from this graph, so `add` drops the gradients that the user wrote.
   bool is_final = false;
 

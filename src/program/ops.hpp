@@ -54,7 +54,9 @@ enum class Op : unsigned char {
   RowCount,
   ColumnCount,
   Reduce,
+  // If the node's index is not zero, that many first columns of a head and the rest are rotated separately.
   RotateHalf,
+  RotatePairs,
   Custom,
   Integer,  // One word of the result of a function in kernels/common/integers.hpp.
   LowWord,  // This and HighWord are the raw bits of an integer operand.

@@ -165,6 +165,7 @@ std::map<std::string, Reader, std::less<>> make_readers() {
       STRETTO_READER(layer_norm),
       STRETTO_READER(pick),
       STRETTO_READER(rotate_half),
+      STRETTO_READER(rotate_pairs),
 #undef STRETTO_READER
   };
   for (const ElementwiseOp& op : kElementwiseOps) {

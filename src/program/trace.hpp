@@ -34,6 +34,9 @@ class Trace {
 /// 1 / x. Inside a GEMM it is much cheaper than a division, but flushes subnormal numbers to zero.
 inline Value reciprocal(Value x) { return Trace::add(Op::Reciprocal, {x}); }
 
+/// Applies rotate-half to the first `width` columns of each head, and separately to the rest. Both are even.
+Value rotate_half_in_parts(Value x, int head_size, int width);
+
 /// The maximum, detached from the gradient, to subtract before an exp.
 Value amax_as_shift(Value x, Axis axis = Axis::row());
 

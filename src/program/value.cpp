@@ -150,6 +150,18 @@ Value rotate_half(Value x, int head_size) {
   return Trace::add(Op::RotateHalf, {x});
 }
 
+Value detail::rotate_half_in_parts(Value x, int head_size, int width) {
+  Trace::graph().set_head_size(head_size);
+  return Trace::add(
+      {.op = Op::RotateHalf, .arity = 1, .argument = {Trace::node(x)}, .index = width % head_size});
+}
+
+Value rotate_pairs(Value x, int head_size) {
+  require(head_size % 2 == 0, "rotate_pairs needs an even head size, but got ", head_size, ".");
+  Trace::graph().set_head_size(head_size);
+  return Trace::add(Op::RotatePairs, {x});
+}
+
 Value rope(Value x, Value cos, Value sin, int head_size) { return x * cos + rotate_half(x, head_size) * sin; }
 
 Value custom(const CustomOp& op, const std::vector<Value>& arguments) {

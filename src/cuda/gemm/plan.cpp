@@ -161,7 +161,7 @@ class Planner {
     std::optional<abi::GemmConfig> best;
     // Rows sent to other ranks prefer subtiles of 64 columns, because whole cache lines use the link best.
     for (const int subtile_width : {tuning_.subtile_width, config.transport.combines ? 64 : 0, 32, 16}) {
-      const int span = graph_.head_size > 0 ? graph_.head_size / sides_ : columns;
+      const int span = graph_.head_size > 0 ? side_run_of(graph_) : columns;
       const bool usable = (subtile_width == 16 || subtile_width == 32 || subtile_width == 64) &&
                           span % subtile_width == 0 &&
                           subtile_width * traffic_.widest_element <= abi::kSwizzleBytes;

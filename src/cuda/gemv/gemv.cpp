@@ -69,7 +69,7 @@ bool fits_gemv(const Grouping& grouping) {
 bool is_elementwise(const KernelCall& call) {
   const detail::Graph& graph = call.kernel.graph;
   const auto is_tile = [](const detail::Output& output) { return output.extent == Extent::Tile; };
-  return call.kernel.graph.reductions().empty() && sides_of(graph) == 1 &&
+  return call.kernel.graph.reductions().empty() && sides_of(graph) == 1 && !pairs_neighbours(graph) &&
          !has_quantized_copy(call.results) &&
          std::all_of(graph.outputs.begin(), graph.outputs.end(), is_tile);
 }

@@ -54,7 +54,7 @@ bool can_vectorise(const KernelCall& call) {
     return matrix.columns % kVector == 0 &&
            aligned_pitch(matrix.row_stride == 0 ? matrix.row_range(0, 1) : matrix);
   };
-  bool aligned = call.columns % kVector == 0 && graph.head_size / sides_of(graph) % kVector == 0;
+  bool aligned = call.columns % kVector == 0 && side_run_of(graph) % kVector == 0;
   for (int i = 0; i < count_of(call.operands); ++i)
     aligned = aligned && is_aligned(call.operands[i], graph.operands[i]);
   for (int i = 0; i < count_of(call.results); ++i)
@@ -96,7 +96,8 @@ MapLayout choose_map_layout(const KernelCall& call) {
   // A short row gets one lane, unless there is a column pass. Its block may have a single band, and cannot
   // take more rows at once than that.
   const bool is_short = call.columns <= kVector && call.kernel.partials.empty();
-  const int vector = can_vectorise(call) ? kVector : 1;
+  const int fewest = pairs_neighbours(call.kernel.graph) ? 2 : 1;
+  const int vector = can_vectorise(call) ? kVector : fewest;
   return {.lanes = lanes_for(call.columns, kColumnsPerLane, is_short ? 1 : kMinLanes),
           .vector = vector,
           .rows_adjacent = false,

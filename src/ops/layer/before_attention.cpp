@@ -14,8 +14,8 @@ constexpr int kValuePart = 2;
 struct Half {
   NormedInput x;
   Projections projections;  // q, k and v
-  Matrix cos;
-  Matrix sin;
+  Rope rope;
+  RopeTables tables;
   std::optional<std::array<Norm, 2>> qk_norms;
   Matrix qkv;
 };
@@ -32,7 +32,7 @@ struct HalfGradients {
   GroupGradients projections;
 };
 
-const QkvPrograms& programs_for(const Half& half) { return qkv_programs(static_cast<int>(half.cos.columns)); }
+const QkvPrograms& programs_for(const Half& half) { return qkv_programs(half.rope); }
 
 std::optional<Matrix> column_range(const std::optional<Matrix>& matrix, int64_t first, int64_t count) {
   return matrix ? std::optional(matrix->column_range(first, count)) : std::nullopt;
@@ -47,7 +47,7 @@ int64_t width_of(const Half& half, int part) { return half.projections.parts.at(
 int64_t qk_width(const Half& half) { return width_of(half, 0) + width_of(half, 1); }
 
 bool has_head_norms(const Half& half) {
-  const auto is_of_a_head = [&](const Norm& norm) { return norm.gain.columns == half.cos.columns; };
+  const auto is_of_a_head = [&](const Norm& norm) { return norm.gain.columns == half.rope.head_size; };
   return half.qk_norms && is_of_a_head(half.qk_norms->front()) && is_of_a_head(half.qk_norms->back());
 }
 
@@ -74,11 +74,11 @@ void project_with_head_norms(Engine& engine, const Half& half, const Product& pr
   const auto& [q_norm, k_norm] = half.qk_norms.value();
   const int64_t width = qk_width(half);
   const Matrix qk = half.qkv.column_range(0, width);
-  engine.run(programs_for(half).project_and_norm_heads, parts_of(product, 0, kValuePart),
-             {column_range(bias, 0, width), Operand::repeating(half.cos), Operand::repeating(half.sin),
-              Operand::repeating(q_norm.gain), Operand::repeating(k_norm.gain), q_norm.offset(),
-              static_cast<double>(width_of(half, 0)), q_norm.eps},
-             {separate_qk.value_or(qk), separate_qk ? Result(qk) : std::nullopt});
+  engine.run(
+      programs_for(half).project_and_norm_heads, parts_of(product, 0, kValuePart),
+      {column_range(bias, 0, width), half.tables.cos(), half.tables.sin(), Operand::repeating(q_norm.gain),
+       Operand::repeating(k_norm.gain), q_norm.offset(), static_cast<double>(width_of(half, 0)), q_norm.eps},
+      {separate_qk.value_or(qk), separate_qk ? Result(qk) : std::nullopt});
   const int64_t v_width = width_of(half, kValuePart);
   add_to_product(engine, parts_of(product, kValuePart, kValuePart + 1), column_range(bias, width, v_width),
                  std::nullopt, half.qkv.column_range(width, v_width));
@@ -90,10 +90,9 @@ void norm_whole_projections(Engine& engine, const Half& half, const Matrix& sepa
   for (int part = 0; part < kValuePart; first += width_of(half, part++)) {
     const Norm& norm = half.qk_norms.value().at(part);
     const Matrix z = half.qkv.column_range(first, width_of(half, part));
-    engine.run(
-        programs_for(half).norm_rope, Shape{z.rows, z.columns},
-        {z, Operand::repeating(half.cos), Operand::repeating(half.sin), norm.gain, norm.offset(), norm.eps},
-        {separate_qk.column_range(first, z.columns)});
+    engine.run(programs_for(half).norm_rope, Shape{z.rows, z.columns},
+               {z, half.tables.cos(), half.tables.sin(), norm.gain, norm.offset(), norm.eps},
+               {separate_qk.column_range(first, z.columns)});
   }
 }
 
@@ -114,9 +113,10 @@ void undo_part(Engine& engine, const Half& half, const HalfGradients& d, int par
       part > 0 ? column_range(found.running_z_dot_dz, part - 1, 1) : std::nullopt};
   std::vector<Result> results = {column_range(found.dz, first, width),
                                  column_range(found.running_z_dot_dz, part, 1), d.projections.at(part).bias};
-  if (part == kValuePart) return engine.run(programs.value_backward, shape, operands, results);
+  const bool is_plain = part == kValuePart || (half.rope.width == 0 && !half.qk_norms);
+  if (is_plain) return engine.run(programs.value_backward, shape, operands, results);
 
-  operands.insert(operands.end(), {Operand::repeating(half.cos), Operand::repeating(half.sin)});
+  operands.insert(operands.end(), {half.tables.cos(), half.tables.sin()});
   if (!half.qk_norms) return engine.run(programs.rope_backward, shape, operands, results);
 
   const Norm& norm = half.qk_norms->at(part);
@@ -136,7 +136,7 @@ void sum_over_heads(Engine& engine, const Half& half, const Matrix& gain_by_head
     const Value is_q = column_index() < q_heads;
     return Values{sum(where(is_q, by_head, 0)), sum(where(is_q, 0, by_head))};
   });
-  const int64_t head_size = half.cos.columns;
+  const int64_t head_size = half.rope.head_size;
   const int64_t heads = gain_by_head.columns / head_size;
   const int64_t q_heads = width_of(half, 0) / head_size;
   const Matrix by_head = Matrix::row_major(gain_by_head.data, gain_by_head.dtype, heads, head_size);
@@ -144,8 +144,7 @@ void sum_over_heads(Engine& engine, const Half& half, const Matrix& gain_by_head
              {transposed(d.qk_gains[0]), transposed(d.qk_gains[1])});
 }
 
-void run_forward(const Context& context, const Half& half, const std::optional<Matrix>& separate_qk) {
-  Engine engine(context);
+void run_forward(Engine& engine, const Half& half, const std::optional<Matrix>& separate_qk) {
   // No GEMM of this layer precedes the norm, so it needs a kernel of its own, which then also applies the
   // scale.
   const QuantizedCopies input =
@@ -157,14 +156,14 @@ void run_forward(const Context& context, const Half& half, const std::optional<M
     add_to_product(engine, product, bias, std::nullopt, half.qkv);
     return norm_whole_projections(engine, half, separate_qk.value());
   }
+  if (half.rope.width == 0) return add_to_product(engine, product, bias, std::nullopt, half.qkv);
   engine.run(programs_for(half).project, product,
-             {std::optional<Matrix>(bias), Operand::repeating(half.cos), Operand::repeating(half.sin),
+             {std::optional<Matrix>(bias), half.tables.cos(), half.tables.sin(),
               static_cast<double>(qk_width(half))},
              {half.qkv});
 }
 
-void run_backward(const Context& context, const Half& half, const HalfGradients& d) {
-  Engine engine(context);
+void run_backward(Engine& engine, const Half& half, const HalfGradients& d) {
   const int64_t tokens = half.qkv.rows;
   PassResults found;
   if (d.x || d.gain || wants_any(d.projections))
@@ -187,30 +186,16 @@ void run_backward(const Context& context, const Half& half, const HalfGradients&
       d.projections);
 }
 
-void check_rope_tables(const BeforeAttention& call) {
-  for (const auto& [name, table] : {std::pair("cos", call.cos), std::pair("sin", call.sin)}) {
-    require_floating(name, table);
-    require(table.rows > 0 || call.x.rows == 0, "`", name, "` is ", table,
-            ", but needs a row for each position.");
-  }
-  const int64_t size = call.cos.columns;
-  const auto [q, k, v] = std::array{call.w_q.weight.rows, call.w_k.weight.rows, call.w_v.weight.rows};
-  require(size > 0 && size % 2 == 0 && call.sin.columns == size && q % size == 0 && k % size == 0 &&
-              v % size == 0,
-          "`cos` and `sin` are ", size, " and ", call.sin.columns,
-          " wide, but must both be the head size: an even number that divides the widths of q, k and v, [", q,
-          ", ", k, ", ", v, "].");
-}
-
-void check_qk_gains(const BeforeAttention& call) {
-  const int64_t q_size = call.norms_each_head ? call.cos.columns : call.w_q.weight.rows;
-  const int64_t k_size = call.norms_each_head ? call.cos.columns : call.w_k.weight.rows;
+void check_qk_gains(const BeforeAttention& call, int64_t head_size) {
+  const int64_t q_size = call.norms_each_head ? head_size : call.w_q.weight.rows;
+  const int64_t k_size = call.norms_each_head ? head_size : call.w_k.weight.rows;
   require(call.q_gain.has_value() == call.k_gain.has_value(), call.q_gain ? "`q_gain`" : "`k_gain`",
           " is given but ", call.q_gain ? "`k_gain`" : "`q_gain`",
           " is not. Pass both or neither; for a norm without a weight, pass ", call.q_gain ? k_size : q_size,
           " ones.");
-  const char* meaning =
-      call.norms_each_head ? "the head size, which is the width of `cos`" : "the width of its projection";
+  const char* meaning = call.norms_each_head
+                            ? "the head size, which is `head_size` or else the width of `cos`"
+                            : "the width of its projection";
   require_vector("q_gain", call.q_gain, q_size, meaning);
   require_vector("k_gain", call.k_gain, k_size, meaning);
 }
@@ -226,8 +211,7 @@ BeforeAttentionOutputs describe(const BeforeAttention& call, BeforeAttentionOutp
   require_projection("w_q", call.w_q, normalised);
   require_projection("w_k", call.w_k, normalised);
   require_projection("w_v", call.w_v, normalised);
-  check_rope_tables(call);
-  check_qk_gains(call);
+  check_qk_gains(call, rope_of(call).head_size);
 
   // One GEMM tells the projections apart by the positions of their columns. With gains, v has its own GEMM.
   const int64_t qk = call.w_q.weight.rows + call.w_k.weight.rows;
@@ -246,13 +230,13 @@ BeforeAttentionOutputs describe(const BeforeAttention& call, BeforeAttentionOutp
   return outputs;
 }
 
-Half grouped(const BeforeAttention& call, const BeforeAttentionOutputs& outputs) {
+Half grouped(Engine& engine, const BeforeAttention& call, const BeforeAttentionOutputs& outputs) {
   std::optional<std::array<Norm, 2>> qk_norms;
   if (call.q_gain && call.k_gain) qk_norms = {Norm{call.norms, *call.q_gain}, Norm{call.norms, *call.k_gain}};
   return {.x = {call.x, norm_with(call.norms, call.gain), outputs.scale},
           .projections = {{call.w_q, call.w_k, call.w_v}, outputs.low_rank, call.precision},
-          .cos = call.cos,
-          .sin = call.sin,
+          .rope = rope_of(call),
+          .tables = RopeTables(engine, call),
           .qk_norms = qk_norms,
           .qkv = outputs.qkv};
 }
@@ -282,7 +266,8 @@ BeforeAttentionOutputs allocate_outputs(const BeforeAttention& call, const Alloc
 
 void forward(const Context& context, const BeforeAttention& call, const BeforeAttentionOutputs& outputs) {
   detail::describe(call, outputs, {call.x.rows, detail::Direction::Forward});
-  detail::run_forward(context, detail::grouped(call, outputs), outputs.separate_qk);
+  detail::Engine engine(context);
+  detail::run_forward(engine, detail::grouped(engine, call, outputs), outputs.separate_qk);
 }
 
 std::array<Matrix, 3> attention_inputs(const BeforeAttention& call, const BeforeAttentionOutputs& outputs) {
@@ -297,7 +282,8 @@ void backward(const Context& context, const BeforeAttention& call, const BeforeA
               const BeforeAttentionUpstream& upstream, const BeforeAttentionGradients& gradients) {
   detail::describe(call, outputs, {call.x.rows, detail::Direction::Backward});
   detail::check_gradients(call, upstream, gradients);
-  detail::run_backward(context, detail::grouped(call, outputs),
+  detail::Engine engine(context);
+  detail::run_backward(engine, detail::grouped(engine, call, outputs),
                        {.qkv = {upstream.q, upstream.k, upstream.v},
                         .residual = upstream.residual,
                         .x = gradients.x,

@@ -7,8 +7,8 @@ namespace stretto::detail {
 namespace {
 
 /// RoPE is linear, so its gradient is the same at any `point`.
-Value undo_rope(Value point, Value d_out, Value cos, Value sin, int head_size) {
-  return gradients({{rope(point, cos, sin, head_size), d_out}}, {point})[0];
+Value undo_rope(Value point, Value d_out, Value cos, Value sin, const Rope& rope) {
+  return gradients({{rope.apply(point, cos, sin), d_out}}, {point})[0];
 }
 
 /// `z_dz` need only have the same sum over a row as z * dz.
@@ -16,11 +16,11 @@ Values backward_results(Value dz, Value z_dz, Value sum_so_far) {
   return {dz, sum(z_dz) + sum_so_far, sum(dz, Axis::column())};
 }
 
-Program trace_norm_rope_backward(const std::string& name, Axis axis, int head_size) {
+Program trace_norm_rope_backward(const std::string& name, Axis axis, const Rope& rope) {
   return Program::trace(name, [=](Tile z, Tile d_out, PerRow sum_so_far, Tile cos, Tile sin, PerColumn gain,
                                   Number offset, Number eps) {
     // This is written by hand, because the derived program would scale every element before it sums them.
-    const Value d_gained = undo_rope(z, d_out, cos, sin, head_size);
+    const Value d_gained = undo_rope(z, d_out, cos, sin, rope);
     const Value d_unit = d_gained * (gain + offset);
     const Value scale = rsqrt(mean(z * z, axis) + eps);
     const Value along_z = mean(d_unit * z, axis) * scale * scale;
@@ -32,42 +32,45 @@ Program trace_norm_rope_backward(const std::string& name, Axis axis, int head_si
   });
 }
 
-QkvPrograms trace_programs(int head_size) {
+QkvPrograms trace_programs(const Rope& rope) {
   const auto project = [=](Accumulator product, PerColumn bias, Tile cos, Tile sin, Number rotated_columns) {
     const Value z = product + bias;
-    return where(column_index() < rotated_columns, rope(z, cos, sin, head_size), z);
+    return where(column_index() < rotated_columns, rope.apply(z, cos, sin), z);
   };
   const auto project_and_norm_heads = [=](Accumulator product, PerColumn bias, Tile cos, Tile sin,
                                           PerColumn q_gain, PerColumn k_gain, Number offset, Number q_columns,
                                           Number eps) {
     const Value z = product + bias;
     const Value gain = where(column_index() < q_columns, q_gain, k_gain) + offset;
-    return Values{rope(rms_norm(z, eps, Axis::head(head_size)) * gain, cos, sin, head_size), z};
+    return Values{rope.apply(rms_norm(z, eps, Axis::head(rope.head_size)) * gain, cos, sin), z};
   };
   const auto norm_rope = [=](Tile z, Tile cos, Tile sin, PerColumn gain, Number offset, Number eps) {
-    return rope(rms_norm(z, eps) * (gain + offset), cos, sin, head_size);
+    return rope.apply(rms_norm(z, eps) * (gain + offset), cos, sin);
   };
   const auto value_backward = [](Tile z, Tile dz, PerRow sum_so_far) {
     return backward_results(dz, z * dz, sum_so_far);
   };
   const auto rope_backward = [=](Tile out, Tile d_out, PerRow sum_so_far, Tile cos, Tile sin) {
-    // The sum of z * dz is the same before and after a rotation, so z is not needed.
-    return backward_results(undo_rope(out, d_out, cos, sin, head_size), out * d_out, sum_so_far);
+    // For any matrix R, out = R z and dz = transpose(R) d_out give z . dz = out . d_out. So z is not needed,
+    // even if the tables are scaled or rotate only a part of each head.
+    return backward_results(undo_rope(out, d_out, cos, sin, rope), out * d_out, sum_so_far);
   };
   return {Program::trace("qkv_rope", project),
           Program::trace("qk_norm_rope", project_and_norm_heads),
           Program::trace("row_norm_rope", norm_rope),
           Program::trace("value_backward", value_backward),
           Program::trace("rope_backward", rope_backward),
-          trace_norm_rope_backward("norm_rope_backward", Axis::head(head_size), head_size),
-          trace_norm_rope_backward("row_norm_rope_backward", Axis::row(), head_size)};
+          trace_norm_rope_backward("norm_rope_backward", Axis::head(rope.head_size), rope),
+          trace_norm_rope_backward("row_norm_rope_backward", Axis::row(), rope)};
 }
 
 }  // namespace
 
-const QkvPrograms& qkv_programs(int head_size) {
+const QkvPrograms& qkv_programs(const Rope& rope) {
   static Memo<QkvPrograms> programs;
-  return programs.get(std::to_string(head_size), [=] { return trace_programs(head_size); });
+  std::string key;
+  add_to_key(key, rope.head_size, rope.width, rope.interleaved);
+  return programs.get(key, [&] { return trace_programs(rope); });
 }
 
 }  // namespace stretto::detail

@@ -5,7 +5,7 @@
 // bias's gradient. z is a projection's output before its norm and RoPE.
 #pragma once
 
-#include "stretto/program.hpp"
+#include "ops/layer/rope.hpp"
 
 namespace stretto::detail {
 
@@ -26,6 +26,6 @@ struct QkvPrograms {
   Program norm_rope_backward;
 };
 
-const QkvPrograms& qkv_programs(int head_size);
+const QkvPrograms& qkv_programs(const Rope& rope);
 
 }  // namespace stretto::detail

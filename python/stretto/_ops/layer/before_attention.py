@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stretto._core.arguments import (
+    as_integer,
     as_matrix,
     autocast_dtype,
     broadcast_rows,
@@ -44,22 +45,29 @@ def before_attention(
     w_q: Tensor,
     w_k: Tensor,
     w_v: Tensor,
-    cos: Tensor,
-    sin: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
     *,
+    head_size: int | None = None,
+    interleaved: bool = False,
     eps: float = 1e-6,
     biases: Sequence[Tensor | None] = (None, None, None),
     q_gain: Tensor | None = None,
     k_gain: Tensor | None = None,
     precision: str | None = None,
 ) -> AttentionInputs:
-    """RMS norm of x, its q, k and v projections, and rotate-half RoPE on q and k.
+    """RMS norm of x, its q, k and v projections, and RoPE on q and k.
 
     Args:
         x: [..., H], the residual stream. It may be fp32 while the weights have 16 bits.
         gain: [H], the norm's weight.
         w_q, w_k, w_v: [heads x head size, H].
-        cos, sin: [..., head size], broadcast to the tokens. They get no gradient.
+        cos, sin: [..., rotated columns], broadcast to the tokens, or both None for no RoPE. RoPE gives
+            `z * cos + rotate(z) * sin`, so they have an entry for each column. They get no gradient.
+        head_size: by default the width of the tables. If they are narrower, they rotate the first columns of
+            each head, and the rest pass through.
+        interleaved: whether RoPE pairs the columns 2j and 2j + 1. Otherwise it is rotate-half, which pairs
+            the two halves of the rotated columns.
         eps: added to the mean square, in every norm.
         biases: those of q, k and v.
         q_gain, k_gain: [head size], both or neither. With them, each head of q and k gets an RMS norm before
@@ -69,36 +77,53 @@ def before_attention(
     check_floating("gain", gain)
     check_precision(precision, TRAINING_FORMATS)
     projections = with_biases((w_q, w_k, w_v), biases)
-    return first_half(x, gain, projections, cos, sin, Norms(eps), (q_gain, k_gain), precision=precision)
+    return first_half(
+        x,
+        gain,
+        projections,
+        cos,
+        sin,
+        Norms(eps),
+        (q_gain, k_gain),
+        head_size=head_size,
+        interleaved=interleaved,
+        precision=precision,
+    )
 
 
 def first_half(
     x: Tensor,
     gain: Tensor | None,
     projections: Sequence[Projection],
-    cos: Tensor,
-    sin: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
     norms: Norms,
     qk_gains: Sequence[Tensor | None] = (None, None),
     *,
+    head_size: int | None = None,
+    interleaved: bool = False,
     norms_each_head: bool = True,
     precision: str | None = None,
 ) -> AttentionInputs:
     """Without a gain x gets no norm. Unless `norms_each_head`, a norm of q or k spans all its heads."""
     check_input("x", x)
     rows = as_matrix(x)
-    tensors = {"x": rows, "gain": gain, "q_gain": qk_gains[0], "k_gain": qk_gains[1]}
+    tensors: Arguments = {"x": rows, "gain": gain, "q_gain": qk_gains[0], "k_gain": qk_gains[1]}
     tensors |= {"cos": _rope_table("cos", cos, x), "sin": _rope_table("sin", sin, x)}
     options = {**norms.options(), "norms_each_head": norms_each_head, "precision": precision}
+    head_size = as_integer(head_size)
+    options |= {"head_size": head_size, "interleaved": interleaved}
     add_projections(_WEIGHTS, projections, rows.shape[0], tensors, options)
     options["training"] = len(trained_among(tensors)) > 0
     q, k, v, residual = call(_BEFORE_ATTENTION, tensors, options, autocast_dtype(x))
-    lead, head_size = x.shape[:-1], cos.shape[-1]
-    q, k, v = (part.view(*lead, part.shape[-1] // head_size, head_size) for part in (q, k, v))
+    lead, size = x.shape[:-1], tensors["cos"].shape[-1] if head_size is None else head_size
+    q, k, v = (part.view(*lead, part.shape[-1] // size, size) for part in (q, k, v))
     return AttentionInputs(q, k, v, residual.view(x.shape))
 
 
-def _rope_table(name: str, table: Tensor, x: Tensor) -> Tensor:
+def _rope_table(name: str, table: Tensor | None, x: Tensor) -> Tensor | None:
+    if table is None:
+        return None
     check_input(name, table, x)
     if needs_gradient(table):
         raise ValueError(
