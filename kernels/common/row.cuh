@@ -80,15 +80,16 @@ class Row {
         if (kAccess.indexed && (row < 0 || row >= binding.rows)) return;
 #pragma unroll
         for (int side = 0; side < P::kSides; ++side) {
+          float values[kVector];
 #pragma unroll
-          for (int first = 0; first < kVector; first += kMoved) {
-            float values[kMoved];
-#pragma unroll
-            for (int i = 0; i < kMoved; ++i) values[i] = points[first + i].result[kIndex][side];
-            store<kAccess.dtype, kAccess.store>(
-                binding.data,
-                row * binding.row_stride + column_offset(binding, first_column(position, side) + first),
-                values);
+          for (int i = 0; i < kVector; ++i) values[i] = points[i].result[kIndex][side];
+          const long long offset =
+              row * binding.row_stride + column_offset(binding, first_column(position, side));
+          if constexpr (kIsLoosePair) {
+            store<kAccess.dtype, kAccess.store, 1>(binding.data, offset, {values[0]});
+            store<kAccess.dtype, kAccess.store, 1>(binding.data, offset + binding.column_stride, {values[1]});
+          } else {
+            store<kAccess.dtype, kAccess.store>(binding.data, offset, values);
           }
         }
       }
@@ -117,9 +118,9 @@ class Row {
   }
 
  private:
-  // The columns of one load or store. A vector of two serves a program that pairs neighbours in matrices of
-  // any stride and alignment, so its elements move one by one.
-  static constexpr int kMoved = kVector == 2 ? 1 : kVector;
+  // A vector of two serves a program that pairs neighbours in matrices of any stride and alignment, so its
+  // elements are loaded and stored one by one.
+  static constexpr bool kIsLoosePair = kVector == 2;
   static constexpr int kHeadPositions = abi::at_least_one(P::kHeadSize / kPositionColumns);
   // A head is reduced by shuffles if its positions lie in an aligned power-of-two group of a warp's lanes.
   // Otherwise each thread reduces the whole head by itself.
@@ -127,7 +128,7 @@ class Row {
       kAdjacentLanes > 0 && kHeadPositions <= abi::kWarpLanes&& kAdjacentLanes % kHeadPositions == 0;
 
   static STRETTO_DEVICE long long column_offset(const abi::Binding& binding, int column) {
-    return kMoved > 1 ? column : column * binding.column_stride;
+    return kVector > 1 && !kIsLoosePair ? column : column * binding.column_stride;
   }
 
   template <int kIndex>
@@ -163,17 +164,19 @@ class Row {
         constexpr abi::Access kAccess = P::kOperand[kIndex];
         if constexpr (has_columns(kAccess.extent)) {
           const abi::Binding& binding = bindings_.operand(kIndex);
-#pragma unroll
-          for (int first = 0; first < kVector; first += kMoved) {
-            const int source =
-                kAccess.repeats_columns ? repeated_column(binding, column + first) : column + first;
-            float values[kMoved] = {};
-            if (exists_[kIndex]) {
+          const int source = kAccess.repeats_columns ? repeated_column(binding, column) : column;
+          float values[kVector] = {};
+          if (exists_[kIndex]) {
+            if constexpr (kIsLoosePair) {
+              const int next = kAccess.repeats_columns ? repeated_column(binding, column + 1) : column + 1;
+              values[0] = load<kAccess.dtype>(binding.data, offset_[kIndex] + column_offset(binding, source));
+              values[1] = load<kAccess.dtype>(binding.data, offset_[kIndex] + column_offset(binding, next));
+            } else {
               load<kAccess.dtype>(binding.data, offset_[kIndex] + column_offset(binding, source), values);
             }
-#pragma unroll
-            for (int i = 0; i < kMoved; ++i) points[first + i].operand[kIndex][side] = values[i];
           }
+#pragma unroll
+          for (int i = 0; i < kVector; ++i) points[i].operand[kIndex][side] = values[i];
         }
       });
     }
