@@ -2,8 +2,9 @@
 //
 //     y[t] = sum over k of scores[t, k] * w2[e] * activation(gate, up),  where e = expert_ids[t, k]
 //
-// Gate and up are the two halves of `w13[e] * x[t]`. The ids -1 and E switch a route off. Any other id
-// outside [0, E) throws std::out_of_range: on the CPU at once, and on a GPU from `check` or a later call.
+// Gate and up are the parts of `w13[e] * x[t]` that GateLayout names. The ids -1 and E switch a route off.
+// Any other id outside [0, E) throws std::out_of_range: on the CPU at once, and on a GPU from `check` or a
+// later call.
 #pragma once
 
 #include <limits>
@@ -16,6 +17,18 @@ namespace stretto {
 
 /// `silu(gate) * up`.
 Program swiglu();
+
+/// Where the gate lies among the rows of an expert's `w13`, and among the columns of `b13`.
+enum class GateLayout {
+  /// The gate's F rows come first, and then up's.
+  Concatenated,
+  /// The even rows are the gate's and the odd ones up's, as in GPT-OSS. The activation is then a kernel of
+  /// its
+  /// own in the forward pass.
+  Interleaved,
+  /// There are only up's F rows, and the activation takes one accumulator.
+  None,
+};
 
 /// What `plan_moe` plans for. A load is a rank's rows divided by those that even routing gives it.
 struct MoeSizes {
@@ -72,14 +85,14 @@ struct Moe {
   Matrix scores;      // T x K and contiguous
   /// These have the dtype of x or are quantized. The matrices follow each other directly, and are either all
   /// row-major or all column-major.
-  MatrixStack w13;                           // E x 2F x D, with the gate's rows first
+  MatrixStack w13;                           // E x 2F x D, or E x F x D without a gate
   MatrixStack w2;                            // E x D x F
-  std::optional<Matrix> b13 = std::nullopt;  // E x 2F
+  std::optional<Matrix> b13 = std::nullopt;  // E x the rows of w13
   std::optional<Matrix> b2 = std::nullopt;   // E x D
   /// If this is given, each expert's output is divided by its root mean square before its score applies.
   std::optional<double> norm_eps = std::nullopt;
   std::optional<Matrix> norm_weight = std::nullopt;  // E x D: the gain of that norm
-  /// Takes gate and up as its two accumulators, and then `operands`, which are numbers or 1 x F.
+  /// Takes gate and up as its accumulators, or up alone, and then `operands`, which are numbers or 1 x F.
   Program activation = swiglu();
   std::vector<Operand> operands = {};  // NOLINT(*-member-init)
   Precision precision = std::nullopt;
@@ -87,6 +100,7 @@ struct Moe {
   /// Whether `backward` will follow, and for which operands it will be asked for a gradient.
   bool training = false;
   std::vector<bool> trains_operands = {};  // NOLINT(*-member-init)
+  GateLayout gate_layout = GateLayout::Concatenated;
 };
 
 /// Memory in which many calls keep gate and up, for when their rows depend on the routing. Each call takes

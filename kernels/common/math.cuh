@@ -38,6 +38,27 @@ struct PreciseMath {
   static STRETTO_DEVICE float round(float x) { return rintf(x); }
   static STRETTO_DEVICE float detach(float x) { return x; }
 
+  static STRETTO_DEVICE float first_bfloat16(float word) {
+    return __uint_as_float(__float_as_uint(word) << 16);
+  }
+  static STRETTO_DEVICE float second_bfloat16(float word) {
+    return __uint_as_float(__float_as_uint(word) & 0xffff0000U);
+  }
+  static STRETTO_DEVICE float first_float16(float word) {
+    return __low2float(reinterpret_cast<const __half2&>(word));
+  }
+  static STRETTO_DEVICE float second_float16(float word) {
+    return __high2float(reinterpret_cast<const __half2&>(word));
+  }
+  static STRETTO_DEVICE float pack_bfloat16(float first, float second) {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return reinterpret_cast<const float&>(pair);
+  }
+  static STRETTO_DEVICE float pack_float16(float first, float second) {
+    const __half2 pair = __floats2half2_rn(first, second);
+    return reinterpret_cast<const float&>(pair);
+  }
+
   static STRETTO_DEVICE float add(float x, float y) { return x + y; }
   static STRETTO_DEVICE float sub(float x, float y) { return x - y; }
   static STRETTO_DEVICE float mul(float x, float y) { return x * y; }

@@ -15,6 +15,10 @@ constexpr std::array kPhases = {std::pair("all", MoePhase::All), std::pair("publ
                                 std::pair("compute", MoePhase::Compute),
                                 std::pair("collect", MoePhase::Collect)};
 
+constexpr std::array kGateLayouts = {std::pair("concatenated", GateLayout::Concatenated),
+                                     std::pair("interleaved", GateLayout::Interleaved),
+                                     std::pair("none", GateLayout::None)};
+
 /// The records below a call's own are only read, so they are one of the arguments here.
 struct MoeCall : Moe {
   std::optional<Matrix> records_below;
@@ -44,6 +48,7 @@ void arguments(Fields& fields, MoeCall& call) {
   fields.tensor("b2", call.b2, kMatrix);
   fields.option("norm_eps", call.norm_eps);
   fields.tensor("norm_weight", call.norm_weight, kMatrix);
+  fields.choice("gate_layout", call.gate_layout, kGateLayouts);
   fields.program("activation", call.activation);
   fields.operands(call.operands);
   fields.format("precision", call.precision);

@@ -1,5 +1,6 @@
 #include "cpu/elements.hpp"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -77,6 +78,17 @@ void with_elements(const Matrix& matrix, int64_t row, int64_t column, const Body
 float round_to(DType dtype, float value) {
   if (dtype == DType::BFloat16) return static_cast<float>(BFloat16(value));
   return dtype == DType::Float16 ? static_cast<float>(Float16(value)) : value;
+}
+
+float unpacked(DType dtype, float word, int position) {
+  if (dtype == DType::BFloat16)
+    return static_cast<float>(std::bit_cast<std::array<BFloat16, 2>>(word).at(position));
+  return static_cast<float>(std::bit_cast<std::array<Float16, 2>>(word).at(position));
+}
+
+float packed(DType dtype, float first, float second) {
+  if (dtype == DType::BFloat16) return std::bit_cast<float>(std::array{BFloat16(first), BFloat16(second)});
+  return std::bit_cast<float>(std::array{Float16(first), Float16(second)});
 }
 
 void load_row(const Matrix& matrix, int64_t row, int64_t first_column, int64_t count, float* values) {

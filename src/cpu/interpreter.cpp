@@ -116,6 +116,12 @@ void Interpreter::elementwise(const Node& node, float* out, int64_t count) const
     case Op::Floor: return unary([](float x) { return std::floor(x); });
     case Op::Round: return unary([](float x) { return std::nearbyint(x); });
     case Op::Detach: return unary(std::identity());
+    case Op::FirstBFloat16: return unary([](float x) { return unpacked(DType::BFloat16, x, 0); });
+    case Op::SecondBFloat16: return unary([](float x) { return unpacked(DType::BFloat16, x, 1); });
+    case Op::PackBFloat16: return binary([](float x, float y) { return packed(DType::BFloat16, x, y); });
+    case Op::FirstFloat16: return unary([](float x) { return unpacked(DType::Float16, x, 0); });
+    case Op::SecondFloat16: return unary([](float x) { return unpacked(DType::Float16, x, 1); });
+    case Op::PackFloat16: return binary([](float x, float y) { return packed(DType::Float16, x, y); });
     case Op::Add: return binary(std::plus<>());
     case Op::Sub: return binary(std::minus<>());
     case Op::Mul: return binary(std::multiplies<>());

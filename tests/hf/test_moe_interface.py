@@ -1,6 +1,7 @@
 """`experts_implementation="stretto"`, on any experts module that transformers' interface describes."""
 
 import copy
+import importlib
 import re
 import types
 
@@ -8,11 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.moe import use_experts_implementation
 
 import stretto
-from tests.support.accuracy import compare
+from tests.support.accuracy import compare, randn
 from tests.support.models import assert_same_training, mixtral, small_model, tokens
 from tests.support.moe_cases import problem, reference, vectors_for
 
@@ -67,9 +68,11 @@ def test_the_result_has_the_dtype_of_x():
 
 
 REFUSED = {
-    "its gate and up are interleaved": {"is_concatenated": False},
-    "it has no gate": {"has_gate": False},
-    "cannot be traced ('GateAndUp' object is not subscriptable": {"gate": lambda _, both: both[..., ::2]},
+    "cannot be traced (it takes chunks of its input, but `is_concatenated` is false": {
+        "is_concatenated": False
+    },
+    "cannot be traced (it slices its input": {"gate": lambda _, both: both[..., ::2]},
+    "not the even or the odd columns": {"is_concatenated": False, "gate": lambda _, both: both[..., 2::2]},
     "cannot be traced (it takes 2 chunks along dimension 0": {"gate": lambda _, both: both.chunk(2)[0]},
     "cannot be traced (`cumsum`": {"gate": lambda _, both: torch.cumsum(both.chunk(2, -1)[0], 0)},
 }
@@ -122,6 +125,40 @@ def test_a_family_that_patch_does_not_know(tmp_path, operations):
     assert "layers.1.mlp.experts (experts): fused" in str(stretto.explain(model))
     model.save_pretrained(tmp_path)
     assert "stretto" not in (tmp_path / "config.json").read_text()
+
+
+STOCK_EXPERTS = {
+    "gpt_oss": ("GptOss", {"intermediate_size": 40, "num_local_experts": 4}),
+    "nemotron_h": ("NemotronH", {"moe_intermediate_size": 40, "n_routed_experts": 4}),
+}
+
+
+@pytest.mark.parametrize("kind", STOCK_EXPERTS)
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_interleaved_experts_and_those_without_a_gate(device, operations, kind, way):
+    prefix, sizes = STOCK_EXPERTS[kind]
+    modeling = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+    ours, theirs = (
+        getattr(modeling, f"{prefix}Experts")(AutoConfig.for_model(kind, hidden_size=72, **sizes))
+        for _ in range(2)
+    )
+    ours.config._experts_implementation, theirs.config._experts_implementation = "stretto", "eager"
+    x, ids, scores, *_ = problem(device, BF16)
+    # These are large enough for the clamps of GPT-OSS to matter.
+    weights = {
+        name: randn(*each.shape, dtype=BF16, device=device, scale=0.5)
+        for name, each in ours.named_parameters()
+    }
+
+    def calling(module):
+        return lambda weights, *routed: torch.func.functional_call(module, weights, routed)
+
+    torch.compiler.reset()
+    run = (
+        torch.compile(calling(ours), fullgraph=True, backend="eager") if way == "compiled" else calling(ours)
+    )
+    compare(run, calling(theirs), [weights, x, ids.clamp(0, 3), scores], BF16)
+    assert operations.count("moe") == 1
 
 
 def test_it_can_be_switched_on_and_off_with_or_without_patch(operations):

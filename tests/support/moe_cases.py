@@ -7,15 +7,32 @@ import stretto
 from tests.support.accuracy import randn
 
 
-def reference(x, ids, scores, w13, w2, b13=None, b2=None, norm_weight=None, activation=None, norm_eps=None):
+def reference(
+    x,
+    ids,
+    scores,
+    w13,
+    w2,
+    b13=None,
+    b2=None,
+    norm_weight=None,
+    activation=None,
+    norm_eps=None,
+    gate_layout="concatenated",
+):
     """Computes one expert at a time, as transformers does, but sums each token's routes in fp32."""
     rows, ids = x.flatten(0, -2), ids.flatten(0, -2)
     by_route = rows.new_zeros(*ids.shape, x.shape[-1])
     for expert in range(len(w13)):
         token, route = torch.where(ids == expert)
-        gate, up = F.linear(rows[token], w13[expert], None if b13 is None else b13[expert]).chunk(2, -1)
-        hidden = F.silu(gate) * up if activation is None else activation(gate, up)
-        out = F.linear(hidden.to(gate.dtype), w2[expert], None if b2 is None else b2[expert])
+        both = F.linear(rows[token], w13[expert], None if b13 is None else b13[expert])
+        parts = {
+            "concatenated": both.chunk(2, -1),
+            "interleaved": (both[:, ::2], both[:, 1::2]),
+            "none": [both],
+        }[gate_layout]
+        hidden = F.silu(parts[0]) * parts[1] if activation is None else activation(*parts)
+        out = F.linear(hidden.to(both.dtype), w2[expert], None if b2 is None else b2[expert])
         if norm_eps is not None:
             gain = norm_weight if norm_weight is None or norm_weight.dim() == 1 else norm_weight[expert]
             out = F.rms_norm(out, out.shape[1:], gain, norm_eps)

@@ -27,7 +27,7 @@ class InTurns:
     """One layer's call on all ranks, a phase at a time on one stream, so that no rank ever has to wait.
 
     `shares` has each rank's tensors in the order of `_TENSORS`, with x as a matrix. The last three may be
-    left out. `options` are `norm_eps` and `precision`.
+    left out. `options` are `norm_eps`, `precision` and `gate_layout`.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ from stretto._core.arguments import autocast_dtype
 from stretto._ops.moe.context import MoEContext
 from stretto._ops.moe.moe import moe
 from stretto._ops.moe.plan import plan_moe
-from stretto.hf._experts_obstacles import activation_of, experts_obstacle
+from stretto.hf._experts_obstacles import activation_of, experts_obstacle, first_weight_of, gate_layout_of
 from stretto.hf._obstacles import Obstacle, class_obstacle
 from stretto.hf._rehearsal import compile_ahead, twin_on_meta
 from stretto.hf._signatures import by_name, parameters_of, unknown_parameter
@@ -40,7 +40,8 @@ def _fused(
     recomputes: bool = False,
     precision: str | None = None,
 ) -> Tensor:
-    w13, w2 = experts.gate_up_proj, experts.down_proj
+    first = first_weight_of(experts)
+    w13, w2 = getattr(experts, first), experts.down_proj
     if experts.is_transposed:
         w13, w2 = w13.mT, w2.mT
     y = moe(
@@ -50,10 +51,11 @@ def _fused(
         w13,
         w2,
         activation=activation_of(experts),
+        gate_layout=gate_layout_of(experts),
         context=_context_without_memory(w2, ids.shape[-1])
         if recomputes and torch.is_grad_enabled()
         else None,
-        b13=experts.gate_up_proj_bias if experts.has_bias else None,
+        b13=getattr(experts, f"{first}_bias") if experts.has_bias else None,
         b2=experts.down_proj_bias if experts.has_bias else None,
         precision=precision,
     )

@@ -17,35 +17,63 @@ _SILU: Any = ACT2CLS["silu"]
 _DEFAULT_FLAGS = {
     name: parameter.default
     for name, parameter in inspect.signature(stock.use_experts_implementation).parameters.items()
-    if name not in ("experts_class", "experts_interface", "is_transposed", "has_bias")
+    if name
+    not in ("experts_class", "experts_interface", "is_transposed", "has_bias", "is_concatenated", "has_gate")
 }
 _UNSUPPORTED = "Stretto has no kernel for such experts, so keep transformers' own."
 _FLAG_MEANINGS = {
-    "is_concatenated": "its gate and up are interleaved",
-    "has_gate": "it has no gate",
     "has_post_expert_norm": "it has a norm of its own after each expert",
 }
 _gate_problems: dict[tuple[type, type], str | None] = {}
 
 
 class GateAndUp:
-    """What `_apply_gate` is given. In the kernel the two halves are never one tensor."""
+    """What `_apply_gate` is given. In the kernel gate and up are never one tensor."""
 
-    def __init__(self, gate: Tensor, up: Tensor) -> None:
-        self._halves = gate, up
+    def __init__(self, gate: Tensor, up: Tensor, is_concatenated: bool) -> None:
+        self._parts, self._is_concatenated = (gate, up), is_concatenated
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if self._is_concatenated:
+            raise TypeError("it slices its input, where `is_concatenated` calls for chunk(2, dim=-1)")
+        rows, columns = index if isinstance(index, tuple) and len(index) == 2 else (None, None)
+        has_all_rows = rows is Ellipsis or (isinstance(rows, slice) and rows == slice(None))
+        bounds = (columns.start or 0, columns.stop, columns.step) if isinstance(columns, slice) else ()
+        if not has_all_rows or bounds not in ((0, None, 2), (1, None, 2)):
+            raise TypeError(f"it takes {index} of its input, not the even or the odd columns")
+        return self._parts[bounds == (1, None, 2)]
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, Tensor]:
+        if not self._is_concatenated:
+            raise TypeError("it takes chunks of its input, but `is_concatenated` is false")
         if chunks != 2 or dim not in (-1, 1):
             raise TypeError(f"it takes {chunks} chunks along dimension {dim}, not the two halves")
-        return self._halves
+        return self._parts
+
+
+def gate_layout_of(experts: Any) -> str:
+    if not experts.has_gate:
+        return "none"
+    return "concatenated" if experts.is_concatenated else "interleaved"
+
+
+def first_weight_of(experts: Any) -> str:
+    """The name of the parameter that `stretto.moe` calls w13."""
+    return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
 def activation_of(experts: Any) -> Activation | None:
     """None for SwiGLU, which needs no tracing."""
+    if not experts.has_gate:
+        return lambda up: experts.act_fn(up)
     is_default = type(experts)._apply_gate is stock._default_apply_gate and "_apply_gate" not in vars(experts)
-    if is_default and module_obstacle("act_fn", experts.act_fn, _SILU, nn.SiLU) is None:
+    if (
+        is_default
+        and experts.is_concatenated
+        and module_obstacle("act_fn", experts.act_fn, _SILU, nn.SiLU) is None
+    ):
         return None
-    return lambda gate, up: experts._apply_gate(GateAndUp(gate, up))
+    return lambda gate, up: experts._apply_gate(GateAndUp(gate, up, experts.is_concatenated))
 
 
 def _gate_obstacle(experts: Any, w2: Tensor) -> Obstacle | None:
@@ -57,7 +85,8 @@ def _gate_obstacle(experts: Any, w2: Tensor) -> Obstacle | None:
         return Obstacle("act_fn has a hook", "Remove the hook.")
     kinds = type(experts), type(act_fn)
     if not torch.compiler.is_dynamo_compiling():
-        _gate_problems[kinds] = _problem_of(activation, w2, w2.shape[1 if experts.is_transposed else 2])
+        width = w2.shape[1 if experts.is_transposed else 2]
+        _gate_problems[kinds] = _problem_of(activation, w2, width, experts.has_gate)
     problem = _last_problem(*kinds)
     return (
         None
@@ -66,9 +95,9 @@ def _gate_obstacle(experts: Any, w2: Tensor) -> Obstacle | None:
     )
 
 
-def _problem_of(activation: Activation, like: Tensor, width: int) -> str | None:
+def _problem_of(activation: Activation, like: Tensor, width: int, has_gate: bool) -> str | None:
     try:
-        trace_activation(activation, like, width, torch.is_grad_enabled())
+        trace_activation(activation, like, width, torch.is_grad_enabled(), has_gate)
     except (TypeError, AttributeError, ValueError) as error:
         return str(error).splitlines()[0]
     return None
@@ -86,9 +115,9 @@ def experts_obstacle(experts: Any) -> Obstacle | None:
         if getattr(experts, name, default) != default:
             reason = _FLAG_MEANINGS.get(name, f"it sets `{name}`, which Stretto does not know")
             return Obstacle(reason, _UNSUPPORTED)
-    w2 = experts.down_proj
+    first, w2 = first_weight_of(experts), experts.down_proj
     return (
-        parameter_obstacle("gate_up_proj", experts.gate_up_proj)
+        parameter_obstacle(first, getattr(experts, first))
         or parameter_obstacle("down_proj", w2)
         or (
             Obstacle(f"it has more than {MAX_EXPERTS} experts", _UNSUPPORTED)

@@ -14,6 +14,16 @@ namespace {
 
 constexpr int64_t kMaxPaddingOfAnExpert = abi::kTileRows - 1;
 
+GateUpForm form_of(const Moe& call) { return {call.gate_layout, call.x.dtype}; }
+
+const char* meaning_of(GateLayout layout) {
+  if (layout == GateLayout::None)
+    return "for each expert up's rows, as `gate_layout` says that there is no gate";
+  return layout == GateLayout::Interleaved
+             ? "for each expert the rows of gate and up in turn"
+             : "for each expert the gate's rows, then up's. For experts without a gate, set `gate_layout`";
+}
+
 void require_dense(const char* name, const MatrixStack& stack) {
   const Matrix& first = stack.first;
   require((is_contiguous(first) || is_contiguous(first.transposed())) &&
@@ -43,11 +53,12 @@ void check_weights(const Moe& call) {
   const int64_t inner = call.w2.first.columns;
   require_stack("w2", call.w2, experts, {width, inner},
                 "experts, the width of `x`, and the experts' own width");
-  require_stack("w13", call.w13, experts, {2 * inner, width}, "for each expert the gate's rows, then up's");
+  const int64_t rows = form_of(call).inputs() * inner;
+  require_stack("w13", call.w13, experts, {rows, width}, meaning_of(call.gate_layout));
   require(experts > 0 && width > 0 && inner > 0 && experts <= abi::kMaxGroups, "`w2` has shape [", experts,
           ", ", width, ", ", inner, "], but must not be empty or have more than ", abi::kMaxGroups,
           " experts. Spread more than that over ranks.");
-  require_matrix("b13", call.b13, {experts, 2 * inner}, "a row for each expert");
+  require_matrix("b13", call.b13, {experts, rows}, "a row for each expert");
   require_matrix("b2", call.b2, {experts, width}, "a row for each expert");
   require_matrix("norm_weight", call.norm_weight, {experts, width}, "a row for each expert");
   require(call.norm_eps || !call.norm_weight,
@@ -72,8 +83,14 @@ void check_routes(const Moe& call) {
 
 void check_activation(const Moe& call) {
   const Program& activation = call.activation;
-  require(activation.accumulators() == 2 && activation.results() == std::vector{Extent::Tile},
-          "`activation` must take two accumulators, and give one result with a value for each element.");
+  const bool has_gate = call.gate_layout != GateLayout::None;
+  require(has_gate || activation.accumulators() == 1,
+          "`gate_layout` says that there is no gate, but `activation` takes ", activation.accumulators(),
+          " values, as the default does. Pass a function of up alone.");
+  require(activation.accumulators() == form_of(call).inputs() &&
+              activation.results() == std::vector{Extent::Tile},
+          "`activation` must take ", has_gate ? "two accumulators" : "one accumulator",
+          ", and give one result with a value for each element.");
   const std::vector<Extent>& operands = activation.operands();
   require(std::none_of(operands.begin(), operands.end(), has_rows),
           "An operand of `activation` has a value for each row, but an expert's rows are not the tokens.");
@@ -81,7 +98,7 @@ void check_activation(const Moe& call) {
               (call.trains_operands.empty() || call.trains_operands.size() == operands.size()),
           "`activation` has ", operands.size(), " operand(s), but `operands` has ", call.operands.size(),
           " and `trains_operands` ", call.trains_operands.size(), ".");
-  activation_programs(activation);
+  activation_programs(activation, form_of(call));
 }
 
 void check_peers(const MoePeers& peers) {
@@ -108,6 +125,12 @@ void check_stack(const Moe& call, const ActivationStack& stack) {
   if (stack.below) require_table("below", *stack.below, stack.below->rows, kAllocationRecord);
 }
 
+/// Interleaved gate and up are read as words that hold a pair.
+void require_whole_words(const char* name, const Matrix& matrix) {
+  require(reinterpret_cast<uintptr_t>(matrix.data) % sizeof(float) == 0 && is_contiguous(matrix),
+          "With interleaved gate and up, `", name, "` must be contiguous and aligned to 4 bytes.");
+}
+
 /// Checks the arguments, and lists the outputs.
 MoeOutputs describe(const Moe& call, MoeOutputs outputs, const OutputList& list, bool keeps_gate_up) {
   require_floating("x", call.x);
@@ -123,6 +146,8 @@ MoeOutputs describe(const Moe& call, MoeOutputs outputs, const OutputList& list,
   list.result("y", outputs.y, {call.x.dtype, kTokens, call.x.columns});
   list.saved("gate_up", outputs.gate_up, keeps_gate_up && !call.peers && !outputs.stack,
              {call.x.dtype, routed_rows, call.w13.first.rows});
+  if (form_of(call).has_words() && outputs.gate_up) require_whole_words("gate_up", *outputs.gate_up);
+  if (form_of(call).has_words() && outputs.stack) require_whole_words("memory", outputs.stack->memory);
   return outputs;
 }
 

@@ -31,7 +31,7 @@ ExpertPass::ExpertPass(Engine& engine, const Experts& experts, const Pass& pass,
     : engine_(engine),
       experts_(experts),
       quantizer_(engine, experts.precision),
-      programs_(activation_programs(experts.activation)),
+      programs_(activation_programs(experts.activation, experts.form())),
       pass_(pass),
       x_(std::move(x)),
       kept_(kept) {}
@@ -57,7 +57,7 @@ void ExpertPass::backward(const ExpertsUpstream& upstream, const std::optional<R
   if (kept_.gate_up) parts.push_back(*kept_.gate_up);
   Buffer recomputed;
   if (kept_.lost_count) {
-    recomputed = allocate(2 * experts_.inner_width());
+    recomputed = allocate(experts_.w13.first.rows);
     parts.push_back({recomputed, *kept_.lost_count});
     project_up(*kept_.lost_count, std::nullopt, parts.back());
   }
@@ -83,7 +83,8 @@ void ExpertPass::backward(const ExpertsUpstream& upstream, const std::optional<R
 }
 
 std::vector<Operand> ExpertPass::reading(const GateUp& gate_up, const std::vector<Operand>& more) const {
-  std::vector<Operand> operands = {half(gate_up.matrix, 0), half(gate_up.matrix, 1)};
+  const std::vector<Matrix> tiles = experts_.form().tiles_of(gate_up.matrix);
+  std::vector<Operand> operands(tiles.begin(), tiles.end());
   for (Operand& operand : operands) operand.indices = gate_up.places;
   operands.insert(operands.end(), more.begin(), more.end());
   operands.insert(operands.end(), experts_.operands.begin(), experts_.operands.end());
@@ -142,18 +143,33 @@ void ExpertPass::sum_rows(const RoutedRows& rows, const std::optional<Matrix>& w
 
 void ExpertPass::project_up(const Matrix& row_count, const Result& hidden,
                             const std::optional<GateUp>& gate_up) {
+  if (experts_.form().is_interleaved()) return project_interleaved(row_count, hidden, gate_up);
   std::vector<Matrix> weights;
   std::vector<Operand> operands;
   std::vector<Result> results = {hidden};
-  for (const int64_t which : {0, 1}) {
-    weights.push_back(half(experts_.w13.first.transposed(), which).transposed());
-    operands.push_back(experts_.b13 ? of_each_expert(half(*experts_.b13, which)) : std::nullopt);
-    results.emplace_back(gate_up ? std::optional(half(gate_up->matrix, which)) : std::nullopt);
+  const int64_t inner = experts_.inner_width();
+  for (int64_t first = 0; first < experts_.w13.first.rows; first += inner) {
+    weights.push_back(experts_.w13.first.row_range(first, inner));
+    operands.push_back(experts_.b13 ? of_each_expert(experts_.b13->column_range(first, inner))
+                                    : std::nullopt);
+    results.emplace_back(gate_up ? std::optional(gate_up->matrix.column_range(first, inner)) : std::nullopt);
     if (gate_up) results.back().indices = gate_up->places;
   }
   operands.insert(operands.end(), experts_.operands.begin(), experts_.operands.end());
   multiply(programs_.forward, x_, row_count, weights, by_rows(experts_.w13.stride, gate_up.has_value()),
            operands, results);
+}
+
+void ExpertPass::project_interleaved(const Matrix& row_count, const Result& hidden,
+                                     const std::optional<GateUp>& gate_up) {
+  // A stack may have no room for these rows, so it gets a copy, and the activation reads scratch memory.
+  const bool is_on_stack = gate_up && gate_up->places;
+  const Buffer both = gate_up && !is_on_stack ? Buffer{gate_up->matrix} : allocate(experts_.w13.first.rows);
+  multiply(expert_programs().project_interleaved, x_, row_count, {experts_.w13.first},
+           by_rows(experts_.w13.stride, gate_up.has_value()), {of_each_expert(experts_.b13)},
+           {both, is_on_stack ? Result::scattered(gate_up->matrix, *gate_up->places) : std::nullopt});
+  engine_.run(programs_.rebuild, shape(experts_.inner_width()), reading({both, row_count}, {}), {hidden},
+              row_count);
 }
 
 void ExpertPass::project_down(const QuantizedCopies& hidden, const RoutedRows& out, bool is_for_backward) {
@@ -213,18 +229,18 @@ QuantizedCopies ExpertPass::through_activation(const OutputGradient& upstream,
   const Uses for_w2{.columnwise = gradients.w2.has_value()};
   dy = rounded(dy, for_w2 | Uses{.rowwise = true}, pass_.row_count);
   const int64_t inner = experts_.inner_width();
-  QuantizedCopies d_gate_up = allocate(2 * inner, uses, inner);
+  const GateUpForm form = experts_.form();
+  QuantizedCopies d_gate_up = allocate(form.inputs() * inner, uses, form.part_width(inner));
   const QuantizedCopies scored_hidden = allocate(inner, for_w2);
-  std::vector<Result> results = {d_gate_up.column_range(0, inner).as_result(),
-                                 d_gate_up.column_range(inner, inner).as_result(), scored_hidden.as_result(),
-                                 d_scores};
+  std::vector<Result> results = form.results_for(d_gate_up, inner);
+  results.insert(results.end(), {scored_hidden.as_result(), d_scores});
   Flags wanted;
   for (const std::optional<Matrix>& operand : gradients.operands) {
     wanted.push_back(operand.has_value());
     if (operand) results.emplace_back(operand, Store::Add);
   }
   for (const GateUp& part : parts) {
-    multiply(activation_backward(experts_.activation, wanted), dy, part.row_count,
+    multiply(activation_backward(experts_.activation, form, wanted), dy, part.row_count,
              {experts_.w2.first.transposed()}, by_rows(experts_.w2.stride),
              reading(part, {upstream.marked_scores, std::optional<Matrix>(through_bias)}), results);
   }

@@ -22,7 +22,9 @@ struct Experts {
   std::vector<Operand> operands;
   DType dtype;  // Of the rows. The weights have it too, unless they are quantized.
   Precision precision;
+  GateLayout gate_layout;
 
+  [[nodiscard]] GateUpForm form() const { return {gate_layout, dtype}; }
   [[nodiscard]] int64_t width() const { return w2.first.rows; }
   [[nodiscard]] int64_t inner_width() const { return w2.first.columns; }
 };
@@ -39,8 +41,8 @@ struct RoutedRows {
   QuantizedCopies rounded = {};
 };
 
-/// Gate and up side by side. `row_count` is either the number of the pass's rows, or zero if this matrix
-/// holds none of them. On an activation stack, `places` has each row's position.
+/// Gate and up, in the order of the rows of w13. `row_count` is either the number of the pass's rows, or zero
+/// if this matrix holds none of them. On an activation stack, `places` has each row's position.
 struct GateUp {
   Matrix matrix;
   Matrix row_count;
@@ -90,9 +92,6 @@ class ExpertPass {
   [[nodiscard]] Operand of_each_expert(const std::optional<Matrix>& vectors) const {
     return Operand::gathered(vectors, pass_.experts);
   }
-  [[nodiscard]] Matrix half(const Matrix& both, int64_t which) const {
-    return both.column_range(which * experts_.inner_width(), experts_.inner_width());
-  }
   [[nodiscard]] std::vector<Operand> reading(const GateUp& gate_up, const std::vector<Operand>& more) const;
 
   /// Multiplies each row of `rows` by the transposes of its expert's `weights`.
@@ -115,6 +114,9 @@ class ExpertPass {
   void sum_rows(const RoutedRows& rows, const std::optional<Matrix>& weights, const Matrix& out);
 
   void project_up(const Matrix& row_count, const Result& hidden, const std::optional<GateUp>& gate_up);
+  /// Gate and up are then one product, which a second kernel reads back to apply the activation.
+  void project_interleaved(const Matrix& row_count, const Result& hidden,
+                           const std::optional<GateUp>& gate_up);
   void project_down(const QuantizedCopies& hidden, const RoutedRows& out, bool is_for_backward = false);
   OutputGradient scored(const RoutedRows& rows, const Operand& scores, bool for_bias);
   OutputGradient through_norm(const OutputGradient& upstream, const std::vector<GateUp>& parts,

@@ -35,7 +35,8 @@ Experts experts_of(const Moe& moe) {
           .activation = moe.activation,
           .operands = moe.operands,
           .dtype = moe.x.dtype,
-          .precision = moe.precision};
+          .precision = moe.precision,
+          .gate_layout = moe.gate_layout};
 }
 
 bool takes(const MoePeers& peers, MoePhase phase) {
@@ -208,7 +209,8 @@ void forward(const Context& context, const Moe& call, const MoeOutputs& outputs)
     // An activation whose backward pass would be too large is refused now, before any state has changed.
     detail::Flags wanted = call.trains_operands;
     wanted.resize(call.operands.size());
-    detail::require_runnable(context, detail::activation_backward(call.activation, wanted));
+    detail::require_runnable(
+        context, detail::activation_backward(call.activation, {call.gate_layout, call.x.dtype}, wanted));
   }
   detail::Engine engine(context);
   if (call.peers) {

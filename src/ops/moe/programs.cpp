@@ -25,41 +25,54 @@ Values declare_operands(const Graph& activation) {
   return operands;
 }
 
-Value activate(const Graph& activation, Value gate, Value up, const Values& operands) {
+Value activate(const Graph& activation, const Values& inputs, const Values& operands) {
   const std::vector<int> moved = Trace::graph().append(activation, [&](int number) -> std::optional<int> {
     const Node& node = activation[number];
-    if (node.op == Op::Accumulator) return Trace::node(node.index == 0 ? gate : up);
+    if (node.op == Op::Accumulator) return Trace::node(inputs.at(node.index));
     return node.op == Op::Operand ? std::optional(Trace::node(operands[node.index])) : std::nullopt;
   });
   return Trace::value(moved[activation.outputs.front().node]);
 }
 
-void trace_backward(const Graph& activation, const Flags& wanted) {
+Values trace_forward(const Graph& activation) {
+  Values inputs;
+  for (int i = 0; i < activation.accumulators; ++i) inputs.push_back(Accumulator());
+  Values biases;
+  for (int i = 0; i < activation.accumulators; ++i) biases.push_back(PerColumn());
+  const Values operands = declare_operands(activation);
+  for (int i = activation.accumulators - 1; i >= 0; --i) inputs[i] = inputs[i] + biases[i];
+  Values results = {activate(activation, inputs, operands)};
+  results.insert(results.end(), inputs.begin(), inputs.end());
+  return results;
+}
+
+void trace_backward(const Graph& activation, GateUpForm form, const Flags& wanted) {
   const Accumulator product;
-  const Tile gate;
-  const Tile up;
+  const Values gate_up = form.declare_inputs();
   const PerRow score;
   const PerRow rest;
   Values operands = declare_operands(activation);
-  Values inputs = {gate, up};
+  Values inputs = gate_up;
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!wanted.at(i)) continue;
     inputs.push_back(operands[i]);
     operands[i] = without_padding(score, operands[i]);
   }
-  const Value hidden = activate(activation, gate, up, operands);
+  const Value hidden = activate(activation, gate_up, operands);
   const Values found = gradients({{hidden, score * product}}, inputs);
 
   // An input that the activation ignores has a constant gradient, which must still fill its result.
-  for (const Value tile : {found[0], found[1], score * hidden})
-    Trace::add_output(without_padding(score, tile), Extent::Tile);
+  const Value scored_hidden = score * hidden;
+  Values d_gate_up;
+  for (size_t i = 0; i < gate_up.size(); ++i) d_gate_up.push_back(without_padding(score, found[i]));
+  for (const Value tile : form.as_tiles(d_gate_up)) Trace::add_output(tile, Extent::Tile);
+  Trace::add_output(without_padding(score, scored_hidden), Extent::Tile);
   Trace::add_output(sum(product * hidden) + rest, Extent::PerRow);
-  for (size_t i = 2; i < inputs.size(); ++i) Trace::add_output(found[i], Trace::extent(inputs[i]));
+  for (size_t i = gate_up.size(); i < inputs.size(); ++i)
+    Trace::add_output(found[i], Trace::extent(inputs[i]));
 }
 
 void require_activation(const Graph& graph) {
-  require(graph.accumulators == 2 && graph.outputs.size() == 1 && graph.outputs[0].extent == Extent::Tile,
-          "`activation` must take gate and up, and return one tensor of their shape.");
   const auto spans_tokens = [](const Node& node) {
     return node.reduces(Over::Column) || node.op == Op::RowIndex || node.op == Op::RowCount;
   };
@@ -75,33 +88,30 @@ Value unless(Value error, Value value) {
   return where(error, std::numeric_limits<double>::quiet_NaN(), value);
 }
 
-const ActivationPrograms& activation_programs(const Program& activation) {
+const ActivationPrograms& activation_programs(const Program& activation, GateUpForm form) {
   static Memo<ActivationPrograms> programs;
   const Graph& graph = ProgramState::of(activation).graph();
   std::string key;
-  add_to_key(key, &graph);
+  add_to_key(key, &graph, form.layout, form.dtype);
   return programs.get(key, [&] {
     require_activation(graph);
-    return ActivationPrograms{
-        Program::trace("experts_gate_up",
-                       [&](Accumulator gate, Accumulator up, PerColumn b_gate, PerColumn b_up) {
-                         return Values{activate(graph, gate + b_gate, up + b_up, declare_operands(graph)),
-                                       gate + b_gate, up + b_up};
-                       }),
-        Program::trace("experts_activation", [&](Tile gate, Tile up) {
-          return activate(graph, gate, up, declare_operands(graph));
-        })};
+    return ActivationPrograms{Program::build("experts_gate_up", [&] { return trace_forward(graph); }),
+                              Program::build("experts_activation", [&] {
+                                const Values inputs = form.declare_inputs();
+                                return Values{activate(graph, inputs, declare_operands(graph))};
+                              })};
   });
 }
 
-const Program& activation_backward(const Program& activation, const Flags& wanted) {
+const Program& activation_backward(const Program& activation, GateUpForm form, const Flags& wanted) {
   static Memo<Program> programs;
   const Graph& graph = ProgramState::of(activation).graph();
   std::string key;
-  add_to_key(key, &graph);
+  add_to_key(key, &graph, form.layout, form.dtype);
   key.append(wanted.begin(), wanted.end());
-  return programs.get(
-      key, [&] { return ProgramState::build("experts_backward", [&] { trace_backward(graph, wanted); }); });
+  return programs.get(key, [&] {
+    return ProgramState::build("experts_backward", [&] { trace_backward(graph, form, wanted); });
+  });
 }
 
 const ExpertPrograms& expert_programs() {
@@ -111,6 +121,10 @@ const ExpertPrograms& expert_programs() {
                        return Values{where(route >= 0, score, kPadding), where(route >= 0, score, 0)};
                      }),
       Program::trace("experts_down", [](Accumulator product, PerColumn bias) { return product + bias; }),
+      Program::trace("experts_interleaved",
+                     [](Accumulator product, PerColumn bias) {
+                       return Values{product + bias, product + bias};
+                     }),
       Program::trace("experts_weight_gradient",
                      [](Accumulator product, Number error) { return unless(error, product); }),
       Program::trace("experts_dot_rows", [](Tile left, Tile right) { return sum(left * right); }),

@@ -1,24 +1,25 @@
 // The programs of a mixture of experts. Those with a user's activation end in that function's own operands.
 #pragma once
 
+#include "ops/moe/gate_up_form.hpp"
 #include "program/derive.hpp"
 
 namespace stretto::detail {
 
 struct ActivationPrograms {
-  /// Takes two accumulators and their biases, and gives the activation, gate and up.
+  /// Takes the accumulators and their biases, and gives the activation and then its inputs.
   Program forward;
-  /// Takes gate and up, and gives the activation.
+  /// Takes the tiles of gate and up, and gives the activation.
   Program rebuild;
 };
 
-/// `activation` has two accumulators and one result.
-const ActivationPrograms& activation_programs(const Program& activation);
+/// `activation` has an accumulator for each of the form's inputs, and one result.
+const ActivationPrograms& activation_programs(const Program& activation, GateUpForm form);
 
-/// Returns the activation's backward program, whose accumulator is dy W2. Its operands are gate, up, the
-/// marked score, and an addend for the score's gradient. It gives the gradients of gate and up, the score
-/// times the activation, and the gradients of the score and of each operand that is `wanted`.
-const Program& activation_backward(const Program& activation, const Flags& wanted);
+/// Returns the activation's backward program, whose accumulator is dy W2. Its operands are the tiles of gate
+/// and up, the marked score, and an addend for the score's gradient. It gives the gradients of gate and up,
+/// the score times the activation, and the gradients of the score and of each operand that is `wanted`.
+const Program& activation_backward(const Program& activation, GateUpForm form, const Flags& wanted);
 
 struct ExpertPrograms {
   /// Takes a route and its score. It gives the score with a marker in place of padding, and the score with
@@ -26,6 +27,8 @@ struct ExpertPrograms {
   Program mark_scores;
   /// Adds a bias to an accumulator.
   Program add_bias;
+  /// Does the same, and gives the sum twice.
+  Program project_interleaved;
   /// Takes an accumulator and an error flag, and gives NaN if the flag is set.
   Program weight_gradient;
   /// Gives the dot product of each row of two tiles.

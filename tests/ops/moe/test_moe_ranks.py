@@ -30,9 +30,9 @@ def assert_close(found, wanted, roundings=1):
         assert (a - b).abs().max() <= 2 * rounding * b.abs().max(), f"tensor {position}"
 
 
-def in_turns(contexts, arguments, dy, norm_eps=None):
+def in_turns(contexts, arguments, dy, norm_eps=None, **options):
     shares, upstream = shares_of(arguments, dy, len(contexts))
-    call = InTurns(contexts, shares, norm_eps=norm_eps)
+    call = InTurns(contexts, shares, norm_eps=norm_eps, **options)
     results = call.forward()
     found = joined([[y, *gradients] for y, gradients in zip(results, call.backward(upstream), strict=True)])
     return [each.to(dy.dtype) for each in found]
@@ -54,6 +54,14 @@ def test_biases_and_the_norm(device, norm_eps):
     arguments, dy = whole_problem(device, BF16, 3, vectors=2 if norm_eps is None else 3)
     found = in_turns(virtual_contexts(plan_for(3, BF16), device), arguments, dy, norm_eps)
     assert_close(found, with_gradients(lambda *given: ours(*given, norm_eps=norm_eps), arguments, dy))
+
+
+def test_the_interleaved_gate_layout(device):
+    arguments, dy = whole_problem(device, BF16, 2)
+    found = in_turns(
+        virtual_contexts(plan_for(2, BF16, pass_load=2), device), arguments, dy, gate_layout="interleaved"
+    )
+    assert_close(found, with_gradients(lambda *given: ours(*given, gate_layout="interleaved"), arguments, dy))
 
 
 @pytest.mark.hopper

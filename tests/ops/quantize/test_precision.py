@@ -171,6 +171,19 @@ def test_moe_with_an_activation_a_norm_and_transposed_weights(device, precision)
     )
 
 
+@pytest.mark.parametrize(("gate_layout", "rows"), [("interleaved", 256), ("none", 128)])
+def test_moe_in_other_gate_layouts(device, gate_layout, rows):
+    options = {"gate_layout": gate_layout, "activation": lambda *parts: F.silu(parts[0]) * parts[-1]}
+
+    def build():
+        *routed, w13, w2 = problem(device, BF16, 200, 128, 128)
+        return [*routed, w13[:, :rows].detach().contiguous().requires_grad_(), w2]
+
+    assert_as_accurate_as_emulated(
+        our_moe("fp8", **options), functools.partial(moe_cases.reference, **options), "fp8", build
+    )
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 15, 17, 5743])
 def test_moe_with_any_number_of_tokens(device, tokens):
     """Each expert's rows are padded, in memory that starts as NaN, and the last expert has none."""

@@ -11,14 +11,14 @@ from stretto._tracing.errors import unsupported
 from stretto._tracing.proxy import hidden_rows
 from stretto._tracing.trace import Input
 
-Activation = Callable[[Tensor, Tensor], Tensor]
+Activation = Callable[..., Tensor]  # It takes gate and up, or up alone.
 
 # Any number of rows will do that is not taken for a broadcast.
 _FEW_ROWS, _MANY_ROWS = 2, 2**20 - 1
 
 
-def _gate_and_up(like: Tensor, rows: int, width: int, is_trained: bool) -> list[Input]:
-    return [Input((rows, width), like.dtype, is_trained)] * 2
+def _gate_and_up(like: Tensor, rows: int, width: int, is_trained: bool, has_gate: bool) -> list[Input]:
+    return [Input((rows, width), like.dtype, is_trained)] * (2 if has_gate else 1)
 
 
 def _checked(traced: TracedEpilogue, width: int) -> TracedEpilogue:
@@ -39,18 +39,22 @@ def _not_one_tile() -> Exception:
     )
 
 
-def trace_activation(activation: Activation, like: Tensor, width: int, is_trained: bool) -> TracedEpilogue:
-    inputs = _gate_and_up(like, _FEW_ROWS, width, is_trained)
+def trace_activation(
+    activation: Activation, like: Tensor, width: int, is_trained: bool, has_gate: bool = True
+) -> TracedEpilogue:
+    inputs = _gate_and_up(like, _FEW_ROWS, width, is_trained, has_gate)
     traced = trace_epilogue(activation, inputs, [like], (), in_floats=True, hides_rows=True)
     return _checked(traced, width)
 
 
-def begin_in_graph(activation: Activation, like: Tensor, width: int, is_trained: bool) -> list[Any]:
+def begin_in_graph(
+    activation: Activation, like: Tensor, width: int, is_trained: bool, has_gate: bool
+) -> list[Any]:
     """Dynamo's tensors cannot hide a size, so the activation is called on two numbers of rows."""
     values = []
     for rows in (_FEW_ROWS, _MANY_ROWS):
         product, returned = compiled.call_epilogue(
-            activation, _gate_and_up(like, rows, width, is_trained), like, ()
+            activation, _gate_and_up(like, rows, width, is_trained, has_gate), like, ()
         )
         results, is_single = listed(returned)
         if not is_single:

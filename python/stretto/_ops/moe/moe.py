@@ -38,6 +38,7 @@ def moe(
     w2: Tensor | Quantized,
     *,
     activation: Activation | None = None,
+    gate_layout: str = "concatenated",
     context: MoEContext | None = None,
     b13: Tensor | None = None,
     b2: Tensor | None = None,
@@ -52,13 +53,15 @@ def moe(
         x: [..., D].
         expert_ids: [..., K], int32 or int64. The ids -1 and E switch a route off.
         scores: [..., K].
-        w13: [E, 2F, D], the gate's rows first. With several ranks, only this rank's experts.
+        w13: [E, 2F, D], or [E, F, D] without a gate. With several ranks, only this rank's experts.
         w2: [E, D, F]. Either weight may be the transposed view of a contiguous tensor, or a result of
             `stretto.quantize`, which gets no gradient.
         activation: a function of gate and up, as for `stretto.mlp`. SwiGLU by default. It may capture
             numbers and tensors of shape [] or [F], which get gradients.
+        gate_layout: "concatenated" if the gate's rows of w13 come first, or "interleaved" if they are the
+            even ones. With "none" there is no gate, and `activation` must be a function of up alone.
         context: spreads the experts over ranks, and bounds the memory of saved activations.
-        b13: [E, 2F], added before the activation.
+        b13: one for each row of w13, added before the activation.
         b2: [E, D], added to each expert's output.
         norm_eps: if given, each expert's output is divided by its root mean square before its score applies.
         norm_weight: [D] or [E, D], the gain of that norm.
@@ -68,10 +71,14 @@ def moe(
     """
     if activation is not None and (isinstance(activation, Tensor) or not callable(activation)):
         raise TypeError(f"`activation` must be a function or None, but is a {type(activation).__name__}.")
+    if not isinstance(gate_layout, str) or gate_layout not in ("concatenated", "interleaved", "none"):
+        raise ValueError(
+            f'`gate_layout` is {gate_layout!r}, but must be "concatenated", "interleaved" or "none".'
+        )
     tensors: Arguments = {"x": x, "expert_ids": expert_ids, "scores": scores, "w13": w13, "w2": w2}
     tensors |= {"b13": b13, "b2": b2, "norm_weight": norm_weight}
     eps = None if norm_eps is None else as_number("norm_eps", norm_eps)
-    options = {"norm_eps": eps, "precision": precision}
+    options = {"norm_eps": eps, "precision": precision, "gate_layout": gate_layout}
     if context is None and not any(buffer is not None for buffer in _two_buffers(add_gradients_to)):
         if activation is not None and torch.compiler.is_dynamo_compiling():
             return as_result(_run_in_graph(activation, *prepared(tensors, options)), x.shape)
@@ -135,7 +142,7 @@ def prepared(
     call = Call(options, checked_buffers)
     if activation is None:
         return call, tensors
-    return _with_activation(trace_activation(activation, *_products_of(tensors)), call, tensors)
+    return _with_activation(trace_activation(activation, *_products_of(call, tensors)), call, tensors)
 
 
 def _needs_copy(name: str, tensor: Tensor | Packed) -> bool:
@@ -144,13 +151,14 @@ def _needs_copy(name: str, tensor: Tensor | Packed) -> bool:
     )
 
 
-def _products_of(tensors: Arguments) -> tuple[Tensor, int, bool]:
-    """Returns a tensor like gate and up, their width, and whether they require gradients."""
+def _products_of(call: Call, tensors: Arguments) -> tuple[Tensor, int, bool, bool]:
+    """Returns a tensor like gate and up, their width, whether they are trained, and `has_gate`."""
     x = tensors["x"]
     return (
         x,
         tensors["w2"].shape[2],
         len(trained_among({name: tensors[name] for name in ("x", "w13", "b13")})) > 0,
+        call.options.get("gate_layout") != "none",
     )
 
 
@@ -165,8 +173,8 @@ def _run_in_graph(activation: Activation, call: Call, tensors: Arguments) -> Any
     names, norm_eps, precision = list(tensors), call.options["norm_eps"], call.options["precision"]
 
     def body() -> Any:
-        values = begin_in_graph(activation, *_products_of(tensors))
-        return _end_in_graph(values, norm_eps, precision, names, layouts, *flat)
+        values = begin_in_graph(activation, *_products_of(call, tensors))
+        return _end_in_graph(values, norm_eps, precision, call.options["gate_layout"], names, layouts, *flat)
 
     return compiled.as_one_node(body)
 
@@ -176,6 +184,7 @@ def _end_in_graph(
     values: list[Any],
     norm_eps: float | None,
     precision: str | None,
+    gate_layout: str,
     names: list[str],
     layouts: list[int],
     *flat: Any,
@@ -184,7 +193,7 @@ def _end_in_graph(
     if compiled.is_describing():
         x = tensors["x"]
         return compiled.described(x.shape, x.dtype, x, needs_gradient(*tensors.values(), *values))
-    call = Call({"norm_eps": norm_eps, "precision": precision}, {})
+    call = Call({"norm_eps": norm_eps, "precision": precision, "gate_layout": gate_layout}, {})
     return run(*_with_activation(end_in_graph(values), call, tensors))
 
 
