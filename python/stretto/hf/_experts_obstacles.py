@@ -41,7 +41,7 @@ class GateAndUp:
         bounds = (columns.start or 0, columns.stop, columns.step) if isinstance(columns, slice) else ()
         if not has_all_rows or bounds not in ((0, None, 2), (1, None, 2)):
             raise TypeError(f"it takes {index} of its input, not the even or the odd columns")
-        return self._parts[bounds == (1, None, 2)]
+        return self._parts[1 if bounds == (1, None, 2) else 0]
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, Tensor]:
         if not self._is_concatenated:
