@@ -44,8 +44,10 @@ Value operator||(Value x, Value y);
 
 Value abs(Value x);
 Value exp(Value x);
+Value exp2(Value x);
 Value expm1(Value x);
 Value log(Value x);
+Value log2(Value x);
 Value log1p(Value x);
 Value sqrt(Value x);
 Value rsqrt(Value x);
@@ -53,6 +55,11 @@ Value tanh(Value x);
 Value erf(Value x);
 Value sin(Value x);
 Value cos(Value x);
+Value floor(Value x);
+/// Rounds to a whole number, with ties to even.
+Value round(Value x);
+Value sign(Value x);
+Value lerp(Value start, Value end, Value weight);
 Value pow(Value base, Value exponent);
 Value maximum(Value x, Value y);
 Value minimum(Value x, Value y);
@@ -67,6 +74,9 @@ Value detach(Value x);
 Value sigmoid(Value x);
 Value relu(Value x);
 Value leaky_relu(Value x, Value slope);
+Value elu(Value x, Value alpha = 1);
+Value log_sigmoid(Value x);
+Value mish(Value x);
 Value silu(Value x);
 Value gelu(Value x);
 Value gelu_tanh(Value x);
@@ -77,6 +87,10 @@ Value row_index();
 Value column_index();
 Value row_count();
 Value column_count();
+
+/// Makes each element zero with the given probability, and scales the rest to keep the mean. `seed` is an
+/// operand that is bound to one int64. The same seed drops the same positions, so give each call a new one.
+Value dropout(Value x, Value probability, Value seed);
 
 /// A range to reduce over: a row's columns, a column's rows, or each run of `head_size` columns. A row
 /// gives a value per row and a column one per column. A head's total is repeated across the head.
@@ -94,6 +108,13 @@ Value mean(Value x, Axis axis = Axis::row());
 Value amax(Value x, Axis axis = Axis::row());
 Value amin(Value x, Axis axis = Axis::row());
 Value logsumexp(Value x, Axis axis = Axis::row());
+/// The Euclidean norm. Like that of `standard_deviation`, its gradient is zero where it is zero.
+Value norm(Value x, Axis axis = Axis::row());
+/// These two divide by the number of values less `correction`.
+Value variance(Value x, Value correction = 1, Axis axis = Axis::row());
+Value standard_deviation(Value x, Value correction = 1, Axis axis = Axis::row());
+/// x divided by the larger of its norm and eps.
+Value normalize(Value x, Value eps, Axis axis = Axis::row());
 Value softmax(Value x, Axis axis = Axis::row());
 Value log_softmax(Value x, Axis axis = Axis::row());
 Value rms_norm(Value x, Value eps, Axis axis = Axis::row());

@@ -25,6 +25,8 @@ enum class IntegerOp {
   Less,
   Equal,
   ToFloat,
+  // This takes the seed (a, b), and a row and a column in fp32. It returns a random fp32 in [0, 1).
+  Uniform,
 };
 
 namespace integers {
@@ -57,6 +59,22 @@ constexpr Bits result_of(IntegerOp op, float first, Bits x, Bits y) {
   }
 }
 
+/// A bijection in which every bit of the result depends on every bit of x. The constants are MurmurHash3's.
+constexpr unsigned mixed(unsigned x) {
+  x = (x ^ x >> 16) * 0x85ebca6bU;
+  x = (x ^ x >> 13) * 0xc2b2ae35U;
+  return x ^ x >> 16;
+}
+
+/// A hash of the seed and the position, so the backward pass finds the same number without reading a mask.
+constexpr float uniform(Bits seed, Bits position) {
+  constexpr unsigned kOne = 0x3f800000U;
+  constexpr int kOtherBits = 9;  // The sign and the exponent.
+  const auto of_row = mixed(static_cast<unsigned>(seed ^ position));
+  const auto of_column = mixed(static_cast<unsigned>((seed ^ position) >> kWordBits));
+  return __builtin_bit_cast(float, mixed(of_row + of_column) >> kOtherBits | kOne) - 1;
+}
+
 }  // namespace integers
 
 /// Packs an operation, and which word of its result is wanted, into a graph node's `index`.
@@ -70,6 +88,7 @@ constexpr float integer_function(int code, float a, float b = 0, float c = 0, fl
   const integers::Bits x = integers::joined(a, b);
   const integers::Bits y = integers::joined(c, d);
   if (op == IntegerOp::Less) return static_cast<Signed>(x) < static_cast<Signed>(y) ? 1.0F : 0.0F;
+  if (op == IntegerOp::Uniform) return integers::uniform(x, y);
   if (op == IntegerOp::Equal) return x == y ? 1.0F : 0.0F;
   if (op == IntegerOp::ToFloat) return static_cast<float>(static_cast<Signed>(x));
   const integers::Bits result = integers::result_of(op, a, x, y);

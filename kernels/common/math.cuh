@@ -15,8 +15,10 @@ struct PreciseMath {
   static STRETTO_DEVICE float neg(float x) { return -x; }
   static STRETTO_DEVICE float abs(float x) { return fabsf(x); }
   static STRETTO_DEVICE float exp(float x) { return expf(x); }
+  static STRETTO_DEVICE float exp2(float x) { return exp2f(x); }
   static STRETTO_DEVICE float expm1(float x) { return expm1f(x); }
   static STRETTO_DEVICE float log(float x) { return logf(x); }
+  static STRETTO_DEVICE float log2(float x) { return log2f(x); }
   static STRETTO_DEVICE float log1p(float x) { return log1pf(x); }
   static STRETTO_DEVICE float sqrt(float x) { return sqrtf(x); }
   static STRETTO_DEVICE float rsqrt(float x) { return rsqrtf(x); }

@@ -99,8 +99,10 @@ void Interpreter::elementwise(const Node& node, float* out, int64_t count) const
     case Op::Neg: return unary(std::negate<>());
     case Op::Abs: return unary([](float x) { return std::fabs(x); });
     case Op::Exp: return unary([](float x) { return std::exp(x); });
+    case Op::Exp2: return unary([](float x) { return std::exp2(x); });
     case Op::Expm1: return unary([](float x) { return std::expm1(x); });
     case Op::Log: return unary([](float x) { return std::log(x); });
+    case Op::Log2: return unary([](float x) { return std::log2(x); });
     case Op::Log1p: return unary([](float x) { return std::log1p(x); });
     case Op::Sqrt: return unary([](float x) { return std::sqrt(x); });
     case Op::Reciprocal: return unary([](float x) { return 1 / x; });

@@ -60,8 +60,10 @@ Value through(const Node& node, int position, Value result, Value g) {
     case Op::Neg: return -g;
     case Op::Abs: return g * ((x > 0) - (x < 0));
     case Op::Exp: return g * result;
+    case Op::Exp2: return g * result * std::numbers::ln2;
     case Op::Expm1: return g * exp(x);
     case Op::Log: return g / x;
+    case Op::Log2: return g * std::numbers::log2e / x;
     case Op::Log1p: return g / (1 + x);
     case Op::Sqrt: return g * 0.5 / result;
     case Op::Reciprocal: return -g * result * result;

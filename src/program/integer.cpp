@@ -55,6 +55,11 @@ Integer map_digits(Integer x, int bits, int digit_bits, const std::function<Valu
 
 }  // namespace
 
+Value dropout_at(Value x, Value probability, Integer seed, Value row, Value column) {
+  const Value drawn = word(IntegerOp::Uniform, false, {seed.low, seed.high, row, column});
+  return x * stretto::where(drawn < probability, 0, 1 / (1 - probability));
+}
+
 Integer integer_operand(Value operand, int bits) {
   require(Trace::graph()[Trace::node(operand)].op == Op::Operand && (bits == kBits || bits == kBits / 2),
           "only an operand can be read as an integer, of 32 or 64 bits.");

@@ -37,4 +37,7 @@ Integer sum(Integer x, int bits, int digit_bits, Axis axis);
 Integer amax(Integer x, Axis axis);
 Integer pick(Integer x, Value index);
 
+/// The dropout of stretto/value.hpp, for an element whose position is given.
+Value dropout_at(Value x, Value probability, Integer seed, Value row, Value column);
+
 }  // namespace stretto::detail

@@ -12,8 +12,10 @@ namespace stretto::detail {
   X(Neg, neg, 1)                        \
   X(Abs, abs, 1)                        \
   X(Exp, exp, 1)                        \
+  X(Exp2, exp2, 1)                      \
   X(Expm1, expm1, 1)                    \
   X(Log, log, 1)                        \
+  X(Log2, log2, 1)                      \
   X(Log1p, log1p, 1)                    \
   X(Sqrt, sqrt, 1)                      \
   X(Rsqrt, rsqrt, 1)                    \

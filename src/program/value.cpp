@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "program/gelu.hpp"
+#include "program/integer.hpp"
 #include "program/trace.hpp"
 #include "program/user_text.hpp"
 #include "support/arithmetic.hpp"
@@ -37,6 +38,9 @@ Value stabilising_shift(Value x, Axis axis) {
   return where(abs(largest) == std::numeric_limits<double>::infinity(), 0, largest);
 }
 
+/// A square root whose gradient at zero is zero, where that of sqrt is infinite.
+Value root_of(Value squares) { return where(squares == 0, 0, sqrt(where(squares == 0, 1, squares))); }
+
 }  // namespace
 
 Value::Value(double constant) : Value(Trace::add(Node::constant_of(static_cast<float>(constant)))) {}
@@ -58,8 +62,10 @@ Value operator||(Value x, Value y) { return where(x, 1, y != 0); }
 
 Value abs(Value x) { return Trace::add(Op::Abs, {x}); }
 Value exp(Value x) { return Trace::add(Op::Exp, {x}); }
+Value exp2(Value x) { return Trace::add(Op::Exp2, {x}); }
 Value expm1(Value x) { return Trace::add(Op::Expm1, {x}); }
 Value log(Value x) { return Trace::add(Op::Log, {x}); }
+Value log2(Value x) { return Trace::add(Op::Log2, {x}); }
 Value log1p(Value x) { return Trace::add(Op::Log1p, {x}); }
 Value sqrt(Value x) { return Trace::add(Op::Sqrt, {x}); }
 Value rsqrt(Value x) { return Trace::add(Op::Rsqrt, {x}); }
@@ -67,12 +73,20 @@ Value tanh(Value x) { return Trace::add(Op::Tanh, {x}); }
 Value erf(Value x) { return Trace::add(Op::Erf, {x}); }
 Value sin(Value x) { return Trace::add(Op::Sin, {x}); }
 Value cos(Value x) { return Trace::add(Op::Cos, {x}); }
+Value floor(Value x) { return Trace::add(Op::Floor, {x}); }
+Value round(Value x) { return Trace::add(Op::Round, {x}); }
+Value sign(Value x) { return (x > 0) - (x < 0); }
 Value maximum(Value x, Value y) { return Trace::add(Op::Maximum, {x, y}); }
 Value minimum(Value x, Value y) { return Trace::add(Op::Minimum, {x, y}); }
 Value where(Value condition, Value x, Value y) { return Trace::add(Op::Where, {condition, x, y}); }
 Value clamp_min(Value x, Value low) { return where(x < low || low != low, low, x); }
 Value clamp_max(Value x, Value high) { return where(x > high || high != high, high, x); }
 Value detach(Value x) { return Trace::add(Op::Detach, {x}); }
+
+Value lerp(Value start, Value end, Value weight) {
+  // Measuring from the nearer end makes the weights 0 and 1 exact.
+  return where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight));
+}
 
 Value pow(Value base, Value exponent) {
   const Node power = Trace::graph()[Trace::node(exponent)];
@@ -97,6 +111,9 @@ Value round_to(Value x, DType dtype) {
 Value sigmoid(Value x) { return Trace::add(Op::Sigmoid, {x}); }
 Value relu(Value x) { return Trace::add(Op::Relu, {x}); }
 Value leaky_relu(Value x, Value slope) { return where(x > 0, x, x * slope); }
+Value elu(Value x, Value alpha) { return where(x > 0, x, alpha * expm1(where(x > 0, 0, x))); }
+Value log_sigmoid(Value x) { return minimum(x, 0) - log1p(exp(-abs(x))); }
+Value mish(Value x) { return x * tanh(softplus(x)); }
 Value silu(Value x) { return x * sigmoid(x); }
 Value gelu(Value x) { return x * (0.5 + 0.5 * erf(x * (1 / std::numbers::sqrt2))); }
 Value gelu_tanh(Value x) { return x * sigmoid(detail::gelu_tanh_logit(x)); }
@@ -112,6 +129,12 @@ Value column_index() { return Trace::add(Op::ColumnIndex); }
 Value row_count() { return Trace::add(Op::RowCount); }
 Value column_count() { return Trace::add(Op::ColumnCount); }
 
+Value dropout(Value x, Value probability, Value seed) {
+  constexpr int kSeedBits = 64;
+  return detail::dropout_at(x, probability, detail::integer_operand(seed, kSeedBits), row_index(),
+                            column_index());
+}
+
 Value sum(Value x, Axis axis) { return reduce(Combine::Sum, x, axis); }
 Value mean(Value x, Axis axis) { return sum(x, axis) / length_of(axis); }
 Value amax(Value x, Axis axis) { return reduce(Combine::Max, x, axis); }
@@ -123,6 +146,18 @@ Value logsumexp(Value x, Axis axis) {
   const Value shift = stabilising_shift(x, axis);
   return log(sum(exp(x - shift), axis)) + shift;
 }
+
+Value norm(Value x, Axis axis) { return root_of(sum(x * x, axis)); }
+
+Value variance(Value x, Value correction, Axis axis) {
+  const Value centred = x - mean(x, axis);
+  return sum(centred * centred, axis) / maximum(length_of(axis) - correction, 0);
+}
+
+Value standard_deviation(Value x, Value correction, Axis axis) {
+  return root_of(variance(x, correction, axis));
+}
+Value normalize(Value x, Value eps, Axis axis) { return x / clamp_min(norm(x, axis), eps); }
 
 Value softmax(Value x, Axis axis) {
   const Value weight = exp(x - stabilising_shift(x, axis));

@@ -1,6 +1,7 @@
 // The public interface on the CPU, against loops in fp64.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <functional>
 #include <thread>
 
@@ -94,6 +95,25 @@ TEST(Run, GathersRowsAndGivesZerosOutOfRange) {
     const auto weight = [&](int64_t at) { return row >= 0 && row < 4 ? std::exp(get(table, row, at)) : 1; };
     return weight(j) / sum_of(6, weight);
   });
+}
+
+TEST(Run, DropoutKeepsItsShareAndFollowsItsSeed) {
+  Arena arena;
+  const Program program =
+      Program::trace("dropped", [](Number seed, Tile x) { return dropout(x, 0.25, seed); });
+  const Matrix seed = arena.indices(1, 1, 1);
+  const auto dropped = [&](double value) {
+    set(seed, 0, 0, value);
+    const Matrix out = arena.poisoned(kF32, 100, 100);
+    run(kCpu, program, Shape{100, 100}, {seed, 0.75}, {out});
+    return values_of(out);
+  };
+  const std::vector<double> found = dropped(1);
+  const auto zeros = std::count(found.begin(), found.end(), 0.0);
+  EXPECT_NEAR(static_cast<double>(zeros), 2500, 200);
+  EXPECT_EQ(std::count(found.begin(), found.end(), 1.0), 10000 - zeros);
+  EXPECT_EQ(dropped(1), found);
+  EXPECT_NE(dropped(2), found);
 }
 
 TEST(Run, RefusesBadArgumentsBeforeItWrites) {
