@@ -14,6 +14,7 @@ from stretto._core.limits import MAX_POSITIONS as _MAX_POSITIONS
 from stretto._tracing import compiled as _compiled
 from stretto._tracing import integers as _integers
 from stretto._tracing import trace as _trace
+from stretto._tracing import traced as _traced
 from stretto._tracing.elementwise import FLOAT as _FLOAT
 from stretto._tracing.elementwise import record as _record
 from stretto._tracing.errors import unsupported as _unsupported
@@ -35,7 +36,7 @@ __all__ = [
 
 def _full(name: str, x: Any) -> _trace.Trace:
     """Checks that `x` is a whole tile, and returns its trace. `name` is the caller's, for the error."""
-    if x.traits & _trace.TILE != _trace.TILE:
+    if not x.is_tile:
         raise _unsupported(
             f"stretto.fn.{name} needs a value of the full shape [..., N].", "Pass the matrix product."
         )
@@ -44,15 +45,15 @@ def _full(name: str, x: Any) -> _trace.Trace:
 
 
 def _positions(trace: _trace.Trace, name: str, count: int, traits: int, ndim: int) -> Any:
-    positions = _integers.from_float(trace, trace.append(name), 0, max(count - 1, 0))
+    positions = _integers.from_float(trace, trace.append(name, count), 0, max(count - 1, 0))
     return trace.add_integer(positions, traits, ndim, torch.int64)
 
 
 @torch.compiler.allow_in_graph
 def row_index(x: Tensor) -> Tensor:
     """Each row's number, counted over all the leading dimensions of `x`: int64 of shape [..., 1]."""
-    if isinstance(x, _trace.Traced):
-        traits = _trace.ROWS | _trace.ALL_ROWS | _trace.UNSQUEEZED
+    if isinstance(x, _traced.Traced):
+        traits = _traced.ROWS | _traced.ALL_ROWS | _traced.UNSQUEEZED
         _full("row_index", x).use_positions("row_index", of_rows=True)
         return _positions(x.trace, "row_index", min(x.trace.max_rows(), _MAX_POSITIONS), traits, x.ndim)
     return torch.arange(math.prod(x.shape[:-1]), device=x.device).view(*x.shape[:-1], 1)
@@ -61,20 +62,22 @@ def row_index(x: Tensor) -> Tensor:
 @torch.compiler.allow_in_graph
 def column_index(x: Tensor) -> Tensor:
     """Each column's number: int64 of shape [N]."""
-    if isinstance(x, _trace.Traced):
-        traits = _trace.COLUMNS | _trace.UNSQUEEZED | _trace.FULL_WIDTH
+    if isinstance(x, _traced.Traced):
+        traits = _traced.COLUMNS | _traced.UNSQUEEZED | x.traits & _traced.WIDTHS
         _full("column_index", x).use_positions("column_index", of_rows=False)
-        return _positions(x.trace, "column_index", int(x.trace.columns), traits, 1)
+        return _positions(x.trace, "column_index", int(x.width), traits, 1)
     return torch.arange(x.shape[-1], device=x.device)
 
 
 @torch.compiler.allow_in_graph
 def _per_head(name: str, x: Any, head_size: int) -> Tensor:
-    if isinstance(x, _trace.Traced):
-        _full(name, x).use_head_size(head_size)
+    if isinstance(x, _traced.Traced):
+        _full(name, x).use_head_size(head_size, x.width)
         if x.integer is not None and not x.integer.is_small:
             raise _unsupported("The functions of heads take no large integers.", "Cast the value to float.")
         return _record(name, (x,), _FLOAT, f" {int(head_size)}")
+    if name == "rotate_pairs":
+        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
     heads = x.unflatten(-1, (x.shape[-1] // head_size, head_size))
     if name == "rotate_half":
         first, second = heads.chunk(2, -1)
@@ -110,25 +113,23 @@ def rotate_half(x: Tensor, head_size: int) -> Tensor:
 @torch.compiler.allow_in_graph
 def repeat_heads(values: Tensor, x: Tensor) -> Tensor:
     """Repeats `values`, which is one head wide, to the width of `x`."""
-    if not isinstance(x, _trace.Traced):
+    if not isinstance(x, _traced.Traced):
         return values.tile(x.shape[-1] // values.shape[-1])
     value: Any = x.trace.value_of(values)
-    if not value.traits & _trace.HEAD_WIDE:
+    if not value.traits & _traced.COLUMNS or not x.traits & _traced.COLUMNS or value.width == x.width:
         return value
-    return value.alias(value.traits & ~_trace.HEAD_WIDE | _trace.FULL_WIDTH, value.ndim, value.dtype)
+    return value.tiled(x.width)
 
 
 @torch.compiler.allow_in_graph
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Applies rotate-half RoPE to every head of `x`.
+def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Applies RoPE to every head of `x`. It pairs the head's halves, or if `interleaved` adjacent columns.
 
     `cos` and `sin` are [..., head size], and their leading dimensions broadcast to those of `x`.
     """
-    if isinstance(cos, _trace.Traced):
-        head_size = cos.trace.head_size if cos.traits & _trace.HEAD_WIDE else cos.trace.columns
-    else:
-        head_size = cos.shape[-1]
-    return x * repeat_heads(cos, x) + rotate_half(x, head_size) * repeat_heads(sin, x)
+    head_size = cos.width if isinstance(cos, _traced.Traced) else cos.shape[-1]
+    rotation = "rotate_pairs" if interleaved else "rotate_half"
+    return x * repeat_heads(cos, x) + _per_head(rotation, x, head_size) * repeat_heads(sin, x)
 
 
 def clamped_swiglu(gate: Tensor, up: Tensor, limit: float = 7.0, alpha: float = 1.702) -> Tensor:
@@ -170,7 +171,7 @@ def custom(
 
     def apply(*arguments: Any) -> Tensor:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        is_traced = _compiled.is_in_epilogue() or any(isinstance(each, _trace.Traced) for each in tensors)
+        is_traced = _compiled.is_in_epilogue() or any(isinstance(each, _traced.Traced) for each in tensors)
         if is_traced and (cpu is None or not all(each.is_cpu for each in tensors)):
             return _custom(suffix, *arguments)
         if cpu is None:

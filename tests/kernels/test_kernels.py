@@ -142,7 +142,7 @@ def test_fewest_kernels(name, kinds):
 
 
 @pytest.mark.parametrize(
-    "name", ["powers", "logs", "waves", "masks", "batch_norm", "head_extremes", "qk_norm_rope"]
+    "name", ["powers", "logs", "waves", "masks", "batch_norm", "head_extremes", "qk_norm_rope", "activations"]
 )
 def test_the_vocabulary_compiles(name):
     found = kernels_of(name)

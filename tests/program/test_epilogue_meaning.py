@@ -235,6 +235,20 @@ def test_rounding(device):
     torch.testing.assert_close(found, epilogue(x), rtol=0, atol=0)
 
 
+def test_gradients_at_kinks_and_exact_powers_of_two(device):
+    def epilogue(z):
+        ends = torch.lerp(z, z * 1e-9, 1.0), torch.log2((z * 8).exp2())
+        return F.elu(z, 0.5), F.logsigmoid(z), z.norm(dim=-1), z.std(-1), F.normalize(z, eps=0.5), *ends
+
+    x = torch.tensor([[0.0] * 8, [2.0] * 8, [-3, 0, 1, 2, 5, 7, 11, 0]], device=device, requires_grad=True)
+    found, wanted = stretto.linear(x, torch.eye(8, device=device), epilogue), epilogue(x)
+    assert torch.equal(found[-1], x * 8)
+    for ours, theirs in zip(found, wanted, strict=True):
+        ours, theirs = ([y, *torch.autograd.grad(y.sum(), x, retain_graph=True)] for y in (ours, theirs))
+        torch.testing.assert_close(ours[0], theirs[0], rtol=1e-5, atol=0)
+        torch.testing.assert_close(ours[1], theirs[1])
+
+
 def changed_after_use(z):
     scale = torch.ones(8)
     scaled = z * scale

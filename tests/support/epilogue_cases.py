@@ -1,6 +1,7 @@
 """Epilogues that together use the whole vocabulary. A parameter's name says what operand to pass."""
 
 import inspect
+import math
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,11 @@ def in_place(z, column):
     z += column
     z *= 2
     return F.silu(alias, inplace=True)
+
+
+def more_in_place(z, tile):
+    kept = z.clone().copy_(tile).addcmul_(z, tile).lerp_(z, 0.25)
+    return F.elu_(z * 2) + kept + z.clone().fill_(2) + z.clone().zero_().exp2_()
 
 
 def batch_norm(z, column):
@@ -66,6 +72,31 @@ CASES = {
         torch.sin(3 * z) * row + z.cos() + torch.erf(z) + z.tanh() + (z * z + 2).reciprocal()
     ),
     "softplus": lambda z: F.softplus(z) + F.softplus(20 * z, beta=2, threshold=15) / 20,
+    "activations": lambda z: (
+        F.elu(z, 0.7),
+        F.logsigmoid(8 * z),
+        F.mish(3 * z),
+        z.exp2(),
+        (z * z + 1).log2(),
+    ),
+    "of_three": lambda z, tile, column: (
+        torch.lerp(z, tile, 0.3) + z.lerp(tile, column),
+        torch.addcmul(tile, z, column, value=0.5)
+        + z.addcdiv(tile, column.abs() + 1) * torch.full_like(z, 1.5),
+    ),
+    "more_in_place": more_in_place,
+    "norms": lambda z, tile: (
+        F.normalize(z, dim=-1) + F.normalize(tile, p=1, dim=-1),
+        z.norm(dim=-1),
+        torch.norm(z),
+        torch.linalg.vector_norm(tile, math.inf, -1, keepdim=True),
+        torch.linalg.norm(z, dim=leading(z)),
+    ),
+    "spreads": lambda z: (
+        z / z.std(-1, keepdim=True),
+        z.var(-1, correction=0),
+        torch.std(z, leading(z), False),
+    ),
     "corners": lambda z: F.relu(z) * z + F.leaky_relu(z, 0.2) * z,
     "masks": lambda z, mask, tile: torch.where(
         (tile > 0) & mask.logical_not() | (tile < -1), z, 0.5 * z
@@ -105,6 +136,9 @@ CASES = {
     ),
     "positions": lambda z: torch.where(fn.column_index(z) <= fn.row_index(z), z, 0),
     "rope": lambda z, head_table, head_table2: fn.rope(z, head_table, head_table2),
+    "interleaved_rope": lambda z, head_table, head_table2: fn.rope(
+        z, head_table, head_table2, interleaved=True
+    ),
     "qk_norm_rope": qk_norm_rope,
     "head_extremes": lambda z, tile: (
         z * (fn.head_amax(z * 0 + tile, HEAD) - fn.head_amin(z * 0 + tile, HEAD)) + fn.head_sum(z, HEAD)

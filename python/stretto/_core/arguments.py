@@ -71,11 +71,15 @@ def check_shape(name: str, value: Tensor | Packed, shape: Sequence[int | None], 
 
 
 def check_weight(
-    name: str, weight: Tensor, like: Tensor, dtype: torch.dtype, k: int, rows: int | None = None
+    name: str, weight: Tensor, like: Tensor, dtype: torch.dtype, k: int | None, rows: int | None = None
 ) -> None:
     """Checks an [N, K] weight that is multiplied in `dtype`, to which only autocast may convert it."""
     check_floating(name, weight, like)
-    if weight.dim() != 2 or weight.shape[1] != k or (rows is not None and weight.shape[0] != rows):
+    if (
+        weight.dim() != 2
+        or (k is not None and weight.shape[1] != k)
+        or (rows is not None and weight.shape[0] != rows)
+    ):
         check_shape(name, weight, (rows, k), _WEIGHT_SHAPE)
     if weight.dtype != dtype and autocast_dtype(like) is None:
         raise TypeError(
@@ -88,7 +92,7 @@ def gemm_weight(
     weight: Tensor | Quantized,
     like: Tensor,
     dtype: torch.dtype,
-    k: int,
+    k: int | None,
     rows: int | None = None,
 ) -> Tensor | Packed:
     if isinstance(weight, Quantized):

@@ -24,6 +24,7 @@ from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode
 from stretto._tracing.epilogue import first_positions, open_trace
 from stretto._tracing.integers import is_integer
 from stretto._tracing.trace import Input
+from stretto._tracing.traced import Traced
 
 
 class _State(threading.local):
@@ -60,6 +61,7 @@ def begin(
     dtypes: list[torch.dtype],
     trained: list[bool],
     positions: list[int],
+    takes_parts: bool,
     *operands: Tensor,
 ) -> list[Any]:
     """Returns a value for each input and then for each tensor operand.
@@ -69,7 +71,7 @@ def begin(
     """
     inputs = [Input(*each) for each in zip(map(tuple, shapes), dtypes, trained, strict=True)]
     if not is_describing():
-        values = open_trace(inputs, [like], dict(zip(positions, operands, strict=True)))
+        values = open_trace(inputs, [like], dict(zip(positions, operands, strict=True)), takes_parts)
         if (mode := get_proxy_mode()) is not None:
             _introduce_to(mode.tracer, values)
         return values
@@ -96,7 +98,8 @@ def _introduce_to(tracer: Any, values: list[Any]) -> None:
 
     values[0].trace.value_type = lambda *arguments: introduced(make(*arguments))
     for value in values:
-        introduced(value)
+        if isinstance(value, Traced):
+            introduced(value)
 
 
 def _copy_of(operand: Tensor) -> Tensor:
@@ -107,7 +110,11 @@ def _copy_of(operand: Tensor) -> Tensor:
 
 
 def call_epilogue(
-    epilogue: Callable[..., Any], inputs: Sequence[Input], like: Tensor, operands: Sequence[Any]
+    epilogue: Callable[..., Any],
+    inputs: Sequence[Input],
+    like: Tensor,
+    operands: Sequence[Any],
+    takes_parts: bool = False,
 ) -> tuple[Any, Any]:
     """Calls the epilogue under Dynamo. Returns its first argument, which holds the trace, and its results.
 
@@ -125,6 +132,7 @@ def call_epilogue(
         [each.dtype for each in inputs],
         [each.requires_grad for each in inputs],
         positions,
+        takes_parts,
         *[operands[position] for position in positions],
     )
     arguments = list(operands)
@@ -145,6 +153,15 @@ def _is_from_integer_operand(node: Any, seen: set[Any]) -> bool:
     return not tensors or any(_is_from_integer_operand(each, seen) for each in tensors)
 
 
+def _has_several_values_a_row(value: Tensor, product: Tensor) -> bool:
+    lead = product.shape[:-1]
+    return (
+        value.dim() > len(lead)
+        and math.prod(value.shape[len(lead) :]) > 1
+        and value.shape[: len(lead)] == lead
+    )
+
+
 def described_dtypes(product: Tensor, values: Sequence[Tensor]) -> list[torch.dtype]:
     """Predicts the dtype that `close_trace` will give each of an epilogue's results, `values`.
 
@@ -154,6 +171,7 @@ def described_dtypes(product: Tensor, values: Sequence[Tensor]) -> list[torch.dt
     return [
         value.dtype
         if value.dtype == torch.bool
+        or _has_several_values_a_row(value, product)
         or math.prod(value.shape) == math.prod(product.shape)
         or _is_from_integer_operand(node, set())
         else torch.float32

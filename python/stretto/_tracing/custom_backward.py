@@ -15,7 +15,8 @@ from torch import Tensor
 from stretto._tracing.errors import unsupported
 
 if TYPE_CHECKING:
-    from stretto._tracing.trace import Trace, Traced
+    from stretto._tracing.trace import Trace
+    from stretto._tracing.traced import Traced
 
 
 def edge_of(tensor: Tensor) -> tuple[Any, int]:
@@ -41,6 +42,12 @@ def _name_of(function: Any) -> str:
     return type(function).__name__.removesuffix("Backward")
 
 
+def _width_in(trace: Trace, traits: int) -> int:
+    """The one width among these traits. It is 0 if they have none, and -1 if they have several."""
+    widths = trace.widths_in(traits)
+    return -1 if len(widths) > 1 else sum(widths)
+
+
 def with_own_gradients(trace: Trace, result: Traced) -> int:
     """Traces the `backward` of the autograd.Function that returned `result`.
 
@@ -59,7 +66,9 @@ def with_own_gradients(trace: Trace, result: Traced) -> int:
     inputs = [_input_at(trace, edge, function) for edge in function.next_functions if edge[0] is not None]
     sources = [(each.number, each.traits) for each in inputs]
     with torch.no_grad():
-        upstream = trace.add(f"upstream {number}", result.traits, result.ndim, result.dtype)
+        upstream = trace.add(
+            f"upstream {number}", result.traits, result.ndim, result.dtype, _width_in(trace, result.traits)
+        )
         upstream_number, given = upstream.number, []
         for each in range(len(function._input_metadata)):
             given.append(upstream if each == position else trace.add("constant 0", 0, 0, result.dtype))
@@ -85,5 +94,8 @@ def with_own_gradients(trace: Trace, result: Traced) -> int:
                     f"{_name_of(function)}.backward returned a gradient that is smaller than its input.",
                     "Give it the input's shape.",
                 )
-            number = trace.append(f"with_gradient {number} {source} {found.number} {upstream_number}")
+            number = trace.append(
+                f"with_gradient {number} {source} {found.number} {upstream_number}",
+                _width_in(trace, result.traits | traits | found.traits),
+            )
     return number

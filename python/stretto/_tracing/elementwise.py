@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from stretto._core.precision import FLOATING
-from stretto._tracing import integers
+from stretto._tracing import heads, integers
 from stretto._tracing.errors import unsupported
-from stretto._tracing.trace import FULL_WIDTH, HEAD_WIDE, SQUEEZED, TRAINED, UNSQUEEZED, Trace, Traced
+from stretto._tracing.trace import Trace
+from stretto._tracing.traced import OTHER_WIDTHS, SQUEEZED, TRAINED, UNSQUEEZED, WIDTHS, Traced
 
 # Rules for how a result's dtype follows from the promoted dtype of the arguments.
 SAME = 0
@@ -72,13 +73,22 @@ def result_dtype(trace: Trace, rule: int, common: torch.dtype) -> torch.dtype:
 
 
 def record(
-    name: str, arguments: Sequence[Any], rule: int = SAME, suffix: str = "", dtype: torch.dtype | None = None
+    name: str,
+    arguments: Sequence[Any],
+    rule: int = SAME,
+    suffix: str = "",
+    dtype: torch.dtype | None = None,
+    width: int | None = None,
 ) -> Any:
     """Adds the line `name arguments suffix` to the program, and returns the proxy for its result.
 
-    The arguments may be proxies, ordinary tensors and Python numbers.
+    The arguments may be proxies, ordinary tensors and Python numbers. `width` is for
+    `Trace.line_widths`.
     """
     trace = trace_of(arguments)
+    for view in arguments if trace.has_parts else ():
+        if isinstance(view, Traced) and view.heads is not None:
+            return heads.elementwise(lambda flat: record(name, flat, rule, suffix, dtype), arguments, view)
     values: list[Any] = []
     traits, ndim = 0, 0
     common, is_common = None, True
@@ -95,7 +105,7 @@ def record(
                 f"`{name}` was given a {type(argument).__name__}.", "Pass a tensor or a number."
             )
         values.append(argument)
-    if traits & (SQUEEZED | HEAD_WIDE):
+    if traits & (SQUEEZED | OTHER_WIDTHS):
         _check_broadcast(traits, trace)
     if not (is_common and common in FLOATING):
         common = common_dtype(values)
@@ -107,7 +117,7 @@ def record(
     if integers.is_integer(dtype):
         return trace.add_integer(integers.OPERATIONS[name](*_as_integers(trace, values)), traits, ndim, dtype)
     numbers = [each.number if isinstance(each, Traced) else trace.add_number(each) for each in values]
-    return trace.add(f"{name} {' '.join(map(str, numbers))}{suffix}", traits, ndim, dtype)
+    return trace.add(f"{name} {' '.join(map(str, numbers))}{suffix}", traits, ndim, dtype, width)
 
 
 def _as_integers(trace: Trace, values: Sequence[Any]) -> list[integers.Integer]:
@@ -127,16 +137,20 @@ def _check_broadcast(traits: int, trace: Trace) -> None:
             "A row's reduction has lost its last dimension, so it would broadcast along the wrong axis here.",
             "Reduce with keepdim=True, and give per-row operands a last dimension of 1.",
         )
-    if traits & HEAD_WIDE and traits & FULL_WIDTH:
+    if (traits & WIDTHS).bit_count() > 1:
+        widths = sorted(trace.widths_in(traits))
         raise unsupported(
-            f"A value of width {trace.head_size} does not broadcast to the width {trace.columns}.",
-            "If it is one head wide, use stretto.fn.repeat_heads or stretto.fn.rope.",
+            f"A value of width {widths[0]} cannot be broadcast to the width {widths[-1]} in an epilogue.",
+            "If it is one head wide, use stretto.fn.repeat_heads or stretto.fn.rope. If it has a value "
+            "for each head, use `repeat_interleave`. Otherwise return both, and combine them after the call.",
         )
 
 
 def cast(value: Traced, dtype: torch.dtype) -> Any:
     if dtype == value.dtype and dtype not in (torch.bfloat16, torch.float16):
         return value
+    if value.heads is not None:
+        return value.keeping_heads(lambda flat: cast(flat, dtype))
     if dtype == torch.bool:
         return record("ne", (value, 0), BOOL)
     if dtype == torch.float32:
@@ -159,6 +173,8 @@ def cast(value: Traced, dtype: torch.dtype) -> Any:
 
 def copy_of(value: Traced, dtype: torch.dtype) -> Any:
     """A new value that equals `value`. `dtype` must be the value's own dtype or float32."""
+    if value.heads is not None:
+        return value.keeping_heads(lambda flat: copy_of(flat, dtype))
     if integers.is_integer(dtype):
         return value.trace.add_integer(value.as_integer(), value.traits, value.ndim, dtype)
     return record("mul", (value, value.trace.add("constant 1", 0, 0, dtype)), dtype=dtype)
@@ -180,6 +196,11 @@ def overwrite(target: Any, result: Traced) -> Any:
     if not torch.can_cast(result.dtype, target.dtype):
         raise unsupported(
             f"A {result.dtype} value cannot be written into a {target.dtype} one.", "Write `a = a + b`."
+        )
+    if target.traits & WIDTHS != result.traits & WIDTHS:
+        raise unsupported(
+            f"A value of width {result.width} cannot be written into one of width {target.width}.",
+            "Write `a = a + b`.",
         )
     if integers.is_integer(target.dtype):
         result = cast(result, target.dtype)

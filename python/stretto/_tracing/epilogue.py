@@ -10,18 +10,10 @@ from torch import Tensor
 
 from stretto._core.precision import FLOATING
 from stretto._tracing.errors import unsupported
+from stretto._tracing.pieces import divided
 from stretto._tracing.proxy import Proxy
-from stretto._tracing.trace import (
-    COLUMNS,
-    HEAD_WIDE,
-    NATIVE_DTYPES,
-    ROWS,
-    TILE,
-    TRAINED,
-    Input,
-    Trace,
-    Traced,
-)
+from stretto._tracing.trace import NATIVE_DTYPES, Input, Trace
+from stretto._tracing.traced import COLUMNS, FULL_WIDTH, OTHER_WIDTHS, ROWS, TILE, TRAINED, Traced
 
 OutDType = torch.dtype | Sequence[torch.dtype | None] | None
 
@@ -42,6 +34,15 @@ class TracedEpilogue(NamedTuple):
     is_single: bool
     # The tensors that were passed, then those that were captured. None stands for a number.
     operands: list[Tensor | None]
+    # If its values have several widths, it runs as these, and has no program or operands of its own.
+    pieces: Sequence["TracedPiece"] = ()
+
+
+class TracedPiece(NamedTuple):
+    epilogue: TracedEpilogue
+    products: list[tuple[int, range]]  # For each of its inputs, one of the whole's and which columns of that.
+    # For each of its results, its position among the whole's, and how often each column is repeated here.
+    results: list[tuple[int, int]]
 
 
 def result_dtypes(out_dtype: OutDType, count: int) -> list[Any]:
@@ -71,18 +72,24 @@ def _foreign(value: Any) -> Exception:
     )
 
 
+def _flat(value: Traced) -> Any:
+    return value if value.heads is None else value.flattened()
+
+
 def _describe(value: Any, trace: Trace, chosen: torch.dtype | None) -> tuple[Result, int]:
     """Returns a result's shape and dtype, and the number of the program's line that computes it."""
     if not isinstance(value, Traced) or value.trace is not trace:
         raise _foreign(value)
+    shape, value = tuple(value.sizes), _flat(value)
     traits, integer = value.traits, value.integer
-    if traits & HEAD_WIDE:
+    if traits & OTHER_WIDTHS and not trace.has_parts:
         raise unsupported(
             "An epilogue returned a value that is one head wide.", "Compute it outside the call."
         )
     is_tile = traits & (ROWS | COLUMNS) == ROWS | COLUMNS
-    matrix_shape = (math.prod(trace.lead) if traits & ROWS else 1, trace.columns if traits & COLUMNS else 1)
-    keeps_dtype = is_tile or value.dtype == torch.bool or (integer is not None and integer.is_from_operand)
+    matrix_shape = (math.prod(trace.lead) if traits & ROWS else 1, value.width)
+    is_wide = is_tile and (not traits & OTHER_WIDTHS or value.width > 1)
+    keeps_dtype = is_wide or value.dtype == torch.bool or (integer is not None and integer.is_from_operand)
     own = value.dtype if keeps_dtype else torch.float32
     dtype = chosen or own
     if dtype not in NATIVE_DTYPES:
@@ -90,7 +97,7 @@ def _describe(value: Any, trace: Trace, chosen: torch.dtype | None) -> tuple[Res
             f"An epilogue cannot return {dtype}.", "Cast the result to a floating dtype or to int32."
         )
     is_exact = integer is not None and not integer.is_small and not dtype.is_floating_point
-    result = Result(tuple(value.sizes), matrix_shape, dtype, is_tile, dtype not in (own, torch.float32))
+    result = Result(shape, matrix_shape, dtype, is_tile, dtype not in (own, torch.float32))
     return result, integer.exact() if integer is not None and is_exact else value.number
 
 
@@ -107,20 +114,32 @@ def first_positions(operands: Sequence[Any]) -> list[int]:
     ]
 
 
-def open_trace(inputs: Sequence[Input], sources: Sequence[Any], operands: dict[int, Tensor]) -> list[Any]:
+def open_trace(
+    inputs: Sequence[Input], sources: Sequence[Any], operands: dict[int, Tensor], takes_parts: bool = False
+) -> list[Any]:
     """Starts a trace, and returns a proxy for each input and then for each operand.
 
-    `inputs` and `sources` are as in `trace_epilogue`. `operands` has the tensor operands by their position.
+    `operands` has the tensor operands by their position. The other arguments are as in `trace_epilogue`.
     """
-    if any(each.shape != inputs[0].shape for each in inputs[1:]):
+    differs = [each.shape for each in inputs[1:] if each.shape != inputs[0].shape]
+    has_parts = (
+        takes_parts and all(each.shape[:-1] == inputs[0].shape[:-1] and each.shape[-1] > 0 for each in inputs)
+        if differs
+        else False
+    )
+    if differs and not has_parts:
         shapes = [list(each.shape) for each in inputs]
-        raise ValueError(f"The inputs of a traced function must have one shape, but have {shapes}.")
+        raise ValueError(
+            f"The inputs of a traced function must have one shape, but have {shapes}. In `linear` and `mlp` "
+            "their widths may differ, if none is zero."
+        )
     trace = Trace(Proxy, inputs[0], sources[0])
-    values = [
-        trace.add("accumulator", TILE | TRAINED * each.requires_grad, len(each.shape), each.dtype)
-        for each in inputs
-    ]
-    values += [trace.add_operand(each, f"operands[{position}]") for position, each in operands.items()]
+    trace.takes_parts, trace.has_parts = takes_parts, has_parts
+    values = []
+    for shape, dtype, requires_grad in inputs:
+        traits = TILE & ~FULL_WIDTH | trace.trait_of(shape[-1]) | TRAINED * requires_grad
+        values.append(trace.add("accumulator", traits, len(shape), dtype, shape[-1]))
+    values += [trace.add_argument(each, f"operands[{position}]") for position, each in operands.items()]
     for source in sources:
         if isinstance(source, Tensor):
             trace.watch(source)
@@ -141,8 +160,37 @@ def close_trace(
         )
     finally:
         trace.close()
+    if not trace.has_parts:
+        return _finished(trace, lines, list(results), is_single)
+    pieces = _pieces_of(trace, [_flat(value) for value in values], lines, results, is_single)
+    return TracedEpilogue("", "", [], list(results), is_single, [], pieces)
+
+
+def _finished(trace: Trace, lines: Sequence[int], results: list[Result], is_single: bool) -> TracedEpilogue:
     program = "\n".join([*trace.lines, "return " + " ".join(map(str, lines))])
-    return TracedEpilogue(program, trace.flags, trace.numbers, list(results), is_single, trace.operands)
+    return TracedEpilogue(program, trace.flags, trace.numbers, results, is_single, trace.bound_operands())
+
+
+def _pieces_of(
+    trace: Trace, values: Sequence[Traced], lines: Sequence[int], results: Sequence[Result], is_single: bool
+) -> list[TracedPiece]:
+    """`values` are the results as flat values."""
+    widths = [value.width if value.traits & COLUMNS else 0 for value in values]
+    pieces = []
+    for own, products, found in divided(trace, list(zip(lines, widths, strict=True))):
+        own.close()
+        described = []
+        for position, _, _ in found:
+            result, shape = results[position], tuple(values[position].sizes)
+            if widths[position]:
+                shape = (*shape[:-1], own.columns)
+                result = result._replace(matrix_shape=(result.matrix_shape[0], own.columns))
+            described.append(result._replace(shape=shape))
+        epilogue = _finished(own, [line for _, line, _ in found], described, is_single)
+        pieces.append(
+            TracedPiece(epilogue, products, [(position, repeats) for position, _, repeats in found])
+        )
+    return pieces
 
 
 def _without_saving_hooks() -> contextlib.AbstractContextManager[Any]:
@@ -166,6 +214,7 @@ def trace_epilogue(
     in_floats: bool = False,
     hides_rows: bool = False,
     is_reused: bool = False,
+    takes_parts: bool = False,
 ) -> TracedEpilogue:
     """Traces `epilogue(*inputs, *operands)`.
 
@@ -180,6 +229,8 @@ def trace_epilogue(
         hides_rows: refuses an epilogue that depends on the number of rows.
         is_reused: later calls will run this trace on other tensors, so a tensor that is passed twice gets
             two proxies.
+        takes_parts: the caller can run `TracedEpilogue.pieces`. The inputs may then differ in width, and the
+            epilogue may divide them or view them by heads.
     """
     firsts = range(len(operands)) if is_reused else first_positions(operands)
     tensors = {
@@ -187,7 +238,7 @@ def trace_epilogue(
         for position, each in enumerate(operands)
         if isinstance(each, Tensor) and firsts[position] == position
     }
-    values = open_trace(inputs, sources, tensors)
+    values = open_trace(inputs, sources, tensors, takes_parts)
     trace: Trace = values[0].trace
     try:
         trace.hides_rows = hides_rows

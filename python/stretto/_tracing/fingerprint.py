@@ -21,7 +21,7 @@ from torch.nn.modules.module import _has_any_global_hook
 from torch.overrides import TorchFunctionMode
 
 from stretto import fn
-from stretto._tracing.trace import Traced
+from stretto._tracing.traced import Traced
 from stretto._tracing.vocabulary import FUNCTIONS
 
 _CONSTANTS = frozenset((int, float, bool, str, type(None), torch.dtype))
@@ -38,6 +38,7 @@ _KNOWN_MODULES: dict[type, Any] = {
     kind: kind.forward
     for kind in (
         *(nn.GELU, nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Identity),
+        *(nn.ELU, nn.Mish, nn.LogSigmoid, nn.Dropout),
         *(nn.Softmax, nn.LogSoftmax, nn.LayerNorm, nn.RMSNorm),
     )
 }

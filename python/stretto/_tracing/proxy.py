@@ -5,13 +5,15 @@ from numbers import Integral
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from stretto._tracing import reductions
+from stretto._tracing import shapes
 from stretto._tracing.elementwise import overwrite, trace_of
 from stretto._tracing.errors import EpilogueError, unsupported
-from stretto._tracing.trace import ROWS, TRAINED, Traced
+from stretto._tracing.refusals import unknown
+from stretto._tracing.traced import ROWS, TRAINED, Traced
 from stretto._tracing.vocabulary import FUNCTIONS, Function, masked_fill, where
 
 _OPERATORS = (
@@ -32,17 +34,11 @@ _OPERATORS = (
 _IN_PLACE = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {
     f"{name}_": name
     for name in FUNCTIONS
-    if hasattr(Tensor, f"{name}_") and name not in ("squeeze", "unsqueeze", "detach")
+    if any(hasattr(owner, f"{name}_") for owner in (Tensor, torch, F))
+    and name not in ("squeeze", "unsqueeze", "detach")
 }
 # These attributes are the same for every value, and are read from a real tensor of the call.
 _OF_THE_INPUT = ("device", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "is_quantized")
-
-
-def _unknown(name: str) -> EpilogueError:
-    return unsupported(
-        f"`{name}` cannot run in an epilogue.",
-        "Use the operations of docs/epilogues.md or stretto.fn.custom, or apply it to the call's result.",
-    )
 
 
 class _UnknownAttributeError(EpilogueError, AttributeError):
@@ -86,6 +82,12 @@ class Proxy(Traced):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name, kwargs = function.__name__, kwargs or {}
+        if "out" in kwargs:
+            kwargs = dict(kwargs)
+            if kwargs.pop("out") is not None:
+                raise unsupported(
+                    f"`{name}` cannot write to `out` in an epilogue.", "Use the value that it returns."
+                )
         if name == "where" and function is not torch.where:
             return Proxy.where(*args, **kwargs)
         if name in FUNCTIONS:
@@ -100,7 +102,7 @@ class Proxy(Traced):
                 "Apply it to the call's result, or change the gradient with an autograd.Function.",
             )
         is_attribute = name in ("__get__", "__set__")
-        raise _unknown(
+        raise unknown(
             getattr(getattr(function, "__self__", None), "__name__", name) if is_attribute else name
         )
 
@@ -111,8 +113,10 @@ class Proxy(Traced):
         Other operators that bypass `__torch_function__`, such as those of `torch.tensor`, are refused.
         """
         if function is not torch.ops.aten.detach.default:
-            raise _unknown(str(function))
+            raise unknown(str(function))
         (value,) = args
+        if value.heads is not None:
+            return value.detach()
         number = value.trace.append(f"detach {value._number}") if value._traits & TRAINED else value._number
         saved = cls(value.trace, number, value._traits & ~TRAINED, value.ndim, value.dtype)
         saved.is_aliased, saved.integer = True, value.integer
@@ -130,7 +134,7 @@ class Proxy(Traced):
                 f"An epilogue cannot read the attribute `{name}` of an operand.",
                 "Pass it as another operand.",
             )
-        raise _UnknownAttributeError(str(_unknown(name)))
+        raise _UnknownAttributeError(str(unknown(name)))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a {self.dtype} value of an epilogue>"
@@ -145,13 +149,7 @@ class Proxy(Traced):
         )
 
     def __getitem__(self, index: Any) -> Any:
-        adds_last = isinstance(index, tuple) and index and index[-1] is None
-        if adds_last and (index[:-1] == (Ellipsis,) or index[:-1] == (slice(None),) * self.ndim):
-            return reductions.unsqueeze(self, -1)
-        raise unsupported(
-            "An epilogue cannot index or slice a value.",
-            "For a gate and an up projection pass two weights. For one column of each row use `gather`.",
-        )
+        return shapes.indexed(self, index)
 
     def __setitem__(self, mask: Any, value: Any) -> None:
         is_mask = (
@@ -186,7 +184,7 @@ class Proxy(Traced):
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
-        return bool(self.traits & TRAINED)
+        return bool((self if self.heads is None else self._flat).traits & TRAINED)
 
     @property
     def data(self) -> Any:  # type: ignore[override]
@@ -203,7 +201,7 @@ def _in_place(function: Function) -> Function:
 
 def _refused(name: str) -> Function:
     def refuse(*_: Any) -> NoReturn:
-        raise _unknown(name)
+        raise unknown(name)
 
     return refuse
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from stretto._tracing import integers
+from stretto._tracing import columns, integers
 from stretto._tracing.elementwise import record, result_dtype, trace_of
 from stretto._tracing.errors import unsupported
-from stretto._tracing.trace import (
+from stretto._tracing.traced import (
     ALL_ROWS,
     COLUMNS,
-    FULL_WIDTH,
-    HEAD_WIDE,
+    OTHER_WIDTHS,
     ROWS,
     SQUEEZED,
     TRAINED,
     UNSQUEEZED,
+    WIDTHS,
     Traced,
 )
 
@@ -40,7 +40,7 @@ def axes_of(value: Traced, dims: list[int]) -> list[str]:
     traits, shape = value.traits, value.sizes
     axes = []
     if traits & COLUMNS and -1 in dims:
-        if traits & HEAD_WIDE:
+        if traits & OTHER_WIDTHS and not value.trace.has_parts:
             raise unsupported(
                 "An operand that is one head wide cannot be reduced here.", "Reduce it before the call."
             )
@@ -57,19 +57,66 @@ def axes_of(value: Traced, dims: list[int]) -> list[str]:
     return axes
 
 
-def reduce(name: str, rule: int, value: Traced, dim: Dims, keepdim: bool) -> Any:
+def reduces_anything(value: Traced, dim: Dims) -> bool:
+    return value.heads is not None or len(axes_of(value, _from_the_end(value, dim))) > 0
+
+
+def _in_each_head(
+    name: str, rule: int, view: Traced, dim: Dims, parameters: Sequence[Any]
+) -> tuple[Any, int]:
+    """Records an operation along each head of a view. Returns its flat result, and the head size."""
+    flat, size = view.flattened(), view.sizes[-1]
+    if _from_the_end(view, dim) != [-1] or size == 1 or not flat.is_tile or not flat.dtype.is_floating_point:
+        raise unsupported(
+            f"`{name}` over dim={dim} of a {view.dtype} value of shape {list(view.sizes)} cannot run in "
+            "an epilogue.",
+            "A view by heads takes dim=-1 of a floating value of the full shape. Otherwise flatten it first.",
+        )
+    view.trace.use_head_size(size, flat.width)
+    return record(
+        name, (flat, *parameters), suffix=f" {size}", dtype=result_dtype(view.trace, rule, view.dtype)
+    ), size
+
+
+def _check_integers(name: str, value: Traced) -> None:
+    if value.traits & OTHER_WIDTHS:
+        raise unsupported(
+            f"`{name}` cannot work along integers or booleans that are {value.width} wide, "
+            f"where N is {value.trace.columns}.",
+            "Cast them to float.",
+        )
+
+
+def reduce(name: str, rule: int, value: Traced, dim: Dims, keepdim: bool, *parameters: float) -> Any:
+    """A reduction with `parameters`, such as a variance, cannot be taken one axis after the other."""
+    if value.heads is not None:
+        totals, size = _in_each_head(name, rule, value, dim, parameters)
+        each = columns.with_columns(totals, "per_head", totals.width // size, size)
+        return each.by_heads(each.width, 1) if keepdim else each
     trace, dims = value.trace, _from_the_end(value, dim)
+    axes = axes_of(value, dims)
+    if parameters and len(axes) != 1:
+        raise unsupported(
+            f"An epilogue can take a variance over the last dimension or over all the others, but not "
+            f"over {dims} of {list(value.sizes)}.",
+            "Write it with `mean`, as in `(z - z.mean()).square().mean()`.",
+        )
+    numbers = "".join(f" {trace.add_number(each)}" for each in parameters)
     sums_integers = name == "sum" and not value.dtype.is_floating_point
     dtype = torch.int64 if sums_integers else result_dtype(trace, rule, value.dtype)
     result, traits = value, value.traits
-    for axis in axes_of(value, dims):
-        traits &= ~(COLUMNS | FULL_WIDTH) if axis == "row" else ~(ROWS | ALL_ROWS | SQUEEZED)
+    for axis in axes:
+        traits &= ~(COLUMNS | WIDTHS) if axis == "row" else ~(ROWS | ALL_ROWS | SQUEEZED)
         if integers.is_integer(dtype):
+            if axis == "row":
+                _check_integers(name, value)
             result = trace.add_integer(
                 integers.reduce(name, result.as_integer(), axis), traits, value.ndim, dtype
             )
         else:
-            result = trace.add(f"{name} {result.number} {axis}", traits, value.ndim, dtype)
+            result = trace.add(
+                f"{name} {result.number}{numbers} {axis}", traits, value.ndim, dtype, value.width
+            )
     if not traits & (ROWS | COLUMNS):
         traits &= ~UNSQUEEZED
     elif traits & ROWS and -1 in dims and not keepdim:
@@ -83,6 +130,8 @@ def reduce(name: str, rule: int, value: Traced, dim: Dims, keepdim: bool) -> Any
 
 def along(name: str, rule: int, value: Traced, dim: Dims, *parameters: Any) -> Any:
     """Records an operation such as softmax, which reduces along an axis and keeps the shape."""
+    if value.heads is not None:
+        return _in_each_head(name, rule, value, dim, parameters)[0].by_heads(*value.heads)
     axes = axes_of(value, _from_the_end(value, dim))
     if len(axes) != 1:
         raise unsupported(
@@ -90,31 +139,12 @@ def along(name: str, rule: int, value: Traced, dim: Dims, *parameters: Any) -> A
             "Use the last dimension of a full-width value.",
         )
     return record(
-        name, (value, *parameters), suffix=f" {axes[0]}", dtype=result_dtype(value.trace, rule, value.dtype)
+        name,
+        (value, *parameters),
+        suffix=f" {axes[0]}",
+        dtype=result_dtype(value.trace, rule, value.dtype),
+        width=value.width,
     )
-
-
-def unsqueeze(value: Traced, dim: int) -> Any:
-    if dim not in (-1, value.ndim) or value.traits & UNSQUEEZED:
-        raise unsupported("An epilogue cannot change a value's shape.", "Reshape before or after the call.")
-    traits = value.traits & ~SQUEEZED | (UNSQUEEZED if value.traits & ROWS else 0)
-    return value.alias(traits, value.ndim + 1, value.dtype)
-
-
-def squeeze(value: Traced, dim: int | None = None) -> Any:
-    if dim not in (-1, value.ndim - 1) or value.traits & SQUEEZED or tuple(value.sizes[-1:]) != (1,):
-        raise unsupported(
-            "An epilogue can only squeeze(-1) a last dimension of 1.", "Reshape before or after the call."
-        )
-    return reduce("amax", 0, value, -1, keepdim=False)
-
-
-def view_as(value: Traced, other: Any) -> Any:
-    if other is not value and not (
-        isinstance(value, Traced) and isinstance(other, Traced) and value.sizes == other.sizes
-    ):
-        raise unsupported("An epilogue cannot change a value's shape.", "Reshape before or after the call.")
-    return value.alias(value.traits, value.ndim, value.dtype)
 
 
 def gather(value: Any, dim: int, index: Any) -> Any:
@@ -132,6 +162,8 @@ def gather(value: Any, dim: int, index: Any) -> Any:
             "Use dim=-1 and an index of shape [..., 1].",
         )
     value.trace.use_positions("gather", of_rows=False)
-    result = record("pick", (value, index), dtype=value.dtype)
-    result.become(result.number, result.traits & ~(COLUMNS | FULL_WIDTH), result.ndim)
+    if integers.is_integer(value.dtype):
+        _check_integers("gather", value)
+    result = record("pick", (value, index), dtype=value.dtype, width=value.width)
+    result.become(result.number, result.traits & ~(COLUMNS | WIDTHS), result.ndim)
     return result

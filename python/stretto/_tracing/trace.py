@@ -1,4 +1,4 @@
-"""The program being recorded, and what is known about each of its values."""
+"""The program being recorded, and the operands that it reads."""
 
 from __future__ import annotations
 
@@ -14,30 +14,26 @@ from stretto._core.arguments import autocast_dtype, broadcast_rows, check_tensor
 from stretto._core.limits import MAX_POSITIONS, check_size
 from stretto._core.precision import FLOATING
 from stretto._tracing import integers
-from stretto._tracing.custom_backward import edge_of, with_own_gradients
 from stretto._tracing.errors import too_large, unsupported
+from stretto._tracing.traced import (
+    ALL_ROWS,
+    COLUMNS,
+    FULL_WIDTH,
+    OTHER_WIDTHS,
+    ROWS,
+    TRAINED,
+    UNSQUEEZED,
+    Traced,
+)
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
-
-# A value's traits: bits that describe its shape and whether it needs a gradient. An elementwise result has
-# the union of its arguments' traits.
-ROWS = 1  # It varies from row to row.
-COLUMNS = 2  # It varies along the last dimension.
-ALL_ROWS = 4  # Its leading dimensions are all there, unlike those of a [1, S, N] operand.
-SQUEEZED = 8  # It has one element per row and has lost its last dimension, as after `sum(-1)`.
-UNSQUEEZED = 16  # It is not a scalar, and its last dimension lines up with the columns.
-HEAD_WIDE = 32  # Its last dimension is one head rather than N.
-FULL_WIDTH = 64
-TRAINED = 128  # It requires a gradient.
-TILE = ROWS | COLUMNS | ALL_ROWS | UNSQUEEZED | FULL_WIDTH
 
 # Eight times the limits on a finished program, in which equal operations have been merged.
 _MAX_LINES = 16384
 _MAX_BINDINGS = 1024
 
 _AS_IT_IS = contextlib.nullcontext()
-_NOWHERE = torch.device("meta")
 _EXTENTS = ("number", "per_row", "per_column", "tile")
 NATIVE_DTYPES = (*FLOATING, torch.bool, torch.int32, torch.int64)
 
@@ -48,79 +44,6 @@ class Input(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype  # The dtype that it would have in eager PyTorch.
     requires_grad: bool
-
-
-class Traced(Tensor):
-    """A value of the program: a tensor without memory. proxy.py adds its methods and operators."""
-
-    # These override the attributes of `Tensor` that have the same names.
-    trace: Trace = None  # type: ignore[assignment]
-    ndim: int = 0
-    dtype: torch.dtype = torch.float32
-
-    integer: integers.Integer | None = None
-    is_aliased = False
-    _is_param = False  # What `isinstance(value, nn.Parameter)` reads.
-    may_get_node = False  # An autograd.Function may return this value, and so give it a `grad_fn`.
-    _number: int
-    _traits: int
-
-    def __new__(cls, trace: Trace, number: int, traits: int, ndim: int, dtype: torch.dtype) -> Any:
-        is_leaf = bool(traits & TRAINED) and trace.had_gradients
-        self = Tensor._make_wrapper_subclass(cls, (), dtype=dtype, device=_NOWHERE, requires_grad=is_leaf)
-        vars(self).update(trace=trace, _number=number, _traits=traits, ndim=ndim, dtype=dtype)
-        return self
-
-    @property
-    def number(self) -> int:
-        """The number of the program's line that computes this value."""
-        if self.may_get_node:
-            self.follow_node()
-        return self._number
-
-    @property
-    def traits(self) -> int:
-        if self.may_get_node:
-            self.follow_node()
-        return self._traits
-
-    def follow_node(self) -> None:
-        """If an autograd.Function has returned this value, traces its `backward` and attaches it."""
-        if self.may_get_node and not self.trace.is_in_backward and edge_of(self)[0] is not None:
-            self.may_get_node = False
-            self._number = with_own_gradients(self.trace, self)
-            self._traits |= TRAINED
-
-    def become(self, number: int, traits: int, ndim: int) -> None:
-        """Makes this object stand for another line of the program, as an in-place operation does."""
-        self._number, self._traits, self.ndim = number, traits, ndim
-        if self.trace.had_gradients and edge_of(self)[0] is None:
-            with torch._C.DisableTorchFunctionSubclass():
-                Tensor.requires_grad_(self, bool(traits & TRAINED))
-
-    @property
-    def sizes(self) -> torch.Size:
-        trace, traits = self.trace, self.traits
-        if traits & ROWS and not traits & ALL_ROWS:
-            raise unsupported(
-                "This value is broadcast over some leading dimensions but not others.",
-                "Combine it with the matrix product first, or work on it before the call.",
-            )
-        sizes = trace.lead if traits & ROWS else ()
-        if not traits & SQUEEZED and self.ndim > 0:
-            sizes += (trace.head_size if traits & HEAD_WIDE else trace.columns if traits & COLUMNS else 1,)
-        return torch.Size(((1,) * self.ndim + sizes)[len(sizes) :])
-
-    def alias(self, traits: int, ndim: int, dtype: torch.dtype) -> Any:
-        """The same value under another shape or dtype."""
-        other = self.trace.wrap(self.number, traits, ndim, dtype)
-        self.is_aliased = other.is_aliased = True
-        other.integer = self.integer
-        return other
-
-    def as_integer(self) -> integers.Integer:
-        """This value as an `Integer`. It must be an integer or a boolean."""
-        return self.integer or integers.from_float(self.trace, self.number, 0, 1)
 
 
 class Trace:
@@ -135,7 +58,12 @@ class Trace:
         self.dtype = first.dtype
         self.lead = tuple(first.shape[:-1])
         self.columns = first.shape[-1]
+        self.other_widths: list[int] = []
         self.head_size = 0
+        # Whether the operation can run a trace in pieces, and whether this one needs that. See pieces.py.
+        self.takes_parts = False
+        self.has_parts = False
+        self.line_widths: dict[int, int] = {}  # For lines that work on a whole row, if that is not N wide.
         self.had_gradients = torch.is_grad_enabled()
         self.hides_rows = False
         self.is_open = True
@@ -148,7 +76,9 @@ class Trace:
         # down the rows or across the heads.
         self.flags = ""
         self.operands: list[Tensor | None] = []
+        self.names: dict[int, str] = {}  # By id, those of the operands that are bound when first used.
         self.numbers: list[float] = []
+        self.trained_tables: list[int] = []  # The trained operands that have rows and are narrower than N.
         self.number_operands: list[float] = []
         self.captured: list[tuple[Tensor, Traced]] = []
         self.versions: list[tuple[Tensor, int]] = []
@@ -168,6 +98,31 @@ class Trace:
         """
         rows = math.prod(self.lead)
         return 2**20 if isinstance(rows, int) and rows <= 2**20 else 2**31
+
+    def trait_of(self, width: int) -> int:
+        if width == self.columns:
+            return FULL_WIDTH
+        if width not in self.other_widths:
+            self.other_widths.append(int(width))
+        return 2 * FULL_WIDTH << self.other_widths.index(width)
+
+    def widths_in(self, traits: int) -> list[int]:
+        widths = (self.columns, *self.other_widths)
+        return [width for position, width in enumerate(widths) if traits & FULL_WIDTH << position]
+
+    def width_of(self, traits: int) -> int:
+        if traits & OTHER_WIDTHS:
+            return self.widths_in(traits)[0]
+        return self.columns if traits & COLUMNS else 1
+
+    def bound_operands(self) -> list[Tensor | None]:
+        """The native library sums a gradient over one axis of repeats, so PyTorch repeats the heads."""
+        return [
+            tensor.tile(self.columns // tensor.shape[-1])
+            if tensor is not None and position in self.trained_tables
+            else tensor
+            for position, tensor in enumerate(self.operands)
+        ]
 
     def close(self) -> None:
         self.is_open = False
@@ -192,8 +147,8 @@ class Trace:
         if not all(each.expired() for each in self.overwritten):
             raise _cannot_write()
 
-    def add(self, line: str, traits: int, ndim: int, dtype: torch.dtype) -> Any:
-        return self.wrap(self.append(line), traits, ndim, dtype)
+    def add(self, line: str, traits: int, ndim: int, dtype: torch.dtype, width: int | None = None) -> Any:
+        return self.wrap(self.append(line, width), traits, ndim, dtype)
 
     def add_integer(self, integer: integers.Integer, traits: int, ndim: int, dtype: torch.dtype) -> Any:
         integer = integers.within(integer, dtype)
@@ -223,12 +178,15 @@ class Trace:
         if len(self.operands) + results > _MAX_BINDINGS:
             raise too_large(f"has more than {_MAX_BINDINGS} operands, numbers and results")
 
-    def append(self, line: str) -> int:
+    def append(self, line: str, width: int | None = None) -> int:
+        """`width` is for `line_widths`."""
         if not self.is_open:
             raise unsupported(
                 "This value was kept from an epilogue, but existed only inside its kernel.",
                 "Return it from the epilogue, and use the call's result.",
             )
+        if width is not None:
+            self.line_widths[len(self.lines)] = width
         self.lines.append(line)
         if len(self.lines) > _MAX_BINDINGS:
             self.check_length()
@@ -257,13 +215,26 @@ class Trace:
         for known, value in self.captured:
             if known is tensor:
                 return value
+        name = self.names.get(id(tensor), "a tensor in the epilogue")
         # The tensor is copied if its version counter could not show a later change.
         if self.copies_captured or tensor.is_inference():
             with self._as_when_called():
-                return self.add_operand(tensor.clone(), "a tensor in the epilogue")
-        value = self.add_operand(tensor, "a tensor in the epilogue")
+                return self.add_operand(tensor.clone(), name)
+        value = self.add_operand(tensor, name)
         self.captured.append((tensor, value))
         return value
+
+    def add_argument(self, tensor: Tensor, name: str) -> Any:
+        """What the epilogue gets for an operand.
+
+        One that does not broadcast to the product may still fit a part of it, or a view by heads. It then
+        stays a tensor, like one that is captured.
+        """
+        if self.takes_parts and tensor.dim() > 0 and self._rows_if_it_fits(tensor) is None:
+            self.watch(tensor)
+            self.names[id(tensor)] = name
+            return tensor
+        return self.add_operand(tensor, name)
 
     def add_operand(self, tensor: Tensor, name: str) -> Any:
         """Adds a tensor operand and returns its proxy.
@@ -290,10 +261,26 @@ class Trace:
         axis, count = ("rows", math.prod(self.lead)) if of_rows else ("columns", self.columns)
         check_size(f"With `{function}`, the product's number of {axis}", count, MAX_POSITIONS)
 
-    def use_head_size(self, size: int) -> None:
-        if size <= 0 or size % 1 != 0 or self.columns % size != 0 or self.head_size not in (0, size):
+    def use_parts(self) -> None:
+        if not self.takes_parts:
             raise unsupported(
-                f"A head size of {size} does not fit: N is {self.columns}"
+                "Only an epilogue of `linear` or `mlp` can divide its values, or view them by heads.",
+                "Work on whole values, with the functions of heads in stretto.fn.",
+            )
+        self.has_parts = True
+
+    def use_heads(self) -> None:
+        self.use_parts()
+        if self.is_in_backward or (self.had_gradients and not torch._C._is_fwd_grad_enabled()):
+            raise unsupported(
+                "An autograd.Function in an epilogue cannot work on a view by heads.",
+                "Pass it flat values, and use the functions of heads in stretto.fn.",
+            )
+
+    def use_head_size(self, size: int, width: int) -> None:
+        if size <= 0 or size % 1 != 0 or width % size != 0 or self.head_size not in (0, size):
+            raise unsupported(
+                f"A head size of {size} does not fit: N is {width}"
                 + (f" and the epilogue already uses heads of {self.head_size}." if self.head_size else "."),
                 "Use one head size that divides N.",
             )
@@ -321,16 +308,23 @@ class Trace:
             f"`{name}` is {tensor.dtype}, but the maths runs in float32.", "Cast it to float32."
         )
 
+    def _rows_if_it_fits(self, tensor: Tensor) -> tuple[Tensor, bool] | None:
+        """As `broadcast_rows`, but the width must fit too. With parts, that is checked where it is used."""
+        width = tensor.shape[-1]
+        fits = width == self.columns or (width != 0 and (self.has_parts or self.columns % width == 0))
+        return broadcast_rows(tensor, self.lead) if fits else None
+
     def _classify(self, tensor: Tensor, name: str) -> tuple[Tensor, int, bool]:
         """Returns the tensor for the kernel, its traits, and whether it repeats along rows or heads."""
         if tensor.dim() == 0:
             return tensor, 0, False
         width = tensor.shape[-1]
-        if tensor.dim() == 1 and width == self.columns:
+        is_full = width == self.columns and not (width == 1 and self.has_parts)
+        if tensor.dim() == 1 and is_full:
             return tensor, COLUMNS | UNSQUEEZED | FULL_WIDTH, False
 
-        found = broadcast_rows(tensor, self.lead)
-        if found is None or (width != self.columns and (width == 0 or self.columns % width != 0)):
+        found = self._rows_if_it_fits(tensor)
+        if found is None:
             raise unsupported(
                 f"`{name}` has shape {list(tensor.shape)}, "
                 f"which does not broadcast to {[*self.lead, self.columns]}.",
@@ -342,17 +336,15 @@ class Trace:
             traits = ROWS | UNSQUEEZED | (ALL_ROWS if _same_sizes(tensor.shape[:-1], self.lead) else 0)
         else:
             repeats = False
-        if width == self.columns:
+        if is_full:
             return bound, traits | COLUMNS | UNSQUEEZED | FULL_WIDTH, repeats
         if width == 1:
             return bound, traits, repeats
 
-        self.use_head_size(int(width))
-        traits |= COLUMNS | UNSQUEEZED | HEAD_WIDE
+        traits |= COLUMNS | UNSQUEEZED | self.trait_of(width)
         if traits & ROWS and bound.requires_grad:
-            # The native library can sum a gradient over repeats along only one axis, so PyTorch repeats the
-            # heads.
-            return bound.tile(self.columns // width), traits, repeats
+            self.trained_tables.append(len(self.operands))
+            return bound, traits, repeats
         return bound, traits, True
 
 

@@ -1,12 +1,13 @@
 """The PyTorch functions that an epilogue may use. One entry serves `torch.*`, `F.*` and the method."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from stretto._tracing import reductions
+from stretto._tracing import columns, norms, reductions, shapes
+from stretto._tracing.dropout import dropout
 from stretto._tracing.elementwise import (
     AUTOCAST_FP32,
     BOOL,
@@ -17,25 +18,20 @@ from stretto._tracing.elementwise import (
     copy_of,
     overwrite,
     record,
+    result_dtype,
     trace_of,
     truncated,
 )
 from stretto._tracing.errors import unsupported
 from stretto._tracing.integers import is_integer
 from stretto._tracing.reductions import Dims
-from stretto._tracing.trace import TRAINED, Traced
+from stretto._tracing.trace import NATIVE_DTYPES
+from stretto._tracing.traced import TRAINED, Traced
 
 Function = Callable[..., Any]
 
 # Exponents for which src/program/value.cpp has something cheaper than pow.
 _CHEAP_POWERS = (1, 2, 3, 4, 0.5, -0.5, -1, -2)
-
-# Only some releases of PyTorch run `rms_norm` in fp32 under CUDA autocast.
-_RMS_NORM_RULE = (
-    AUTOCAST_FP32
-    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
-    else FLOAT
-)
 
 
 def _clamp_passes_gradient_at_bound() -> bool:
@@ -207,6 +203,8 @@ def _shift(name: str) -> Function:
 
 
 def sign(input: Any) -> Any:
+    if input.dtype.is_floating_point:
+        return record("sign", (input,))
     negative = record("where", (record("lt", (input, 0), BOOL), -1, 0), dtype=input.dtype)
     return record("where", (record("gt", (input, 0), BOOL), 1, negative), dtype=input.dtype)
 
@@ -241,37 +239,33 @@ def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) 
     return overwrite(input, result) if inplace else result
 
 
+def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
+    result = record("elu", (input, alpha), FLOAT)
+    return overwrite(input, result) if inplace else result
+
+
+def _with_product(name: str) -> Function:
+    def apply(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+        arguments = input, tensor1, tensor2
+        dtype = result_dtype(trace_of(arguments), SAME if name == "mul" else FLOAT, common_dtype(arguments))
+        if dtype == torch.bool:
+            raise unsupported("`addcmul` takes no booleans.", "Use `&` and `|`.")
+        # If both factors are ordinary tensors, PyTorch combines them.
+        is_traced = isinstance(tensor1, Traced) or isinstance(tensor2, Traced)
+        term = (
+            record(name, (tensor1, tensor2), dtype=dtype)
+            if is_traced
+            else getattr(torch, name)(tensor1, tensor2)
+        )
+        return record(
+            "add", (input, term if isinstance(value, int) and value == 1 else term * value), dtype=dtype
+        )
+
+    return apply
+
+
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     return record("softplus", (input, beta, threshold), AUTOCAST_FP32)
-
-
-def _normalise(
-    name: str, rule: int, input: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float
-) -> Any:
-    if tuple(shape) != tuple(input.shape[-1:]):
-        raise unsupported(
-            f"`{name}` over {list(shape)} of shape {list(input.shape)} cannot run in an epilogue.",
-            "Normalise over the last dimension alone.",
-        )
-    result = reductions.along(name, rule, input, -1, eps)
-    if weight is not None:
-        result = record("mul", (result, weight), dtype=result.dtype)
-    return result if bias is None else record("add", (result, bias), dtype=result.dtype)
-
-
-def rms_norm(
-    input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
-) -> Any:
-    # PyTorch's default is the epsilon of the dtype that it computes in.
-    return _normalise(
-        "rms_norm", _RMS_NORM_RULE, input, normalized_shape, weight, None, 2.0**-23 if eps is None else eps
-    )
-
-
-def layer_norm(
-    input: Any, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> Any:
-    return _normalise("layer_norm", AUTOCAST_FP32, input, normalized_shape, weight, bias, eps)
 
 
 def to(input: Any, *targets: Any, device: Any = None, dtype: torch.dtype | None = None) -> Any:
@@ -301,30 +295,54 @@ def take_along_dim(input: Any, indices: Any, dim: int) -> Any:
 
 
 def detach(input: Any) -> Any:
+    if input.heads is not None:
+        return input.keeping_heads(detach)
     result = record("detach", (input,))
     result.become(result.number, result.traits & ~TRAINED, result.ndim)
     input.is_aliased = result.is_aliased = True
     return result
 
 
-def _constant_like(value: int) -> Function:
-    def apply(input: Any, *, dtype: torch.dtype | None = None) -> Any:
-        never = record("lt", (input, input), BOOL)
-        return record("where", (never, value, value), dtype=dtype or input.dtype)
+def _in_shape_of(input: Any, value: Any, dtype: torch.dtype) -> Any:
+    never = record("lt", (input, input), BOOL)
+    if dtype == torch.bool:
+        value = value != 0
+    return record("where", (never, value, value), dtype=dtype)
 
-    return apply
+
+def full_like(input: Any, fill_value: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    if not isinstance(input, Traced) or getattr(fill_value, "ndim", 0) != 0:
+        raise unsupported(
+            "An epilogue can fill only one of its own values, with a number.", "Use torch.where."
+        )
+    if dtype is not None and dtype not in (*NATIVE_DTYPES, torch.uint8, torch.int8, torch.int16):
+        raise unsupported(f"An epilogue cannot make a {dtype} value.", "Use float32.")
+    return _in_shape_of(to(input, device=device), fill_value, dtype or input.dtype)
+
+
+def copy(input: Any, src: Any) -> Any:
+    """The out-of-place form of `copy_`."""
+    if not isinstance(src, torch.Tensor):
+        return full_like(input, src)
+    target, value = map(trace_of((input, src)).value_of, (input, src))
+    return _in_shape_of(
+        target, value if value.dtype == input.dtype else cast(value, input.dtype), input.dtype
+    )
 
 
 FUNCTIONS: dict[str, Function] = {
     **{name: _unary(name, SAME) for name in ("neg", "abs")},
-    **{name: _unary(name, FLOAT) for name in ("sqrt", "tanh", "erf", "sin", "cos", "sigmoid")},
-    **{name: _unary(name, AUTOCAST_FP32) for name in ("exp", "expm1", "log", "log1p", "rsqrt")},
+    **{
+        name: _unary(name, FLOAT)
+        for name in ("sqrt", "tanh", "erf", "sin", "cos", "sigmoid", "exp2", "log_sigmoid")
+    },
+    **{name: _unary(name, AUTOCAST_FP32) for name in ("exp", "expm1", "log", "log2", "log1p", "rsqrt")},
     **{name: _binary(name, SAME) for name in ("mul", "maximum", "minimum")},
     **{
         name: _binary(name, BOOL)
         for name in ("lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or")
     },
-    **{name: _activation(name) for name in ("relu", "silu")},
+    **{name: _activation(name) for name in ("relu", "silu", "mish")},
     **{name: _softmax(name) for name in ("softmax", "log_softmax")},
     "add": add,
     "sub": sub,
@@ -352,8 +370,18 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "where": where,
     "masked_fill": masked_fill,
-    "zeros_like": _constant_like(0),
-    "ones_like": _constant_like(1),
+    "full_like": full_like,
+    "zeros_like": lambda input, **options: full_like(input, 0, **options),
+    "ones_like": lambda input, **options: full_like(input, 1, **options),
+    "fill": lambda input, value: full_like(input, value),
+    "zero": lambda input: full_like(input, 0),
+    "copy": copy,
+    "lerp": lambda input, end, weight: record("lerp", (input, end, weight), FLOAT),
+    "addcmul": _with_product("mul"),
+    "addcdiv": _with_product("div"),
+    "elu": elu,
+    "glu": columns.glu,
+    "dropout": dropout,
     "clamp": clamp,
     "clamp_min": lambda input, min: clamp(input, min=min),
     "clamp_max": lambda input, max: clamp(input, max=max),
@@ -367,13 +395,27 @@ FUNCTIONS: dict[str, Function] = {
     "logsumexp": _reduction("logsumexp", AUTOCAST_FP32),
     "max": _extreme("maximum", "amax"),
     "min": _extreme("minimum", "amin"),
-    "rms_norm": rms_norm,
-    "layer_norm": layer_norm,
+    "rms_norm": norms.rms_norm,
+    "layer_norm": norms.layer_norm,
+    "norm": norms.norm,
+    "linalg_norm": norms.linalg_norm,
+    "linalg_vector_norm": norms.vector_norm,
+    "normalize": norms.normalize,
+    "var": norms.spread("variance"),
+    "std": norms.spread("standard_deviation"),
     "gather": reductions.gather,
     "take_along_dim": take_along_dim,
-    "unsqueeze": reductions.unsqueeze,
-    "squeeze": reductions.squeeze,
-    "view_as": reductions.view_as,
+    "chunk": columns.chunk,
+    "split": columns.split,
+    "narrow": columns.narrow,
+    "repeat_interleave": columns.repeat_interleave,
+    "unsqueeze": shapes.unsqueeze,
+    "squeeze": shapes.squeeze,
+    "view": shapes.view("view"),
+    "reshape": shapes.view("reshape"),
+    "view_as": shapes.view_as,
+    "unflatten": shapes.unflatten,
+    "flatten": shapes.flatten,
     "to": to,
     "type_as": to,
     "float": _cast(torch.float32),
@@ -413,6 +455,10 @@ _OTHER_NAMES = {
     "bitwise_xor": ("__xor__",),
     "bitwise_not": ("__invert__",),
     "clamp": ("clip",),
+    "split": ("split_with_sizes",),
+    "view_as": ("reshape_as",),
+    "log_sigmoid": ("logsigmoid",),
+    "exp2": ("special_exp2",),
     "erf": ("special_erf",),
     "sigmoid": ("special_expit",),
 }

@@ -6,9 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stretto._core.arguments import autocast_dtype, check_input, gemm_weight, needs_gradient, with_even_rows
+from stretto._core.arguments import (
+    autocast_dtype,
+    check_input,
+    check_shape,
+    gemm_weight,
+    needs_gradient,
+    with_even_rows,
+)
 from stretto._core.precision import check_precision
 from stretto._core.runtime import is_traced
+from stretto._ops.linear.in_pieces import run_in_pieces
 from stretto._ops.linear.plan import Plan, make_plan, run_plan
 from stretto._packed import Packed, flattened, rebuilt
 from stretto._quantized import Quantized
@@ -57,10 +65,10 @@ def linear(
 
     Args:
         x: [..., K].
-        weight: [N, K] as in `nn.Linear`, or several of one shape. The epilogue gets a product for each.
+        weight: [N, K] as in `nn.Linear`, or several of any N. The epilogue gets a product for each.
             A result of `stretto.quantize` may stand for a tensor, and gets no gradient.
         epilogue: ordinary PyTorch that returns a tensor or a tuple of them; see docs/epilogues.md.
-        operands: its further arguments. Tensors must broadcast to [..., N].
+        operands: its further arguments. Tensors must broadcast to [..., N], or to the part that they meet.
         out_dtype: one for all results or one for each. By default a full result has the dtype that eager
             PyTorch would give it, and a reduced one is fp32.
         precision: "fp8" or "mxfp8" rounds both operands of each GEMM to that format, in the backward pass
@@ -150,9 +158,7 @@ def _first_call(
     check_precision(precision)
     x, weights = _gemm_operands(given, weight, "weight" if given_w_out is None else "w_in")
     _check_callable("epilogue" if given_w_out is None else "activation", epilogue)
-    w_out = (
-        None if given_w_out is None else gemm_weight("w_out", given_w_out, x, x.dtype, weights[0].shape[0])
-    )
+    w_out = None if given_w_out is None else gemm_weight("w_out", given_w_out, x, x.dtype, None)
     if torch.compiler.is_dynamo_compiling():
         return _call_in_graph(x, weights, epilogue, w_out, operands, out_dtype, precision)
     watch = ValueWatch() if memo is not None and memo[1] else None
@@ -164,26 +170,51 @@ def _first_call(
         out_dtype,
         in_floats=w_out is not None,
         is_reused=memo is not None,
+        takes_parts=True,
     )
+    if traced.pieces:
+        if memo is not None:
+            _remember(memo[0], None)
+        results = _run(traced, x, weights, w_out, precision)
+        return results[0] if traced.is_single else tuple(results)
     plan, inputs = _planned(traced, x, weights, w_out, precision)
     outputs = run_plan(plan, inputs)
     if memo is not None:
         key, captured = memo
         rest = _positions_among(captured, operands, inputs[len(weights) + 2 :])
-        if len(_known_calls) >= _MAX_KNOWN_CALLS:
-            _known_calls.clear()
         # A call is remembered only if its own tensors can be passed on as they are, but for autocast.
         if rest is None or with_even_rows(given) is not given or (watch is not None and watch.has_seen_work):
-            _known_calls[key] = None
+            _remember(key, None)
         else:
-            _known_calls[key] = _Known(
+            known = _Known(
                 plan._replace(is_eager=True),
                 traced.is_single,
                 rest,
                 len(_tensors_among(operands)) == len(operands),
                 autocast_dtype(x),
             )
+            _remember(key, known)
     return outputs[0] if traced.is_single else tuple(outputs)
+
+
+def _remember(key: Hashable, known: _Known | None) -> None:
+    if len(_known_calls) >= _MAX_KNOWN_CALLS:
+        _known_calls.clear()
+    _known_calls[key] = known
+
+
+def _run(
+    traced: TracedEpilogue,
+    x: Tensor,
+    weights: Sequence[Any],
+    w_out: Tensor | Packed | None,
+    precision: str | None,
+) -> Sequence[Tensor]:
+    if not traced.pieces:
+        return run_plan(*_planned(traced, x, weights, w_out, precision))
+    if w_out is not None:
+        traced = traced._replace(results=[_after_second_gemm(traced, x, w_out)])
+    return run_in_pieces(traced, weights, lambda piece, rows: _run(piece, x, rows, w_out, precision))
 
 
 def _product_inputs(x: Tensor, weights: Sequence[Any]) -> list[Input]:
@@ -217,9 +248,7 @@ def _planned(
     w_out: Tensor | Packed | None,
     precision: str | None,
 ) -> tuple[Plan, list[Any]]:
-    results = (
-        traced.results if w_out is None else [_after_second_gemm(traced.results, traced.is_single, x, w_out)]
-    )
+    results = traced.results if w_out is None else [_after_second_gemm(traced, x, w_out)]
     bound = [each if each is None else with_even_rows(each) for each in traced.operands]
     inputs = [with_even_rows(x), *weights, w_out, *bound]
     return make_plan(traced, precision, results, len(weights), inputs), inputs
@@ -237,7 +266,9 @@ def _call_in_graph(
     tensors, layouts = flattened([x, *weights, w_out])
 
     def body() -> Any:
-        product, returned = compiled.call_epilogue(epilogue, _product_inputs(x, weights), x, operands)
+        product, returned = compiled.call_epilogue(
+            epilogue, _product_inputs(x, weights), x, operands, takes_parts=True
+        )
         values, is_single = listed(returned)
         outputs = _end_in_graph(product, values, is_single, out_dtype, precision, layouts, *tensors)
         return outputs[0] if is_single else tuple(outputs)
@@ -258,7 +289,7 @@ def _end_in_graph(
     x, *weights, w_out = rebuilt(tensors, layouts)
     if not compiled.is_describing():
         traced = close_trace(product.trace, values, is_single, out_dtype, w_out is not None)
-        return list(run_plan(*_planned(traced, x, weights, w_out, precision)))
+        return list(_run(traced, x, weights, w_out, precision))
     is_trained = needs_gradient(x, *weights, w_out, *values)
     if w_out is not None:
         return [compiled.described((*x.shape[:-1], w_out.shape[0]), x.dtype, x, is_trained)]
@@ -271,12 +302,15 @@ def _end_in_graph(
     ]
 
 
-def _after_second_gemm(results: list[Result], is_single: bool, x: Tensor, w_out: Tensor | Packed) -> Result:
-    if not is_single or not results[0].is_tile:
+def _after_second_gemm(traced: TracedEpilogue, x: Tensor, w_out: Tensor | Packed) -> Result:
+    results = traced.results
+    is_per_head = any(repeats > 1 for piece in traced.pieces for _, repeats in piece.results)
+    if not traced.is_single or not results[0].is_tile or len(results[0].shape) != x.dim() or is_per_head:
         raise unsupported(
             f"`activation` must return one tensor of shape {[*x.shape[:-1], w_out.shape[1]]}.",
             "Use stretto.linear for anything else.",
         )
+    check_shape("w_out", w_out, (None, results[0].shape[-1]), "output width by the activation's width")
     width = w_out.shape[0]
     return Result((*results[0].shape[:-1], width), (results[0].matrix_shape[0], width), x.dtype, is_tile=True)
 
@@ -298,11 +332,7 @@ def _gemm_operands(x: Tensor, weight: Weights, name: str) -> tuple[Tensor, list[
     if not isinstance(weight, tuple | list):
         weights = [gemm_weight(name, weight, x, dtype, x.shape[-1])]  # type: ignore[arg-type]
     elif weight:
-        first = gemm_weight(f"{name}[0]", weight[0], x, dtype, x.shape[-1])
-        weights = [first] + [
-            gemm_weight(f"{name}[{i}]", weight[i], x, dtype, x.shape[-1], first.shape[0])
-            for i in range(1, len(weight))
-        ]
+        weights = [gemm_weight(f"{name}[{i}]", each, x, dtype, x.shape[-1]) for i, each in enumerate(weight)]
     else:
         raise ValueError(f"`{name}` is empty, but must be a tensor or at least one tensor.")
     return x if x.dtype == dtype else x.to(dtype), weights
