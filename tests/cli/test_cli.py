@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import itertools
 import json
 import math
 import os
@@ -21,7 +22,7 @@ from safetensors.torch import load_file, save_file
 
 import stretto
 from stretto import _native
-from stretto._cli import compare, differences, info, main, steps, timing
+from stretto._cli import batches, compare, differences, info, main, steps, timing
 from stretto.hf import _logit_forms
 from stretto.hf._state import patch_of
 from tests.support.models import FAMILIES, llama
@@ -234,9 +235,128 @@ def test_compare_shows_a_wrong_gradient(run, config, monkeypatch, factor):
         return loss(x, weight, *rest, **options)
 
     monkeypatch.setattr(_logit_forms, "linear_cross_entropy", wrong)
-    output = run("compare", config(), *SMALL)[1]
+    status, output, _ = run("compare", config(), *SMALL)
+    assert status == 3
     assert numbers_after("Stretto from stock", output)[2] == pytest.approx(factor - 1, nan_ok=True)
     assert "(lm_head.weight)" in output
+
+
+def spoil(monkeypatch, name, factors):
+    """Multiplies one gradient of the patched model by the next of `factors` in each step."""
+
+    def step(model, *rest):
+        outcome = steps.step(model, *rest)
+        if any(part.fused for part in stretto.explain(model).parts):
+            outcome.gradients[name] *= next(factors)
+        return outcome
+
+    monkeypatch.setattr(differences, "step", step)
+
+
+NORM = "model.layers.1.input_layernorm.weight"
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "factor", "complaint"),
+    [
+        ([], NORM, 1.05, f"the gradient of {NORM} errs by 5.0e-02"),
+        (["--dtype", "bf16"], NORM, 1.3, f"the gradient of {NORM} errs by 3.0e-01"),
+        (["--dtype", "bf16"], "lm_head.weight", 1.15, "all gradients together"),
+        (["--dtype", "fp16"], NORM, math.inf, f"the gradient of {NORM} is not finite"),
+        (["--dtype", "bf16", "--precision", "fp8"], NORM, 0.0, f"the gradient of {NORM} errs by 1.0e+00"),
+    ],
+)
+def test_compare_fails_if_a_gradient_is_clearly_worse(
+    run, config, monkeypatch, options, name, factor, complaint
+):
+    spoil(monkeypatch, name, itertools.repeat(factor))
+    status, output, errors = run("compare", config(), *SMALL, *options)
+    assert status == 3 and f"on 3 batches: {complaint}" in output and "clearly worse" in errors
+    assert "Speed-up" in output
+
+
+def test_compare_forgives_what_happens_on_one_batch_only(run, config, monkeypatch):
+    spoil(monkeypatch, NORM, iter([2, 2, 1]))
+    status, output, _ = run("compare", config(), *SMALL)
+    assert status == 0 and "counts as chance" in output
+
+
+def test_compare_does_not_blame_stretto_for_stocks_own_overflow(run, tmp_path):
+    model = llama(**SIZES)
+    model.lm_head.weight.data *= 1e6
+    model.save_pretrained(tmp_path)
+    status, output, _ = run("compare", tmp_path, *SMALL, "--dtype", "fp16")
+    assert status == 0 and "not judged, because stock's own gradients are not finite" in output
+
+
+@pytest.mark.parametrize("precision", ["fp8", "mxfp8"])
+def test_compare_in_a_low_precision(run, config, precision):
+    options = ["--dtype", "bf16", "--precision", precision, "--recompute", "mlp", "--attention", "stock"]
+    status, output, _ = run("compare", config(hidden_size=128, intermediate_size=256), *SMALL, *options)
+    assert status == 0 and f"in {precision}" in output and "allowing for --precision" in output
+    assert "recomputed" in output and "Attention is Stretto's" not in output
+    ours, theirs = (numbers_after(f"{name} from fp32", output)[1] for name in ("Stretto", "stock"))
+    assert 3 * theirs < ours < 0.2
+
+
+def test_compare_does_not_judge_fp8_against_fp32(run, config):
+    status, output, _ = run("compare", config(), *SMALL, "--precision", "fp8")
+    assert status == 0 and "not judged, because --precision is judged only with a --dtype" in output
+
+
+@pytest.mark.parametrize("layout", ["full", "padded", "packed"])
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "LlamaForSequenceClassification", "LlamaModel"])
+def test_compare_finds_a_checkpoints_task(run, tmp_path, operations, kind, layout):
+    getattr(transformers, kind)(transformers.AutoConfig.for_model(**CONFIG)).save_pretrained(tmp_path)
+    status, output, _ = run("compare", tmp_path, *SMALL, "--layout", layout)
+    assert status == 0 and f"Task      {kind}," in output and "its own weights" in output
+    assert "after_attention_backward" in operations and "not clearly worse" in output
+    assert 0 < numbers_after("Stretto from stock", output)[2] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"), [("reward", "LlamaForSequenceClassification"), ("embedding", "LlamaModel")]
+)
+def test_compare_takes_the_task_as_an_option(run, config, task, kind):
+    file = config(architectures=["LlamaForCausalLM"])
+    status, output, _ = run("compare", file, *SMALL, "--task", task, "--dtype", "bf16", "--layout", "padded")
+    assert status == 0 and f"Task      {kind}," in output and "not clearly worse" in output
+
+
+@pytest.mark.parametrize("name", ["Llava", "Gemma3"])
+def test_compare_takes_a_multimodal_model(run, tmp_path, name):
+    text = {
+        **CONFIG,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "model_type": "llama" if name == "Llava" else "gemma3_text",
+    }
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    kind = getattr(transformers, f"{name}ForConditionalGeneration")
+    kind(
+        kind.config_class(
+            text_config=text,
+            vision_config={**vision, "image_size": 28, "patch_size": 14},
+            mm_tokens_per_image=4,
+        )
+    ).save_pretrained(tmp_path)
+    status, output, errors = run("compare", tmp_path, *SMALL, "--layers", 1, "--layout", "padded")
+    assert status == 0 and f"Task      {kind.__name__}," in output and "text only" in output, errors
+    assert re.search(r"language_model.layers.0 \(.*\): fused", output) and "1 of 2 layers" in output
+    assert 0 < numbers_after("Stretto from stock", output)[2] < 1e-4
+
+
+def test_a_padded_batch_is_half_padding_without_labels():
+    batch = batches.Recipe(4, 16, "padded", 200, 7, CPU).draw()
+    is_token = batch.inputs["attention_mask"].bool()
+    assert torch.equal(is_token, torch.arange(16) < torch.tensor([[14], [10], [6], [2]]))
+    assert torch.equal(batch.labels != -100, is_token) and (batch.inputs["input_ids"][~is_token] == 7).all()
+
+
+def test_a_packed_batch_restarts_its_positions_and_predicts_no_first_token():
+    batch = batches.Recipe(2, 9, "packed", 200, 0, CPU).draw()
+    assert batch.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 0, 0, 1, 0, 1], [0, 0, 1, 2, 3, 0, 0, 1, 2]]
+    assert torch.equal(batch.labels == -100, batch.inputs["position_ids"] == 0)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -286,11 +406,11 @@ def test_compare_runs_no_code_of_the_models(run, folder, kind):
 def limit_memory(monkeypatch, fits):
     """A step runs out of memory unless `fits(kind, tokens)`."""
 
-    def step(model, ids, precision):
+    def step(model, task, batch, precision):
         kind = "Stretto" if patch_of(model) else "fp32" if model.dtype == torch.float32 else "stock"
-        if not fits(kind, ids.numel()):
+        if not fits(kind, batch.labels.numel()):
             raise torch.OutOfMemoryError
-        return steps.step(model, ids, precision)
+        return steps.step(model, task, batch, precision)
 
     for module in (compare, differences):
         monkeypatch.setattr(module, "step", step)
@@ -369,7 +489,10 @@ def test_the_speed_up_and_the_saving(run, config, monkeypatch, slowest, verdict)
         ({}, ["--batch", "0"], "--batch: '0' must be a whole number"),
         ({}, ["--layers", "1.5"], "--layers: '1.5' must be a whole number"),
         ({}, ["--sequence", "1"], "at least 2"),
+        ({}, ["--sequence", "7", "--layout", "packed"], "is 7, but must be at least 8 with --layout packed"),
         ({}, ["--dtype", "int8"], "invalid choice"),
+        ({}, ["--precision", "nvfp4"], "invalid choice"),
+        ({"model_type": "vit"}, ["--task", "reward"], "cannot be built as a sequence classifier"),
         ({}, ["--device", "tpu"], "must be cpu, cuda or cuda:N"),
         ({}, ["--device", "cuda:99"], "Run `stretto info`"),
         ({}, ["--layers", "3"], "has only 2"),

@@ -4,9 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from stretto._cli.batches import LAYOUTS
 from stretto._cli.errors import CommandError
 from stretto._cli.info import report_on_machine, transformers_problem
 from stretto._cli.steps import PRECISIONS
+from stretto._cli.tasks import TASKS
 from stretto._core.precision import TRAINING_FORMATS
 
 _MAX_COUNT = 2**24
@@ -36,6 +38,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--layers", type=_count, metavar="N", help="keep only the first N layers")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+    add("--task", choices=TASKS, help="what the model is for (default: what its config names, or language)")
+    add(
+        "--layout", choices=LAYOUTS, default="full", help="how the rows of a batch are filled (default: full)"
+    )
+    add("--precision", choices=TRAINING_FORMATS, help="as for stretto.patch")
+    add("--recompute", choices=["mlp"], help="as for stretto.patch")
+    add("--attention", choices=["stretto", "stock"], default="stretto", help="as for stretto.patch")
     summary = "fill the kernel cache for training a model, without its weights or a GPU"
     add = commands.add_parser("precompile", help=summary, description=f"F{summary[1:]}.").add_argument
     add("model", metavar="MODEL", help="a hub name, a model's folder or a config file")

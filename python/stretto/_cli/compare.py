@@ -6,21 +6,24 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import transformers
 
 import stretto
-from stretto._cli import loading, timing
+from stretto._cli import loading, timing, verdict
+from stretto._cli.batches import LAYOUTS, SHORTEST_UNEVEN_ROW, Batch, Recipe
 from stretto._cli.differences import Differences, differences
 from stretto._cli.errors import CommandError, is_out_of_memory, summary_of
 from stretto._cli.steps import PRECISIONS, Precision, sharing_parameters, step
+from stretto._cli.tasks import Task
 
 # The default --batch, --sequence and --dtype.
 _DEFAULTS = {"cuda": (4, 2048, "bf16"), "cpu": (1, 128, "fp32")}
 _SMALLER = "Try a smaller --batch or --sequence, or fewer --layers."
+_WORSE_STATUS = 3
 
 
 def _device_named(name: str | None) -> torch.device:
@@ -54,23 +57,44 @@ def _require_room(parameters: int, precision: Precision, device: torch.device) -
         )
 
 
-def _require_unpatched_step(unpatched: Any, precision: Precision) -> None:
+def _require_length(sequence: int, layout: str) -> None:
+    if sequence == 1:
+        raise CommandError("--sequence is 1, but must be at least 2, so that there is a token to predict.")
+    if layout != "full" and sequence < SHORTEST_UNEVEN_ROW:
+        raise CommandError(
+            f"--sequence is {sequence}, but must be at least {SHORTEST_UNEVEN_ROW} with --layout {layout}."
+        )
+
+
+def _require_unpatched_step(unpatched: Any, task: Task, recipe: Recipe, precision: Precision) -> None:
     """Runs the unpatched model once, so that an inconsistent config is not mistaken for a bug in Stretto."""
     try:
-        with torch.no_grad(), precision.around(unpatched.device):
-            unpatched(input_ids=torch.zeros(1, 2, dtype=torch.long, device=unpatched.device), use_cache=False)
+        with torch.no_grad(), precision.around(recipe.device):
+            task.loss(unpatched, recipe.one_row(SHORTEST_UNEVEN_ROW).draw())
     except Exception as error:
         if not is_out_of_memory(error):
-            raise CommandError(
-                f"The stock model does not run: {summary_of(error)} Check its config."
-            ) from error
+            advice = (
+                "Check its config." if recipe.layout == "full" else "Check its config, or try --layout full."
+            )
+            raise CommandError(f"The stock model does not run: {summary_of(error)} {advice}") from error
 
 
-def _random_tokens(vocabulary: int, batch: int, sequence: int, device: torch.device) -> torch.Tensor:
+def _padding_id(config: Any) -> int:
+    """Gives the config a padding token if it has none, as a classifier finds the end of a row by it."""
+    text = config.get_text_config()
+    found = getattr(text, "pad_token_id", None)
+    if not isinstance(found, int) or not 0 <= found < text.vocab_size:
+        found = text.pad_token_id = 0
+    return found
+
+
+def _first_batch(recipe: Recipe) -> Batch:
     try:
-        return torch.randint(vocabulary, (batch, sequence), device=device)
+        return recipe.draw()
     except RuntimeError as error:
-        raise CommandError(f"{batch} x {sequence} tokens do not fit in memory. {_SMALLER}") from error
+        raise CommandError(
+            f"{recipe.rows} x {recipe.length} tokens do not fit in memory. {_SMALLER}"
+        ) from error
 
 
 @contextlib.contextmanager
@@ -90,14 +114,16 @@ def _quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _print_setting(source: loading.Source, model: Any, ids: torch.Tensor, precision: Precision) -> None:
+def _print_setting(source: loading.Source, model: Any, recipe: Recipe, precision: Precision) -> None:
     layers = model.config.get_text_config().num_hidden_layers
-    place = torch.cuda.get_device_name(ids.device) if ids.is_cuda else "the CPU"
+    place = torch.cuda.get_device_name(recipe.device) if recipe.device.type == "cuda" else "the CPU"
+    has_other_inputs = model.config.get_text_config() is not model.config
     print(
         f"Model     {source.name}: {layers} of {source.all_layers} layers, "
         f"{model.num_parameters():,} parameters, {'its own' if source.has_weights else 'random'} weights\n"
-        f"Step      forward and backward of {len(ids)} x {ids.shape[1]} random tokens; "
-        "no optimizer, no dropout\n"
+        f"Step      forward and backward of {recipe.rows} x {recipe.length} random tokens"
+        f"{LAYOUTS[recipe.layout]}; {'text only, ' * has_other_inputs}no optimizer, no dropout\n"
+        f"Task      {type(model).__name__}, with {source.task.loss_description}\n"
         f"Runs in   {precision.description}, on {place}, with {model.config._attn_implementation} attention\n"
         f"Baseline  stock transformers {transformers.__version__} in eager mode, without torch.compile\n",
         flush=True,
@@ -142,21 +168,52 @@ def _print_costs(costs: dict[str, timing.Cost], device: torch.device) -> None:
         print("The CPU back end is for checking results. Its speed says nothing about a GPU's.")
 
 
-def _run(unpatched: Any, ids: torch.Tensor, precision: Precision) -> int:
-    patched = stretto.patch(sharing_parameters(unpatched))
+def _judge(
+    found: Differences | None, measure: Callable[[], Differences | None], precision: Precision, is_fp8: bool
+) -> bool:
+    """Prints the verdict, and returns whether Stretto's gradients are clearly worse than stock's."""
+    if found is None:
+        return False
+    if reason := verdict.why_no_verdict(found, precision, is_fp8):
+        print(f"The gradients are not judged, because {reason}.")
+        return False
+    if (problem := verdict.complaint(found, precision, is_fp8)) is None:
+        allowance = ", allowing for --precision" * is_fp8
+        print(f"Stretto's gradients are not clearly worse than stock's{allowance}.")
+        return False
+    for _ in range(verdict.BATCHES - 1):
+        if (again := measure()) is not None and verdict.complaint(again, precision, is_fp8) is None:
+            print(f"On this batch {problem}. That did not recur on another, so it counts as chance.")
+            return False
+    print(f"Stretto's gradients are clearly worse than stock's, on {verdict.BATCHES} batches: {problem}.")
+    return True
+
+
+def _run(
+    unpatched: Any, task: Task, recipe: Recipe, batch: Batch, precision: Precision, options: dict[str, Any]
+) -> int:
+    """`batch` is the one that is timed, and `options` are those of `stretto.patch`."""
+    patched = stretto.patch(sharing_parameters(unpatched), **options)
     print("Comparing results. On a GPU, the first run also compiles kernels.", file=sys.stderr)
-    found = differences(unpatched, patched, ids, precision)
+    measure = functools.partial(differences, unpatched, patched, task, recipe, precision)
+    found = measure()
     # `explain` comes after the first step, so that it also reports calls that fell back.
-    with precision.around(ids.device):
+    with precision.around(recipe.device):
         print(stretto.explain(patched), end="\n\n")
-    _print_differences(found, tuple(ids.shape))
+    _print_differences(found, (recipe.rows, recipe.length))
+    is_worse = _judge(found, measure, precision, options["precision"] is not None)
     print(flush=True)
 
     models = {"stock": unpatched, "Stretto": patched}
-    costs = timing.measure_costs(
-        {name: functools.partial(step, model, ids, precision) for name, model in models.items()}, ids.device
-    )
-    _print_costs(costs, ids.device)
+    steps = {name: functools.partial(step, model, task, batch, precision) for name, model in models.items()}
+    costs = timing.measure_costs(steps, recipe.device)
+    _print_costs(costs, recipe.device)
+    if is_worse:
+        print(
+            "stretto: the patched model's gradients are clearly worse than stock's.",
+            file=sys.stderr,
+        )
+        return _WORSE_STATUS
     return 0 if "Stretto" in costs else 1
 
 
@@ -168,15 +225,24 @@ def compare(
     dtype: str | None,
     layers: int | None,
     device: str | None,
+    task: str | None,
+    layout: str,
+    **options: Any,
 ) -> int:
-    """Prints the report, and returns the exit status. None stands for an option's default."""
+    """Prints the report, and returns the exit status.
+
+    None stands for an option's default, and `options` go to `stretto.patch`.
+    """
     place = _device_named(device)
     usual_batch, usual_sequence, usual_dtype = _DEFAULTS[place.type]
-    precision = PRECISIONS[dtype or usual_dtype]
-    if sequence == 1:
-        raise CommandError("--sequence is 1, but must be at least 2, so that there is a token to predict.")
+    precision, rows, length = (
+        PRECISIONS[dtype or usual_dtype],
+        batch or usual_batch,
+        sequence or usual_sequence,
+    )
+    _require_length(length, layout)
 
-    source = loading.find(model, layers)
+    source = loading.find(model, layers, task)
     outline = loading.outline(source, precision.weights)
     if not (report := stretto.explain(outline)).parts:
         print(report)
@@ -186,8 +252,9 @@ def compare(
     torch.manual_seed(0)
     with torch.cuda.device(place) if place.type == "cuda" else contextlib.nullcontext():
         unpatched = loading.load(source, loading.attention_for(outline), precision.weights, place)
-        _require_unpatched_step(unpatched, precision)
         vocabulary = unpatched.config.get_text_config().vocab_size
-        ids = _random_tokens(vocabulary, batch or usual_batch, sequence or usual_sequence, place)
-        _print_setting(source, unpatched, ids, precision)
-        return _run(unpatched, ids, precision)
+        recipe = Recipe(rows, length, layout, vocabulary, _padding_id(unpatched.config), place)
+        _require_unpatched_step(unpatched, source.task, recipe, precision)
+        timed = _first_batch(recipe)
+        _print_setting(source, unpatched, recipe, precision)
+        return _run(unpatched, source.task, recipe, timed, precision, options)

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+import transformers
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 from transformers import __version__ as transformers_version
 
 from stretto._cli.errors import CommandError, is_out_of_memory, summary_of
+from stretto._cli.tasks import TASKS, Task
 
 _LARGEST_CONFIG_BYTES = 16 << 20
 _KINDS = "MODEL must be a hub name, a model's folder or a config file."
@@ -24,6 +26,8 @@ class Source:
     config: Any
     has_weights: bool
     all_layers: int | None  # The number of layers before --layers dropped any.
+    task: Task
+    builder: Any  # The auto class that makes the model.
 
 
 @contextlib.contextmanager
@@ -79,8 +83,38 @@ def _config_from(name: str, settings: Any) -> Any:
         return CONFIG_MAPPING[kind].from_dict(settings)
 
 
-def find(name: str, layers: int | None) -> Source:
-    """Reads a model's config without its weights, and keeps only the first `layers` layers."""
+def _builders_for(config: Any, task: Task) -> list[tuple[Any, bool]]:
+    """The task's auto classes that know the config, and whether each builds the class that it names."""
+    found = []
+    for builder in [getattr(transformers, each) for each in task.builders]:
+        if (built := builder._model_mapping.get(type(config), None)) is not None:
+            names = {each.__name__ for each in (built if isinstance(built, tuple | list) else [built])}
+            found.append((builder, not names.isdisjoint(config.architectures or ())))
+    return found
+
+
+def _task_and_builder(name: str, config: Any, task: str | None) -> tuple[Task, Any]:
+    """The config's own architecture comes first. Without one, the model is taken for a language model."""
+    usual = TASKS[task or "language"]
+    with _explained(f"{name} cannot be built"):
+        for each in TASKS.values() if task is None else [usual]:
+            for builder, is_named in _builders_for(config, each):
+                if is_named:
+                    return each, builder
+        builders = _builders_for(config, usual)
+    if not builders:
+        raise CommandError(
+            f"{name} cannot be built as {usual.noun}, because transformers has none of type "
+            f"{config.model_type!r}. Name another model or --task."
+        )
+    return usual, builders[0][0]
+
+
+def find(name: str, layers: int | None, task: str | None = "language") -> Source:
+    """Reads a model's config without its weights, and keeps only the first `layers` layers.
+
+    If `task` is None, the config's `architectures` tell it.
+    """
     config = _config_from(name, _settings_of(name))
     has_weights, text = os.path.isdir(name) or not os.path.exists(name), config.get_text_config()
     if has_weights and getattr(config, "quantization_config", None):
@@ -94,12 +128,12 @@ def find(name: str, layers: int | None) -> Source:
         text.num_hidden_layers = layers
         if getattr(text, "layer_types", None):
             text.layer_types = text.layer_types[:layers]
-    return Source(name, config, has_weights, all_layers)
+    return Source(name, config, has_weights, all_layers, *_task_and_builder(name, config, task))
 
 
 def _random_model(source: Source, device: torch.device, **options: Any) -> Any:
-    with _explained(f"{source.name} cannot be built as a causal language model"), device:
-        return AutoModelForCausalLM.from_config(source.config, trust_remote_code=False, **options)
+    with _explained(f"{source.name} cannot be built as {source.task.noun}"), device:
+        return source.builder.from_config(source.config, trust_remote_code=False, **options)
 
 
 def outline(source: Source, dtype: torch.dtype) -> Any:
@@ -124,7 +158,7 @@ def load(source: Source, attention: str, dtype: torch.dtype, device: torch.devic
     options["generation_config"] = GenerationConfig()
     remedy = "For random weights, name its config.json."
     with _explained(f"The weights of {source.name} cannot be loaded", remedy):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = source.builder.from_pretrained(
             source.name, config=source.config, trust_remote_code=False, output_loading_info=True, **options
         )
         model, missing = loaded[0], sorted(loaded[1]["missing_keys"])

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stretto._cli.batches import Batch
+from stretto._cli.tasks import Task
+
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
@@ -36,11 +39,11 @@ class Outcome:
     gradients: dict[str, Tensor]  # Still multiplied by the loss scale.
 
 
-def step(model: Any, ids: Tensor, precision: Precision) -> Outcome:
+def step(model: Any, task: Task, batch: Batch, precision: Precision) -> Outcome:
     """Runs a forward and a backward pass. It leaves no gradient on the model, even if it fails."""
     try:
-        with precision.around(ids.device):
-            loss = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True).loss
+        with precision.around(batch.labels.device):
+            loss = task.loss(model, batch)
         (loss * precision.loss_scale).backward()
         gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
         return Outcome(loss.detach(), gradients)
