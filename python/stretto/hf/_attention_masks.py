@@ -73,8 +73,8 @@ def _document_boundaries(documents: Tensor) -> Tensor:
     return torch.cat([starts, starts.new_ones(1)]).nonzero().flatten()
 
 
-def _padding_boundaries(is_token: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The boundaries of the queries and of the keys, or None unless each row's tokens are one run.
+def _padding_boundaries(is_token: Tensor) -> Tensor | None:
+    """The boundaries of the queries above those of the keys, or None unless each row's tokens are one run.
 
     The padding before each run becomes two sequences: its queries with no keys, and its keys with no queries.
     Queries after the run belong to it, because they see its keys, and may have labels.
@@ -88,7 +88,7 @@ def _padding_boundaries(is_token: Tensor) -> tuple[Tensor, Tensor] | None:
     starts, ends = row_starts + firsts, row_starts + firsts + counts
     before = torch.cat([ends.new_zeros(1), ends[:-1]])
     of_queries, of_keys = [row_starts, starts, starts, row_starts + length], [before, before, starts, ends]
-    return torch.stack(of_queries, 1).flatten(), torch.stack(of_keys, 1).flatten()
+    return torch.stack([torch.stack(each, 1).flatten() for each in (of_queries, of_keys)])
 
 
 def _intervals_for(arguments: dict[str, Any]) -> Intervals | None:
@@ -112,17 +112,21 @@ def _intervals_for(arguments: dict[str, Any]) -> Intervals | None:
         arguments.get("allow_is_causal_skip", True) or arguments.get("allow_is_bidirectional_skip", False)
     ):
         return None
-    if is_token is None or (is_token.shape[1] >= first_key + keys and is_token.all()):
+    if is_token is None:
         return intervals
     # In cross-attention the padding is that of the keys alone, even where the lengths happen to be equal.
     is_self_attention = is_square and intervals.window != (None, None) and is_token.shape[1] == keys
+    if not is_self_attention:
+        return intervals if is_token.shape[1] >= first_key + keys and is_token.all() else None
+    on_host = is_token.cpu()  # This is the only wait for the device.
+    if on_host.all():
+        return intervals
     # Padding on the left has no sequence, so it must not be able to see what follows it.
-    if is_self_attention and intervals.window[1] != 0 and not is_token[:, 0].all():
+    if intervals.window[1] != 0 and not on_host[:, 0].all():
         return None
-    boundaries = _padding_boundaries(is_token) if is_self_attention else None
-    if boundaries is None:
+    if (boundaries := _padding_boundaries(on_host)) is None:
         return None
-    intervals.cu_seqlens, intervals.cu_seqlens_k = boundaries
+    intervals.cu_seqlens, intervals.cu_seqlens_k = boundaries.to(is_token.device, non_blocking=True)
     return intervals
 
 
