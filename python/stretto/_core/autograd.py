@@ -21,6 +21,9 @@ class Differentiable(NamedTuple):
     backward: BackwardOperation
     upstream: Sequence[str]  # What `backward` calls the gradients of the first results.
     weights: Sequence[str] = ()  # These arguments are multiplied in the dtype of autocast.
+    # Brings the gradients of the results into the shapes that `backward` takes. Reshaping inside the passes
+    # costs the host much less than autograd's views around them would.
+    reshaped: Callable[..., Sequence[Tensor]] | None = None
     takes_absent_gradients: bool = False  # Otherwise an unused result's gradient is filled with zeros.
 
 
@@ -85,7 +88,8 @@ class _Call(torch.autograd.Function):
         operation: Differentiable = ctx.operation
         refuse_double_backward(operation.name)
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-        given = dict(zip(operation.upstream, upstream, strict=False))
+        gradients = upstream if operation.reshaped is None else operation.reshaped(*upstream)
+        given = dict(zip(operation.upstream, gradients, strict=False))
         found = operation.backward.gradients({**ctx.options, **saved, **given}, ctx.wanted)
         return (None, None, None, None, None, *[found.get(f"d_{name}") for name in ctx.names])
 
@@ -97,6 +101,9 @@ def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
     """
     if torch.compiler.is_compiling():
         arguments = tuple([each.view_as(each) if isinstance(each, Tensor) else each for each in arguments])
+    elif not torch._C._are_functorch_transforms_active():
+        # Without torch.func, `Function.apply` adds only 10 µs of Python to this.
+        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
     return function.apply(*arguments)
 
 
@@ -105,5 +112,5 @@ def refuse_double_backward(name: str) -> None:
     if torch.is_grad_enabled():
         raise NotImplementedError(
             f"stretto.{name} has no double backward, but its gradient was taken with create_graph=True. "
-            "Write that part of the model in plain PyTorch."
+            "Write that part of the model in plain PyTorch, or unpatch the model."
         )

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stretto._core.arguments import (
-    as_matrix,
     as_result,
     autocast_dtype,
     check_floating,
     check_input,
     check_shape,
     shape_only,
+    with_even_rows,
 )
 from stretto._core.autograd import Differentiable, call, trained_among
 from stretto._core.operation import BackwardOperation, Operation, rows_of
@@ -87,28 +87,29 @@ def second_half(
     check_shape(
         "attention", attention, (*residual.shape[:-1], None), "the tokens of `residual`, heads flattened"
     )
-    autocast, rows = autocast_dtype(attention), as_matrix(attention)
+    autocast, rows, stream = autocast_dtype(attention), with_even_rows(attention), with_even_rows(residual)
     tensors = {
         "attention": rows if autocast is None else rows.to(autocast),
-        "residual": as_matrix(residual),
+        "residual": stream,
         "out_gain": gains.after_attention,
         "gain": gains.before_mlp,
         "down_gain": gains.after_mlp,
     }
     options = {**norms.options(), "gating": gating, "precision": precision, "recomputes": recomputes}
-    add_projections(_WEIGHTS, projections, rows.shape[0], tensors, options)
+    add_projections(_WEIGHTS, projections, rows_of(rows), tensors, options)
     options["training"] = len(trained_among(tensors)) > 0
     (y,) = call(_AFTER_ATTENTION, tensors, options, autocast)
-    return as_result(y, residual.shape)
+    return y if stream is residual else as_result(y, residual.shape)
 
 
 def _forward(arguments: Arguments, wanted: Collection[str]) -> tuple[tuple[Tensor, ...], Arguments]:
     outputs = _FORWARD(arguments)
     # The backward pass reads only the shape of the residual, which h shares.
-    saved = {**outputs, "y": None, "residual": outputs["h"]}
+    shape = arguments["residual"].shape
+    saved = {**outputs, "y": None, "residual": outputs["h"].view(shape)}
     if len(wanted) > 0 and "w_out" not in wanted and "w_out_lora_a" not in wanted:
         saved["attention"] = shape_only(arguments["attention"])
-    return (outputs["y"],), saved
+    return (as_result(outputs["y"], shape),), saved
 
 
 def _forward_multiplications(call: Arguments) -> int:
@@ -124,4 +125,6 @@ _FORWARD = Operation("after_attention", _forward_multiplications)
 _BACKWARD = BackwardOperation(
     "after_attention_backward", _backward_multiplications, {"d_w_gate_up": ("w_gate", "w_up")}
 )
-_AFTER_ATTENTION = Differentiable("after_attention", _forward, _BACKWARD, ["d_y"], _WEIGHTS)
+_AFTER_ATTENTION = Differentiable(
+    "after_attention", _forward, _BACKWARD, ["d_y"], _WEIGHTS, lambda d_y: [with_even_rows(d_y)]
+)

@@ -13,6 +13,7 @@ from stretto._core.arguments import (
     check_floating,
     check_input,
     needs_gradient,
+    with_even_rows,
 )
 from stretto._core.autograd import Differentiable, call, trained_among
 from stretto._core.operation import BackwardOperation, Operation, rows_of
@@ -107,18 +108,18 @@ def first_half(
 ) -> AttentionInputs:
     """Without a gain x gets no norm. Unless `norms_each_head`, a norm of q or k spans all its heads."""
     check_input("x", x)
-    rows = as_matrix(x)
+    rows = with_even_rows(x)
     tensors: Arguments = {"x": rows, "gain": gain, "q_gain": qk_gains[0], "k_gain": qk_gains[1]}
     tensors |= {"cos": _rope_table("cos", cos, x), "sin": _rope_table("sin", sin, x)}
     options = {**norms.options(), "norms_each_head": norms_each_head, "precision": precision}
     head_size = as_integer(head_size)
     options |= {"head_size": head_size, "interleaved": interleaved}
-    add_projections(_WEIGHTS, projections, rows.shape[0], tensors, options)
+    add_projections(_WEIGHTS, projections, rows_of(x), tensors, options)
     options["training"] = len(trained_among(tensors)) > 0
     q, k, v, residual = call(_BEFORE_ATTENTION, tensors, options, autocast_dtype(x))
-    lead, size = x.shape[:-1], tensors["cos"].shape[-1] if head_size is None else head_size
-    q, k, v = (part.view(*lead, part.shape[-1] // size, size) for part in (q, k, v))
-    return AttentionInputs(q, k, v, residual.view(x.shape))
+    if rows is not x:
+        q, k, v, residual = (each.unflatten(0, x.shape[:-1]) for each in (q, k, v, residual))
+    return AttentionInputs(q, k, v, residual)
 
 
 def _rope_table(name: str, table: Tensor | None, x: Tensor) -> Tensor | None:
@@ -139,11 +140,18 @@ def _rope_table(name: str, table: Tensor | None, x: Tensor) -> Tensor | None:
 
 def _forward(arguments: Arguments, _: Collection[str]) -> tuple[tuple[Tensor, ...], Arguments]:
     outputs, x = _FORWARD(arguments), arguments["x"]
-    widths = [arguments[name].shape[0] for name in _WEIGHTS]
-    q, k, v = outputs["qkv"].split(widths, dim=1)
-    if outputs.get("separate_qk") is not None:
-        q, k = outputs["separate_qk"].split(widths[:2], dim=1)
+    size = arguments["head_size"] or arguments["cos"].shape[-1]
+    counts = [arguments[name].shape[0] // size for name in _WEIGHTS]
+    q, k, v = outputs["qkv"].view(*x.shape[:-1], sum(counts), size).split_with_sizes(counts, -2)
+    if (separate := outputs.get("separate_qk")) is not None:
+        q, k = separate.view(*x.shape[:-1], sum(counts[:2]), size).split_with_sizes(counts[:2], -2)
     return (q, k, v, x.view_as(x)), {**outputs, "separate_qk": None}
+
+
+def _as_matrices(d_q: Tensor, d_k: Tensor, d_v: Tensor, d_residual: Tensor) -> list[Tensor]:
+    tokens = rows_of(d_residual)
+    heads = [each.reshape(tokens, each.shape[-2] * each.shape[-1]) for each in (d_q, d_k, d_v)]
+    return [*heads, with_even_rows(d_residual)]
 
 
 def _forward_multiplications(call: Arguments) -> int:
@@ -158,5 +166,5 @@ def _backward_multiplications(call: Arguments) -> int:
 _FORWARD = Operation("before_attention", _forward_multiplications)
 _BACKWARD = BackwardOperation("before_attention_backward", _backward_multiplications, {"d_w_qkv": _WEIGHTS})
 _BEFORE_ATTENTION = Differentiable(
-    "before_attention", _forward, _BACKWARD, ["d_q", "d_k", "d_v", "d_residual"], _WEIGHTS
+    "before_attention", _forward, _BACKWARD, ["d_q", "d_k", "d_v", "d_residual"], _WEIGHTS, _as_matrices
 )
