@@ -1,0 +1,1 @@
+"""Recognises what a graph of Dynamo's computes, and puts Stretto's operations in its place."""

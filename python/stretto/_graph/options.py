@@ -1,0 +1,12 @@
+"""How a graph is to be fused."""
+
+from typing import NamedTuple
+
+
+class Options(NamedTuple):
+    precision: str | None = None
+    recomputes_mlp: bool = False
+    # Inductor gets the graph next. It does as well on a lone norm, and better than Stretto's general path.
+    is_for_inductor: bool = False
+    # The graph is a whole model, so its last product is the head, which keeps its precision.
+    has_head: bool = False

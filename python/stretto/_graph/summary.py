@@ -1,0 +1,45 @@
+"""Says what a fused graph does."""
+
+from typing import Any, NamedTuple
+
+from torch.fx import Graph, Node
+
+from stretto._graph import calls, epilogues
+from stretto._graph.nodes import name_of
+from stretto._graph.products import plain_product
+
+_ORDER = ("norms", "projections", "RoPE", "gated MLP", "MLP", "residuals", "epilogues", "loss")
+
+
+class Summary(NamedTuple):
+    work: tuple[str, ...]
+    stock_products: int  # Those that PyTorch still multiplies: routers, and those with nothing to fuse.
+
+
+def _work_of(node: Node) -> set[str]:
+    args: Any = node.args
+    if node.target is calls.before_attention:
+        return {"projections"} | ({"norms"} if any(args[2]) else set()) | ({"RoPE"} if args[5] else set())
+    if node.target is calls.after_attention:
+        return {"projections", "gated MLP", "residuals"} | ({"norms"} if any(args[3]) else set())
+    if node.target is epilogues.mlp:
+        return {"gated MLP" if len(args[1][1]) == 3 else "MLP"}
+    simple: dict[Any, str] = {
+        epilogues.product_with_epilogue: "epilogues",
+        calls.norm: "norms",
+        calls.cross_entropy: "loss",
+    }
+    return {simple[node.target]} if node.target in simple else set()
+
+
+def _stock_products(node: Node) -> int:
+    return 2 if name_of(node) == "multi_head_attention_forward" else int(plain_product(node) is not None)
+
+
+def _work_in_order(work: set[str]) -> tuple[str, ...]:
+    return tuple(each for each in _ORDER if each in work)
+
+
+def summary_of(graph: Graph) -> Summary:
+    work = {each for node in graph.nodes for each in _work_of(node)}
+    return Summary(_work_in_order(work), sum(map(_stock_products, graph.nodes)))
