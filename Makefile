@@ -41,9 +41,10 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# Every language model in the installed transformers, at a tiny size.
+# Every language model in the installed transformers, at a tiny size. If all pass, it rewrites their table.
 test-models:
-	$(MAKE) test ARGS="tests/hf/test_architectures.py $(ARGS)"
+	$(MAKE) test ARGS="tests/hf/test_architectures.py --junitxml build/models.xml -o junit_family=xunit1"
+	$(BIN)/python -m tests.support.model_table build/models.xml docs/architectures.md
 
 # These two have environments of their own. This one starts afresh, so that nothing in it is out of date.
 test-newest:

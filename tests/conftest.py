@@ -72,7 +72,7 @@ def pickling():
 @pytest.fixture(autouse=True)
 def forget_warnings():
     """Stretto warns once per process for each reason, so this resets the warnings before each test."""
-    if state := sys.modules.get("stretto.hf._state"):
+    if state := sys.modules.get("stretto._patching.state"):
         state._warned.clear()
 
 

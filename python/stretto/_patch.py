@@ -9,7 +9,8 @@ from stretto._core.precision import TRAINING_FORMATS, check_precision
 if TYPE_CHECKING:
     from transformers import Trainer
 
-    from stretto.hf._report import Report
+    from stretto._patching.integration import Integration
+    from stretto._patching.report import Report
 
 Model = TypeVar("Model", bound=nn.Module)
 ModelOrTrainer = TypeVar("ModelOrTrainer", bound="nn.Module | Trainer")
@@ -36,6 +37,20 @@ def _models_in(model: object) -> list[nn.Module]:
     return models_of(model)
 
 
+def _integration_for(model: nn.Module) -> "Integration":
+    homes = {kind.__module__ for each in {*map(type, model.modules())} for kind in each.__mro__}
+    has_experts = any("is_concatenated" in vars(each) for each in model.modules())
+    if has_experts or any(
+        each.startswith(("transformers.models.", "transformers.modeling_")) for each in homes
+    ):
+        from stretto.hf._models import TRANSFORMERS
+
+        return TRANSFORMERS
+    from stretto._patching.integration import Integration
+
+    return Integration()
+
+
 def patch(
     model: ModelOrTrainer,
     *,
@@ -45,15 +60,13 @@ def patch(
     attention: str = "stretto",
     strict: bool = False,
 ) -> ModelOrTrainer:
-    """Makes a transformers model run its decoder layers and its loss on Stretto. In place; returns `model`.
+    """Makes a model run its layers and its loss on Stretto. In place; returns `model`.
 
-    Parameters, their names and the state dict stay as they are. Whatever cannot be fused runs transformers'
-    own code, with one `FusionWarning` for each reason.
+    Parameters, their names and the state dict stay as they are. Each layer is traced in its first call, and
+    fused by what it computes. What Stretto does not know runs as it is written.
 
     Args:
-        model: a transformers model or a module that contains one, or a trainer, whose model and reference
-            model are then patched alike. Any linear head is fused with its loss. The layers are fused in
-            Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Gemma2, Gemma3 and OLMo2.
+        model: any module, or a transformers trainer, whose model and reference model are then patched alike.
         precision: None, to compute in the model's own dtype or that of autocast. "fp8" or "mxfp8" rounds
             the operands of the layers' and experts' GEMMs to that format, forward and backward. The head and
             routers stay as they are.
@@ -75,14 +88,17 @@ def patch(
         raise ValueError(f'`attention` is {attention!r}, but must be "stretto" or "stock".')
     if not isinstance(strict, bool):
         raise TypeError(f"`strict` is {strict!r}, but must be True or False.")
-    from stretto.hf._patching import patch_models
-    from stretto.hf._state import Options
-    from stretto.hf._trainers import check_can_be_patched
+    from stretto._patching.install import patch_models
+    from stretto._patching.state import Options
 
     if not isinstance(model, nn.Module):
+        from stretto.hf._trainers import check_can_be_patched
+
         check_can_be_patched(model)
     patch_models(
-        models, Options(precision, logits == "lazy", recompute == "mlp", strict, attention == "stretto")
+        models,
+        _integration_for(models[0]),
+        Options(precision, logits == "lazy", recompute == "mlp", strict, attention == "stretto"),
     )
     return model
 
@@ -90,19 +106,19 @@ def patch(
 def unpatch(model: ModelOrTrainer) -> ModelOrTrainer:
     """Undoes `patch`. In place; returns `model`."""
     models = _models_in(model)
-    from stretto.hf._patching import unpatch_model
+    from stretto._patching.install import unpatch_model
 
     for each in models:
-        unpatch_model(each)
+        unpatch_model(each, _integration_for(each))
     return model
 
 
 def explain(model: "nn.Module | Trainer") -> "Report":
     """A printable report of what is fused, what is not, and why. Call it under your training's autocast."""
     policy = _models_in(model)[0]
-    from stretto.hf._report import report_on
+    from stretto._patching.report import report_on
 
-    return report_on(policy)
+    return report_on(policy, _integration_for(policy))
 
 
 def register_experts() -> None:

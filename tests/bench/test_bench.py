@@ -164,7 +164,7 @@ def test_a_wrong_result_is_refused(wrong):
 
 def test_a_model_that_is_partly_unpatched_is_refused():
     model = stretto.patch(random_models.build(CpuHarness(), LLAMA))
-    model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
+    model.model.layers[1].mlp.register_forward_hook(lambda *_: print(end=""))
     with pytest.raises(AssertionError, match="not fully fused"):
         checks.require_fused_model(model)
 

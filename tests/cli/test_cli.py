@@ -23,8 +23,8 @@ from safetensors.torch import load_file, save_file
 import stretto
 from stretto import _native
 from stretto._cli import batches, compare, differences, info, main, steps, timing
+from stretto._patching.state import patch_of
 from stretto.hf import _logit_forms
-from stretto.hf._state import patch_of
 from tests.support.models import FAMILIES, llama
 
 SIZES = {"hidden_size": 64, "intermediate_size": 136, "vocab_size": 200, "num_hidden_layers": 2}
@@ -381,10 +381,10 @@ def test_compare_names_an_encoding_that_it_cannot_read(run, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::stretto.FusionWarning")
-def test_compare_takes_a_model_of_which_only_the_loss_is_fused(run, tmp_path):
+def test_compare_takes_a_model_that_is_unlike_llama(run, tmp_path):
     transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=101).save_pretrained(tmp_path)
     status, output, _ = run("compare", tmp_path / "config.json", *SMALL)
-    assert status == 0 and "GPT2LMHeadModel: 1 of 1 parts are fused" in output
+    assert status == 0 and "GPT2LMHeadModel: 2 of 2 parts are fused" in output
 
 
 @pytest.mark.parametrize("kind", ["llama", "its-own"])

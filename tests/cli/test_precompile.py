@@ -97,10 +97,10 @@ def test_it_refuses_a_cache_that_cannot_be_written(one_small_kernel, tmp_path, c
 
 
 @pytest.mark.filterwarnings("ignore::stretto.FusionWarning")
-def test_it_takes_a_model_of_which_only_the_loss_is_fused(tmp_path, capsys):
+def test_it_takes_a_model_that_is_unlike_llama(one_small_kernel, tmp_path, capsys):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 1}')
     assert main(["precompile", str(tmp_path)]) == 0
-    assert "1 of 1 parts are fused" in capsys.readouterr().out
+    assert "2 of 2 parts are fused" in capsys.readouterr().out
 
 
 # This runs in a new process, because a process remembers the kernels that it has compiled.

@@ -1,10 +1,13 @@
 """Every language model of the installed transformers gives the same loss and gradients once it is patched."""
 
+import json
+
 import huggingface_hub
 import pytest
 
 import stretto
 from tests.support.architectures import CLASSES, loss_and_gradients, tiny_model
+from tests.support.model_table import fused_in
 from tests.support.training import watching_logits
 
 # These have a logit scale, a soft cap, a multimodal or nested head, a recurrence, or an encoder.
@@ -28,7 +31,7 @@ KEEP_THEIR_LOSS = ["dory", "ergo", "prophetnet"]
     "model_type",
     [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in sorted(CLASSES)],
 )
-def test_the_loss_is_fused_and_nothing_changes(monkeypatch, operations, model_type):
+def test_the_loss_is_fused_and_nothing_changes(monkeypatch, operations, record_property, model_type):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     model = tiny_model(model_type)
     if model is None:
@@ -41,3 +44,7 @@ def test_the_loss_is_fused_and_nothing_changes(monkeypatch, operations, model_ty
         assert (found[name] - right).norm() <= 1e-3 * (right.norm() + 1e-5), name
     if model_type not in KEEP_THEIR_LOSS:
         assert "cross_entropy_backward" in operations and not compute.called
+    fused = fused_in(model, operations)
+    record_property(model_type, json.dumps(fused))
+    if model_type in QUICK:
+        assert fused.has_mlp and fused.is_whole == (model_type not in ("falcon_h1", "qwen3_5"))

@@ -1,7 +1,6 @@
 """`attn_implementation="stretto"` against transformers' eager attention."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -10,6 +9,8 @@ from torch._subclasses import FakeTensorMode
 
 import stretto
 from stretto.hf import _attention
+from stretto.hf._attention_choice import MODEL_TYPES
+from tests.support.architectures import CLASSES, VOCABULARY, tiny_model
 from tests.support.models import gemma2, llama, mistral, small_model, tokens
 
 LENGTHS = [30, 1, 36]
@@ -161,14 +162,6 @@ def chosen(model):
     return model.config._attn_implementation
 
 
-@pytest.mark.usefixtures("pickling")
-def test_a_pickled_model_comes_back_with_sdpa():
-    model = stretto.patch(llama())
-    with pytest.warns(stretto.FusionWarning, match="pickled"):
-        stored = pickle.dumps(model)
-    assert chosen(pickle.loads(stored)) == "sdpa" and chosen(model) == "stretto"
-
-
 def test_patch_replaces_only_sdpa_and_unpatch_restores_it():
     model = stretto.patch(llama())
     assert chosen(model) == "stretto" and "Attention is Stretto's, on the CPU" in str(stretto.explain(model))
@@ -213,3 +206,27 @@ def test_a_patched_model_runs_on_fake_tensors():
         ids, model = tokens(), stretto.patch(transformers.LlamaForCausalLM(config))
         logits = model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
     assert logits.shape == (*ids.shape, 1001)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        pytest.param(each, marks=() if each == "deepseek_v3" else pytest.mark.slow)
+        for each in sorted(MODEL_TYPES)
+    ],
+)
+def test_each_model_whose_sdpa_is_replaced_takes_padding_packing_and_a_cache(operations, model_type):
+    unpatched = next(
+        filter(None, map(tiny_model, CLASSES.keys() & {model_type, model_type.removesuffix("_text")})), None
+    )
+    if unpatched is None:
+        pytest.skip("it does not train at a tiny size")
+    pair = stretto.patch(copy.deepcopy(unpatched.eval()), logits="eager"), unpatched
+    ids, mask = torch.randint(3, VOCABULARY, (2, 12)), (torch.arange(12) >= torch.tensor([[0], [4]])).long()
+    found, wanted = (model(ids, attention_mask=mask).logits[mask.bool()] for model in pair)
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
+    assert ("attention" in operations) == (model_type != "gemma2")  # Its soft cap keeps it on `sdpa`.
+    packed = {"position_ids": (torch.arange(12) % 7).expand(2, -1), "use_cache": False}
+    torch.testing.assert_close(*(model(ids, **packed).logits for model in pair), rtol=1e-3, atol=1e-4)
+    options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(*(model.generate(ids, attention_mask=mask, **options) for model in pair))

@@ -95,7 +95,7 @@ def check_tensor_parallel(seen):
     assert "cross_entropy" not in seen["operations"]
     assert seen["operations"].count("after_attention_backward") == STEPS
     for report in seen["reports"]:
-        assert "2 of 4 parts are fused" in report and report.count("tensor parallelism") == 2
+        assert report.count("stock, because") == report.count("tensor parallelism") == 2
 
 
 def check_trainer(seen):

@@ -2,18 +2,16 @@
 
 import copy
 import functools
-import pickle
 import types
 import warnings
 
 import pytest
 import torch
 from torch import nn
-from transformers.models.llama import modeling_llama
 
 import stretto
-from stretto.hf import _rehearsal
-from tests.support.models import assert_same_training, llama, mixtral, tokens, with_lora
+from stretto._patching import capture, rehearsal
+from tests.support.models import llama, mixtral, tokens, with_lora
 from tests.support.training import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::stretto.FusionWarning")
@@ -32,21 +30,20 @@ def messages_of(call):
 
 
 def hook_every_mlp(model):
-    return [layer.mlp.register_forward_hook(lambda *_: None) for layer in model.model.layers]
+    return [layer.mlp.register_forward_hook(lambda *_: print(end="")) for layer in model.model.layers]
 
 
 # Each case has a change to the model, the arguments of its call, and what the warning must say.
 LOSSES = {
-    "a hook": (hook_every_mlp, {}, "a decoder layer unfused and not in fp8, because mlp has a hook. Remove"),
+    "a hook": (
+        hook_every_mlp,
+        {},
+        "a layer only part by part, and not all of it in fp8, because mlp has a hook",
+    ),
     "DoRA": (
         functools.partial(with_lora, use_dora=True),
         {},
-        "not in fp8, because .* DoraLinearVariant. Use plain",
-    ),
-    "attention weights": (
-        lambda model: None,
-        {"output_attentions": True},
-        "not in fp8, .* without output_att",
+        "not all of it in fp8, because it changes Python state",
     ),
     "another loss": (
         lambda model: setattr(model, "loss_function", lambda logits, **_: logits.mean()),
@@ -89,29 +86,21 @@ def test_ordinary_use_loses_nothing(family, logits, operations):
 
 
 def test_a_strict_patch_that_fails_changes_nothing():
-    model = tiny()
-    hooks, before = hook_every_mlp(model), [set(vars(each)) for each in model.modules()]
-    with pytest.raises(stretto.FusionError, match="mlp has a hook"):
+    model = tiny().double()
+    before = [set(vars(each)) for each in model.modules()]
+    with pytest.raises(stretto.FusionError, match=r"q_proj\.weight is torch\.float64"):
         stretto.patch(model, strict=True)
     assert [set(vars(each)) for each in model.modules()] == before
-    # Without `strict`, a hook that is removed before the first call causes no warning.
-    stretto.patch(model)
-    for hook in hooks:
-        hook.remove()
-    step(model)
-
-
-class Halved(modeling_llama.LlamaDecoderLayer):
-    def forward(self, *args, **kwargs):
-        return super().forward(*args, **kwargs) / 2
+    # Without `strict`, a reason that is gone by the first call causes no warning.
+    step(stretto.patch(model).float())
 
 
 def test_what_can_never_be_fused_is_reported_by_patch():
     model = tiny()
-    model.model.layers[0].__class__ = Halved
+    model.model.layers[0].forward = functools.partial(model.model.layers[0].forward)
     for each, message in (
-        (model, "Halved overrides forward. Use LlamaDecoderLayer"),
-        (nn.Linear(2, 2), "found no Llama"),
+        (model, "its forward had been replaced"),
+        (nn.Linear(2, 2), "found nothing to fuse"),
     ):
         with pytest.raises(stretto.FusionError, match=message):
             stretto.patch(each, strict=True)
@@ -148,31 +137,23 @@ def test_a_wrapper_that_calls_our_forward_is_no_loss(wrap, operations):
     assert operations.count("after_attention:fp8") == 2 and "cross_entropy" in operations
 
 
-def test_a_compiled_layer_reports_without_a_graph_break():
-    unpatched = tiny()
-    model = stretto.patch(copy.deepcopy(unpatched))
+def test_a_compiled_layer_keeps_its_precision_across_a_graph_break(operations):
+    model = stretto.patch(tiny(), precision="fp8")
     hook_every_mlp(model)
     torch.compiler.reset()
     for layer in model.model.layers:
-        layer.compile(backend="eager", fullgraph=True)
+        layer.compile(backend="eager")
     with pytest.warns(stretto.FusionWarning, match="mlp has a hook"):
-        assert_same_training(model, unpatched, tokens() % 100, use_cache=False)
-
-
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.usefixtures("pickling")
-def test_pickling_warns_and_never_fails(strict):
-    model = stretto.patch(tiny(), precision="fp8", strict=strict)
-    with pytest.warns(stretto.FusionWarning, match="loaded unfused and not in fp8. Call stretto.patch"):
-        loaded = pickle.loads(pickle.dumps(model))
-    torch.testing.assert_close(step(loaded), step(tiny()))
+        step(model, use_cache=False)
+    assert operations.count("before_attention:fp8") == 2
 
 
 def test_the_general_path_is_reported_unless_it_was_asked_for(monkeypatch):
     """Dry runs plan for Hopper, whose tuned GEMM has no fp32."""
-    monkeypatch.setattr(_rehearsal, "_needs_kernels", lambda tensor: True)
-    monkeypatch.setattr(_rehearsal, "compile_all", lambda kernels: None)
-    monkeypatch.setattr(_rehearsal, "_rehearsed_calls", {})
+    monkeypatch.setattr(rehearsal, "needs_kernels", lambda tensor: True)
+    monkeypatch.setattr(rehearsal, "compile_all", lambda kernels: None)
+    monkeypatch.setattr(rehearsal, "_rehearsed_calls", {})
+    capture._capture_for.cache_clear()
     strict = stretto.patch(tiny(), strict=True)
     for _ in range(2):
         with pytest.raises(

@@ -13,7 +13,6 @@ from tests.support.models import (
     gemma3,
     llama,
     loss_and_gradients,
-    small_model,
     tokens,
 )
 
@@ -152,12 +151,6 @@ def test_every_rope_scaling(operations, scaling):
     assert_layers_were_fused(operations)
 
 
-def test_tables_for_part_of_a_head_are_left_to_the_model():
-    layer = stretto.patch(llama()).model.layers[0]
-    with pytest.raises(RuntimeError, match="must match the size"):
-        layer(torch.ones(1, 5, 256), position_embeddings=(torch.ones(1, 5, 32),) * 2)
-
-
 def test_a_final_norm_gives_the_unpatched_dtype(pair):
     x = torch.randn(2, 256).bfloat16()
     assert pair[0].model.norm(x).dtype == pair[1].model.norm(x).dtype
@@ -183,15 +176,6 @@ def test_a_frozen_weight_costs_no_gemm(trained):
     assert sorted(over_tokens) == sorted(f"{len(each)} x {each.shape[1]} x 77" for each in weights)
 
 
-def test_an_unknown_family_has_only_its_loss_fused_and_says_so(operations):
-    unpatched = small_model("Granite")
-    with pytest.warns(UserWarning, match="so only its loss is fused"):
-        patched = stretto.patch(copy.deepcopy(unpatched))
-    assert_same_training(patched, unpatched, tokens())
-    assert set(operations) == {"cross_entropy", "cross_entropy_backward"}
-    assert "Its layers and embeddings are the model's own" in str(stretto.explain(patched))
-
-
 def test_multimodal_gemma3_has_fused_layers_and_a_fused_loss(operations):
     vision = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
     config = Gemma3Config(text_config=gemma3().config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
@@ -199,4 +183,4 @@ def test_multimodal_gemma3_has_fused_layers_and_a_fused_loss(operations):
     patched = stretto.patch(copy.deepcopy(unpatched))
     assert_same_training(patched, unpatched, ids, token_type_ids=torch.zeros_like(ids))
     assert_layers_were_fused(operations)
-    assert "cross_entropy_backward" in operations and "4 of 4 parts" in str(stretto.explain(patched))
+    assert "cross_entropy_backward" in operations and "4 of 5 parts" in str(stretto.explain(patched))

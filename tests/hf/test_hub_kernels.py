@@ -102,8 +102,7 @@ def test_a_users_forward_in_place_of_a_kernel_is_honoured(mapping, tmp_path):
     for each in (model, unpatched):
         norm = each.model.layers[0].input_layernorm
         norm.forward = types.MethodType(lambda self, x: self.weight * x.tanh(), norm)
-    with pytest.warns(stretto.FusionWarning, match="input_layernorm has a replaced forward"):
-        assert_same_training(model, unpatched, tokens())
+    assert_same_training(model, unpatched, tokens())
 
 
 def test_a_layer_with_hub_kernels_compiles_whole(mapping, tmp_path, operations):

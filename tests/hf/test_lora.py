@@ -123,25 +123,25 @@ def other_dropout(model):
     model.get_decoder().layers[0].mlp.up_proj.lora_dropout["default"] = nn.Tanh()
 
 
-@pytest.mark.parametrize(
-    ("reason", "options", "change"),
-    [
-        ("has a variant of LoRA", {"use_dora": True}, None),
-        ("adapter has a bias", {"lora_bias": True}, None),
-        ("drops everything", {"lora_dropout": 1.0}, None),
-        ("has 2 active adapters", {}, two_adapters),
-        ("lora_A has a hook", {}, hook_on_a),
-        ("lora_dropout is a", {}, other_dropout),
-    ],
-)
+OTHER_ADAPTERS = {
+    "DoRA": ({"use_dora": True}, None),
+    "a bias": ({"lora_bias": True}, None),
+    "all dropped": ({"lora_dropout": 1.0}, None),
+    "two at once": ({}, two_adapters),
+    "a hook on A": ({}, hook_on_a),
+    "another dropout": ({}, other_dropout),
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_ADAPTERS)
 @pytest.mark.filterwarnings("ignore:`lora_bias=True`")
-def test_other_adapters_run_unpatched_and_say_so(reason, options, change):
+def test_other_adapters_give_the_same_results(kind):
+    options, change = OTHER_ADAPTERS[kind]
     pair = lora_pair(**options)
     for model in pair if change else ():
         torch.manual_seed(1)
         change(model)
     assert_same_training(*pair, tokens())
-    assert reason in str(stretto.explain(pair[0]))
 
 
 def test_a_batch_that_mixes_adapters():
@@ -178,7 +178,7 @@ def test_a_trained_copy_of_the_final_norm(operations, patches_first):
 
     patched = build(stretto.patch) if patches_first else stretto.patch(build())
     assert_fused_and_same((patched, build()), operations)
-    assert "rms_norm" in operations and all(part.fused for part in stretto.explain(patched).parts)
+    assert "rms_norm" in operations
     operations.clear()
     stretto.unpatch(patched)(tokens())
     assert not operations

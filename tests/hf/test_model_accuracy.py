@@ -110,13 +110,15 @@ def test_lora(device, operations, monkeypatch, family, precision, options):
         draws = torch.rand(tokens, width, generator=torch.Generator().manual_seed(next(seeds)))
         return (draws >= dropout).to(place)
 
-    def drop(x, p, *_):
+    def drop(x, p, *others, usual=nn.functional.dropout):
+        if torch.compiler.is_dynamo_compiling():
+            return usual(x, p, *others)
         return x * draw_mask(x[..., 0].numel(), x.shape[-1], p, x.device).view(x.shape) / (1 - p)
 
     monkeypatch.setattr(projections, "draw_mask", draw_mask)
     monkeypatch.setattr(nn.functional, "dropout", drop)
     if device == "cuda":
-        monkeypatch.setattr("stretto.hf._rehearsal._needs_kernels", lambda tensor: False)
+        monkeypatch.setattr("stretto._patching.rehearsal.needs_kernels", lambda tensor: False)
     assert_as_accurate_as_unpatched(
         with_lora(build(family, device, precision), **options), precision, operations
     )

@@ -125,8 +125,8 @@ def test_quantized_layers_keep_the_fused_loss(operations):
     pair = pair_of(model)
     assert_same_training(*pair, tokens())
     assert "cross_entropy_backward" in operations and "before_attention" not in operations
-    layer, _, head = stretto.explain(pair[0]).parts
-    assert head.fused and not layer.fused and "QuantizedLinear" in layer.detail
+    layer, *_, head = stretto.explain(pair[0]).parts
+    assert head.fused and not layer.fused and "torch.int8" in layer.detail
 
 
 def test_logits_to_keep_as_a_tensor(operations):

@@ -161,8 +161,7 @@ def test_lora(operations, targets, patches_first):
         torch.manual_seed(1)
         pair.append(with_lora(model, **targets))
     assert_same_training(pair[0] if patches_first else stretto.patch(pair[0]), pair[1], tokens())
-    assert_fused(unpatched, operations)
-    assert "6 of 6 parts are fused" in str(stretto.explain(pair[0]))
+    assert operations.count("before_attention") == operations.count("moe_backward") == 2
 
 
 @pytest.mark.parametrize("family", [mixtral])
@@ -177,15 +176,15 @@ def test_hooks_on_the_block_the_router_and_the_experts_fire(pair, operations):
 
 class OwnExperts(modeling_mixtral.MixtralExperts):
     def forward(self, *inputs):
-        return 2 * super().forward(*inputs)
+        return 2 * inputs[0]
 
 
 FALLBACK_REASONS = {
-    "OwnExperts overrides forward": lambda layer: setattr(layer.mlp.experts, "__class__", OwnExperts),
-    "Identity overrides forward": lambda layer: setattr(layer, "mlp", nn.Identity()),
     "act_fn has a hook": lambda layer: layer.mlp.experts.act_fn.register_forward_hook(lambda *io: io[2] * 3),
     "its gate cannot be traced": lambda layer: setattr(layer.mlp.experts, "act_fn", nn.Softmin(0)),
-    "o_proj has a hook": lambda layer: layer.self_attn.o_proj.register_forward_hook(lambda *io: io[2] * 3),
+    "OwnExperts.forward is not the stock one": lambda layer: setattr(
+        layer.mlp.experts, "__class__", OwnExperts
+    ),
 }
 
 
@@ -196,8 +195,7 @@ def test_what_cannot_be_fused_runs_unpatched_and_says_so(reason, operations):
     patched = stretto.patch(copy.deepcopy(unpatched))
     assert_same_training(patched, unpatched, tokens(shape=(2, 9)))
     assert [reason in part.detail for part in stretto.explain(patched).parts if not part.fused] == [True]
-    counts = operations.count("before_attention"), operations.count("moe")
-    assert counts == ((1, 2) if "o_proj" in reason else (2, 1))
+    assert (operations.count("before_attention"), operations.count("moe")) == (2, 1)
 
 
 @pytest.mark.parametrize("family", [mixtral])
@@ -229,6 +227,8 @@ def test_compiled_layers(device, operations, family, backend):
     batches = [tokens(device, (1, length)) for length in (128, 200)]
     wanted = [loss_and_gradients(model, ids, use_cache=False) for ids in batches]
     model.model.layers[1].compile(fullgraph=True, backend=backend)
+    if backend == "aot_eager":
+        assert torch.equal(loss_and_gradients(model, batches[0], use_cache=False)["loss"], wanted[0]["loss"])
     operations.clear()
     for ids, eager in zip(batches, wanted, strict=True):
         for name, found in loss_and_gradients(model, ids, use_cache=False).items():

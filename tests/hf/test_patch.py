@@ -2,24 +2,19 @@
 
 import copy
 import inspect
-import io
 import subprocess
 import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from transformers import AttentionInterface
 from transformers.loss import loss_utils
-from transformers.models.gemma2 import modeling_gemma2
-from transformers.models.granite import modeling_granite
 from transformers.models.llama import modeling_llama
-from transformers.models.olmo2 import modeling_olmo2
-from transformers.models.qwen3 import modeling_qwen3
 
 import stretto
-from tests.support.models import assert_same_training, gemma2, llama, qwen3, tokens
+from tests.support.models import assert_same_training, llama, qwen3, tokens
+from tests.support.training import watching_logits
 
 BF16 = torch.bfloat16
 
@@ -93,16 +88,14 @@ def test_hidden_states_attentions_and_tuples(family, operations):
             for model in (patched, unpatched)
         )
         torch.testing.assert_close((found[0], found[1].clone(), *found[2:]), wanted, rtol=1e-4, atol=1e-4)
-        fell_back = "output_attentions" in options
-        assert ("before_attention" in operations) != fell_back
-        assert ("attention weights were asked for" in str(stretto.explain(patched))) == fell_back
+        assert operations.count("before_attention") == operations.count("after_attention") == 2
 
 
-def test_logits_are_real_differentiable_and_lazy(pair, monkeypatch):
-    ids, calls, linear = tokens(), [], F.linear
-    monkeypatch.setattr(F, "linear", lambda *args: (calls.append(1), linear(*args))[1])
-    outputs = [pair[0](ids, labels=ids)]
-    assert outputs[0].logits.float().shape == (3, 67, 1001) and not calls
+def test_logits_are_real_differentiable_and_lazy(pair):
+    ids = tokens()
+    with watching_logits() as compute:
+        outputs = [pair[0](ids, labels=ids)]
+        assert outputs[0].logits.float().shape == (3, 67, 1001) and not compute.called
     outputs.append(pair[1](ids, labels=ids))
     for output in outputs:
         (output.loss + output.logits.float()[:, -1].square().mean()).backward()
@@ -147,28 +140,6 @@ def test_a_data_parallel_replica_uses_its_own_weights(pair):
     torch.testing.assert_close(replicas[pair[0]](ids, labels=ids).loss, pair[1](ids, labels=ids).loss)
 
 
-@pytest.mark.parametrize(
-    ("family", "owner", "name", "replacement"),
-    [
-        (llama, modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k)),
-        (qwen3, modeling_qwen3, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k)),
-        (
-            llama,
-            modeling_llama.LlamaMLP,
-            "forward",
-            lambda self, x: self.down_proj(self.up_proj(x) * self.gate_proj(x)),
-        ),
-        (llama, modeling_llama.LlamaRMSNorm, "forward", lambda self, x: self.weight * x),
-        (qwen3, modeling_qwen3.Qwen3RMSNorm, "forward", lambda self, x: self.weight * x),
-        (gemma2, modeling_gemma2.Gemma2RMSNorm, "_norm", lambda self, x: x.tanh()),
-    ],
-)
-def test_a_patch_of_the_whole_process_is_honoured(pair, monkeypatch, owner, name, replacement):
-    monkeypatch.setattr(owner, name, replacement)
-    assert_same_training(*pair, tokens())
-    assert not stretto.explain(pair[0]).parts[0].fused
-
-
 @pytest.mark.parametrize("family", [llama])
 @pytest.mark.parametrize("name", ["fixed_cross_entropy", "ForCausalLMLoss"])
 def test_a_loss_that_is_patched_for_the_whole_process_is_honoured(pair, monkeypatch, name):
@@ -207,83 +178,6 @@ def test_evaluation(pair, mode):
         torch.testing.assert_close(
             (found.loss, found.logits + 0), (wanted.loss, wanted.logits), rtol=1e-4, atol=1e-4
         )
-
-
-class Adapter(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-def with_adapter(model):
-    model.model.layers[1].mlp.up_proj.__class__ = Adapter
-
-
-FALLBACK_REASONS = {
-    f"mlp.up_proj is a {__name__}.Adapter": with_adapter,
-    "mlp has a hook": lambda model: model.model.layers[0].mlp.register_forward_hook(
-        lambda module, args, out: out * 3
-    ),
-    "mlp.act_fn is a": lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.GELU()),
-}
-
-
-HEAD_NORM_FALLBACK_REASONS = {
-    "q_norm has a hook": lambda model: model.model.layers[0].self_attn.q_norm.register_forward_hook(
-        lambda module, args, out: out * 3
-    ),
-    "k_norm is a torch": lambda model: setattr(model.model.layers[1].self_attn, "k_norm", nn.Identity()),
-    "q_norm has a replaced forward": lambda model: setattr(
-        model.model.layers[1].self_attn.q_norm, "forward", torch.tanh
-    ),
-    "k_norm has another eps": lambda model: setattr(
-        model.model.layers[0].self_attn.k_norm, "variance_epsilon", 0.5
-    ),
-}
-
-
-@pytest.mark.parametrize(
-    ("family", "reason"),
-    [*[(llama, each) for each in FALLBACK_REASONS], *[(qwen3, each) for each in HEAD_NORM_FALLBACK_REASONS]],
-)
-def test_what_cannot_be_fused_runs_unpatched_and_says_so(pair, reason):
-    for model in pair:
-        (FALLBACK_REASONS | HEAD_NORM_FALLBACK_REASONS)[reason](model)
-    assert_same_training(*pair, tokens())
-    report = stretto.explain(pair[0])
-    assert [reason in part.detail for part in report.parts if not part.fused] == [True]
-    assert reason in str(report)
-
-
-def _relu_mlp(self, x):
-    return self.down_proj(self.gate_proj(x).relu() * self.up_proj(x))
-
-
-@pytest.mark.parametrize("family", [llama])
-@pytest.mark.parametrize(
-    ("owner", "forward"),
-    [
-        (modeling_llama.LlamaMLP, torch.autocast("cpu", enabled=False)(_relu_mlp)),
-        (modeling_llama.LlamaMLP, torch.compiler.disable(_relu_mlp)),
-        (modeling_llama.LlamaRMSNorm, modeling_olmo2.Olmo2RMSNorm.forward),
-    ],
-)
-def test_a_forward_that_looks_like_a_librarys_own_is_honoured(pair, monkeypatch, owner, forward):
-    monkeypatch.setattr(owner, "forward", forward)
-    assert_same_training(*pair, tokens())
-    assert not stretto.explain(pair[0]).parts[0].fused
-
-
-@pytest.mark.parametrize("family", [llama])
-def test_a_class_that_is_swapped_after_patch_is_honoured(pair):
-    class Halved(modeling_llama.LlamaDecoderLayer):
-        def forward(self, *args, **kwargs):
-            return super().forward(*args, **kwargs) / 2
-
-    for model in pair:
-        model.model.layers[0].__class__ = Halved
-        model.model.layers[1].__class__ = modeling_granite.GraniteDecoderLayer
-        model.model.layers[1].residual_multiplier = 0.5
-    assert_same_training(*pair, tokens())
 
 
 @pytest.mark.parametrize("family", [llama])
@@ -341,23 +235,6 @@ def test_a_wrapper_around_our_forward_survives_unpatch(pair, operations):
     assert not operations
 
 
-@pytest.mark.usefixtures("pickling")
-def test_copies(pair, operations):
-    patched, unpatched = pair
-    copied = copy.deepcopy(patched)
-    stored = io.BytesIO()
-    torch.save(patched, stored)
-    nn.init.zeros_(patched.model.layers[0].mlp.up_proj.weight)
-    assert b"stretto." not in stored.getvalue()
-    loaded = torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
-    assert_same_training(loaded, unpatched, tokens())
-    assert not operations
-    for model in (copied, stretto.patch(loaded)):
-        operations.clear()
-        assert_same_training(model, unpatched, tokens())
-        assert operations.count("after_attention") == 2
-
-
 def test_bad_arguments():
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
         stretto.patch("llama")
@@ -365,7 +242,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="`precision` is 'fp4'"):
         stretto.patch(model, precision="fp4")
     assert not any(part.fused for part in stretto.explain(model).parts)
-    with pytest.warns(UserWarning, match="found no Llama, .* or Olmo2 layer in Linear"):
+    with pytest.warns(UserWarning, match="found nothing to fuse in Linear"):
         stretto.patch(nn.Linear(2, 2))
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import stretto
-from stretto.hf import _rehearsal
+from stretto._patching import capture, rehearsal
 from tests.support.accuracy import DRAWS, randn, weight
 from tests.support.devices import cases
 from tests.support.formats import TRAINING, Emulating, assert_errors_alike, error_of
@@ -195,11 +195,10 @@ def test_explain_tells_what_is_in_the_precision_and_what_is_not():
     assert [part.detail.startswith("in fp8, ") for part in stretto.explain(model).parts] == [True] * 3 + [
         False
     ] * 2
-    model(tokens(shape=(1, 5)), output_attentions=True)
-    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
-    hooked, sparse, *_ = stretto.explain(model).parts
-    assert not hooked.fused and hooked.detail.endswith("has a hook, so it is not in fp8")
-    assert sparse.detail.endswith("ran stock, because attention weights were asked for, so it is not in fp8")
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: print(end=""))
+    hooked, *_ = stretto.explain(model).parts
+    assert not hooked.fused and "up_proj has a hook" in hooked.detail
+    assert hooked.detail.endswith("so it is not in fp8")
 
 
 @pytest.mark.parametrize("precision", TRAINING)
@@ -211,10 +210,11 @@ def test_explain_on_a_gpu(precision):
 
 def test_a_new_precision_is_precompiled(monkeypatch):
     sources = []
-    monkeypatch.setattr(_rehearsal, "_needs_kernels", lambda tensor: True)
-    monkeypatch.setattr(_rehearsal, "_rehearsed_calls", {})
+    monkeypatch.setattr(rehearsal, "needs_kernels", lambda tensor: True)
+    monkeypatch.setattr(rehearsal, "_rehearsed_calls", {})
+    capture._capture_for.cache_clear()
     monkeypatch.setattr(
-        _rehearsal, "compile_all", lambda found: sources.append({each.source for each in found})
+        rehearsal, "compile_all", lambda found: sources.append({each.source for each in found})
     )
     model = qwen3("cpu", BF16, num_hidden_layers=1, **EVEN)
     for precision in (None, "fp8"):

@@ -321,14 +321,14 @@ def test_a_trainer_can_be_patched_and_unpatched(trl, tmp_path, operations):
 
 def test_a_trainer_that_a_patch_would_not_suit_is_left_as_it_was(trl, tmp_path):
     model = saved_and_loaded(tmp_path)
-    hooked = dpo_with_a_loaded_reference(trl, copy.deepcopy(model), tmp_path, bf16=False)
-    hooked.ref_model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    wide = dpo_with_a_loaded_reference(trl, copy.deepcopy(model), tmp_path, bf16=False)
+    wide.ref_model.double()
     precomputed = dpo_with_a_loaded_reference(trl, model, tmp_path, bf16=False, precompute_ref_log_probs=True)
     restarting = transformers.Trainer(
         args=transformers.TrainingArguments(**trainer_options(tmp_path)), model_init=lambda: tiny()
     )
     for trainer, error, message in (
-        (hooked, stretto.FusionError, "mlp has a hook"),
+        (wide, stretto.FusionError, "is torch.float64"),
         (precomputed, ValueError, "precompute_ref_log_probs=True.*before you create the trainer"),
         (restarting, ValueError, "inside `model_init`"),
     ):
@@ -468,10 +468,9 @@ def test_trls_head_twice_in_a_copy_and_after_unpatch(trl, operations):
 
 
 @pytest.mark.usefixtures("pickling")
-def test_a_pickled_model_that_is_patched_again_takes_trls_head_over(trl, operations):
-    with pytest.warns(stretto.FusionWarning, match="pickled"):
-        loaded = pickle.loads(pickle.dumps(stretto.patch(tiny())))
-    assert_same_scores([with_trls_head(trl, model) for model in (stretto.patch(loaded), tiny())])
+def test_a_pickled_model_takes_trls_head_over(trl, operations):
+    loaded = pickle.loads(pickle.dumps(stretto.patch(tiny())))
+    assert_same_scores([with_trls_head(trl, model) for model in (loaded, tiny())])
     assert "token_logprobs" in operations
 
 

@@ -3,12 +3,9 @@
 import itertools
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
 
 import stretto
 from stretto import _native
@@ -17,26 +14,13 @@ from stretto._cli.cache import Cache
 from stretto._cli.errors import CommandError, summary_of
 from stretto._cli.steps import PRECISIONS
 from stretto._core.kernel_listing import Kernel, compile_all, recording
+from stretto._patching.rehearsal import in_mode
 from stretto.hf._attention_choice import sdpa_is_equivalent, why_sdpa
-from stretto.hf._rehearsal import in_mode
+from stretto.hf._experts import is_experts
 
 # Batch sizes and lengths: one sequence and several, with a length that fills whole tiles and one that does
 # not. No other token count needs another kernel.
 _SHAPES = ((1, 4096), (2, 501))
-
-
-class _AutocastOnMeta(TorchFunctionMode):
-    """Applies autocast to `F.linear` on meta tensors, which PyTorch does not do.
-
-    This matters for a router, because the dtype of its scores decides which kernels the experts need.
-    """
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is F.linear and torch.is_autocast_enabled("cuda"):
-            args = [each if each is None else each.to(torch.get_autocast_dtype("cuda")) for each in args]
-        return function(*args, **kwargs or {})
 
 
 def _rehearse_attention(config: Any, dtype: torch.dtype) -> None:
@@ -57,6 +41,19 @@ def _rehearse_attention(config: Any, dtype: torch.dtype) -> None:
             out.backward(torch.empty_like(out))
 
 
+def _rehearse_experts(model: Any, autocast: torch.dtype) -> None:
+    """A trace on meta tensors misses autocast, under which some routers give their scores in its dtype."""
+    config = model.config.get_text_config()
+    for experts in [each for each in model.modules() if is_experts(each)][:1]:
+        for (batch, length), trains in itertools.product(_SHAPES, (True, False)):
+            x = torch.empty(batch * length, config.hidden_size, device="meta", requires_grad=trains)
+            ids = x.new_empty(len(x), getattr(config, "num_experts_per_tok", 1), dtype=torch.int64)
+            with in_mode((trains, autocast)):
+                y = experts(x, ids, torch.empty_like(ids, dtype=autocast, requires_grad=trains))
+            if trains:
+                y.backward(torch.empty_like(y))
+
+
 def kernels_of_training(model: Any, autocast: torch.dtype | None) -> list[Kernel]:
     """The kernels that a patched model needs to train and to evaluate, with a mean or a summed loss.
 
@@ -67,12 +64,14 @@ def kernels_of_training(model: Any, autocast: torch.dtype | None) -> list[Kernel
             ids = torch.empty(batch, length, dtype=torch.int64, device="meta")
             # Given a 4-D mask, transformers reads no tensor's values, which meta tensors do not have.
             mask = torch.empty(batch, 1, length, length, dtype=torch.bool, device="meta")
-            with in_mode((trains, autocast)), _AutocastOnMeta():
+            with in_mode((trains, autocast)):
                 loss = model(
                     ids, attention_mask=mask, labels=ids, use_cache=False, num_items_in_batch=items
                 ).loss
             if trains:
                 loss.backward()
+        if autocast is not None:
+            _rehearse_experts(model, autocast)
         _rehearse_attention(model.config.get_text_config(), autocast or model.dtype)
     return list({kernel.source: kernel for kernel in found if kernel.source}.values())
 

@@ -1,6 +1,6 @@
 """How `patch` puts Stretto's attention in the place of `sdpa`, and which calls still go to PyTorch."""
 
-import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,43 @@ from stretto._core.arguments import autocast_dtype
 from stretto._core.kernel_listing import architecture_of
 from stretto._core.precision import FLOATING
 from stretto._core.runtime import HOPPER
-from stretto.hf._families import FAMILIES
+from stretto._patching.methods import forward_slot
+from stretto._patching.obstacles import has_own_forward, is_replaced
 
 IMPLEMENTATION = "stretto"
 _ATTRIBUTE = "_stretto_attention"
-_MODEL_TYPES = tuple(family.backbone.config_class.model_type for family in FAMILIES)
+# The code of these models only passes its masks on to attention, so a mask need not be a tensor. That cannot
+# be told from a trace, as the masks are made outside the layers. A test checks each of them.
+MODEL_TYPES = frozenset(
+    [
+        "deepseek_v3",
+        "gemma2",
+        "gemma3_text",
+        "gemma4_text",
+        "glm4",
+        "glm4_moe",
+        "granite",
+        "granitemoe",
+        "lfm2",
+        "llama",
+        "minimax_m2",
+        "ministral3",
+        "mistral",
+        "mixtral",
+        "olmo2",
+        "olmo3",
+        "phi3",
+        "qwen2",
+        "qwen2_5_vl_text",
+        "qwen3",
+        "qwen3_5_moe_text",
+        "qwen3_5_text",
+        "qwen3_moe",
+        "qwen3_next",
+        "qwen3_vl_text",
+        "smollm3",
+    ]
+)
 
 
 class Replacement:
@@ -30,23 +62,34 @@ class Replacement:
         if self.config._attn_implementation == IMPLEMENTATION:
             self.config._attn_implementation = "sdpa"
 
-    def __deepcopy__(self, memo: Any) -> "Replacement":
-        return Replacement(copy.deepcopy(self.config, memo))
-
     def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled model comes back stock and needs no Stretto, so loading it must choose `sdpa` again.
-        if self.config._attn_implementation != IMPLEMENTATION:
-            return type(None), ()
-        return setattr, (self.config, "_attn_implementation", "sdpa")
+        return _loaded, (self.config,)
+
+
+def _loaded(config: Any) -> Replacement:
+    """The process that loads a pickled model may not know the implementation yet."""
+    from stretto.hf._attention import register
+
+    register()
+    return Replacement(config)
 
 
 def sdpa_is_equivalent(config: Any) -> bool:
     """Whether the model is known to need neither a soft cap nor sinks, which `sdpa` lacks."""
-    return config.model_type in _MODEL_TYPES and getattr(config, "attn_logit_softcapping", None) is None
+    return config.model_type in MODEL_TYPES and getattr(config, "attn_logit_softcapping", None) is None
 
 
-def replace_sdpa(backbone: Any) -> None:
-    if backbone.config._attn_implementation == "sdpa" and sdpa_is_equivalent(backbone.config):
+def _is_stock(layer: nn.Module) -> bool:
+    """Only transformers' own code is sure to pass on a mask that is no tensor."""
+    takers = [each for each in layer.modules() if "layer_idx" in vars(each) or each is layer]
+    return not any(
+        is_replaced(type(each), "forward") or has_own_forward(each, forward_slot(each)) for each in takers
+    )
+
+
+def replace_sdpa(backbone: Any, layers: Sequence[nn.Module]) -> None:
+    is_wanted = backbone.config._attn_implementation == "sdpa" and sdpa_is_equivalent(backbone.config)
+    if is_wanted and layers and all(map(_is_stock, layers)):
         backbone.config._attn_implementation = IMPLEMENTATION
         backbone.__dict__[_ATTRIBUTE] = Replacement(backbone.config)
 

@@ -1,22 +1,21 @@
 """Fuses any model's linear head with its loss. The model's own forward runs, with lazy logits."""
 
-import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stretto.hf import _fsdp
+from stretto._patching import fsdp
+from stretto._patching.methods import forward_slot
+from stretto._patching.obstacles import Obstacle
+from stretto._patching.state import Patch, patch_of
+from stretto._patching.target import Target
 from stretto.hf._lazy_logits import lazy_logits
 from stretto.hf._lm_head import head_obstacle, head_of, operands_of, stand_in_operands
 from stretto.hf._logit_forms import fused_cross_entropy
 from stretto.hf._logit_values import HeadCall
-from stretto.hf._obstacles import Obstacle
 from stretto.hf._signatures import by_name, parameters_of
-from stretto.hf._state import Patch, patch_of
-from stretto.hf._target import Target
 
 WORK = "head and loss"
 _COMPILED_WITHOUT_LABELS = Obstacle(
@@ -32,7 +31,8 @@ class _LazyHead:
     def __init__(self, patch: Patch, model: nn.Module, head: nn.Module) -> None:
         self._patch, self._head = patch, head
         # Otherwise FSDP may free the head's weight before the model's forward ends.
-        self._keeps_weight = head in model._modules.values() and not _fsdp.is_sharded(head)
+        self._keeps_weight = head in model._modules.values() and not fsdp.is_sharded(head)
+        self._displaced = head.__dict__.get(forward_slot(head))
         self.calls: list[weakref.ref[HeadCall]] | None = []
 
     @torch.compiler.disable(  # type: ignore[untyped-decorator]
@@ -42,13 +42,19 @@ class _LazyHead:
         head = self._head
         if len(args) != 1 or kwargs or self.calls is None:
             return type(head).forward(head, *args, **kwargs)
-        operands = operands_of(_fsdp.without_fsdp(head) if _fsdp.is_sharded(head) else head, args[0])
+        operands = operands_of(fsdp.without_fsdp(head) if fsdp.is_sharded(head) else head, args[0])
         call = HeadCall(self._patch, head, operands)
         logits = lazy_logits(call, operands.hidden)
         if not self._keeps_weight:
             call.copy_parameters(keeps_dtype=True)
         self.calls.append(weakref.ref(call))
         return logits
+
+    def remove(self) -> None:
+        attributes, slot = self._head.__dict__, forward_slot(self._head)
+        attributes.pop(slot, None)
+        if self._displaced is not None:
+            attributes[slot] = self._displaced
 
     def finish(self) -> None:
         """Copying the weight only now keeps that copy out of the loss's peak of memory."""
@@ -67,17 +73,18 @@ def _with_lazy_head(patch: Patch, model: Any, head: Any, args: Any, kwargs: dict
     try:
         output = type(model).forward(model, *args, **kwargs)
     finally:
-        head.__dict__.pop("forward", None)
+        _remove(lazy)
     _finish(lazy)
     return output
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _install(patch: Patch, model: Any, head: Any) -> _LazyHead:
-    lazy = head.__dict__["forward"] = _LazyHead(patch, model, head)
+    lazy = head.__dict__[forward_slot(head)] = _LazyHead(patch, model, head)
     return lazy
 
 
+_remove = torch.compiler.disable(_LazyHead.remove)
 _finish = torch.compiler.disable(_LazyHead.finish)
 
 
@@ -87,26 +94,20 @@ def _rehearse_tokens(model: Any, tokens: int) -> Tensor:
     return fused_cross_entropy(model, *stand_in_operands(model, tokens), target, softcap)
 
 
-def target_for(kind: type[nn.Module]) -> Target:
-    return _target_for(kind, kind.forward)  # type: ignore[arg-type]
+def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    named = by_name(parameters_of(type(self).forward), args, kwargs) if len(args) > 1 else kwargs
+    patch, has_labels = patch_of(self), named.get("labels") is not None
+    # Without labels or training, as in `generate`, the logits themselves are wanted.
+    if patch is None or not (has_labels or (self.training and torch.is_grad_enabled())):
+        return type(self).forward(self, *args, **kwargs)
+    head = head_of(self)
+    # A model inside another that has the same head, or a call on another thread, may have come first.
+    if isinstance(head.__dict__.get(forward_slot(head)), _LazyHead):
+        return type(self).forward(self, *args, **kwargs)
+    is_compiled = not has_labels and torch.compiler.is_compiling()
+    if patch.falls_back(_COMPILED_WITHOUT_LABELS if is_compiled else head_obstacle(self)):
+        return type(self).forward(self, *args, **kwargs)
+    return _with_lazy_head(patch, self, head, args, kwargs)
 
 
-@functools.cache
-def _target_for(kind: type[nn.Module], stock_forward: Callable[..., Any]) -> Target:
-    parameters = parameters_of(stock_forward)
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        patch, has_labels = patch_of(self), by_name(parameters, args, kwargs).get("labels") is not None
-        # Without labels or training, as in `generate`, the logits themselves are wanted.
-        if patch is None or not (has_labels or (self.training and torch.is_grad_enabled())):
-            return type(self).forward(self, *args, **kwargs)
-        head = head_of(self)
-        # A model inside another that has the same head, or a call on another thread, may have come first.
-        if isinstance(head.__dict__.get("forward"), _LazyHead):
-            return type(self).forward(self, *args, **kwargs)
-        is_compiled = not has_labels and torch.compiler.is_compiling()
-        if patch.falls_back(_COMPILED_WITHOUT_LABELS if is_compiled else head_obstacle(self)):
-            return type(self).forward(self, *args, **kwargs)
-        return _with_lazy_head(patch, self, head, args, kwargs)
-
-    return Target(kind, "the head", WORK, forward, head_obstacle, _rehearse_tokens)
+HEAD = Target("the head", WORK, forward, head_obstacle, _rehearse_tokens)

@@ -1,20 +1,25 @@
 """A transformers experts module on `stretto.moe`: patched, or through `experts_implementation="stretto"`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from stretto._core.arguments import autocast_dtype
+from stretto._graph.calls import in_graph
 from stretto._ops.moe.context import MoEContext
 from stretto._ops.moe.moe import moe
 from stretto._ops.moe.plan import plan_moe
+from stretto._patching.obstacles import Obstacle, class_obstacle, has_own_forward
+from stretto._patching.outside import described, is_capturing, is_describing, referring, resolved
+from stretto._patching.rehearsal import compile_ahead, twin_on_meta
+from stretto._patching.state import Patch, patch_of, precision_of
+from stretto._patching.target import Target
 from stretto.hf._experts_obstacles import activation_of, experts_obstacle, first_weight_of, gate_layout_of
-from stretto.hf._obstacles import Obstacle, class_obstacle
-from stretto.hf._rehearsal import compile_ahead, twin_on_meta
-from stretto.hf._signatures import by_name, parameters_of, unknown_parameter
-from stretto.hf._state import Patch, patch_of, precision_of
-from stretto.hf._target import Target
+from stretto.hf._signatures import by_name, unknown_parameter
 
 IMPLEMENTATION = "stretto"
 WORK = "experts"
@@ -87,32 +92,74 @@ def experts_forward(
     return _fused(self, hidden_states, top_k_index, top_k_weights)
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether it finds its implementation through transformers' experts interface."""
+    return "is_concatenated" in vars(module)
+
+
 def uses_interface(module: nn.Module) -> bool:
-    """Whether it is an experts module whose class's forward leads to `experts_forward`."""
+    """Whether it is an experts module that was given `experts_forward` by name."""
     config = getattr(module, "config", None)
-    is_chosen = getattr(config, "_experts_implementation", None) == IMPLEMENTATION
-    return is_chosen and "is_concatenated" in vars(module) and class_obstacle(module) is None
+    return is_experts(module) and getattr(config, "_experts_implementation", None) == IMPLEMENTATION
 
 
-INTERFACE = Target(nn.Module, _NOUN, WORK, experts_forward, experts_obstacle, _rehearse_tokens)
+def _obstacle(experts: Any) -> Obstacle | None:
+    """For `explain`, since a forward that the user has replaced may never ask the interface."""
+    replaced = (
+        Obstacle("its forward has been replaced", "Restore its forward.")
+        if has_own_forward(experts)
+        else None
+    )
+    return replaced or class_obstacle(experts) or experts_obstacle(experts)
+
+
+INTERFACE = Target(_NOUN, WORK, None, _obstacle, _rehearse_tokens, is_demanded=True)
+EXPERTS = Target(_NOUN, WORK, None, _obstacle, _rehearse_tokens, has_layer_gemms=True)
 # Remembers the rehearsals of all modules that come through the interface, so that they stay as they are.
 _UNPATCHED = Patch(INTERFACE)
+_eager_forwards: list[Callable[..., Any]] = []
 
 
-def target_for(stock_type: Any) -> Target:
-    parameters = parameters_of(stock_type.forward)
-    too_new = unknown_parameter(parameters, _PARAMETERS)
+def _stock_implementation(name: str, eager: Callable[..., Any]) -> Any:
+    return type(ALL_EXPERTS_FUNCTIONS).get_interface(ALL_EXPERTS_FUNCTIONS, name, eager)
 
-    def obstacle(experts: Any) -> Obstacle | None:
-        return too_new or class_obstacle(experts) or experts_obstacle(experts)
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        patch = patch_of(self)
-        if patch is None or patch.falls_back(obstacle(self)):
-            return type(self).forward(self, *args, **kwargs)
-        given = by_name(parameters, args, kwargs)
-        x, ids, scores = (given[name] for name in _PARAMETERS)
-        compile_ahead(patch, _rehearse, self, x, ids, scores, patch.recomputes_mlp, patch.precision)
-        return _fused(self, x, ids, scores, patch.recomputes_mlp, patch.precision)
+def _run(name: str, eager: Callable[..., Any], experts: Any, *args: Any, **kwargs: Any) -> Any:
+    stock, patch = _stock_implementation(name, eager), patch_of(experts)
+    if patch is None:
+        return stock(experts, *args, **kwargs)
+    if is_capturing():
+        return _run_outside(name, _number_of(eager), referring(experts), referring(args), referring(kwargs))
+    given = by_name(_PARAMETERS, args, kwargs)
+    obstacle = unknown_parameter(list(given), _PARAMETERS) or experts_obstacle(experts)
+    if stock is not eager and name != IMPLEMENTATION and not stock.__module__.startswith("transformers."):
+        obstacle = Obstacle(f'its implementation is "{name}", which is not transformers\' own', None)
+    if patch.falls_back(obstacle):
+        return stock(experts, *args, **kwargs)
+    inputs: Any = *(given[each] for each in _PARAMETERS), patch.recomputes_mlp, patch.precision
+    compile_ahead(patch, _rehearse, experts, *inputs)
+    return _fused(experts, *inputs)
 
-    return Target(stock_type, _NOUN, WORK, forward, obstacle, _rehearse_tokens, has_layer_gemms=True)
+
+@torch.compiler.assume_constant_result
+def _number_of(eager: Callable[..., Any]) -> int:
+    if eager not in _eager_forwards:
+        _eager_forwards.append(eager)
+    return _eager_forwards.index(eager)
+
+
+@torch.compiler.allow_in_graph
+@in_graph
+def _run_outside(name: str, eager: int, experts: str, args: Any, kwargs: Any) -> Any:
+    x, _, scores = (by_name(_PARAMETERS, args, kwargs)[each] for each in _PARAMETERS)
+    if is_describing(x) or patch_of(resolved(experts)).is_rehearsed:  # type: ignore[union-attr]
+        return described(x.shape, x, scores)
+    return _run(name, _eager_forwards[eager], resolved(experts), *resolved(args), **resolved(kwargs))
+
+
+def _get_implementation(name: str, eager: Callable[..., Any]) -> Callable[..., Any]:
+    """Experts that are not patched get what they got before."""
+    return functools.partial(_run, name, eager)
+
+
+vars(ALL_EXPERTS_FUNCTIONS)["get_interface"] = _get_implementation

@@ -10,7 +10,7 @@ from transformers.integrations import moe as stock
 
 from stretto._native import MAX_EXPERTS
 from stretto._ops.moe.activation import Activation, trace_activation
-from stretto.hf._obstacles import Obstacle, has_hooks, module_obstacle, parameter_obstacle
+from stretto._patching.obstacles import Obstacle, has_hooks, module_obstacle, parameter_obstacle
 
 _SILU: Any = ACT2CLS["silu"]
 # Every other flag must have its default, including those that a newer transformers adds.

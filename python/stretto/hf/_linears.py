@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stretto._ops.layer.projections import Adapter, Projection
-from stretto.hf._obstacles import Obstacle, module_obstacle
+from stretto._patching.obstacles import Obstacle, module_obstacle
 from stretto.hf._quantized_modules import QuantizedLinear
 
 _LORA = ("peft.tuners.lora.layer", "Linear")
@@ -65,6 +67,8 @@ def _adapter_obstacle(name: str, lora: Any) -> Obstacle | None:
 
 def linear_obstacle(name: str, module: Any, is_called: bool = False) -> Obstacle | None:
     """Why `projection_of(module)` would not be all that calling it does. If `is_called`, its hooks do run."""
+    if F.linear is not torch._C._nn.linear:
+        return Obstacle("F.linear has been replaced", "Restore it.")
     if type(module) is QuantizedLinear:
         return Obstacle(f"{name} is quantized", "Quantized layers have their own kernels, and need no patch.")
     if type(module) is nn.Linear or _kind_of(module) not in (_LORA, _TRAINED_COPY):

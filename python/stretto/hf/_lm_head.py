@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto._core.arguments import autocast_dtype
-from stretto.hf import _fsdp
+from stretto._patching import fsdp
+from stretto._patching.obstacles import Obstacle, global_obstacle
+from stretto._patching.rehearsal import stand_in
 from stretto.hf._linears import linear_obstacle, projection_of
-from stretto.hf._obstacles import Obstacle, global_obstacle
-from stretto.hf._rehearsal import stand_in
 
 _RANK_STEP = 64  # Rows that start on a 128-byte line still do with an adapter beside them.
 
@@ -31,8 +31,8 @@ def head_of(model: Any) -> Any:
 
 def head_obstacle(model: Any) -> Obstacle | None:
     head = head_of(model)
-    if _fsdp.is_sharded(head):
-        head = _fsdp.without_fsdp(_fsdp.as_gathered(head, _fsdp.sharded_parameters(head)))
+    if fsdp.is_sharded(head):
+        head = fsdp.without_fsdp(fsdp.as_gathered(head, fsdp.sharded_parameters(head)))
     return global_obstacle() or linear_obstacle("lm_head", head, is_called=True)
 
 
@@ -56,7 +56,7 @@ def operands_of(head: Any, hidden: Tensor, get: Callable[[Any, str], Any] = geta
 
 def stand_in_operands(model: Any, tokens: int) -> Operands:
     head = head_of(model)
-    head = _fsdp.without_fsdp(head) if _fsdp.is_sharded(head) else head
+    head = fsdp.without_fsdp(head) if fsdp.is_sharded(head) else head
     weight = projection_of(head).weight
     hidden = torch.empty(tokens, weight.shape[1], dtype=weight.dtype, device="meta", requires_grad=True)
     return operands_of(head, hidden, stand_in)

@@ -16,8 +16,8 @@ from torch import Tensor
 from stretto._core.arguments import autocast_dtype
 from stretto._ops.loss.cross_entropy import linear_cross_entropy
 from stretto._ops.loss.token_logprobs import token_logprobs
+from stretto._patching.rehearsal import compile_ahead
 from stretto.hf._logit_values import HeadCall
-from stretto.hf._rehearsal import compile_ahead
 
 _NO_LABEL = -(2**53)  # An index of `gather` is never ignored.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-10, 2.0**10  # Within these, scaling the head's input is safe in fp16.

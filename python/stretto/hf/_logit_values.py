@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stretto._patching.obstacles import Obstacle
+from stretto._patching.state import Patch
 from stretto.hf._lm_head import Operands
-from stretto.hf._obstacles import Obstacle
-from stretto.hf._state import Patch
 
 _USE_A_KNOWN_LOSS = (
     'Take `cross_entropy`, or `log_softmax` and `gather`, before any other use, or patch with logits="eager".'

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from stretto._ops.linear.linear import linear, mlp
 from stretto._ops.moe.moe import moe
 from stretto._packed import Packed
+from stretto._patching.obstacles import global_obstacle, has_hooks, has_own_forward, module_obstacle
 from stretto._quantized import Quantized
 from stretto.hf._gatings import GATINGS
-from stretto.hf._obstacles import global_obstacle, has_hooks, has_own_forward, module_obstacle
 
 
 def _plus(product: Tensor, bias: Tensor) -> Tensor:
@@ -64,6 +64,8 @@ class QuantizedWeight(nn.Module):
 
 
 class QuantizedLinear(nn.Module):
+    runs_on_stretto = True  # `patch` leaves a layer with such a module as it is.
+
     def __init__(self, stock: nn.Linear) -> None:
         """Its weight is set afterwards."""
         super().__init__()

@@ -1,5 +1,6 @@
 """Swaps the weights of a model's decoder layers for quantized ones."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,16 +10,32 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe as stock_experts
 
 from stretto._ops.quantize.quantize import quantize
+from stretto._patching.obstacles import has_hooks, has_own_forward, module_obstacle
 from stretto.hf._experts_obstacles import experts_obstacle
-from stretto.hf._families import FAMILIES, FAMILY_NAMES, Family
-from stretto.hf._obstacles import has_hooks, has_own_forward, module_obstacle
-from stretto.hf._patching import restore
 from stretto.hf._quantized_modules import QuantizedExperts, QuantizedLinear, QuantizedMLP, QuantizedWeight
-from stretto.hf._state import patch_of
 
+# Quantizing swaps modules, so it must know all the code that uses them. These classes' names start alike.
+_FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Gemma2", "Gemma3", "Olmo2")
 _ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
 _MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 _EXPERTS = "mlp.experts"
+
+
+class Family(NamedTuple):
+    """The classes that transformers has for one architecture. It may lack an MLP or experts."""
+
+    layer: Any
+    mlp: Any
+    experts: Any
+
+    def is_sparse(self, layer: Any) -> bool:
+        return self.experts is not None and not isinstance(layer.mlp, (self.mlp or (), QuantizedMLP))
+
+
+def _family(name: str) -> Family:
+    folder = name.replace("Moe", "_moe").lower()
+    source = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
+    return Family(*[getattr(source, name + part, None) for part in ("DecoderLayer", "MLP", "Experts")])
 
 
 class Site(NamedTuple):
@@ -42,10 +59,11 @@ class Site(NamedTuple):
 
 
 def layers_in(model: nn.Module) -> list[tuple[str, Any, Family]]:
+    families = list(map(_family, _FAMILIES))
     return [
         (name, module, family)
         for name, module in model.named_modules()
-        for family in FAMILIES
+        for family in families
         if isinstance(module, family.layer)
     ]
 
@@ -53,18 +71,13 @@ def layers_in(model: nn.Module) -> list[tuple[str, Any, Family]]:
 def _experts_obstacle(name: str, experts: Any, family: Family) -> str | None:
     if type(experts) is not family.experts:
         return f"{name} is a {type(experts).__name__}, not a {family.experts.__name__}"
-    if has_hooks(experts) or (has_own_forward(experts) and not _is_patched(experts)):
+    if has_hooks(experts) or has_own_forward(experts):
         return f"{name} has a hook or a replaced forward"
     is_usual_gate = getattr(experts._apply_gate, "__func__", None) is stock_experts._default_apply_gate
     if experts.is_transposed or experts.has_bias or not is_usual_gate:
         return f"{name} has biases, transposed weights or a gate of its own"
     obstacle = experts_obstacle(experts)
     return obstacle and f"{name} cannot run on stretto.moe, as {obstacle.reason}"
-
-
-def _is_patched(module: nn.Module) -> bool:
-    patch = patch_of(module)
-    return patch is not None and patch.obstacle is None
 
 
 def _obstacle(site: Site, family: Family) -> str | None:
@@ -94,7 +107,7 @@ def sites_in(model: nn.Module) -> list[Site]:
                 )
     if not sites:
         raise ValueError(
-            f"`model` is a {kind}, which has no {FAMILY_NAMES} layer. "
+            f"`model` is a {kind}, which has no {', '.join(_FAMILIES[:-1])} or {_FAMILIES[-1]} layer. "
             "Use stretto.quantize and stretto.linear for its weights."
         )
     return sites
@@ -123,7 +136,6 @@ def convert(model: nn.Module, sites: list[Site], quantized: Callable[[str, Tenso
         module = QuantizedExperts(stock) if site.path == _EXPERTS else QuantizedLinear(stock)
         for attribute in site.weight_names:
             setattr(module, attribute, done[id(getattr(stock, attribute))])
-        restore(stock)  # A patched module refers to itself, which would keep it alive.
         site.layer.set_submodule(site.path, module)
 
     for _, layer, family in layers_in(model):

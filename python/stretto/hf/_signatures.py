@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stretto.hf._obstacles import Obstacle
+from stretto._patching.obstacles import Obstacle
 
 
 def parameters_of(stock: Callable[..., Any]) -> list[str]:
@@ -26,7 +26,3 @@ def unknown_parameter(names: Sequence[str], known: Sequence[str]) -> Obstacle | 
                 "Install a newer Stretto or an older transformers.",
             )
     return None
-
-
-# The arguments of a model and of its layers, where transformers renamed `past_key_values` to `cache`.
-COMMON = ("attention_mask", "position_ids", "past_key_values", "cache", "use_cache")

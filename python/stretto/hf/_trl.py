@@ -19,12 +19,12 @@ from torch.distributed.tensor import DTensor
 
 from stretto._core.arguments import autocast_dtype
 from stretto._ops.loss.token_logprobs import TokenLogprobs, token_logprobs
+from stretto._patching.obstacles import Obstacle, parameter_obstacle
+from stretto._patching.rehearsal import compile_ahead, stand_in
+from stretto._patching.state import Patch, patch_of
+from stretto._patching.target import Target
+from stretto._patching.wrappers import forward_chain
 from stretto.hf._lm_head import head_of
-from stretto.hf._obstacles import Obstacle, parameter_obstacle
-from stretto.hf._rehearsal import compile_ahead, stand_in
-from stretto.hf._state import Patch, patch_of
-from stretto.hf._target import Target
-from stretto.hf._wrappers import forward_chain
 
 _REQUIRED = {"hidden", "weight", "bias", "targets", "temperature", "chunk_size", "outputs"}
 # Any other argument must have its default, including those that a newer TRL adds.

@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from stretto._patching.methods import rebind
+
 
 def shallow_copy(module: nn.Module, kind: type[nn.Module]) -> Any:
     """An instance of `kind` that shares the module's attributes, including its dicts of tensors and hooks."""
     copy = object.__new__(kind)
     copy.__dict__.update(module.__dict__)
+    rebind(module, copy)
     return copy
 
 

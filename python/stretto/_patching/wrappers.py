@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from stretto._patching.methods import Function, Method, forward_slot, is_same_function
+
 
 def _held_by(wrapper: Any) -> list[Any]:
     if isinstance(wrapper, functools.partial):
@@ -22,7 +24,7 @@ def _held_by(wrapper: Any) -> list[Any]:
 def _inner(wrapper: Any) -> Any:
     # `__wrapped__` alone would mislead: a wrapper may set it to the class's forward, and call the instance's.
     for value in _held_by(wrapper):
-        if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
+        if isinstance(value, types.MethodType | Method) and isinstance(value.__self__, nn.Module):
             return value
     return getattr(wrapper, "__wrapped__", None)
 
@@ -30,9 +32,9 @@ def _inner(wrapper: Any) -> Any:
 def forward_chain(module: nn.Module) -> Iterator[Any]:
     """The functions that a call of this module's forward goes through, outermost first."""
     seen: list[Any] = []
-    current: Any = module.forward
+    current: Any = getattr(module, forward_slot(module))
     while current is not None and current not in seen:
-        if isinstance(current, types.MethodType):
+        if isinstance(current, types.MethodType | Method):
             if current.__self__ is not module:
                 return
             current = current.__func__
@@ -40,3 +42,7 @@ def forward_chain(module: nn.Module) -> Iterator[Any]:
             yield current
             seen.append(current)
             current = _inner(current)
+
+
+def reaches(module: nn.Module, forward: Function) -> bool:
+    return any(is_same_function(each, forward) for each in forward_chain(module))

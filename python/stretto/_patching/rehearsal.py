@@ -9,13 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from stretto._core.arguments import autocast_dtype, on_meta
 from stretto._core.kernel_listing import architecture_of, compile_all, kernels
 from stretto._core.runtime import is_compiled, settings
-from stretto.hf._module_copies import copy_tree
-from stretto.hf._state import Mode, Patch, report
+from stretto._patching.module_copies import copy_tree
+from stretto._patching.state import Mode, Patch, report
 
 # All the layers of a model make the same call. Each has the reasons why its GEMMs take the general path.
 _rehearsed_calls: dict[tuple[Any, ...], list[str]] = {}
@@ -45,7 +47,7 @@ def twin_on_meta(module: nn.Module) -> Any:
 def compile_ahead(patch: Patch, rehearse: Callable[..., Any], module: nn.Module, *inputs: Any) -> None:
     """Prepares for the call that `rehearse(module, *inputs)` imitates. The first input is a tensor."""
     first = inputs[0]
-    if is_compiled(first) or not _needs_kernels(first):
+    if is_compiled(first) or not needs_kernels(first):
         return
     mode = (torch.is_grad_enabled(), autocast_dtype(first))
     if mode in patch.rehearsed_modes:
@@ -53,18 +55,19 @@ def compile_ahead(patch: Patch, rehearse: Callable[..., Any], module: nn.Module,
     architecture, is_forced = architecture_of(first), settings.force_general_path
     call = (rehearse, mode, architecture, is_forced, *map(_traits, (*inputs, *module.parameters())))
     if call not in _rehearsed_calls:
-        # A new thread has none of the caller's saved-tensor hooks, dispatch modes or stream capture.
-        with ThreadPoolExecutor(1) as helper:
-            job = helper.submit(_compile, mode, architecture, rehearse, module, *inputs)
-            _rehearsed_calls[call] = job.result()
-    # One reason is enough, and a strict model must raise it again at its next call.
-    if _rehearsed_calls[call] and not is_forced:
-        problem = f"Stretto runs GEMMs of {patch.target.noun} on the slower general path"
-        report(f"{problem}, because {_rehearsed_calls[call][0]}", _TUNED_PATH, patch.options.strict)
+        _rehearsed_calls[call] = rehearse_apart(mode, architecture, True, rehearse, module, *inputs)
+    report_general_path(patch, _rehearsed_calls[call])
     patch.rehearsed_modes.add(mode)
 
 
-def _needs_kernels(tensor: Tensor) -> bool:
+def report_general_path(patch: Patch, reasons: list[str]) -> None:
+    """One reason is enough, and a strict model must raise it again at its next call."""
+    if reasons and not settings.force_general_path and not patch.is_rehearsed:
+        problem = f"Stretto runs GEMMs of {patch.target.noun} on the slower general path"
+        report(f"{problem}, because {reasons[0]}", _TUNED_PATH, patch.options.strict)
+
+
+def needs_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
@@ -87,12 +90,41 @@ def in_mode(mode: Mode) -> Iterator[None]:
         torch.set_autocast_dtype("cuda", dtype_before)
 
 
-def _compile(mode: Mode, architecture: int, rehearse: Callable[..., Any], *arguments: Any) -> list[str]:
+class AutocastOnMeta(TorchFunctionMode):
+    """Applies autocast to the products of meta tensors, which PyTorch does not do.
+
+    This matters for a router, because the dtype of its scores decides which kernels the experts need.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (
+            F.linear,
+            torch.matmul,
+            Tensor.matmul,
+            torch.bmm,
+            torch.addmm,
+        ) and torch.is_autocast_enabled("cuda"):
+            args = [each if each is None else each.to(torch.get_autocast_dtype("cuda")) for each in args]
+        return function(*args, **kwargs or {})
+
+
+def rehearse_apart(
+    mode: Mode, architecture: int, compiles: bool, rehearse: Callable[..., Any], *arguments: Any
+) -> list[str]:
     """Returns the reasons why GEMMs take the general path."""
-    obstacles = []
-    # The real call compiles whatever is missing, and raises any error in terms of the real tensors.
-    with in_mode(mode), contextlib.suppress(Exception):
-        found = kernels(rehearse, *arguments, architecture=architecture)
-        obstacles = [each.obstacle for each in found.forward + found.backward if each.obstacle]
-        compile_all(found.forward + found.backward)
-    return obstacles
+
+    def work() -> list[str]:
+        obstacles = []
+        # The real call compiles whatever is missing, and raises any error in terms of the real tensors.
+        with in_mode(mode), contextlib.suppress(Exception):
+            found = kernels(rehearse, *arguments, architecture=architecture)
+            obstacles = [each.obstacle for each in found.forward + found.backward if each.obstacle]
+            if compiles:
+                compile_all(found.forward + found.backward)
+        return obstacles
+
+    # A new thread has none of the caller's saved-tensor hooks, dispatch modes or stream capture.
+    with ThreadPoolExecutor(1) as helper:
+        return helper.submit(work).result()

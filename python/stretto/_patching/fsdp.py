@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from stretto.hf._module_copies import copy_tree, shallow_copy
+from stretto._patching.module_copies import copy_tree, shallow_copy
 
 
 def is_sharded(module: nn.Module) -> bool:

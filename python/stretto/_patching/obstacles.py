@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
 from stretto._core.precision import FLOATING
-from stretto.hf._hub_kernels import is_hub_forward
+from stretto._patching.hub_kernels import is_hub_forward
+from stretto._patching.methods import Method, forward_slot
 
 
 class Obstacle(NamedTuple):
@@ -23,10 +24,10 @@ class Obstacle(NamedTuple):
 _UNDO_PATCH = "Do not apply Liger's or another library's patches to transformers in this process."
 
 
-def has_own_forward(module: nn.Module) -> bool:
+def has_own_forward(module: nn.Module, slot: str = "forward") -> bool:
     """Whether the instance has a forward that may compute something else than its class's."""
-    forward = module.__dict__.get("forward")
-    if forward is None:
+    forward = module.__dict__.get(slot)
+    if forward is None or type(forward) is Method:
         return False
     if not isinstance(forward, MethodType):
         return True
@@ -52,16 +53,7 @@ def is_replaced(owner: Any, name: str) -> bool:
     return home.startswith("transformers.models.") and home not in own
 
 
-def function_obstacle(owner: Any, *names: str) -> Obstacle | None:
-    for name in names:
-        if is_replaced(owner, name):
-            return Obstacle(f"{name} is not the stock one", _UNDO_PATCH)
-    return None
-
-
-def class_obstacle(module: nn.Module, stock_type: type = nn.Module) -> Obstacle | None:
-    if not isinstance(module, stock_type):
-        return Obstacle(f"it has become a {type(module).__name__}", f"Keep it a {stock_type.__name__}.")
+def class_obstacle(module: nn.Module) -> Obstacle | None:
     if is_replaced(type(module), "forward"):
         return Obstacle(f"{type(module).__name__}.forward is not the stock one", _UNDO_PATCH)
     return None
@@ -116,7 +108,9 @@ def module_obstacle(
         problem = None if parameter is None else parameter_obstacle(parameter_name, parameter)
         if problem is not None:
             return Obstacle(f"{name}.{problem.reason}", problem.remedy)
-    if has_own_forward(module) or is_replaced(type(module), "forward"):
+    if has_own_forward(module, forward_slot(module) if is_called else "forward") or is_replaced(
+        type(module), "forward"
+    ):
         return Obstacle(
             f"{name} has a replaced forward",
             "Restore its forward. If a `device_map` replaced it, load the model onto one device.",

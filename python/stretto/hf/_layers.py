@@ -1,0 +1,57 @@
+"""The forward of a transformers model's layers, which keeps checkpointing and the cache out of the graph."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.cache_utils import Cache
+
+from stretto._patching import layers
+from stretto._patching.outside import PLAIN
+from stretto._patching.target import Target
+from stretto.hf import _outside_calls
+from stretto.hf._cache import stand_in_for
+
+_outside_calls.install()
+_CONTAINERS = (tuple, list, dict)
+
+
+def _prepare(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Any, tuple[Any, ...]]:
+    _outside_calls.note_wanted_outputs()
+    objects = [each for each in (*args, *kwargs.values()) if not isinstance(each, (*PLAIN, *_CONTAINERS))]
+    for index, cache in enumerate(objects):
+        if isinstance(cache, Cache):
+            stand_in = objects[index] = stand_in_for(cache, module)
+            args = tuple(stand_in if each is cache else each for each in args)
+            kwargs = {name: stand_in if each is cache else each for name, each in kwargs.items()}
+    return args, kwargs, tuple(objects)
+
+
+def _call(module: nn.Module, function: Any, kwargs: dict[str, Any], *args: Any) -> Any:
+    return layers.call(module, function, args, kwargs, _prepare)
+
+
+def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    function = type(self).forward
+    # Older transformers checkpoints around a layer's call, and newer in a wrapper of its forward.
+    checkpoints = getattr(self, "gradient_checkpointing", False) and self.training and torch.is_grad_enabled()
+    if (
+        not checkpoints
+        or getattr(function, "__code__", forward.__code__).co_name != "forward_with_checkpointing"
+    ):
+        return layers.call(self, function, args, kwargs, _prepare)
+    if kwargs.get("use_cache"):
+        kwargs["use_cache"] = False
+    if not self._can_checkpoint_with_cache:
+        # The second run would add to the cache again.
+        kwargs = {name: None if isinstance(each, Cache) else each for name, each in kwargs.items()}
+    return self._gradient_checkpointing_func(
+        functools.partial(_call, self, function.__wrapped__, kwargs), *args
+    )
+
+
+LAYER = Target("a layer", "layer", forward, has_layer_gemms=True, is_traced=True)
+NORM = Target("the final norm", "final norm", forward, is_traced=True)
