@@ -96,11 +96,13 @@ class Harness:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def compile(self, function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
+    def compile(
+        self, function: Callable[..., Any], mode: str | None = None, backend: str = "inductor"
+    ) -> Callable[..., Any]:
         # Past Dynamo's limit on recompilations, a baseline would silently run eagerly.
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         torch._dynamo.config.recompile_limit = 64
-        return torch.compile(function, dynamic=False, mode=mode)
+        return torch.compile(function, dynamic=False, mode=mode, backend=backend)
 
     def compile_ahead(self, kernels: Sequence[Kernel]) -> None:
         """Compiles the kernels in parallel. Otherwise their first launches would compile them one by one."""

@@ -10,11 +10,11 @@ from torch.nn.attention import SDPBackend
 from bench.harness.harness import Harness
 from bench.harness.sections import SECTIONS
 from bench.harness.workloads import Gemm, Mixture, Model
-from bench.models import batches, families, small
+from bench.models import architectures, batches, families, small
 from bench.ops.attention import attention
 from bench.ops.linear import beside_nccl, latency, nvfp4
 from bench.ops.muon import convergence, polar
-from examples import demo
+from examples import demo, nanogpt
 
 LLAMA = Model(
     width=64,
@@ -39,6 +39,13 @@ TINY = {
     "attention": attention.Workload(2, 24, 4, 2, 16),
     "batches": batches.Workload(LLAMA, ((5, 11),), (8, 3)),
     "families": families.Workload(LLAMA, autocast=True),
+    "architectures": architectures.Workload(
+        "phi3",
+        {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2},
+        batch=2,
+        sequence=8,
+    ),
+    "backend": nanogpt.TINY,
     "polar": polar.Workload(2, 24, 40),
     **dict.fromkeys(("convergence", "fp8-convergence"), TRAINING),
     "gemm": Gemm(24, 128, 64),
@@ -74,7 +81,7 @@ class CpuHarness(Harness):
         work()
         return 1.0
 
-    def compile(self, function, mode=None):
+    def compile(self, function, mode=None, backend=None):
         return function
 
     def replayed(self, work):
