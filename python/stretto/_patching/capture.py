@@ -36,7 +36,7 @@ _SETTINGS = {
     "suppress_errors": False,
     "recompile_limit": _NO_LIMIT,
     "accumulated_recompile_limit": _NO_LIMIT,
-    # Gradients are reduced while the graph runs, as it is never compiled.
+    # The graph is never compiled, so DDP's hooks fire as usual and it need not be split.
     "optimize_ddp": False,
 }
 _SIDE_EFFECTS = "While compiling, we found certain side effects"

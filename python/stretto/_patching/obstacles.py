@@ -1,6 +1,7 @@
-"""Why a module cannot be skipped. Fusion reads its weights and never calls it, so it must be entirely stock.
+"""Reasons why a module is not fused.
 
-These checks run on every call, because adapters and hooks may be added after patching.
+Heads, experts and quantized modules are not traced. Stretto reads their weights in place of calling them, so
+it checks in every call that they are still stock.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from stretto._patching.methods import Method, forward_slot
 
 class Obstacle(NamedTuple):
     reason: str  # It completes "because ...".
-    remedy: str | None  # Whole sentences, or None if the user asked for this.
+    remedy: str | None  # Whole sentences, or None if the user asked for this or cannot change it.
 
 
 _UNDO_PATCH = "Do not apply Liger's or another library's patches to transformers in this process."
@@ -60,8 +61,7 @@ def class_obstacle(module: nn.Module) -> Obstacle | None:
 
 
 def _is_users(hook: Callable[..., Any]) -> bool:
-    # transformers leaves these on attention modules once any output was asked for. Calls that want
-    # attention weights are recognised by their arguments.
+    # transformers leaves these on attention modules once any output was asked for.
     return getattr(hook, "__name__", "") != "output_capturing_hook"
 
 
@@ -108,13 +108,12 @@ def module_obstacle(
         problem = None if parameter is None else parameter_obstacle(parameter_name, parameter)
         if problem is not None:
             return Obstacle(f"{name}.{problem.reason}", problem.remedy)
-    if has_own_forward(module, forward_slot(module) if is_called else "forward") or is_replaced(
-        type(module), "forward"
-    ):
+    slot = forward_slot(module) if is_called else "forward"
+    if has_own_forward(module, slot) or is_replaced(type(module), "forward"):
         return Obstacle(
             f"{name} has a replaced forward",
             "Restore its forward. If a `device_map` replaced it, load the model onto one device.",
         )
     if not is_called and has_hooks(module):
-        return Obstacle(f"{name} has a hook", "Remove the hook, or move it to a whole decoder layer.")
+        return Obstacle(f"{name} has a hook", "Remove the hook, or move it to a whole layer.")
     return None
