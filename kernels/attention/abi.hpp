@@ -32,10 +32,13 @@ struct ForwardConfig {
   int key_stages;
   int value_stages;
   bool holds_query;  // In registers.
+  int cluster;       // The blocks that share a tile, and each load a part of its keys and values for all.
 
-  /// A tile is `groups` consecutive units. A unit is 64 queries of one head, and the heads that share a KV
-  /// head come first, so that a tile spans few positions and wastes little on a causal diagonal.
-  [[nodiscard]] constexpr Tiling tiling(int group) const { return {false, kGroupRows, group, groups}; }
+  /// A tile is `groups * cluster` consecutive units. A unit is 64 queries of one head, and the heads that
+  /// share a KV head come first, so that a tile spans few positions and wastes little on a causal diagonal.
+  [[nodiscard]] constexpr Tiling tiling(int group) const {
+    return {false, kGroupRows, group, groups * cluster};
+  }
   [[nodiscard]] constexpr int threads() const { return (groups + 1) * kWarpGroupThreads; }
   [[nodiscard]] constexpr int shared_bytes() const {
     return 2 * (query_stages * groups * kGroupRows + key_stages * block_keys) * variant.head_size +
@@ -54,11 +57,21 @@ struct BackwardConfig {
   int block_keys;
   int query_stages;
   int gradient_stages;  // Of dO.
+  int held_columns;     // Of V, which stay in registers, so that the product for dP reads less shared memory.
+  bool starts_with_piece;  // A turn starts with the product for dQ. Wide heads take no turns.
 
   [[nodiscard]] constexpr Tiling tiling() const { return {true, block_keys, 1, 1}; }
   [[nodiscard]] static constexpr int threads() { return (kBackwardGroups + 1) * kWarpGroupThreads; }
   /// With heads wider than 128, both groups work on the same 64 keys.
   [[nodiscard]] constexpr bool is_wide() const { return block_keys == kGroupRows; }
+  /// Whether a work item finishes one query head before the next, rather than one block of queries before the
+  /// next. In a narrow window, a key block reaches a block of queries some blocks later than its neighbour
+  /// does. With all heads in between, the queries and their dQ would have left L2 by then. Blocks of 128
+  /// queries lie close enough as they are.
+  [[nodiscard]] constexpr bool goes_by_head(const Sequence& sequence) const {
+    return block_queries == kGroupRows &&
+           sequence.highest - sequence.lowest < min(sequence.queries, sequence.keys) / 4;
+  }
   [[nodiscard]] constexpr int pieces() const { return block_queries * variant.head_size / kPieceValues; }
   /// The floats that describe a block of queries: `log_sum`, then delta, then whether any row has an offset.
   [[nodiscard]] constexpr int statistics() const { return 2 * block_queries + 4; }
@@ -101,6 +114,9 @@ struct QueryBlocks {
   float* statistics;
   float* sums;         // Of dQ.
   unsigned* counters;  // One for each consumer group: how many key blocks are in its sums.
+  // For each packed sequence, its blocks up to the last whose output has a gradient other than zero. The
+  // rest, such as padding without labels, are skipped. It is null unless sequences are packed.
+  int* needed;
 
   /// The blocks of a KV head's query heads are interleaved, in the order that a work item takes them.
   [[nodiscard]] constexpr int index(int lane, int block, int group, int head_in_group) const {

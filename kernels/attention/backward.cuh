@@ -57,7 +57,9 @@ class BackwardConsumer : BackwardOperations<P> {
   STRETTO_DEVICE void first_step() {
     Scores scores = fresh_accumulator<kQueries>();
     Scores gradients = fresh_accumulator<kQueries>();
+    this->open_query();
     this->start_scores(scores);
+    this->open_grad_out();
     this->start_grad_probabilities(gradients);
     compute(scores, gradients, this->load_first_statistics());
   }
@@ -66,6 +68,43 @@ class BackwardConsumer : BackwardOperations<P> {
   /// dS.
   template <bool kIsSecond>
   STRETTO_DEVICE void next_step() {
+    if constexpr (P::kConfig.starts_with_piece) {
+      step_with_piece_first<kIsSecond>();
+    } else {
+      step_with_piece_last<kIsSecond>();
+    }
+  }
+
+  /// The piece is written under the products for dV and dK, which leave half of shared memory's bandwidth
+  /// free.
+  template <bool kIsSecond>
+  STRETTO_DEVICE void step_with_piece_first() {
+    Piece piece = fresh_accumulator<kPanelColumns>();
+    if constexpr (!kIsSecond) this->wait_for_grad_scores();
+    turns_.wait();
+    if constexpr (!kIsSecond) this->start_ready_piece(piece, this->group_);
+    this->start_grad_value(grad_value_, probabilities_, !kIsSecond);
+    this->start_grad_key(grad_key_, grad_scores_, !kIsSecond);
+    if constexpr (!kIsSecond) {
+      this->wait_for_order();
+      wait_for_products<2>(piece);
+      this->release_grad_scores();
+      this->write_ordered_piece(piece, 1);
+    }
+    const auto finished = this->open_next_stages();
+    const float4 statistics = this->load_first_statistics();
+    wait_for_products<0>(grad_value_, probabilities_, grad_key_, grad_scores_);
+    Scores scores = fresh_accumulator<kQueries>();
+    Scores gradients = fresh_accumulator<kQueries>();
+    this->start_scores(scores);
+    this->start_grad_probabilities(gradients);
+    turns_.pass();
+    this->release_stages(finished);
+    compute(scores, gradients, statistics);
+  }
+
+  template <bool kIsSecond>
+  STRETTO_DEVICE void step_with_piece_last() {
     Piece piece = fresh_accumulator<kPanelColumns>();
     turns_.wait();
     this->start_grad_value(grad_value_, probabilities_, !kIsSecond);
@@ -75,6 +114,7 @@ class BackwardConsumer : BackwardOperations<P> {
     this->release_grad_out();
     this->release_query();
     Scores scores = fresh_accumulator<kQueries>();
+    this->open_query();
     this->start_scores(scores);
     if constexpr (!kIsSecond) {
       wait_for_products<1>(piece);
@@ -83,6 +123,7 @@ class BackwardConsumer : BackwardOperations<P> {
     }
     const float4 statistics = this->load_first_statistics();
     Scores gradients = fresh_accumulator<kQueries>();
+    this->open_grad_out();
     this->start_grad_probabilities(gradients);
     turns_.pass();
     compute(scores, gradients, statistics);
@@ -129,8 +170,9 @@ template <class P>
 STRETTO_DEVICE void backward(const BackwardParams& params) {
   using Storage = BackwardStorage<P>;
   static_assert(sizeof(Storage) <= P::kConfig.shared_bytes());
-  // The writers spill with 24 registers, so the consumers get 240 only where they would spill more.
-  constexpr bool kNeedsMore = BackwardOperations<P>::kRoundsEarly && !P::kConfig.is_wide();
+  // The consumers get 240 registers only where they need them, as that leaves the others 24.
+  constexpr bool kNeedsMore =
+      P::kConfig.held_columns > 0 || (BackwardOperations<P>::kRoundsEarly && !P::kConfig.is_wide());
 
   const int warp = uniform_warp_index();
   if (threadIdx.x == 0) shared_storage<Storage>().init();
@@ -142,6 +184,9 @@ STRETTO_DEVICE void backward(const BackwardParams& params) {
     if (!cute::elect_one_sync()) return;
     if (warp == 0) {
       BackwardLoader<P>(params).run();
+      // If the roles end alike, the assembler has the warp reconverge there. They then get no uniform
+      // registers, and spill.
+      __nanosleep(0);
     } else if (warp <= kBackwardGroups) {
       PieceWriter<P>(params, warp - 1).run();
     }

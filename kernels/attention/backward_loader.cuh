@@ -7,18 +7,37 @@
 
 namespace stretto::device::attention {
 
-/// One block of keys of one KV head. It takes a step for each block of queries that sees it, from the last
-/// block to the first, and within a block for each query head.
+/// A block of queries of one of the heads that share a KV head.
+struct StepPlace {
+  int block;
+  int head;
+};
+
+/// One block of keys of one KV head. It takes a step for each block of queries that sees it and each query
+/// head. Both run from the last to the first.
 struct BackwardItem {
   int steps;  // Negative once no item is left.
   int key_block;
   int kv_head;
   Interval query_blocks;
-  int first_step;  // Its index in QueryBlocks. Each later step's is one less.
+  int first_index;  // In QueryBlocks, of the sequence's first block in the first of the heads.
+  bool goes_by_head;
   Sequence sequence;
   Destination grad_query;  // Of the whole sequence, in the first of the query heads.
   Destination grad_key;
   Destination grad_value;
+
+  STRETTO_DEVICE StepPlace first_place(int group) const { return {query_blocks.last, group - 1}; }
+  STRETTO_DEVICE StepPlace after(StepPlace place, int group) const {
+    if (goes_by_head) {
+      return place.block > query_blocks.first ? StepPlace{place.block - 1, place.head}
+                                              : StepPlace{query_blocks.last, place.head - 1};
+    }
+    return place.head > 0 ? StepPlace{place.block, place.head - 1} : StepPlace{place.block - 1, group - 1};
+  }
+  STRETTO_DEVICE int index_of(StepPlace place, int group) const {
+    return first_index + place.block * group + place.head;
+  }
 };
 
 /// What the consumers need to know of a step beside its tiles. Keys and queries count from their blocks'
@@ -126,16 +145,19 @@ class BackwardLoader {
     const Problem& problem = params_.problem;
     ClaimedTile tile;
     item.steps = -1;
-    if (!claim_tile(problem, params_.order, tile)) return;
+    if (!find_tile(problem, params_.order, take_ticket(params_.order), tile)) return;
     const Sequence& sequence = tile.sequence;
     item.sequence = sequence;
     item.kv_head = tile.kv_head;
     item.key_block = abi::ceil_div(sequence.keys, kKeys) - 1 - tile.level;
     const int key = item.key_block * kKeys;
     item.query_blocks = sequence.queries_of(key, kKeys).blocks(kQueries);
+    if (params_.blocks.needed != nullptr)
+      item.query_blocks.last = min(item.query_blocks.last, params_.blocks.needed[tile.table_index] - 1);
     item.steps = item.query_blocks.size() * problem.group;
-    const int block = QueryBlocks::first_of(sequence, tile.table_index, kQueries) + item.query_blocks.last;
-    item.first_step = params_.blocks.index(tile.lane, block, problem.group, problem.group - 1);
+    const int block = QueryBlocks::first_of(sequence, tile.table_index, kQueries);
+    item.first_index = params_.blocks.index(tile.lane, block, problem.group, 0);
+    item.goes_by_head = kConfig.goes_by_head(sequence);
     item.grad_query = Destination::in(params_.grad_query, sequence.batch, tile.kv_head * problem.group,
                                       sequence.query_start, 0, sequence.queries, problem.head_size);
     item.grad_key = Destination::in(params_.grad_key, sequence.batch, tile.kv_head, sequence.key_start + key,
@@ -146,17 +168,12 @@ class BackwardLoader {
 
   STRETTO_DEVICE void load(const BackwardItem& item) {
     const int group = params_.problem.group;
-    int row = item.query_blocks.last * kQueries;
-    int head_in_group = group - 1;
+    StepPlace place = item.first_place(group);
 #pragma unroll 1
-    for (int step = 0; step < item.steps; ++step) {
-      load_step(item, step, item.kv_head * group + head_in_group, row);
+    for (int step = 0; step < item.steps; ++step, place = item.after(place, group)) {
+      load_step(item, item.index_of(place, group), item.kv_head * group + place.head, place.block * kQueries);
       // The last item's keys and values are in use for longer than its queries, so these come second.
       if (step == 0) load_keys_and_values(item);
-      if (--head_in_group < 0) {
-        head_in_group = group - 1;
-        row -= kQueries;
-      }
     }
   }
 
@@ -171,12 +188,11 @@ class BackwardLoader {
     key_position_.step();
   }
 
-  STRETTO_DEVICE void load_step(const BackwardItem& item, int step, int head, int row) {
+  STRETTO_DEVICE void load_step(const BackwardItem& item, int index, int head, int row) {
     constexpr int kStatisticsBytes = sizeof(shared().statistics[0]);
     const MapOrigin origin = MapOrigin::of_queries(params_.problem, item.sequence);
     const int stage = query_position_.stage;
-    const float* statistics =
-        params_.blocks.statistics + abi::Index{item.first_step - step} * kConfig.statistics();
+    const float* statistics = params_.blocks.statistics + abi::Index{index} * kConfig.statistics();
     Barrier& loaded = shared().query_ring.acquire(query_position_);
     shared().query[stage].load(params_.query, origin, head, row, loaded);
     load_bytes(shared().statistics[stage], statistics, kStatisticsBytes, loaded);

@@ -48,6 +48,10 @@ class BackwardOperations {
     shared().value_ring.wait(key_position_);
     shared().key_ring.wait(key_position_);
     key_position_.step();
+    if constexpr (kConfig.held_columns > 0) {
+      load_operand(value_, shared().value, first_key_);
+      value_.fence();
+    }
   }
   static STRETTO_DEVICE void release_keys() { shared().key_ring.release_as_warp(0); }
   static STRETTO_DEVICE void release_values() { shared().value_ring.release_as_warp(0); }
@@ -94,15 +98,35 @@ class BackwardOperations {
   STRETTO_DEVICE void release_query() { shared().query_ring.release_as_warp(query_stage_); }
   STRETTO_DEVICE void release_grad_out() { shared().grad_out_ring.release_as_warp(grad_out_stage_); }
 
-  STRETTO_DEVICE void start_scores(Scores& scores) {
+  struct Stages {
+    int query;
+    int grad_out;
+  };
+  /// Opens the next Q and dO, and returns the stages that were current.
+  STRETTO_DEVICE Stages open_next_stages() {
+    const Stages current{query_stage_, grad_out_stage_};
     open_query();
+    open_grad_out();
+    return current;
+  }
+  static STRETTO_DEVICE void release_stages(Stages stages) {
+    shared().grad_out_ring.release_as_warp(stages.grad_out);
+    shared().query_ring.release_as_warp(stages.query);
+  }
+
+  STRETTO_DEVICE void start_scores(Scores& scores) {
     start_product<kDType, kVariant.head_size>(scores, along_rows(shared().key, first_key_),
                                               along_rows(shared().query[query_stage_]), false);
   }
   STRETTO_DEVICE void start_grad_probabilities(Scores& gradients) {
-    open_grad_out();
-    start_product<kDType, kVariant.value_size>(gradients, along_rows(shared().value, first_key_),
-                                               along_rows(shared().grad_out[grad_out_stage_]), false);
+    const auto values = along_rows(shared().value, first_key_);
+    const auto grad_out = along_rows(shared().grad_out[grad_out_stage_]);
+    if constexpr (kConfig.held_columns > 0) {
+      start_product<kDType, kVariant.value_size>(
+          gradients, PartlyHeld<kConfig.held_columns, decltype(values)>{value_, values}, grad_out, false);
+    } else {
+      start_product<kDType, kVariant.value_size>(gradients, values, grad_out, false);
+    }
   }
   STRETTO_DEVICE void start_grad_value(Accumulator<kVariant.value_size>& sum, const Rounded& probabilities,
                                        bool adds) {
@@ -116,8 +140,12 @@ class BackwardOperations {
 
   /// Starts a piece of dQ from the oldest dS that has not been released.
   STRETTO_DEVICE void start_piece(Piece& piece, int index) {
+    wait_for_grad_scores();
+    start_ready_piece(piece, index);
+  }
+  STRETTO_DEVICE void wait_for_grad_scores() { shared().grad_scores_ring.wait(read_); }
+  STRETTO_DEVICE void start_ready_piece(Piece& piece, int index) {
     constexpr int kRowPieces = kQueries / kGroupRows;
-    shared().grad_scores_ring.wait(read_);
     start_product<kDType, kConfig.block_keys>(
         piece, down_columns(shared().grad_scores[read_.stage], kRowPieces > 1 ? index * kGroupRows : 0),
         down_columns(shared().key, kRowPieces > 1 ? 0 : index * kPanelColumns), false);
@@ -198,8 +226,14 @@ class BackwardOperations {
   /// Hands a piece of dQ to the group's PieceWriter, or finishes it. `age` counts the steps that have been
   /// recorded since the piece's own.
   STRETTO_DEVICE void write_piece(Piece& piece, int age) {
+    wait_for_order();
+    write_ordered_piece(piece, age);
+  }
+  STRETTO_DEVICE void wait_for_order() {
     shared().piece_ordered[group_].wait(piece_parity_);
     piece_parity_ ^= 1;
+  }
+  STRETTO_DEVICE void write_ordered_piece(Piece& piece, int age) {
     const PieceOrder& order = shared().orders[group_];
     float4* buffer = shared().pieces[group_];
     if (__any_sync(kAllLanes, (finishing_ >> age & 1) == 0)) {
@@ -270,6 +304,7 @@ class BackwardOperations {
   }
 
   const int first_key_;
+  Operand<max(kConfig.held_columns, kWgmmaK)> value_;  // An array cannot be empty.
   int query_stage_ = 0;
   int flags_;
   float has_offsets_;

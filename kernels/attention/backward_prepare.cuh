@@ -1,5 +1,6 @@
 // The pass before attention's backward kernel. For one block of queries of one head, it lays out each row's
 // `log_sum` and delta = Σ dO ⊙ O - dlse as the consumers read them, and resets the block's counters.
+// In a packed sequence it also finds the blocks at the end that have no gradient to pass on.
 #pragma once
 
 #include "kernels/attention/fragments.cuh"
@@ -20,6 +21,9 @@ STRETTO_DEVICE float dot(const uint4& x, const uint4& y, float sum) {
   return sum;
 }
 
+/// Whether any of eight 16-bit values is other than zero, of either sign.
+STRETTO_DEVICE bool any_nonzero(const uint4& x) { return ((x.x | x.y | x.z | x.w) & 0x7fff7fffU) != 0; }
+
 template <class P>
 STRETTO_DEVICE void backward_prepare(const PrepareParams& params) {
   constexpr BackwardConfig kConfig = P::kConfig;
@@ -36,13 +40,14 @@ STRETTO_DEVICE void backward_prepare(const PrepareParams& params) {
   const int batch = static_cast<int>(blockIdx.x / problem.heads / params.blocks.count);
   Sequence sequence = problem.member(batch);
   int first_row = block * kQueries;
+  int table_index = 0;
   if (problem.table != nullptr) {
     const auto first_block = [&](int index) {
       return QueryBlocks::first_of(problem.table[index], index, kQueries);
     };
-    const int index = problem.find(block, first_block);
-    sequence = problem.table[index];
-    first_row -= first_block(index) * kQueries;
+    table_index = problem.find(block, first_block);
+    sequence = problem.table[table_index];
+    first_row -= first_block(table_index) * kQueries;
   }
   const int rows = sequence.queries - first_row;
   if (rows <= 0) return;
@@ -76,12 +81,15 @@ STRETTO_DEVICE void backward_prepare(const PrepareParams& params) {
   if (has_row) statistics = params.statistics[row_index];
   float delta =
       has_row ? -load_if_present(params.grad_lse, batch, head, sequence.query_start + first_row + row) : 0.0F;
+  bool has_gradient = false;
 #pragma unroll
   for (int pass = 0; pass < kQueries / kRowsAtOnce; ++pass) {
     float sum = 0.0F;
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel)
+    for (int panel = 0; panel < kPanels; ++panel) {
       sum = dot<kConfig.variant.dtype>(outs[pass][panel], grads[pass][panel], sum);
+      has_gradient |= any_nonzero(grads[pass][panel]);
+    }
     sum = combine_lanes<Combine::Sum, 1, kRowLanes>(sum);
     if (pass == own_pass) delta += sum;
   }
@@ -101,8 +109,16 @@ STRETTO_DEVICE void backward_prepare(const PrepareParams& params) {
   if (threadIdx.x < 4) described[2 * kQueries + threadIdx.x] = has_offsets ? 1.0F : 0.0F;
   if (threadIdx.x < kBackwardGroups) params.blocks.counters[step * kBackwardGroups + threadIdx.x] = 0;
 
-  // No key block will write these rows of dQ.
-  if (sequence.keys_of(first_row, kQueries).size() > 0) return;
+  bool is_needed = true;
+  if (params.blocks.needed != nullptr) {
+    // A NaN in the output makes delta NaN, so it still reaches the gradients.
+    is_needed = __syncthreads_or(has_gradient || delta != 0.0F) != 0;
+    if (is_needed && threadIdx.x == 0)
+      atomicMax(params.blocks.needed + table_index, first_row / kQueries + 1);
+  }
+
+  // Otherwise it may be that no key block writes these rows of dQ.
+  if (is_needed && sequence.keys_of(first_row, kQueries).size() > 0) return;
   for (int zeroed = own_row; zeroed < min(rows, kQueries); zeroed += kRowsAtOnce) {
     for (int column = first_column; column < problem.head_size; column += kPanelColumns)
       *run_of(params.grad_query, zeroed, column) = uint4{};

@@ -71,6 +71,7 @@ class WideConsumer : BackwardOperations<P> {
     Scores scores = fresh_accumulator<kQueries>();
     Piece owed = fresh_accumulator<kPanelColumns>();
     Rounded probabilities;
+    this->open_query();
     this->start_scores(scores);
     const float4 statistics = this->load_first_statistics();
     if constexpr (kOwesPiece) this->start_piece(owed, kSecondPiece);
@@ -94,6 +95,7 @@ class WideConsumer : BackwardOperations<P> {
     Scores gradients = fresh_accumulator<kQueries>();
     Piece owed = fresh_accumulator<kPanelColumns>();
     if constexpr (kOwesPiece) this->start_piece(owed, kSecondPiece);
+    this->open_grad_out();
     this->start_grad_probabilities(gradients);
     if constexpr (kOwesPiece) finish_piece<1>(owed, true);
     wait_for_products<0>(gradients);

@@ -3,7 +3,7 @@
 // Each consumer group owns 64 queries. In a step it starts S = Q Kᵀ for one block of keys and O += P V for
 // the block before, and runs the softmax under those products and under the other groups'. The groups take
 // turns at starting them. The first S of a tile starts with the last P V of the tile before, so the pipeline
-// never drains.
+// never drains. The blocks of a cluster take different queries of one tile, and share the loads of K and V.
 #pragma once
 
 #include "kernels/attention/forward_loader.cuh"
@@ -90,7 +90,7 @@ class ForwardConsumer {
   STRETTO_DEVICE void last_step(int finished, bool adds) {
     start_output(adds);
     const float2 factors = store_statistics(finished);
-    wait_for_products<0>(out_, probabilities_);
+    finish_output();
     store_output(finished, factors);
     turns_.end();
   }
@@ -119,19 +119,19 @@ class ForwardConsumer {
   STRETTO_DEVICE void wait_for_keys() { shared().key_ring.wait(key_position_); }
 
   STRETTO_DEVICE void start_scores(Scores& scores) {
-    const auto keys = along_rows(shared().key[key_position_.stage]);
+    const auto keys = along_rows<kConfig.cluster>(shared().key[key_position_.stage]);
     if constexpr (kConfig.holds_query) {
       start_product<kVariant.dtype, kVariant.head_size>(scores, query_, keys, false);
     } else {
       start_product<kVariant.dtype, kVariant.head_size>(
-          scores, along_rows(shared().query[query_position_.stage][group_]), keys, false);
+          scores, along_rows<kConfig.cluster>(shared().query[query_position_.stage][group_]), keys, false);
     }
   }
 
   STRETTO_DEVICE void start_output(bool adds) {
     shared().value_ring.wait(value_position_);
     start_product<kVariant.dtype, kConfig.block_keys>(
-        out_, probabilities_, down_columns(shared().value[value_position_.stage]), adds);
+        out_, probabilities_, down_columns<kConfig.cluster>(shared().value[value_position_.stage]), adds);
   }
 
   STRETTO_DEVICE void release_query() {
@@ -245,7 +245,11 @@ STRETTO_DEVICE void forward(const ForwardParams& params) {
   Storage& shared = shared_storage<Storage>();
   const int warp = uniform_warp_index();
   if (threadIdx.x == 0) shared.init();
-  __syncthreads();
+  if constexpr (kConfig.cluster > 1) {
+    cute::cluster_sync();
+  } else {
+    __syncthreads();
+  }
   wait_for_earlier_kernels();
 
   if (warp < kGroupWarps) {

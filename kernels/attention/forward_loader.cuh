@@ -45,8 +45,11 @@ struct ForwardStorage {
   ForwardTile<kConfig.groups> tiles[kQueueStages];
   Ring<kQueueStages> queue;
   Ring<kConfig.query_stages> query_ring;
-  Ring<kConfig.key_stages> key_ring;
-  Ring<kConfig.value_stages> value_ring;
+  Ring<kConfig.key_stages, kConfig.cluster> key_ring;
+  Ring<kConfig.value_stages, kConfig.cluster> value_ring;
+  // What the first block of a cluster sends to the others.
+  Barrier ticket_sent[kQueueStages];
+  unsigned tickets[kQueueStages];
 
   STRETTO_DEVICE void init() {
     constexpr int kWarps = kConfig.groups * kGroupWarps;
@@ -54,6 +57,7 @@ struct ForwardStorage {
     query_ring.init(1, kWarps);
     key_ring.init(1, kWarps);
     value_ring.init(1, kWarps);
+    for (Barrier& sent : ticket_sent) sent.init(1);
     publish_barriers();
   }
 };
@@ -61,6 +65,8 @@ struct ForwardStorage {
 template <class P>
 class ForwardLoader {
   static constexpr ForwardConfig kConfig = P::kConfig;
+  static constexpr int kCluster = kConfig.cluster;
+  static constexpr int kUnits = kConfig.groups * kCluster;  // Of a tile.
   using Storage = ForwardStorage<P>;
 
  public:
@@ -70,7 +76,7 @@ class ForwardLoader {
     for (RingPosition<Storage::kQueueStages> entry;; entry.step(), position.step()) {
       Barrier& planned = shared.queue.acquire(entry);
       ClaimedTile claimed;
-      if (!claim_tile(params.problem, params.order, claimed)) {
+      if (!find_tile(params.problem, params.order, ticket_for(params.order, entry), claimed)) {
         shared.tiles[entry.stage].blocks = 0;
         planned.arrive();
         return;
@@ -82,7 +88,7 @@ class ForwardLoader {
       const MapOrigin origin = MapOrigin::of_queries(params.problem, claimed.sequence);
 #pragma unroll 1
       for (int group = 0; group < kConfig.groups; ++group) {
-        const Unit unit = unit_of(params.problem, claimed, group);
+        const Unit unit = unit_of(params.problem, claimed, first_own_unit() + group);
         shared.query[position.stage][group].load(params.query, origin, unit.head, unit.row, loaded);
       }
     }
@@ -90,21 +96,24 @@ class ForwardLoader {
 
   /// Loads each tile's keys, or each tile's values.
   template <class T, int kStages>
-  static STRETTO_DEVICE void stream(const abi::TensorMap& map, T (&buffers)[kStages], Ring<kStages>& ring) {
+  static STRETTO_DEVICE void stream(const abi::TensorMap& map, T (&buffers)[kStages],
+                                    Ring<kStages, kCluster>& ring) {
     Storage& shared = shared_storage<Storage>();
     RingPosition<kStages> position;
     for (RingPosition<Storage::kQueueStages> entry;; entry.step()) {
       shared.queue.wait(entry);
       const auto& tile = shared.tiles[entry.stage];
-      if (tile.blocks == 0) return;
+      if (tile.blocks == 0) break;
       const MapOrigin origin = tile.keys;
       const int head = tile.kv_head;
       const int end = tile.first_key + tile.blocks * kConfig.block_keys;
 #pragma unroll 1
       for (int key = tile.first_key; key < end; key += kConfig.block_keys, position.step())
-        buffers[position.stage].load(map, origin, head, key, ring.acquire(position, T::kBytes));
+        buffers[position.stage].template load<kCluster>(map, origin, head, key,
+                                                        ring.acquire(position, T::kBytes));
       shared.queue.release(entry.stage);
     }
+    if constexpr (kCluster > 1) ring.drain(position);
   }
 
  private:
@@ -114,12 +123,28 @@ class ForwardLoader {
     bool exists;
   };
 
+  /// A free entry of the queue shows that all blocks have loaded its last tile, and so have read its ticket.
+  static STRETTO_DEVICE unsigned ticket_for(const TileOrder& order,
+                                            RingPosition<Storage::kQueueStages> entry) {
+    Barrier& sent = shared_storage<Storage>().ticket_sent[entry.stage];
+    unsigned& received = shared_storage<Storage>().tickets[entry.stage];
+    if (rank_in_cluster<kCluster>() > 0) {
+      sent.wait(entry.parity);
+      return received;
+    }
+    const unsigned ticket = take_ticket<kCluster>(order);
+    for (int rank = 1; rank < kCluster; ++rank) sent.store_in_block(rank, received, ticket);
+    return ticket;
+  }
+
+  static STRETTO_DEVICE int first_own_unit() { return rank_in_cluster<kCluster>() * kConfig.groups; }
+
   /// Only a sequence's first tile, which is its cheapest, may be short of units. It repeats the first one.
-  static STRETTO_DEVICE Unit unit_of(const Problem& problem, const ClaimedTile& tile, int group) {
+  static STRETTO_DEVICE Unit unit_of(const Problem& problem, const ClaimedTile& tile, int in_tile) {
     const int heads = problem.group;
     const int units = abi::ceil_div(tile.sequence.queries, kGroupRows) * heads;
-    const int missing = (kConfig.groups - units % kConfig.groups) % kConfig.groups;
-    const int index = tile.level * kConfig.groups + group - missing;
+    const int missing = (kUnits - units % kUnits) % kUnits;
+    const int index = tile.level * kUnits + in_tile - missing;
     return {tile.kv_head * heads + max(index, 0) % heads, max(index, 0) / heads * kGroupRows, index >= 0};
   }
 
@@ -129,7 +154,7 @@ class ForwardLoader {
     const Problem& problem = params.problem;
     const Sequence& sequence = claimed.sequence;
     const int first_row = unit_of(problem, claimed, 0).row;
-    const int end_row = unit_of(problem, claimed, kConfig.groups - 1).row + kGroupRows;
+    const int end_row = unit_of(problem, claimed, kUnits - 1).row + kGroupRows;
     const Interval blocks = sequence.keys_of(first_row, end_row - first_row).blocks(kKeys);
     // A tile that sees nothing takes one masked block, so that the loop has no special case.
     tile.blocks = max(blocks.size(), 1);
@@ -139,7 +164,7 @@ class ForwardLoader {
     tile.keys = MapOrigin::of_keys(problem, sequence);
 #pragma unroll 1
     for (int group = 0; group < kConfig.groups; ++group) {
-      const Unit unit = unit_of(problem, claimed, group);
+      const Unit unit = unit_of(problem, claimed, first_own_unit() + group);
       ForwardUnit& planned = tile.units[group];
       planned.query_row = sequence.query_start + unit.row;
       planned.out = Destination::in(params.out, sequence.batch, unit.head, planned.query_row, 0,

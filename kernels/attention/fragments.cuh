@@ -58,9 +58,8 @@ STRETTO_DEVICE void store_operand(const Operand<kColumns>& operand, Tile<kRows, 
     store_matrices(tile.matrix_address(first_row, column), operand.at + column / 4);
 }
 
-template <int kRows, int kColumns>
-STRETTO_DEVICE void load_operand(Operand<kColumns>& operand, const Tile<kRows, kColumns>& tile,
-                                 int first_row) {
+template <int kColumns, class T>
+STRETTO_DEVICE void load_operand(Operand<kColumns>& operand, const T& tile, int first_row) {
 #pragma unroll
   for (int column = 0; column < kColumns; column += kWgmmaK) {
     unsigned* pairs = operand.at + column / 4;

@@ -78,6 +78,7 @@ struct ListParams {
   Tiling tiling;
   ListedTile* list;  // Null on the general path.
   int* listed;
+  int* cleared;  // One zero for each entry of the table. It is null if `list` is.
 };
 
 }  // namespace stretto::abi::attention

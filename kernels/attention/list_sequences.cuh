@@ -24,6 +24,7 @@ STRETTO_DEVICE void list_sequences(const abi::attention::ListParams& params) {
   const auto sequence_at = [&](int index) { return packing.sequence(params.band, index, are_valid); };
   if (threadIdx.x == 0) params.table[own] = sequence_at(own);
   if (params.list == nullptr) return;
+  if (threadIdx.x == 0) params.cleared[own] = 0;
 
   // A tile comes after all tiles of higher levels, and after those of its own level in earlier sequences. So
   // the level before the first, which the first block takes too, comes after the whole list.

@@ -33,38 +33,35 @@ class PieceWriter {
   static STRETTO_DEVICE Storage& shared() { return shared_storage<Storage>(); }
 
   STRETTO_DEVICE void write(const BackwardItem& item) {
-    int step = item.first_step;
-    const Interval blocks = item.query_blocks;
-    const int key_block = item.key_block;
-    Sequence band{};
-    band.queries = item.sequence.queries;
-    band.keys = item.sequence.keys;
-    band.lowest = item.sequence.lowest;
-    band.highest = item.sequence.highest;
+    const int heads = params_.problem.group;
+    StepPlace place = item.first_place(heads);
     admitted_ = 0;
 #pragma unroll 1
-    for (int block = blocks.last; block >= blocks.first; --block) {
-      const int row = block * kConfig.block_queries;
-      const Interval contributors = band.keys_of(row, kConfig.block_queries).blocks(kConfig.block_keys);
-      const int rank = key_block - contributors.first;
+    for (int left = item.steps; left > 0; --left, place = item.after(place, heads)) {
+      const int step = item.index_of(place, heads);
+      const int row = place.block * kConfig.block_queries;
+      const Interval contributors =
+          item.sequence.keys_of(row, kConfig.block_queries).blocks(kConfig.block_keys);
+      const int rank = item.key_block - contributors.first;
 #pragma unroll 1
-      for (int head = params_.problem.group - 1; head >= 0; --head, --step) {
-#pragma unroll 1
-        for (int piece = group_; piece < kConfig.pieces(); piece += kBackwardGroups) {
-          if (key_block == contributors.last) {
-            order_finish(item, step, piece, rank, head, row);
-          } else {
-            contribute(step, piece, rank);
-          }
+      for (int piece = group_; piece < kConfig.pieces(); piece += kBackwardGroups) {
+        if (item.key_block != contributors.last) {
+          contribute(step, piece, rank);
+          continue;
         }
+        order_finish(item, step, piece, rank, place.head, row);
+        // The next step most likely finishes too, and then this saves it the wait for its counter.
+        if (is_last_of_step(piece) && left > 1)
+          admitted_ = read(counter_of(item.index_of(item.after(place, heads), heads)));
+        wait_for_consumers();
       }
     }
-    admit_successor(step + 1, step + 1);
+    admit_successor(written_);
   }
 
   STRETTO_DEVICE void contribute(int step, int piece, int rank) {
     shared().piece_ordered[group_].arrive();
-    admit_successor(step + 1, step);
+    admit_successor(step);
     wait_for_turn(step, rank);
     wait_for_consumers();
     const unsigned from = shared_address(shared().pieces[group_]);
@@ -80,7 +77,7 @@ class PieceWriter {
     }
     wait_for_tma_stores();
     if (is_last_of_step(piece)) {
-      owes_admission_ = true;
+      written_ = step;
       admitted_ = 0;
     }
   }
@@ -96,7 +93,7 @@ class PieceWriter {
     order.grad_query = {
         item.grad_query.data + 2 * params_.grad_query.offset(0, head_in_group, row) + 2 * column,
         item.grad_query.rows - row, item.grad_query.columns - column};
-    admit_successor(step + 1, step);
+    admit_successor(step);
     Barrier& ordered = shared().piece_ordered[group_];
     if (rank > 0) {
       wait_for_turn(step, rank);
@@ -105,9 +102,6 @@ class PieceWriter {
     } else {
       ordered.arrive();
     }
-    // The next step most likely finishes too, and then this saves it the wait for its counter.
-    if (is_last_of_step(piece) && step > 0) admitted_ = read(counter_of(step - 1));
-    wait_for_consumers();
   }
 
   STRETTO_DEVICE void wait_for_turn(int step, int rank) {
@@ -130,17 +124,17 @@ class PieceWriter {
     fence_shared_memory();
   }
 
-  /// Lets the next key block at the pieces of step `written`, if this one has added to them. One slow fence
+  /// Lets the next key block at the pieces that this one last added to, if it has not yet. One slow fence
   /// serves both that release and the acquiring of the counter of step `next`.
-  STRETTO_DEVICE void admit_successor(int written, int next) {
-    if (!owes_admission_) return;
-    owes_admission_ = false;
+  STRETTO_DEVICE void admit_successor(int next) {
+    if (written_ < 0) return;
     asm volatile(
         "cp.async.bulk.wait_group 0;\nfence.proxy.async.global;\nld.relaxed.gpu.global.s32 %0, [%2];\n"
         "fence.acq_rel.gpu;\nred.relaxed.gpu.global.add.u32 [%1], 1;"
         : "=&r"(admitted_)
-        : "l"(counter_of(written)), "l"(counter_of(next))
+        : "l"(counter_of(written_)), "l"(counter_of(next))
         : "memory");
+    written_ = -1;
   }
 
   static STRETTO_DEVICE int read(const unsigned* counter) {
@@ -162,7 +156,7 @@ class PieceWriter {
   const int group_;
   int parity_ = 0;
   int admitted_ = 0;  // The last value read from the current step's counter.
-  bool owes_admission_ = false;
+  int written_ = -1;  // The step whose counter this block has yet to raise, if any.
 };
 
 }  // namespace stretto::device::attention

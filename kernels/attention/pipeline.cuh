@@ -16,8 +16,21 @@ STRETTO_DEVICE void arrive_as_warp(Barrier& barrier) {
       : "memory");
 }
 
-/// The barriers of `kStages` buffers that one side fills and the other reads.
-template <int kStages>
+/// The same, at the copies of the barrier in all `kCluster` blocks of the cluster.
+template <int kCluster>
+STRETTO_DEVICE void arrive_in_cluster_as_warp(Barrier& barrier) {
+  __syncwarp();
+  asm volatile(
+      "{\n.reg .pred arrives;\n.reg .b32 remote;\nsetp.lt.u32 arrives, %1, %3;\n"
+      "mapa.shared::cluster.u32 remote, %0, %2;\n@arrives mbarrier.arrive.shared::cluster.b64 _, "
+      "[remote];\n}" ::"r"(shared_address(&barrier)),
+      "r"(lane_index()), "r"(lane_index() % kCluster), "n"(kCluster)
+      : "memory");
+}
+
+/// The barriers of `kStages` buffers that one side fills and the other reads. In a cluster every block fills
+/// a part of all blocks' buffers, and so waits for the readers of all.
+template <int kStages, int kCluster = 1>
 class Ring {
  public:
   using Position = RingPosition<kStages>;
@@ -25,7 +38,7 @@ class Ring {
   STRETTO_DEVICE void init(int fillers, int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].init(fillers);
-      empty_[stage].init(readers);
+      empty_[stage].init(readers * kCluster);
     }
   }
 
@@ -40,11 +53,21 @@ class Ring {
     full.arrive_expecting(bytes);
     return full;
   }
+  /// Waits until every buffer has been read. A block must not end while others may still arrive in it.
+  STRETTO_DEVICE void drain(Position position) {
+    for (int stage = 0; stage < kStages; ++stage, position.step()) acquire(position);
+  }
   STRETTO_DEVICE void publish_as_warp(int stage) { arrive_as_warp(full_[stage]); }
 
   STRETTO_DEVICE void wait(Position position) { full_[position.stage].wait(position.parity); }
   STRETTO_DEVICE void release(int stage) { empty_[stage].arrive(); }
-  STRETTO_DEVICE void release_as_warp(int stage) { arrive_as_warp(empty_[stage]); }
+  STRETTO_DEVICE void release_as_warp(int stage) {
+    if constexpr (kCluster == 1) {
+      arrive_as_warp(empty_[stage]);
+    } else {
+      arrive_in_cluster_as_warp<kCluster>(empty_[stage]);
+    }
+  }
 
  private:
   Barrier full_[kStages];

@@ -61,8 +61,8 @@ struct Operand {
 template <class T, gmma::Major kMajor>
 class SharedOperand {
  public:
-  STRETTO_DEVICE SharedOperand(const T& tile, int row, int column)
-      : start_((shared_address(&tile) + T::offset(row, column)) / 16 | kPanelStride << 16) {
+  STRETTO_DEVICE SharedOperand(unsigned address, int row, int column)
+      : start_((address + T::offset(row, column)) / 16 | kPanelStride << 16) {
     // Otherwise the descriptors of a tile that stays in place are all computed before the loop, and spilled.
     asm volatile("" : "+r"(start_));
   }
@@ -79,13 +79,22 @@ class SharedOperand {
   unsigned start_;
 };
 
-template <class T>
-STRETTO_DEVICE SharedOperand<T, gmma::Major::K> along_rows(const T& tile, int first_row = 0) {
-  return {tile, first_row, 0};
+/// In a cluster, the high bits of an address in shared memory hold the block's rank. A descriptor has no room
+/// for them.
+template <int kCluster>
+STRETTO_DEVICE unsigned address_in_block(const void* pointer) {
+  if constexpr (kCluster == 1) return shared_address(pointer);
+  const char* base = dynamic_shared_memory();
+  return shared_address(base) % (1U << 18) + static_cast<unsigned>(static_cast<const char*>(pointer) - base);
 }
-template <class T>
+
+template <int kCluster = 1, class T>
+STRETTO_DEVICE SharedOperand<T, gmma::Major::K> along_rows(const T& tile, int first_row = 0) {
+  return {address_in_block<kCluster>(&tile), first_row, 0};
+}
+template <int kCluster = 1, class T>
 STRETTO_DEVICE SharedOperand<T, gmma::Major::MN> down_columns(const T& tile, int first_column = 0) {
-  return {tile, 0, first_column};
+  return {address_in_block<kCluster>(&tile), 0, first_column};
 }
 
 template <DType kDType, int kWidth, class A, gmma::Major kA, class B, gmma::Major kB>
@@ -100,6 +109,23 @@ STRETTO_DEVICE void start_slice(Accumulator<kWidth>& sum, const Operand<kK>& a, 
                                 int k, bool overwrites) {
   wgmma_from_registers<kDType, kWidth, kB == gmma::Major::K>(a.at + k / 4, b.descriptor(k), sum.at,
                                                              overwrites);
+}
+
+/// A left operand of which the first `kHeld` columns are also in registers.
+template <int kHeld, class Shared>
+struct PartlyHeld {
+  const Operand<kHeld>& held;
+  Shared whole;
+};
+
+template <DType kDType, int kWidth, int kHeld, class Shared, class B>
+STRETTO_DEVICE void start_slice(Accumulator<kWidth>& sum, const PartlyHeld<kHeld, Shared>& a, const B& b,
+                                int k, bool overwrites) {
+  if (k < kHeld) {
+    start_slice<kDType>(sum, a.held, b, k, overwrites);
+  } else {
+    start_slice<kDType>(sum, a.whole, b, k, overwrites);
+  }
 }
 
 /// Starts `sum` = `a` `b`, or with `adds` `sum` += `a` `b`, where each element is a sum of `kK` terms.

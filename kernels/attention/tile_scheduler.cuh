@@ -13,14 +13,23 @@ struct ClaimedTile {
   int level;
 };
 
-/// Takes the next tile, or returns false if none is left. One thread of each block must call this until it
-/// fails. A block only ever holds tickets that it took while running, so a tile may wait for any earlier one.
-STRETTO_DEVICE bool claim_tile(const Problem& problem, const TileOrder& order, ClaimedTile& tile) {
-  const unsigned tiles = order.list != nullptr ? *order.listed : order.tiles;
-  const unsigned total = tiles * order.lanes;
-  // The last failed claim of the grid wraps the counter around to zero.
-  const unsigned ticket = atomicInc(order.tickets, total + gridDim.x - 1);
-  if (ticket >= total) return false;
+STRETTO_DEVICE unsigned tiles_in_lane(const TileOrder& order) {
+  return order.list != nullptr ? *order.listed : order.tiles;
+}
+
+/// One thread of each cluster must call this until it gets a ticket that has no tile. A block only ever holds
+/// tickets that it took while running, so a tile may wait for any earlier one.
+template <int kCluster = 1>
+STRETTO_DEVICE unsigned take_ticket(const TileOrder& order) {
+  // The grid's last ticket wraps the counter around to zero.
+  return atomicInc(order.tickets, tiles_in_lane(order) * order.lanes + gridDim.x / kCluster - 1);
+}
+
+/// Finds a ticket's tile, or returns false if none was left.
+STRETTO_DEVICE bool find_tile(const Problem& problem, const TileOrder& order, unsigned ticket,
+                              ClaimedTile& tile) {
+  const unsigned tiles = tiles_in_lane(order);
+  if (ticket >= tiles * order.lanes) return false;
 
   const bool is_leading = ticket < order.leading_lanes * tiles;
   const unsigned width = is_leading ? order.section_lanes : order.lanes - order.leading_lanes;

@@ -14,6 +14,11 @@ STRETTO_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % abi::kWa
 STRETTO_DEVICE int thread_in_group() { return static_cast<int>(threadIdx.x % kWarpGroupThreads); }
 STRETTO_DEVICE unsigned shared_address(const void* pointer) { return cute::cast_smem_ptr_to_uint(pointer); }
 
+template <int kCluster>
+STRETTO_DEVICE int rank_in_cluster() {
+  return static_cast<int>(blockIdx.x % kCluster);
+}
+
 /// Tells the compiler that a value is the same across the warp, so that it can use uniform registers.
 STRETTO_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
@@ -45,11 +50,16 @@ struct Tile {
   /// The byte offset of an element before the swizzle, which is how TMA and wgmma are given addresses.
   static constexpr STRETTO_DEVICE int offset(int row, int column) { return 2 * Layout{}(row, column); }
 
-  /// Reads past the end of the sequence or of a head give zeros.
+  /// Reads past the end of the sequence or of a head give zeros. Each of the `kCluster` blocks of a cluster
+  /// loads its share of the panels into all of them.
+  template <int kCluster = 1>
   STRETTO_DEVICE void load(const abi::TensorMap& map, MapOrigin origin, int head, int row, Barrier& barrier) {
+    static_assert(kColumns % (kCluster * kPanelColumns) == 0);
 #pragma unroll
-    for (int column = 0; column < kColumns; column += kPanelColumns) {
-      tma_load(map, barrier, bytes + offset(0, column), column, origin.row + row, head, origin.outer);
+    for (int first = 0; first < kColumns; first += kCluster * kPanelColumns) {
+      const int column = first + rank_in_cluster<kCluster>() * kPanelColumns;
+      tma_load<kCluster>(map, barrier, bytes + offset(0, column), column, origin.row + row, head,
+                         origin.outer);
     }
   }
 

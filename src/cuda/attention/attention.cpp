@@ -25,10 +25,11 @@ TileOrder order_of(const Launcher& launcher, const ListedProblem& listed, const 
 }
 
 template <class Params>
-void launch_persistent(const Launcher& launcher, const Kernel& kernel, Params params) {
+void launch_persistent(const Launcher& launcher, const Kernel& kernel, int cluster, Params params) {
   const int64_t tiles = int64_t{params.order.lanes} * (params.order.tiles + params.problem.table_size);
   std::array<void*, 1> arguments = {&params};
-  kernel.launch(launcher.stream(), {std::min<int64_t>(tiles, launcher.sm_count())}, arguments);
+  const int resident = cluster > 1 ? kernel.resident_clusters() : launcher.sm_count();
+  kernel.launch(launcher.stream(), {cluster * std::min<int64_t>(tiles, resident)}, arguments);
 }
 
 void launch_tuned(Launcher& launcher, const detail::AttentionForwardParams& params) {
@@ -43,7 +44,7 @@ void launch_tuned(Launcher& launcher, const detail::AttentionForwardParams& para
   if (const Kernel* kernel = launcher.load(plan.source, plan.description)) {
     const bool is_packed = call.cu_seqlens.has_value();
     launch_persistent(
-        launcher, *kernel,
+        launcher, *kernel, plan.config.cluster,
         ForwardParams{.query = query.map(kGroupRows, is_packed),
                       .key = key.map(plan.config.block_keys, is_packed),
                       .value = value.map(plan.config.block_keys, is_packed),
@@ -82,7 +83,7 @@ void launch_tuned(Launcher& launcher, const detail::AttentionBackwardParams& par
       launcher.allocate(DType::Float32, all_blocks, int64_t{config.pieces()} * kPieceValues);
   const detail::Buffer counters = launcher.allocate(DType::Int32, all_blocks * kBackwardGroups, 1);
   const QueryBlocks blocks{count, static_cast<float*>(described.data), static_cast<float*>(sums.data),
-                           static_cast<unsigned*>(counters.data)};
+                           static_cast<unsigned*>(counters.data), listed.cleared};
   const detail::Buffer delta = params.gradients.sinks
                                    ? launcher.allocate(DType::Float32, params.outputs.lse.elements(), 1)
                                    : detail::Buffer{};
@@ -93,7 +94,7 @@ void launch_tuned(Launcher& launcher, const detail::AttentionBackwardParams& par
                                 statistics, static_cast<float*>(delta.data), blocks});
   if (const Kernel* kernel = launcher.load(plan.source, plan.description)) {
     const bool is_packed = call.cu_seqlens.has_value();
-    launch_persistent(launcher, *kernel,
+    launch_persistent(launcher, *kernel, 1,
                       BackwardParams{.query = query.map(config.block_queries, is_packed),
                                      .key = key.map(config.block_keys, is_packed),
                                      .value = value.map(config.block_keys, is_packed),

@@ -13,7 +13,7 @@ KernelSource small_kernel(const char* name, const char* header, const char* para
 
 ListedProblem list_sequences(Launcher& launcher, const Attention& call, std::optional<Tiling> tiling,
                              BoundaryFault* fault) {
-  ListedProblem listed{detail::problem_of(call), {}, {}};
+  ListedProblem listed{detail::problem_of(call), {}, {}, nullptr};
   if (!call.cu_seqlens) return listed;
   Problem& problem = listed.problem;
   listed.table =
@@ -24,17 +24,21 @@ ListedProblem list_sequences(Launcher& launcher, const Attention& call, std::opt
                     .table = static_cast<Sequence*>(listed.table.data),
                     .tiling = tiling.value_or(Tiling{}),
                     .list = nullptr,
-                    .listed = nullptr};
+                    .listed = nullptr,
+                    .cleared = nullptr};
   problem.table = params.table;
   if (tiling) {
     const int64_t units =
         int64_t{blocks_covering(problem, tiling->by_keys ? problem.keys : problem.queries, tiling->rows)} *
         tiling->heads;
     const int64_t max_tiles = units / tiling->units_per_tile + problem.table_size;
-    listed.list =
-        launcher.allocate(DType::Int32, (1 + max_tiles) * int64_t{sizeof(ListedTile) / sizeof(int)}, 1);
+    const int64_t list_size = (1 + max_tiles) * int64_t{sizeof(ListedTile) / sizeof(int)};
+    listed.list = launcher.allocate(DType::Int32, list_size + problem.table_size, 1);
     params.listed = static_cast<int*>(listed.list.data);
-    if (!launcher.is_dry_run()) params.list = static_cast<ListedTile*>(listed.list.data) + 1;
+    if (!launcher.is_dry_run()) {
+      params.list = static_cast<ListedTile*>(listed.list.data) + 1;
+      params.cleared = listed.cleared = params.listed + list_size;
+    }
   }
   static const KernelSource source =
       small_kernel("sequences", "list_sequences", "ListParams", "list_sequences");

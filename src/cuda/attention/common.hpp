@@ -19,6 +19,7 @@ struct ListedProblem {
   Problem problem;
   detail::Buffer table;
   detail::Buffer list;  // Its first entry holds the length, and the tiles follow.
+  int* cleared;         // One zero for each entry of the table, in the memory of the list.
 };
 
 /// Without a `tiling` there is no list.

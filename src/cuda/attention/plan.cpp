@@ -26,16 +26,20 @@ Variant variant_of(const Attention& call) {
 
 ForwardConfig forward_config(const Variant& variant) {
   // At 64 the exponentials take as long as the products, so a third group keeps both units busy.
-  if (variant.head_size == 64) return {variant, 3, 128, 2, 3, 3, false};
-  if (variant.head_size == 128) return {variant, 2, 128, 1, 3, 2, true};
+  if (variant.head_size == 64) return {variant, 3, 128, 2, 3, 3, false, 1};
+  if (variant.head_size == 128) return {variant, 2, 128, 1, 3, 2, true, 2};
+  // The blocks of a cluster divide a tile's panels among them, which takes an even number.
+  const int cluster = variant.head_size == 256 ? 2 : 1;
   const int block_keys = variant.value_size == 128 ? 128 : (variant.value_size == 192 ? 96 : 64);
-  return {variant, 2, block_keys, 1, 2, 2, false};
+  return {variant, 2, block_keys, 1, 2, 2, false, cluster};
 }
 
 BackwardConfig backward_config(const Variant& variant) {
-  if (variant.head_size == 64) return {variant, 128, 128, 3, 2};
-  if (variant.head_size == 128) return {variant, 64, 128, 3, 3};
-  return {variant, 64, 64, variant.value_size == 128 ? 3 : 2, variant.head_size == 192 ? 2 : 1};
+  if (variant.head_size == 64) return {variant, 128, 128, 3, 2, 0, true};
+  // A soft cap or dropout leaves no registers for V.
+  const bool is_plain = !variant.has_softcap && !variant.has_dropout;
+  if (variant.head_size == 128) return {variant, 64, 128, 3, 3, is_plain ? 64 : 0, is_plain};
+  return {variant, 64, 64, variant.value_size == 128 ? 3 : 2, variant.head_size == 192 ? 2 : 1, 0, false};
 }
 
 std::string key_of(const Variant& variant) {
@@ -53,17 +57,18 @@ std::string in_source(const Variant& variant) {
 std::string in_source(const ForwardConfig& config) {
   return text("ForwardConfig kConfig{", in_source(config.variant), ", ", config.groups, ", ",
               config.block_keys, ", ", config.query_stages, ", ", config.key_stages, ", ",
-              config.value_stages, ", ", config.holds_query, "}");
+              config.value_stages, ", ", config.holds_query, ", ", config.cluster, "}");
 }
 
 std::string in_source(const BackwardConfig& config) {
   return text("BackwardConfig kConfig{", in_source(config.variant), ", ", config.block_queries, ", ",
-              config.block_keys, ", ", config.query_stages, ", ", config.gradient_stages, "}");
+              config.block_keys, ", ", config.query_stages, ", ", config.gradient_stages, ", ",
+              config.held_columns, ", ", config.starts_with_piece, "}");
 }
 
 /// A kernel that calls the function `name` from the header of that name.
 KernelSource source_of(const char* name, const char* params_type, const std::string& config, int threads,
-                       int shared_bytes) {
+                       int shared_bytes, int cluster = 1) {
   const bool is_persistent = shared_bytes > 0;
   return {.name = text("stretto_attention_", name),
           .text = text("#include <kernels/attention/", name, ".cuh>\n\nusing namespace stretto;\n\n",
@@ -73,6 +78,7 @@ KernelSource source_of(const char* name, const char* params_type, const std::str
                        " params) {\n  device::attention::", name, "<Pass>(params);\n}\n"),
           .threads = threads,
           .shared_bytes = shared_bytes,
+          .cluster = cluster > 1 ? cluster : 0,
           .kind = is_persistent ? "attention" : "map"};
 }
 
@@ -120,9 +126,11 @@ const Plan<ForwardConfig>& plan_forward(const Attention& call) {
   return plans.get(key_of(variant), [&]() -> Plan<ForwardConfig> {
     const ForwardConfig config = forward_config(variant);
     return {config,
-            source_of("forward", "ForwardParams", in_source(config), config.threads(), config.shared_bytes()),
+            source_of("forward", "ForwardParams", in_source(config), config.threads(), config.shared_bytes(),
+                      config.cluster),
             text(describe(variant), ", ", config.groups * kGroupRows, " queries x ", config.block_keys,
-                 " keys; Q tile ", tile_layout(kGroupRows, variant.head_size), "; K tile ",
+                 " keys", config.cluster > 1 ? ", in pairs of blocks" : "", "; Q tile ",
+                 tile_layout(kGroupRows, variant.head_size), "; K tile ",
                  tile_layout(config.block_keys, variant.head_size), "; V tile ",
                  tile_layout(config.block_keys, variant.value_size), "; S fragment ",
                  accumulator_layout(config.block_keys))};
@@ -174,12 +182,17 @@ Sections backward_sections(const Problem& problem, const BackwardConfig& config)
   // of dQ. Any later, and what that one read and wrote has left L2. Interleaving lanes sets this distance.
   constexpr int64_t kStepsApart = 3;
   const Sequence sequence = problem.member(0);
-  const int queries = sequence.queries_of(problem.keys / 2, 1).size() / std::max(problem.table_size - 2, 1);
+  // The sequences of a pack are interleaved too, so together they count as one. Going by head sets the
+  // distance by itself.
+  const int queries = sequence.queries_of(problem.keys / 2, 1).size();
   const int64_t steps = (int64_t{queries} / config.block_queries + 1) * problem.group;
-  const int lanes = clamped(std::max<int64_t>(kStepsApart * kDefaultSmCount / steps, 2), problem);
+  const int64_t wanted = config.goes_by_head(sequence) ? 0 : kStepsApart * kDefaultSmCount / steps;
+  const int lanes = clamped(std::max<int64_t>(wanted, 2), problem);
   // The last section's longest items must start early enough for the short ones to fill the card beside them.
+  // In a pack, their lengths differ more.
   const int items = abi::ceil_div(problem.keys, config.block_keys);
-  return {lanes, std::max(lanes, 2 * kDefaultSmCount / items)};
+  const int waves = problem.table_size > 0 ? 4 : 2;
+  return {lanes, std::max(lanes, waves * kDefaultSmCount / items)};
 }
 
 }  // namespace stretto::cuda::attention

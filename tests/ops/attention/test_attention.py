@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import stretto
 from tests.support.accuracy import DTYPES, randn
-from tests.support.attention_cases import assert_close, boundaries, check, operands, with_gradients
+from tests.support.attention_cases import assert_close, boundaries, check, operands, reference, with_gradients
 from tests.support.devices import cases
 
 BF16 = torch.bfloat16
@@ -120,6 +120,40 @@ def test_packed_sequences(device, path, size, positions):
     check(
         *operands(device, BF16, batch=1, queries=510, size=size), cu_seqlens=packing, **POSITIONS[positions]
     )
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_narrow_window_with_grouped_heads(device, size, is_packed):
+    """On a GPU there are enough key blocks that the heads of a group are not divided."""
+    kv_heads = 32 if device == "cuda" else 1
+    tensors = operands(device, BF16, 1, 3 * kv_heads, kv_heads, queries=900, size=size)
+    check(*tensors, window=(130, 10), cu_seqlens=boundaries([700, 200], device) if is_packed else None)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("source", ["out", "lse"])
+def test_packed_rows_without_a_gradient(device, size, source):
+    """The sequences have a gradient at the start, nowhere, in one late row of one head, and everywhere."""
+    tensors = operands(device, BF16, batch=1, queries=1200, size=size)
+    named = dict(zip(("query", "key", "value"), tensors, strict=True))
+    options = {"is_causal": True, "cu_seqlens": boundaries([400, 200, 400, 200], device)}
+    upstream = [torch.randn_like(tensors[0]), torch.randn_like(tensors[0][..., 0])]
+    has_gradient = torch.zeros(1, 4, 1200, device=device, dtype=BF16)
+    has_gradient[..., :70] = has_gradient[0, 2, 900] = has_gradient[..., 1000:] = 1
+    upstream[0] *= has_gradient[..., None] * (source == "out")
+    upstream[1] *= has_gradient * (source == "lse")
+    found = with_gradients(
+        lambda **each: stretto.attention(**each, **options, enable_gqa=True, return_lse=True), named, upstream
+    )
+    wide = {name: each.detach().double().requires_grad_() for name, each in named.items()}
+    exact = with_gradients(lambda **each: reference(**each, **options), wide, upstream)
+    for name in ("d_query", "d_key", "d_value"):
+        assert_close(name, found[name], exact[name], BF16)
+        # The lone row's share is too small to show in the whole.
+        late, wanted = (each[name][:, :, 600:1000].double() for each in (found, exact))
+        assert (late - wanted).norm() <= 0.02 * wanted.norm()
+        assert not found[name][:, :, 70:600].any()
 
 
 @on_each_path

@@ -218,8 +218,8 @@ def test_no_wgmma_is_serialized_and_the_inner_loops_do_not_spill(sizes):
     assert len(tuned) == 2
     for kernel in tuned:
         assert "serialized" not in kernel.compiler_log and kernel.spill_bytes < 128
-    lines = machine_code.listing(tuned[0]).splitlines()
-    assert not machine_code.spills(lines)
+    for kernel in tuned if sizes == (128, 128) else tuned[:1]:
+        assert not machine_code.spills(machine_code.listing(kernel).splitlines())
 
 
 def test_the_listing_prints_the_layouts_that_the_kernels_use():

@@ -137,6 +137,13 @@ def test_a_nan_is_not_hidden(device, poisoned):
     assert attend(*tensors, is_causal=True)[0][0, 0, 150, 3].isnan()
 
 
+def test_a_nan_in_a_row_without_a_gradient_still_reaches_the_keys(device):
+    query, key, value = operands(device, BF16, 1, 1, 1, queries=300)
+    query.data[0, 0, 280, 3] = math.nan
+    out, _ = attend(query, key, value, is_causal=True, cu_seqlens=boundaries([300], device))
+    assert torch.autograd.grad(out[:, :, :10].sum(), key)[0][0, 0, :280].isnan().any()
+
+
 def test_merged_parts_equal_the_whole(device):
     def in_parts(query, key, value, sinks, **options):
         parts = [
