@@ -56,6 +56,9 @@ def check_fused(seen, name):
     loss = "token_logprobs" if name == "trl" else "cross_entropy"
     is_sparse = name in MIXTURE_CASES
     second_half, norms, parts = ("moe", 3, 6) if is_sparse else ("after_attention", 1, 4)
+    # A layer that holds an FSDP unit is fused part by part, so its first norm is a kernel of its own.
+    is_whole = name != "experts alone"
+    norms += 0 if is_whole else 2
     for operation, count in ((loss, 1), ("rms_norm", norms), ("before_attention", 2), (second_half, 2)):
         assert seen["operations"].count(f"{operation}_backward") == count * STEPS
     # A checkpoint runs each layer again, and only once.
@@ -65,7 +68,11 @@ def check_fused(seen, name):
     assert seen["reads"] == 0
     assert name == "trl" or seen["late logits"].isfinite().all()
     for report in seen["reports"]:
-        assert f"{parts} of {parts} parts are fused" in report and "stock" not in report
+        if is_whole:
+            assert f"{parts} of {parts} parts are fused" in report and "stock" not in report
+        else:
+            assert report.count("stock, because") == report.count("experts is an FSDP unit of its own") > 0
+            assert "(experts): fused" in report
 
 
 def check_bf16(seen, unpatched):

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 
 from stretto._graph.options import Options
+from stretto._patching.fsdp import letting_dynamo_in
 from stretto._patching.fused_graph import FusedGraph, RefusedGraphError
 from stretto._patching.guards import CodeGuard
 from stretto._patching.outside import current
@@ -28,6 +29,7 @@ _NO_LIMIT = 2**20  # `layers.py` limits the traces of each module instead.
 _SETTINGS = {
     # By default Dynamo misses a later hook, a swapped class, a new default and a cast or frozen weight.
     "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
     "use_recursive_dict_tags_for_guards": False,
     "skip_guards_on_constant_func_defaults": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
@@ -120,6 +122,7 @@ class Capture:
         try:
             with (
                 _collecting_garbage(),
+                letting_dynamo_in(current.module),
                 torch._dynamo.config.patch(_SETTINGS),
                 indices,
                 warnings.catch_warnings(),

@@ -3,6 +3,7 @@
 FSDP2 gives the module another class and two hooks. FSDP1 wraps it, and keeps its weights in one flat shard.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from stretto._patching.module_copies import copy_tree, shallow_copy
 
+_USES_OWN_PARAMETERS = "_fsdp_use_orig_params"
+
 
 def is_sharded(module: nn.Module) -> bool:
     """Whether `fully_shard` was applied to this very module."""
@@ -20,6 +23,22 @@ def is_sharded(module: nn.Module) -> bool:
 
 def unsharded_class(module: nn.Module) -> type[nn.Module]:
     return type(module).__bases__[-1] if is_sharded(module) else type(module)
+
+
+@contextlib.contextmanager
+def letting_dynamo_in(root: nn.Module) -> Iterator[None]:
+    """Dynamo refuses FSDP1 without `use_orig_params`, since a compiled graph would miss the weights' hooks.
+
+    Our graphs run as plain Python, and take the views that FSDP1 makes for each call as ordinary inputs.
+    """
+    refused = [each for each in map(vars, root.modules()) if each.get(_USES_OWN_PARAMETERS) is False]
+    for each in refused:
+        each[_USES_OWN_PARAMETERS] = True
+    try:
+        yield
+    finally:
+        for each in refused:
+            each[_USES_OWN_PARAMETERS] = False
 
 
 class Gathered(NamedTuple):

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from stretto._patching.fsdp import Sharded, as_gathered, sharded_parameters
 from stretto._patching.integration import Targets
 from stretto._patching.layers import is_worth_capturing
 from stretto.hf._causal_lm import HEAD
@@ -37,7 +38,14 @@ def is_stack(module: nn.Module) -> bool:
     )
 
 
-def _layers_and_norms(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
+def _is_norm(module: nn.Module, sharded: Sharded) -> bool:
+    """Between calls, FSDP1 flattens a module's parameters or takes them away."""
+    return not module._modules and is_worth_capturing(as_gathered(module, sharded))
+
+
+def _layers_and_norms(
+    prefix: str, module: nn.Module, sharded: Sharded
+) -> Iterator[tuple[str, nn.Module, bool]]:
     """The layers are the items of the outermost lists of modules. The norms are those beside such a list."""
     if isinstance(module, GradientCheckpointingLayer):
         yield prefix.rstrip("."), module, True
@@ -50,10 +58,10 @@ def _layers_and_norms(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.
                 yield from ((*each, True) for each in _inside_wrappers(f"{name}.{index}", item))
             continue
         inside = _inside_wrappers(name, child)
-        if has_stack and all(not each._modules and is_worth_capturing(each) for _, each in inside):
+        if has_stack and all(_is_norm(each, sharded) for _, each in inside):
             yield from ((*each, False) for each in inside)
         else:
-            yield from _layers_and_norms(f"{name}.", child)
+            yield from _layers_and_norms(f"{name}.", child, sharded)
 
 
 def outermost_models(module: nn.Module) -> list[Any]:
@@ -76,7 +84,7 @@ def _of_decoders(model: nn.Module) -> set[nn.Module]:
 def targets_in(model: nn.Module) -> Targets:
     """The layers, their experts, the final norms and the heads, which go by their output layers' names."""
     names, decoders = {module: name for name, module in model.named_modules()}, _of_decoders(model)
-    traced = list(_layers_and_norms("", model))
+    traced = list(_layers_and_norms("", model, sharded_parameters(model)))
     owners = [each for each in names if isinstance(each, PreTrainedModel)]
     return [
         *[
