@@ -58,7 +58,6 @@ struct BackwardConfig {
   int query_stages;
   int gradient_stages;  // Of dO.
   int held_columns;     // Of V, which stay in registers, so that the product for dP reads less shared memory.
-  bool starts_with_piece;  // A turn starts with the product for dQ. Wide heads take no turns.
 
   [[nodiscard]] constexpr Tiling tiling() const { return {true, block_keys, 1, 1}; }
   [[nodiscard]] static constexpr int threads() { return (kBackwardGroups + 1) * kWarpGroupThreads; }

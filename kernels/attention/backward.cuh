@@ -1,169 +1,158 @@
 // Attention's backward pass: persistent, warp-specialised and deterministic.
 //
 // A block keeps 128 keys and values in shared memory, and each consumer group keeps dK and dV of 64 of them
-// in registers, while the queries of all heads that share them stream past. piece_writer.cuh sums dQ.
-//
-// The groups take turns: one starts its five products while the other computes P and dS. A piece of dQ needs
-// the dS of both, so it waits for the next step. Without the turns a step takes 8% longer.
+// in registers, while the queries of all heads that share them stream past. piece_writer.cuh sums dQ. Wide
+// heads divide the work differently, as BackwardRole describes. `P::kTables` has the order for each role.
 #pragma once
 
 #include "kernels/attention/backward_operations.cuh"
-#include "kernels/attention/backward_wide.cuh"
 #include "kernels/attention/piece_writer.cuh"
 #include "kernels/common/launch.cuh"
+#include "kernels/sm90/scheduled_loop.cuh"
 
 namespace stretto::device::attention {
 
-template <class P>
+template <class P, int kTable>
+struct BackwardSchedule {
+  static constexpr Schedule kSchedule{BackwardLoop::describe(P::kConfig, kTable), P::kTables[kTable]};
+};
+
+/// Runs table number `kTable`. With wide heads that is also the number of the group.
+template <class P, int kTable>
 class BackwardConsumer : BackwardOperations<P> {
- public:
-  STRETTO_DEVICE BackwardConsumer(const BackwardParams& params, int warp)
-      : Base(params, warp, warp / kGroupWarps * kGroupRows), turns_(warp / kGroupWarps) {}
-
-  STRETTO_DEVICE void run() {
-    turns_.begin();
-    for (int steps = this->begin_item(); steps >= 0; steps = this->begin_item()) {
-      grad_key_.clear();
-      grad_value_.clear();
-      if (steps > 0) sweep(steps);
-      this->store_grad_value(grad_value_);
-      this->store_grad_key(grad_key_);
-      this->end_item();
-    }
-    turns_.end();
-  }
-
- private:
   using Base = BackwardOperations<P>;
   using Base::kQueries;
   using Base::kVariant;
   using typename Base::Piece;
   using typename Base::Rounded;
   using typename Base::Scores;
+  using Loop = BackwardLoop;
+  using S = BackwardSchedule<P, kTable>;
+  static constexpr BackwardRole kRole = role_of(P::kConfig, kTable);
+  static constexpr bool kTakesTurns = S::kSchedule.takes_turns();
+  static constexpr int kProloguePasses = S::kSchedule.prologue_passes();
 
-  STRETTO_DEVICE void sweep(int steps) {
+ public:
+  /// The registers that go from one pass over the table to the next. A role leaves some unused.
+  struct Carried {
+    Rounded probabilities;
+    Rounded grad_scores;
+    Accumulator<kVariant.head_size> grad_key;
+    Accumulator<kVariant.value_size> grad_value;
+  };
+  /// What lasts for one pass over the table.
+  struct Pass {
+    Carried& apart;
+    bool adds;  // Whether the sums have begun, unless the iteration is known to be the first.
+    Scores scores = fresh_accumulator<kQueries>();
+    Scores gradients = fresh_accumulator<kQueries>();
+    Piece piece = fresh_accumulator<kPanelColumns>();
+    Piece second_piece = fresh_accumulator<kPanelColumns>();
+    float4 statistics = {};
+  };
+
+  STRETTO_DEVICE BackwardConsumer(const BackwardParams& params, int warp)
+      : Base(params, warp, kRole == BackwardRole::Both ? warp / kGroupWarps * kGroupRows : 0),
+        turns_(warp / kGroupWarps) {}
+
+  STRETTO_DEVICE void run() {
+    if constexpr (kTakesTurns) turns_.begin();
+    for (int steps = this->begin_item(); steps >= 0; steps = this->begin_item()) {
+      Carried apart;
+      Carried& carried = own(apart);
+      if constexpr (kRole != BackwardRole::Values) carried.grad_key.clear();
+      if constexpr (kRole != BackwardRole::Keys) carried.grad_value.clear();
+      if (steps > 0) sweep(apart, steps);
+      if constexpr (kRole != BackwardRole::Keys) this->store_grad_value(carried.grad_value);
+      if constexpr (kRole != BackwardRole::Values) this->store_grad_key(carried.grad_key);
+      this->end_item();
+    }
+    if constexpr (kTakesTurns) turns_.end();
+  }
+
+  // ---- What ScheduledPass calls.
+
+  template <int kOperation, int kStage, bool kIsFirst, int kAge>
+  STRETTO_DEVICE void run(Pass& pass) {
+    Carried& carried = own(pass.apart);
+    const bool adds = !kIsFirst && pass.adds;
+    if constexpr (kOperation == Loop::OpenQuery) this->open_query();
+    if constexpr (kOperation == Loop::OpenGradOut) this->open_grad_out();
+    if constexpr (kOperation == Loop::LoadStatistics) pass.statistics = this->load_first_statistics();
+    if constexpr (kOperation == Loop::Scores) this->start_scores(pass.scores);
+    if constexpr (kOperation == Loop::GradProbabilities) this->start_grad_probabilities(pass.gradients);
+    if constexpr (kOperation == Loop::Probabilities)
+      this->compute_probabilities(pass.scores, carried.probabilities, pass.statistics);
+    if constexpr (kOperation == Loop::PublishWeights) this->publish_weights(pass.scores);
+    if constexpr (kOperation == Loop::TakeWeights) this->take_weights(pass.scores);
+    if constexpr (kOperation == Loop::GradScores)
+      this->compute_grad_scores(pass.scores, pass.gradients, carried.probabilities, carried.grad_scores);
+    if constexpr (kOperation == Loop::PublishGradScores) this->publish_grad_scores(carried.grad_scores);
+    if constexpr (kOperation == Loop::NoteStep) this->note_step();
+    if constexpr (kOperation == Loop::GradValue)
+      this->template start_grad_value<kAge>(carried.grad_value, carried.probabilities, adds);
+    if constexpr (kOperation == Loop::GradKey)
+      this->template start_grad_key<kAge>(carried.grad_key, carried.grad_scores, adds);
+    if constexpr (kOperation == Loop::OpenGradScores || kOperation == Loop::ReopenGradScores)
+      this->open_grad_scores();
+    if constexpr (kOperation == Loop::Piece)
+      this->start_piece(pass.piece, kRole == BackwardRole::Both ? this->group_ : kTable);
+    if constexpr (kOperation == Loop::SecondPiece)
+      this->start_piece(pass.second_piece, kTable + kBackwardGroups);
+    if constexpr (kOperation == Loop::OpenSum || kOperation == Loop::OpenSecondSum) this->open_sum();
+    if constexpr (kOperation == Loop::WritePiece) this->write_piece(pass.piece, kAge);
+    if constexpr (kOperation == Loop::WriteSecondPiece) this->write_piece(pass.second_piece, kAge);
+    if constexpr (kOperation == Loop::ReleaseKeys) this->release_keys();
+    if constexpr (kOperation == Loop::ReleaseGradOut) this->template release_grad_out<kAge>();
+    if constexpr (kOperation == Loop::ReleaseGradScores) this->release_grad_scores();
+    if constexpr (kOperation == Loop::ReleaseQuery) this->template release_query<kAge>();
+  }
+
+  template <abi::schedule::Set kProducts>
+  STRETTO_DEVICE void finish(Pass& pass) {
+    Carried& carried = own(pass.apart);
+    if constexpr (contains(kProducts, Loop::Scores)) pass.scores.fence();
+    if constexpr (contains(kProducts, Loop::GradProbabilities)) pass.gradients.fence();
+    if constexpr (contains(kProducts, Loop::Piece)) pass.piece.fence();
+    if constexpr (contains(kProducts, Loop::SecondPiece)) pass.second_piece.fence();
+    if constexpr (contains(kProducts, Loop::GradValue))
+      fence_registers(carried.grad_value, carried.probabilities);
+    if constexpr (contains(kProducts, Loop::GradKey)) fence_registers(carried.grad_key, carried.grad_scores);
+  }
+
+  STRETTO_DEVICE void fence(Pass& /*pass*/) { this->branch_on_passed_barrier(); }
+  STRETTO_DEVICE const Turns<kBackwardGroups>& turns() const { return turns_; }
+
+ private:
+  /// Whether these arrays share an object with the rings' positions changes how the compiler allocates
+  /// registers. Each kernel has the form in which it was tuned.
+  STRETTO_DEVICE Carried& own(Carried& apart) { return kRole == BackwardRole::Both ? carried_ : apart; }
+
+  /// Makes the passes that abi::schedule::for_each_pass lists.
+  STRETTO_DEVICE void sweep(Carried& apart, int steps) {
+    static_assert(kProloguePasses <= 2);
     this->wait_for_keys_and_values();
-    first_step();
-    if (steps > 1) {
-      next_step<true>();
-#pragma unroll 1
-      for (int left = steps - 2; left > 0; --left) next_step<false>();
+    ScheduledPass<S, Part::Prologue, 0>::run(*this, Pass{apart, false});
+    if constexpr (kProloguePasses == 1) {
+      steady_passes(apart, steps - 1);
+    } else if (steps > 1) {
+      ScheduledPass<S, Part::Prologue, 1>::run(*this, Pass{apart, true});
+      steady_passes(apart, steps - 2);
     }
     this->release_values();
-    if (steps > 1) owed_piece();
-    last_products(steps > 1);
-  }
-
-  STRETTO_DEVICE void first_step() {
-    Scores scores = fresh_accumulator<kQueries>();
-    Scores gradients = fresh_accumulator<kQueries>();
-    this->open_query();
-    this->start_scores(scores);
-    this->open_grad_out();
-    this->start_grad_probabilities(gradients);
-    compute(scores, gradients, this->load_first_statistics());
-  }
-
-  /// Finishes the products of the step before, and the piece of the one before that, and computes this step's
-  /// dS.
-  template <bool kIsSecond>
-  STRETTO_DEVICE void next_step() {
-    if constexpr (P::kConfig.starts_with_piece) {
-      step_with_piece_first<kIsSecond>();
-    } else {
-      step_with_piece_last<kIsSecond>();
+    if constexpr (S::kSchedule.last_stage() == 2) {
+      if (steps > 1) ScheduledPass<S, Part::Drain, 2>::run(*this, Pass{apart, true});
     }
+    ScheduledPass<S, Part::Drain, 1>::run(*this, Pass{apart, steps > 1});
   }
 
-  /// The piece is written under the products for dV and dK, which leave half of shared memory's bandwidth
-  /// free.
-  template <bool kIsSecond>
-  STRETTO_DEVICE void step_with_piece_first() {
-    Piece piece = fresh_accumulator<kPanelColumns>();
-    if constexpr (!kIsSecond) this->wait_for_grad_scores();
-    turns_.wait();
-    if constexpr (!kIsSecond) this->start_ready_piece(piece, this->group_);
-    this->start_grad_value(grad_value_, probabilities_, !kIsSecond);
-    this->start_grad_key(grad_key_, grad_scores_, !kIsSecond);
-    if constexpr (!kIsSecond) {
-      this->wait_for_order();
-      wait_for_products<2>(piece);
-      this->release_grad_scores();
-      this->write_ordered_piece(piece, 1);
-    }
-    const auto finished = this->open_next_stages();
-    const float4 statistics = this->load_first_statistics();
-    wait_for_products<0>(grad_value_, probabilities_, grad_key_, grad_scores_);
-    Scores scores = fresh_accumulator<kQueries>();
-    Scores gradients = fresh_accumulator<kQueries>();
-    this->start_scores(scores);
-    this->start_grad_probabilities(gradients);
-    turns_.pass();
-    this->release_stages(finished);
-    compute(scores, gradients, statistics);
-  }
-
-  template <bool kIsSecond>
-  STRETTO_DEVICE void step_with_piece_last() {
-    Piece piece = fresh_accumulator<kPanelColumns>();
-    turns_.wait();
-    this->start_grad_value(grad_value_, probabilities_, !kIsSecond);
-    this->start_grad_key(grad_key_, grad_scores_, !kIsSecond);
-    if constexpr (!kIsSecond) this->start_piece(piece, this->group_);
-    wait_for_products<kIsSecond ? 0 : 1>(grad_value_, probabilities_, grad_key_, grad_scores_);
-    this->release_grad_out();
-    this->release_query();
-    Scores scores = fresh_accumulator<kQueries>();
-    this->open_query();
-    this->start_scores(scores);
-    if constexpr (!kIsSecond) {
-      wait_for_products<1>(piece);
-      this->release_grad_scores();
-      this->write_piece(piece, 1);
-    }
-    const float4 statistics = this->load_first_statistics();
-    Scores gradients = fresh_accumulator<kQueries>();
-    this->open_grad_out();
-    this->start_grad_probabilities(gradients);
-    turns_.pass();
-    compute(scores, gradients, statistics);
-  }
-
-  STRETTO_DEVICE void compute(Scores& scores, Scores& gradients, float4 first_statistics) {
-    wait_for_products<1>(scores);
-    this->compute_probabilities(scores, probabilities_, first_statistics);
-    wait_for_products<0>(gradients);
-    this->compute_grad_scores(scores, gradients, probabilities_, grad_scores_);
-    this->publish_grad_scores(grad_scores_);
-  }
-
-  STRETTO_DEVICE void owed_piece() {
-    Piece piece = fresh_accumulator<kPanelColumns>();
-    this->start_piece(piece, this->group_);
-    wait_for_products<0>(piece);
-    this->release_grad_scores();
-    this->write_piece(piece, 1);
-  }
-
-  STRETTO_DEVICE void last_products(bool adds) {
-    Piece piece = fresh_accumulator<kPanelColumns>();
-    this->start_grad_value(grad_value_, probabilities_, adds);
-    this->start_piece(piece, this->group_);
-    this->start_grad_key(grad_key_, grad_scores_, adds);
-    wait_for_products<1>(piece, grad_value_, probabilities_);
-    this->release_keys();
-    this->release_grad_out();
-    this->release_grad_scores();
-    this->write_piece(piece, 0);
-    wait_for_products<0>(grad_key_, grad_scores_);
-    this->release_query();
+  STRETTO_DEVICE void steady_passes(Carried& apart, int count) {
+#pragma unroll 1
+    for (int left = count; left > 0; --left) ScheduledPass<S, Part::Steady>::run(*this, Pass{apart, true});
   }
 
   const Turns<kBackwardGroups> turns_;
-  Rounded probabilities_;
-  Rounded grad_scores_;
-  Accumulator<kVariant.head_size> grad_key_;
-  Accumulator<kVariant.value_size> grad_value_;
+  Carried carried_;
 };
 
 template <class P>
@@ -193,11 +182,11 @@ STRETTO_DEVICE void backward(const BackwardParams& params) {
   } else {
     acquire_registers<kNeedsMore ? 240 : 232>();
     if constexpr (!P::kConfig.is_wide()) {
-      BackwardConsumer<P>(params, warp - kGroupWarps).run();
+      BackwardConsumer<P, 0>(params, warp - kGroupWarps).run();
     } else if (warp < 2 * kGroupWarps) {
-      WideConsumer<P, WideRole::Values>(params, warp - kGroupWarps).run();
+      BackwardConsumer<P, 0>(params, warp - kGroupWarps).run();
     } else {
-      WideConsumer<P, WideRole::Keys>(params, warp - kGroupWarps).run();
+      BackwardConsumer<P, 1>(params, warp - kGroupWarps).run();
     }
   }
 }

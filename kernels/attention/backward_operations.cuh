@@ -2,9 +2,12 @@
 //
 // Scores are computed transposed, with keys as rows. So P and dS feed dV += Pᵀ dO and dK += dSᵀ Q from
 // registers. dS also goes through shared memory, since a piece of dQ = dS K needs all keys of the block.
+//
+// loops.hpp says what each operation reads and writes. It must change with them.
 #pragma once
 
 #include "kernels/attention/backward_loader.cuh"
+#include "kernels/attention/loops.hpp"
 
 namespace stretto::device::attention {
 
@@ -44,6 +47,8 @@ class BackwardOperations {
     shared().queue.release_as_warp(entry_.stage);
     entry_.step();
   }
+  /// This barrier has passed, but the assembler moves no wait across its branch.
+  STRETTO_DEVICE void branch_on_passed_barrier() { shared().queue.wait(entry_); }
   STRETTO_DEVICE void wait_for_keys_and_values() {
     shared().value_ring.wait(key_position_);
     shared().key_ring.wait(key_position_);
@@ -80,10 +85,11 @@ class BackwardOperations {
                    kVariant.has_dropout ? params_.problem.dropout.rescale : 1.0F);
   }
 
-  // ---- Products. A stage of Q or of dO stays current from when it is opened until the next one is.
+  // ---- Products. `kAge` is 0 for the stage of Q or of dO that was opened last, and 1 for the one before.
 
   STRETTO_DEVICE void open_query() {
     shared().query_ring.wait(query_position_);
+    earlier_query_stage_ = query_stage_;
     query_stage_ = query_position_.stage;
     query_position_.step();
     // Shared memory answers slowly beside the products, so these are read long before their use.
@@ -92,26 +98,17 @@ class BackwardOperations {
   }
   STRETTO_DEVICE void open_grad_out() {
     shared().grad_out_ring.wait(grad_out_position_);
+    earlier_grad_out_stage_ = grad_out_stage_;
     grad_out_stage_ = grad_out_position_.stage;
     grad_out_position_.step();
   }
-  STRETTO_DEVICE void release_query() { shared().query_ring.release_as_warp(query_stage_); }
-  STRETTO_DEVICE void release_grad_out() { shared().grad_out_ring.release_as_warp(grad_out_stage_); }
-
-  struct Stages {
-    int query;
-    int grad_out;
-  };
-  /// Opens the next Q and dO, and returns the stages that were current.
-  STRETTO_DEVICE Stages open_next_stages() {
-    const Stages current{query_stage_, grad_out_stage_};
-    open_query();
-    open_grad_out();
-    return current;
+  template <int kAge>
+  STRETTO_DEVICE void release_query() {
+    shared().query_ring.release_as_warp(query_stage<kAge>());
   }
-  static STRETTO_DEVICE void release_stages(Stages stages) {
-    shared().grad_out_ring.release_as_warp(stages.grad_out);
-    shared().query_ring.release_as_warp(stages.query);
+  template <int kAge>
+  STRETTO_DEVICE void release_grad_out() {
+    shared().grad_out_ring.release_as_warp(grad_out_stage<kAge>());
   }
 
   STRETTO_DEVICE void start_scores(Scores& scores) {
@@ -128,23 +125,22 @@ class BackwardOperations {
       start_product<kDType, kVariant.value_size>(gradients, values, grad_out, false);
     }
   }
+  template <int kAge>
   STRETTO_DEVICE void start_grad_value(Accumulator<kVariant.value_size>& sum, const Rounded& probabilities,
                                        bool adds) {
-    start_product<kDType, kQueries>(sum, probabilities, down_columns(shared().grad_out[grad_out_stage_]),
-                                    adds);
+    start_product<kDType, kQueries>(sum, probabilities,
+                                    down_columns(shared().grad_out[grad_out_stage<kAge>()]), adds);
   }
+  template <int kAge>
   STRETTO_DEVICE void start_grad_key(Accumulator<kVariant.head_size>& sum, const Rounded& grad_scores,
                                      bool adds) {
-    start_product<kDType, kQueries>(sum, grad_scores, down_columns(shared().query[query_stage_]), adds);
+    start_product<kDType, kQueries>(sum, grad_scores, down_columns(shared().query[query_stage<kAge>()]),
+                                    adds);
   }
 
-  /// Starts a piece of dQ from the oldest dS that has not been released.
+  /// Waits for the oldest dS that has not been released, from which `start_piece` starts a piece of dQ.
+  STRETTO_DEVICE void open_grad_scores() { shared().grad_scores_ring.wait(read_); }
   STRETTO_DEVICE void start_piece(Piece& piece, int index) {
-    wait_for_grad_scores();
-    start_ready_piece(piece, index);
-  }
-  STRETTO_DEVICE void wait_for_grad_scores() { shared().grad_scores_ring.wait(read_); }
-  STRETTO_DEVICE void start_ready_piece(Piece& piece, int index) {
     constexpr int kRowPieces = kQueries / kGroupRows;
     start_product<kDType, kConfig.block_keys>(
         piece, down_columns(shared().grad_scores[read_.stage], kRowPieces > 1 ? index * kGroupRows : 0),
@@ -223,17 +219,27 @@ class BackwardOperations {
     written_.step();
   }
 
-  /// Hands a piece of dQ to the group's PieceWriter, or finishes it. `age` counts the steps that have been
-  /// recorded since the piece's own.
-  STRETTO_DEVICE void write_piece(Piece& piece, int age) {
-    wait_for_order();
-    write_ordered_piece(piece, age);
+  STRETTO_DEVICE void publish_weights(const Scores& weights) {
+    shared().weights_ring.acquire(weights_position_);
+    store_registers(weights, shared().weights);
+    shared().weights_ring.publish_as_warp(0);
+    weights_position_.step();
   }
-  STRETTO_DEVICE void wait_for_order() {
+  STRETTO_DEVICE void take_weights(Scores& weights) {
+    shared().weights_ring.wait(weights_position_);
+    weights = load_registers<kQueries>(shared().weights);
+    shared().weights_ring.release_as_warp(0);
+    weights_position_.step();
+  }
+
+  /// Waits until the group's buffer for a piece of dQ is free, or holds the sum of the earlier key blocks.
+  STRETTO_DEVICE void open_sum() {
     shared().piece_ordered[group_].wait(piece_parity_);
     piece_parity_ ^= 1;
   }
-  STRETTO_DEVICE void write_ordered_piece(Piece& piece, int age) {
+  /// Hands a piece of dQ to the group's PieceWriter, or finishes it. `age` counts the steps that have been
+  /// recorded since the piece's own.
+  STRETTO_DEVICE void write_piece(Piece& piece, int age) {
     const PieceOrder& order = shared().orders[group_];
     float4* buffer = shared().pieces[group_];
     if (__any_sync(kAllLanes, (finishing_ >> age & 1) == 0)) {
@@ -258,6 +264,17 @@ class BackwardOperations {
   const int group_;
 
  private:
+  template <int kAge>
+  STRETTO_DEVICE int query_stage() const {
+    static_assert(kAge == 0 || kAge == 1);
+    return kAge == 0 ? query_stage_ : earlier_query_stage_;
+  }
+  template <int kAge>
+  STRETTO_DEVICE int grad_out_stage() const {
+    static_assert(kAge == 0 || kAge == 1);
+    return kAge == 0 ? grad_out_stage_ : earlier_grad_out_stage_;
+  }
+
   /// This thread's entries in the vector at `offset` of the step's statistics. They lie four vectors apart.
   STRETTO_DEVICE const float4* own_statistics(int offset) const {
     return reinterpret_cast<const float4*>(shared().statistics[query_stage_] + offset +
@@ -311,12 +328,15 @@ class BackwardOperations {
   unsigned finishing_ = 0;  // Bit n tells whether the step n before the latest finishes its dQ.
   int grad_out_stage_ = 0;
   int piece_parity_ = 0;
+  int earlier_query_stage_ = 0;
+  int earlier_grad_out_stage_ = 0;
   RingPosition<Storage::kQueueStages> entry_;
   RingPosition<1> key_position_;
   RingPosition<kConfig.query_stages> query_position_;
   RingPosition<kConfig.gradient_stages> grad_out_position_;
   RingPosition<Storage::kScoreStages> written_;
   RingPosition<Storage::kScoreStages> read_;
+  RingPosition<1> weights_position_;
 };
 
 }  // namespace stretto::device::attention

@@ -149,12 +149,10 @@ STRETTO_DEVICE Accumulator<kWidth> fresh_accumulator() {
   return sum;
 }
 
-/// Waits until only the last `kPending` products are unfinished. `finished` are the registers that this
-/// frees.
-template <int kPending, class... Registers>
-STRETTO_DEVICE void wait_for_products(Registers&... finished) {
-  wgmma_wait<kPending>();
-  (finished.fence(), ...);
+/// Keeps the compiler from moving accesses to a product's registers above the wait for it.
+template <class... Registers>
+STRETTO_DEVICE void fence_registers(Registers&... registers) {
+  (registers.fence(), ...);
 }
 
 }  // namespace stretto::device::attention

@@ -39,8 +39,7 @@ class OnlineSoftmax {
         maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maxima[row], other));
       base[row] = maximum == -infinity() ? 0.0F : maximum;
       shift_[row] = __fmul_rn(base[row], scale);
-      if constexpr (!kIsFirst)
-        rescale_[row] = fast_exp2(__fmul_rn(__fsub_rn(maximum_[row], base[row]), scale));
+      rescale_[row] = kIsFirst ? 1.0F : fast_exp2(__fmul_rn(__fsub_rn(maximum_[row], base[row]), scale));
       maximum_[row] = maximum;
     }
     const bool is_huge = fmaxf(fabsf(shift_[0]), fabsf(shift_[1])) > kHugeExponent;
@@ -48,13 +47,16 @@ class OnlineSoftmax {
       subtract_huge_maxima(scores, base, shift_);
   }
 
-  /// Replaces the block's scores by their unnormalised probabilities.
-  template <bool kIsFirst, int kColumns>
+  /// Replaces half of the block's scores by their unnormalised probabilities. Half 0 comes first.
+  template <bool kIsFirst, int kHalf, int kColumns>
   STRETTO_DEVICE void exponentiate(Accumulator<kColumns>& scores, float scale) {
+    constexpr int kHalfColumns = Accumulator<kColumns>::kOwnColumns / 2;
+    if constexpr (kHalf == 0) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) sum_[row] = kIsFirst ? 0.0F : __fmul_rn(sum_[row], rescale_[row]);
+      for (int row = 0; row < 2; ++row) sum_[row] = kIsFirst ? 0.0F : __fmul_rn(sum_[row], rescale_[row]);
+    }
 #pragma unroll
-    for (int column = 0; column < Accumulator<kColumns>::kOwnColumns; column += 2) {
+    for (int column = kHalf * kHalfColumns; column < (kHalf + 1) * kHalfColumns; column += 2) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         scores(row, column) = fast_exp2(__fmaf_rn(scores(row, column), scale, -shift_[row]));

@@ -28,6 +28,7 @@ struct Settings {
   bool force_general_path = false;
   Tuning tuning;
   bool tunes = false;
+  std::string attention_schedule;
   std::optional<nb::callable> observer;
 };
 
@@ -57,6 +58,7 @@ std::optional<std::vector<KernelReport>> run_operation(std::string_view name, co
                                                        DryRunTarget dry_run) {
   Diagnostics diagnostics{.tuning = settings.tuning,
                           .tunes = settings.tunes,
+                          .attention_schedule = settings.attention_schedule,
                           .architecture = std::get<0>(dry_run),
                           .device_index = std::get<1>(dry_run)};
   if (device == kMeta) diagnostics.dry_run.emplace();
@@ -145,6 +147,7 @@ void bind_diagnostics(nb::module_& module) {
       .def_rw("force_general_path", &Settings::force_general_path)
       .def_rw("tuning", &Settings::tuning)
       .def_rw("tunes", &Settings::tunes)
+      .def_rw("attention_schedule", &Settings::attention_schedule)
       .def_rw("observer", &Settings::observer, nb::arg().none());
   nb::class_<GemmRun>(module, "GemmRun")
       .def_ro("program", &GemmRun::program)

@@ -36,6 +36,7 @@ class Settings:
     force_general_path: bool
     tuning: Tuning
     tunes: bool
+    attention_schedule: str
     observer: Callable[[GemmRun], None] | None
 
 class GemmRun:

@@ -50,6 +50,8 @@ struct Diagnostics {
   Tuning tuning;
   /// Benchmarks the candidate tiles of each GEMM that has no saved tuning, and saves the fastest.
   bool tunes = false;
+  /// Names the tables that order attention's loops, such as "serial". It is empty for the default.
+  std::string attention_schedule = {};  // NOLINT(*-member-init)
   /// Lets a benchmark time an operation's kernels on their real operands. The GemmRun is valid only during
   /// the callback.
   std::function<void(const GemmRun&)> observer = nullptr;

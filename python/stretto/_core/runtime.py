@@ -26,6 +26,7 @@ _TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 # These are for the whole process, because autograd runs backward passes on threads of its own.
 settings = _native.Settings()
 settings.force_general_path = os.environ.get("STRETTO_GENERAL_PATH") == "1"
+settings.attention_schedule = os.environ.get("STRETTO_ATTENTION_SCHEDULE", "")
 devices_used: set[int] = set()
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -34,7 +34,7 @@ void launch_persistent(const Launcher& launcher, const Kernel& kernel, int clust
 
 void launch_tuned(Launcher& launcher, const detail::AttentionForwardParams& params) {
   const Attention& call = params.call;
-  const Plan<ForwardConfig>& plan = plan_forward(call);
+  const Plan<ForwardConfig>& plan = plan_forward(launcher, call);
   const Tiling tiling = plan.config.tiling(static_cast<int>(call.query.sizes[1] / call.key.sizes[1]));
   const ListedProblem listed = list_sequences(launcher, call, tiling, params.fault);
   const AlignedTensor query = AlignedTensor::copy_of(launcher, call.query);
@@ -59,7 +59,7 @@ void launch_tuned(Launcher& launcher, const detail::AttentionForwardParams& para
 
 void launch_tuned(Launcher& launcher, const detail::AttentionBackwardParams& params) {
   const Attention& call = params.call;
-  const Plan<BackwardConfig>& plan = plan_backward(call);
+  const Plan<BackwardConfig>& plan = plan_backward(launcher, call);
   const BackwardConfig& config = plan.config;
   ListedProblem listed = list_sequences(launcher, call, config.tiling(), nullptr);
   Problem& problem = listed.problem;

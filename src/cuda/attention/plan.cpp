@@ -24,24 +24,6 @@ Variant variant_of(const Attention& call) {
           call.dropout_p > 0};
 }
 
-ForwardConfig forward_config(const Variant& variant) {
-  // At 64 the exponentials take as long as the products, so a third group keeps both units busy.
-  if (variant.head_size == 64) return {variant, 3, 128, 2, 3, 3, false, 1};
-  if (variant.head_size == 128) return {variant, 2, 128, 1, 3, 2, true, 2};
-  // The blocks of a cluster divide a tile's panels among them, which takes an even number.
-  const int cluster = variant.head_size == 256 ? 2 : 1;
-  const int block_keys = variant.value_size == 128 ? 128 : (variant.value_size == 192 ? 96 : 64);
-  return {variant, 2, block_keys, 1, 2, 2, false, cluster};
-}
-
-BackwardConfig backward_config(const Variant& variant) {
-  if (variant.head_size == 64) return {variant, 128, 128, 3, 2, 0, true};
-  // A soft cap or dropout leaves no registers for V.
-  const bool is_plain = !variant.has_softcap && !variant.has_dropout;
-  if (variant.head_size == 128) return {variant, 64, 128, 3, 3, is_plain ? 64 : 0, is_plain};
-  return {variant, 64, 64, variant.value_size == 128 ? 3 : 2, variant.head_size == 192 ? 2 : 1, 0, false};
-}
-
 std::string key_of(const Variant& variant) {
   std::string key;
   add_to_key(key, variant.dtype, variant.head_size, variant.value_size, variant.has_softcap,
@@ -63,16 +45,32 @@ std::string in_source(const ForwardConfig& config) {
 std::string in_source(const BackwardConfig& config) {
   return text("BackwardConfig kConfig{", in_source(config.variant), ", ", config.block_queries, ", ",
               config.block_keys, ", ", config.query_stages, ", ", config.gradient_stages, ", ",
-              config.held_columns, ", ", config.starts_with_piece, "}");
+              config.held_columns, "}");
 }
 
-/// A kernel that calls the function `name` from the header of that name.
-KernelSource source_of(const char* name, const char* params_type, const std::string& config, int threads,
+/// The name of the tables that a benchmark or a test asks for. It is empty for the default.
+std::string schedule_name(const Launcher& launcher) {
+  const detail::Diagnostics* diagnostics = launcher.context().diagnostics;
+  return diagnostics != nullptr ? diagnostics->attention_schedule : "";
+}
+
+template <class Config>
+std::string members_of(const Config& config) {
+  return text("  static constexpr abi::attention::", in_source(config), ";\n");
+}
+
+template <class Config>
+std::string members_of(const Config& config, const std::string& schedule) {
+  return members_of(config) + tables_in_source(tables_for(config, score_cost_of(config.variant), schedule));
+}
+
+/// A kernel that calls the function `name` from the header of that name, for a struct with these members.
+KernelSource source_of(const char* name, const char* params_type, const std::string& members, int threads,
                        int shared_bytes, int cluster = 1) {
   const bool is_persistent = shared_bytes > 0;
   return {.name = text("stretto_attention_", name),
           .text = text("#include <kernels/attention/", name, ".cuh>\n\nusing namespace stretto;\n\n",
-                       "struct Pass {\n  static constexpr abi::attention::", config, ";\n};\n\n",
+                       "struct Pass {\n", members, "};\n\n",
                        "extern \"C\" __global__ void __launch_bounds__(", threads, is_persistent ? ", 1" : "",
                        ") stretto_attention_", name, "(const __grid_constant__ abi::attention::", params_type,
                        " params) {\n  device::attention::", name, "<Pass>(params);\n}\n"),
@@ -91,9 +89,10 @@ std::string accumulator_layout(int columns) {
   return text("((4,8,4),(2,2,", columns / 8, ")):((128,1,16),(64,8,512))");
 }
 
-std::string describe(const Variant& variant) {
+std::string describe(const Variant& variant, const std::string& schedule) {
   return text(variant.dtype, " heads of ", variant.head_size, "/", variant.value_size,
-              variant.has_softcap ? ", soft cap" : "", variant.has_dropout ? ", dropout" : "");
+              variant.has_softcap ? ", soft cap" : "", variant.has_dropout ? ", dropout" : "",
+              schedule.empty() ? "" : text(", ", schedule, " schedule"));
 }
 
 /// The lanes of one section, between one and all of them.
@@ -120,16 +119,43 @@ std::optional<std::string> fallback_reason(const Launcher& launcher, const Atten
   return std::nullopt;
 }
 
-const Plan<ForwardConfig>& plan_forward(const Attention& call) {
+ForwardConfig forward_config(const Variant& variant) {
+  // At 64 the exponentials take as long as the products, so a third group keeps both units busy.
+  if (variant.head_size == 64) return {variant, 3, 128, 2, 3, 3, false, 1};
+  if (variant.head_size == 128) return {variant, 2, 128, 1, 3, 2, true, 2};
+  // The blocks of a cluster divide a tile's panels among them, which takes an even number.
+  const int cluster = variant.head_size == 256 ? 2 : 1;
+  const int block_keys = variant.value_size == 128 ? 128 : (variant.value_size == 192 ? 96 : 64);
+  return {variant, 2, block_keys, 1, 2, 2, false, cluster};
+}
+
+BackwardConfig backward_config(const Variant& variant) {
+  if (variant.head_size == 64) return {variant, 128, 128, 3, 2, 0};
+  // A soft cap or dropout leaves no registers for V.
+  const bool is_plain = !variant.has_softcap && !variant.has_dropout;
+  if (variant.head_size == 128) return {variant, 64, 128, 3, 3, is_plain ? 64 : 0};
+  return {variant, 64, 64, variant.value_size == 128 ? 3 : 2, variant.head_size == 192 ? 2 : 1, 0};
+}
+
+ScoreCost score_cost_of(const Variant& variant) {
+  // A soft cap is a product and a tanh. Dropout hashes each score's position.
+  constexpr int kSoftcapOperations = 2;
+  constexpr int kDropoutOperations = 12;
+  return score_cost((variant.has_softcap ? kSoftcapOperations : 0) +
+                    (variant.has_dropout ? kDropoutOperations : 0));
+}
+
+const Plan<ForwardConfig>& plan_forward(const Launcher& launcher, const Attention& call) {
   static Memo<Plan<ForwardConfig>> plans;
   const Variant variant = variant_of(call);
-  return plans.get(key_of(variant), [&]() -> Plan<ForwardConfig> {
+  const std::string schedule = schedule_name(launcher);
+  return plans.get(key_of(variant) + schedule, [&]() -> Plan<ForwardConfig> {
     const ForwardConfig config = forward_config(variant);
     return {config,
-            source_of("forward", "ForwardParams", in_source(config), config.threads(), config.shared_bytes(),
-                      config.cluster),
-            text(describe(variant), ", ", config.groups * kGroupRows, " queries x ", config.block_keys,
-                 " keys", config.cluster > 1 ? ", in pairs of blocks" : "", "; Q tile ",
+            source_of("forward", "ForwardParams", members_of(config, schedule), config.threads(),
+                      config.shared_bytes(), config.cluster),
+            text(describe(variant, schedule), ", ", config.groups * kGroupRows, " queries x ",
+                 config.block_keys, " keys", config.cluster > 1 ? ", in pairs of blocks" : "", "; Q tile ",
                  tile_layout(kGroupRows, variant.head_size), "; K tile ",
                  tile_layout(config.block_keys, variant.head_size), "; V tile ",
                  tile_layout(config.block_keys, variant.value_size), "; S fragment ",
@@ -137,15 +163,16 @@ const Plan<ForwardConfig>& plan_forward(const Attention& call) {
   });
 }
 
-const Plan<BackwardConfig>& plan_backward(const Attention& call) {
+const Plan<BackwardConfig>& plan_backward(const Launcher& launcher, const Attention& call) {
   static Memo<Plan<BackwardConfig>> plans;
   const Variant variant = variant_of(call);
-  return plans.get(key_of(variant), [&]() -> Plan<BackwardConfig> {
+  const std::string schedule = schedule_name(launcher);
+  return plans.get(key_of(variant) + schedule, [&]() -> Plan<BackwardConfig> {
     const BackwardConfig config = backward_config(variant);
     return {config,
-            source_of("backward", "BackwardParams", in_source(config), BackwardConfig::threads(),
+            source_of("backward", "BackwardParams", members_of(config, schedule), BackwardConfig::threads(),
                       config.shared_bytes()),
-            text(describe(variant), ", ", config.block_queries, " queries x ", config.block_keys,
+            text(describe(variant, schedule), ", ", config.block_queries, " queries x ", config.block_keys,
                  " keys; Q tile ", tile_layout(config.block_queries, variant.head_size), "; K tile ",
                  tile_layout(config.block_keys, variant.head_size), "; dS tile ",
                  tile_layout(config.block_keys, config.block_queries), "; S fragment ",
@@ -156,7 +183,7 @@ const Plan<BackwardConfig>& plan_backward(const Attention& call) {
 const KernelSource& prepare_source(const Plan<BackwardConfig>& plan) {
   static Memo<KernelSource> sources;
   return sources.get(key_of(plan.config.variant), [&] {
-    return source_of("backward_prepare", "PrepareParams", in_source(plan.config), kPrepareThreads, 0);
+    return source_of("backward_prepare", "PrepareParams", members_of(plan.config), kPrepareThreads, 0);
   });
 }
 

@@ -5,13 +5,17 @@
 #include <optional>
 #include <string>
 
-#include "cuda/attention/common.hpp"
-#include "kernels/attention/abi.hpp"
+#include "cuda/attention/schedules.hpp"
 
 namespace stretto::cuda::attention {
 
 /// Why a call must take the general path, if it must.
 std::optional<std::string> fallback_reason(const Launcher& launcher, const Attention& call);
+
+ForwardConfig forward_config(const Variant& variant);
+BackwardConfig backward_config(const Variant& variant);
+/// The class of a variant's work on each score, by which its tables are chosen.
+ScoreCost score_cost_of(const Variant& variant);
 
 template <class Config>
 struct Plan {
@@ -20,8 +24,8 @@ struct Plan {
   std::string description;
 };
 
-const Plan<ForwardConfig>& plan_forward(const Attention& call);
-const Plan<BackwardConfig>& plan_backward(const Attention& call);
+const Plan<ForwardConfig>& plan_forward(const Launcher& launcher, const Attention& call);
+const Plan<BackwardConfig>& plan_backward(const Launcher& launcher, const Attention& call);
 /// The kernel of kernels/attention/backward_prepare.cuh for a backward plan.
 const KernelSource& prepare_source(const Plan<BackwardConfig>& plan);
 

@@ -1,0 +1,84 @@
+#include "cuda/attention/schedules.hpp"
+
+#include <algorithm>
+
+#include "cuda/attention/hand_tables.hpp"
+#include "support/text.hpp"
+
+namespace stretto::cuda::attention {
+namespace {
+
+using abi::schedule::Loop;
+
+/// The most operations that count as light. They then take about as long as the softmax's own.
+constexpr int kMaxLightOperations = 6;
+
+std::vector<Table> unchecked_tables(const ForwardConfig& /*config*/, ScoreCost /*cost*/,
+                                    std::string_view name) {
+  if (name == "serial") return {tables::kSerialForward};
+  return {name == "fa3" ? tables::kFa3Forward : tables::kForward};
+}
+
+std::vector<Table> unchecked_tables(const BackwardConfig& config, ScoreCost cost, std::string_view name) {
+  if (config.is_wide()) {
+    const bool has_two = config.pieces() == 2 * kBackwardGroups;
+    if (name == "serial")
+      return {tables::kSerialValues,
+              has_two ? tables::kSerialKeysWithTwoPieces : tables::kSerialKeysWithOnePiece};
+    // FlashAttention-3 has no order for groups with different roles.
+    return {tables::kValues, has_two ? tables::kKeysWithTwoPieces : tables::kKeysWithOnePiece};
+  }
+  if (name == "serial") return {tables::kSerialBackward};
+  if (name == "fa3") return {tables::kFa3Backward};
+  const bool starts_with_piece = config.variant.head_size == 64 || cost == ScoreCost::None;
+  return {starts_with_piece ? tables::kBackwardPieceFirst : tables::kBackwardPieceLast};
+}
+
+template <class Config>
+std::vector<Table> checked_tables(const Config& config, ScoreCost cost, std::string_view name) {
+  if (name.empty()) name = kScheduleNames.front();
+  require(std::ranges::find(kScheduleNames, name) != kScheduleNames.end(),
+          "Attention has no schedule named '", name, "'. Choose 'hand', 'fa3' or 'serial'.");
+  std::vector<Table> found = unchecked_tables(config, cost, name);
+  const std::vector<Loop> loops = loops_of(config);
+  for (size_t index = 0; index < loops.size(); ++index) require_legal({loops[index], found.at(index)});
+  return found;
+}
+
+}  // namespace
+
+ScoreCost score_cost(int operations) {
+  if (operations == 0) return ScoreCost::None;
+  return operations <= kMaxLightOperations ? ScoreCost::Light : ScoreCost::Heavy;
+}
+
+std::vector<Table> tables_for(const ForwardConfig& config, ScoreCost cost, std::string_view name) {
+  return checked_tables(config, cost, name);
+}
+
+std::vector<Table> tables_for(const BackwardConfig& config, ScoreCost cost, std::string_view name) {
+  return checked_tables(config, cost, name);
+}
+
+std::vector<Loop> loops_of(const ForwardConfig& /*config*/) { return {ForwardLoop::describe()}; }
+
+std::vector<Loop> loops_of(const BackwardConfig& config) {
+  if (!config.is_wide()) return {BackwardLoop::describe(config, 0)};
+  return {BackwardLoop::describe(config, 0), BackwardLoop::describe(config, 1)};
+}
+
+std::string tables_in_source(const std::vector<Table>& tables) {
+  std::string source = "  static constexpr abi::schedule::Table kTables[] = {\n";
+  for (const Table& table : tables)
+    source += text("      {\"", table.body, "\", \"", table.prologue, "\", \"", table.drain, "\"},\n");
+  return source + "  };\n";
+}
+
+void require_legal(const abi::schedule::Schedule& schedule) {
+  const abi::schedule::Refusal refusal = check(schedule);
+  if (!refusal.refuses()) return;
+  refuse("The table is refused: ", refusal.subject != nullptr ? text("`", refusal.subject, "` ") : "",
+         refusal.problem, refusal.object != nullptr ? text(" `", refusal.object, "`") : "", ".");
+}
+
+}  // namespace stretto::cuda::attention
