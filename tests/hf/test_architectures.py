@@ -6,6 +6,7 @@ import huggingface_hub
 import pytest
 
 import stretto
+from stretto._patching.recurrences import has_loop
 from tests.support.architectures import CLASSES, loss_and_gradients, tiny_model
 from tests.support.model_table import fused_in
 from tests.support.training import watching_logits
@@ -38,8 +39,11 @@ def test_the_loss_is_fused_and_nothing_changes(monkeypatch, operations, record_p
         assert model_type not in QUICK
         pytest.skip("it does not train at a tiny size")
     wanted = loss_and_gradients(model)
+    stretto.patch(model)
+    if model_type not in QUICK and any(map(has_loop, model.modules())):
+        loss_and_gradients(model, length=17)  # A short loop is unrolled until the length has changed.
     with watching_logits() as compute:
-        found = loss_and_gradients(stretto.patch(model))
+        found = loss_and_gradients(model)
     for name, right in wanted.items():
         assert (found[name] - right).norm() <= 1e-3 * (right.norm() + 1e-5), name
     if model_type not in KEEP_THEIR_LOSS:
@@ -47,4 +51,4 @@ def test_the_loss_is_fused_and_nothing_changes(monkeypatch, operations, record_p
     fused = fused_in(model, operations)
     record_property(model_type, json.dumps(fused))
     if model_type in QUICK:
-        assert fused.has_mlp and fused.is_whole == (model_type not in ("falcon_h1", "qwen3_5"))
+        assert fused.has_mlp and fused.is_whole

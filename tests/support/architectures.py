@@ -73,9 +73,9 @@ def tiny_model(model_type):
         return None
 
 
-def loss_and_gradients(model):
+def loss_and_gradients(model, length=12):
     torch.manual_seed(1)  # Some models have dropout by default.
-    ids = torch.randint(3, VOCABULARY, (2, 12))
+    ids = torch.randint(3, VOCABULARY, (2, length))
     loss = model(input_ids=ids, labels=ids.masked_fill(ids % 5 == 0, -100), use_cache=False).loss
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
     gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)

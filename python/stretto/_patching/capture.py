@@ -16,10 +16,11 @@ from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 
 from stretto._graph.options import Options
+from stretto._patching import interception
 from stretto._patching.fsdp import letting_dynamo_in
 from stretto._patching.fused_graph import FusedGraph, RefusedGraphError
 from stretto._patching.guards import CodeGuard
-from stretto._patching.outside import current
+from stretto._patching.outside import current, marked_in
 from stretto._patching.rehearsal import report_general_path
 from stretto._patching.state import Patch
 
@@ -46,10 +47,15 @@ _SIDE_EFFECTS = "While compiling, we found certain side effects"
 # variable around each attention module, and then restores it.
 _ONLY_HARMLESS = _SIDE_EFFECTS + r"""[^[]*\[("(L\['(kw)?args'][^"]*|[^"]*_ACTIVE_KERNEL_FUNCS)"(, )?)+]$"""
 _numbers = itertools.count()
+interception.install()
 
 
 class CaptureError(Exception):
     """Nothing of the module has run."""
+
+
+class LimitError(CaptureError):
+    """The module does something ordinary that a graph cannot, so there is nothing for the user to mend."""
 
 
 def _call(function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -134,6 +140,8 @@ class Capture:
         except Exception as error:
             if not current.is_tracing:
                 raise
+            if (reason := marked_in(error)) is not None:
+                raise LimitError(reason) from error
             raise CaptureError(_reason_of(error)) from error
         if result is MISS:
             raise CaptureError(SWITCHED_OFF)

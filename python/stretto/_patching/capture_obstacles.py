@@ -1,9 +1,5 @@
 """Why a module is not captured as one graph."""
 
-import functools
-import inspect
-import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,12 +18,14 @@ from stretto._patching.obstacles import (
     has_own_forward,
     parameter_obstacle,
 )
+from stretto._patching.recurrences import has_loop
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TRACED = Obstacle(
     "it is called under make_fx, torch.export, torch.jit.trace or torch.func",
     "Use torch.compile, or unpatch the model.",
 )
+_NESTED = Obstacle("its input is a nested tensor", None)
 KEEPS_CHANGING = "something that it reads keeps changing"
 
 
@@ -37,44 +35,9 @@ def tracing_obstacle(x: Any) -> Obstacle | None:
         return obstacle
     if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
         return _TRACED
-    if isinstance(x, Tensor) and is_compiled(x):
-        return _TRACED
+    if isinstance(x, Tensor) and (x.is_nested or is_compiled(x)):
+        return _NESTED if x.is_nested else _TRACED
     return _TRACED if torch._C._len_torch_dispatch_stack() and get_proxy_mode() is not None else None
-
-
-def _functions_named_by(function: Any, owner: type) -> Iterator[Any]:
-    yield getattr(function, "__wrapped__", None)
-    yield from inspect.getclosurevars(function).nonlocals.values()
-    for name in function.__code__.co_names:
-        yield function.__globals__.get(name)
-        yield inspect.getattr_static(owner, name, None)
-
-
-@functools.cache
-def _loops(owner: type, forward: Any) -> bool:
-    seen, pending = set(), [forward]
-    while pending:
-        function = pending.pop()
-        function = getattr(function, "forward", None) if isinstance(function, nn.Module) else function
-        function = getattr(function, "__func__", function)
-        if isinstance(function, types.FunctionType) and function not in seen:
-            seen.add(function)
-            if (
-                function.__globals__.get("__name__") == owner.__module__
-                and "range" in function.__code__.co_names
-            ):
-                return True
-            pending += _functions_named_by(function, owner)
-    return False
-
-
-def has_loop(module: nn.Module) -> bool:
-    """Whether its code loops over a range, as a recurrence does. Dynamo would unroll that for each length."""
-    is_experts = "is_concatenated" in vars(module)  # A graph calls those of transformers from outside.
-    is_library = type(module).__module__.startswith(("torch.", "peft."))
-    return not (is_experts or is_library) and any(
-        _loops(kind, type(module).forward) for kind in type(module).__mro__[:2]
-    )
 
 
 def module_tree_obstacle(root: nn.Module) -> Obstacle | None:
@@ -87,8 +50,6 @@ def module_tree_obstacle(root: nn.Module) -> Obstacle | None:
             return Obstacle(
                 f"{label} is quantized", "Quantized layers have their own kernels, and need no patch."
             )
-        if has_loop(module):
-            return Obstacle(f"{label} has a loop", None)
         for parameter_name, parameter in module.named_parameters(name, recurse=False):
             if is_lazy(parameter):
                 return Obstacle(f"{parameter_name} has no shape yet", None)
@@ -98,7 +59,7 @@ def module_tree_obstacle(root: nn.Module) -> Obstacle | None:
     return None
 
 
-def obstacle_from(root: nn.Module, reason: str) -> Obstacle:
+def obstacle_from(root: nn.Module, reason: str, is_limit: bool = False) -> Obstacle:
     """Names what the user added to the module, since that is the likely cause."""
     for name, module in list(root.named_modules())[1:]:
         if has_hooks(module):
@@ -107,6 +68,9 @@ def obstacle_from(root: nn.Module, reason: str) -> Obstacle:
             )
         if has_own_forward(module):
             return Obstacle(f"{name} has a replaced forward, and {reason}", "Restore its forward.")
+    # A recurrence often comes with kernels that Dynamo cannot trace.
+    if is_limit or any(map(has_loop, root.modules())):
+        return Obstacle(reason, None)
     return Obstacle(reason, "To see where, give that module to torch.compile with fullgraph=True.")
 
 

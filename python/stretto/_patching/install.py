@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from stretto._patching.capture_obstacles import has_loop, module_tree_obstacle
+from stretto._patching.capture_obstacles import module_tree_obstacle
 from stretto._patching.device_hooks import bypass_device_hook, restore_device_hook
 from stretto._patching.fsdp import as_gathered, sharded_parameters
 from stretto._patching.hub_kernels import restore_hub_forward, set_hub_forward_aside, with_kernel_functions
@@ -13,6 +13,7 @@ from stretto._patching.integration import Integration
 from stretto._patching.layers import patch_parts
 from stretto._patching.methods import unbind_all
 from stretto._patching.obstacles import Obstacle
+from stretto._patching.recurrences import has_loop
 from stretto._patching.state import (
     ATTRIBUTE,
     Failures,

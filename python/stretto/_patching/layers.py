@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto._core.runtime import is_compiled
-from stretto._patching.capture import MISS, SWITCHED_OFF, CaptureError, capture_of
+from stretto._patching.capture import MISS, SWITCHED_OFF, CaptureError, LimitError, capture_of
 from stretto._patching.capture_obstacles import (
     KEEPS_CHANGING,
     kind_of_call,
@@ -65,6 +65,8 @@ def _call_new_graph(patch: Patch, function: Any, module: nn.Module, kind: Any, *
         return obstacle_from(module, KEEPS_CHANGING)
     try:
         result = patch.capture.call(patch, function, module, *arguments, traces=True)
+    except LimitError as error:
+        return obstacle_from(module, str(error), is_limit=True)
     except CaptureError as error:
         return _DYNAMO_IS_OFF if str(error) == SWITCHED_OFF else obstacle_from(module, str(error))
     patch.traces[kind] += 1
@@ -73,7 +75,11 @@ def _call_new_graph(patch: Patch, function: Any, module: nn.Module, kind: Any, *
 
 def _address_of(args: Any) -> int | None:
     """Tells a call's input when a checkpoint gives it again."""
-    return args[0].data_ptr() if args and type(args[0]) is Tensor and not is_compiled(args[0]) else None
+    return (
+        args[0].data_ptr()
+        if args and type(args[0]) is Tensor and not (args[0].is_nested or is_compiled(args[0]))
+        else None
+    )
 
 
 def _obstacle_of_first_run(patch: Patch, args: Any) -> Obstacle | None:

@@ -4,11 +4,13 @@ A node's arguments can only be tensors and constants. So a module or another obj
 string that leads to it from the call in progress.
 """
 
+import re
 import threading
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import FakeTensor
 
 from stretto._graph.calls import in_graph
@@ -42,6 +44,21 @@ def is_capturing() -> bool:
     return torch.compiler.is_dynamo_compiling() and _is_ours()
 
 
+def marked(reason: str) -> str:
+    """A reason to end a trace, in a form that `marked_in` finds in any of Dynamo's errors."""
+    return f"<stretto: {reason}>"
+
+
+def marked_in(error: BaseException) -> str | None:
+    found = re.search(r"<stretto: ([\w ,.']+)>", str(error))
+    return None if found is None else found[1]
+
+
+def refuse(reason: str) -> None:
+    """Ends the trace, if Dynamo is tracing this."""
+    torch._dynamo.graph_break(marked(reason))
+
+
 def is_describing(tensor: Tensor) -> bool:
     """Whether a node is to give only a result of the right shape, to Dynamo or to a rehearsal."""
     return type(tensor) is FakeTensor or current.module is None
@@ -60,6 +77,41 @@ def described(shape: Any, *sources: Tensor) -> Tensor:
 def unknown(value: Any) -> Any:
     """Marks a result that may turn out to be None. A graph may pass it on, but not compute with it."""
     return value
+
+
+@torch.compiler.assume_constant_result
+def _uses_of(index: int, use: str | None) -> tuple[str, ...]:
+    """Notes a use of one of the objects in the trace in progress, and returns all so far."""
+    uses = (
+        vars(InstructionTranslator.current_tx().output).setdefault("_stretto_uses", {}).setdefault(index, {})
+    )
+    uses.update({} if use is None else {use: None})
+    return tuple(uses)
+
+
+def _index_of(value: Any) -> int:
+    for index, each in enumerate(current.objects):
+        if each is value:
+            return index
+    refuse("it passes on an object that it made itself")
+    return -1
+
+
+def _note_use(value: Any, use: str) -> int:
+    """Dynamo reads an object before the graph runs and changes it after, so no node may have it too."""
+    index = _index_of(value)
+    if len(_uses_of(index, use)) > 1:
+        refuse("it reads its cache after it has passed that on")
+    return index
+
+
+def begin_tracing(value: Any) -> int:
+    """From here on Dynamo traces what is done with this one of the objects. Returns its index among them."""
+    return _note_use(value, "traced")
+
+
+def is_traced(value: Any) -> bool:
+    return "traced" in _uses_of(_index_of(value), None)
 
 
 def _path_to(module: nn.Module, root: nn.Module) -> str | None:
@@ -85,10 +137,7 @@ def referring(value: Any) -> Any:
         path = "" if value is current.module else _path_to(value, current.module)
         if path is not None:
             return _MODULE + path
-    for index, each in enumerate(current.objects):
-        if each is value:
-            return f"{_OBJECT}{index}"
-    torch._dynamo.graph_break("it passes on an object that it made itself")
+    return f"{_OBJECT}{_note_use(value, 'referred to')}"
 
 
 def resolved(value: Any) -> Any:

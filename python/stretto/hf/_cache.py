@@ -9,7 +9,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from stretto._graph.calls import in_graph
-from stretto._patching.outside import is_describing, referring, resolved
+from stretto._patching.outside import (
+    begin_tracing,
+    current,
+    is_capturing,
+    is_describing,
+    is_traced,
+    referring,
+    refuse,
+    resolved,
+)
 
 
 @torch.compiler.allow_in_graph
@@ -31,27 +40,54 @@ def _update(cache: str, is_empty: bool, keys: Tensor, values: Tensor, args: Any,
     )
 
 
+@torch.compiler.assume_constant_result
+def _can_be_traced(index: int) -> bool:
+    """A cache for CUDA graphs marks its tensors as it makes them, which it would skip in a trace."""
+    cache = current.objects[index].real
+    return isinstance(cache, DynamicCache) and not (cache.is_compileable or cache.offloading)
+
+
+class _Layers:
+    """Gives a layer its own part of the cache. Indexing the real list would tie a graph to the index."""
+
+    def __init__(self, stand_in: "_StandIn") -> None:
+        self._stand_in = stand_in
+
+    def __len__(self) -> int:
+        return len(self._stand_in.real.layers)
+
+    def __getitem__(self, index: int) -> Any:
+        if self._stand_in.own is None or index != self._stand_in.layer_idx:
+            refuse("it reads the cache of another layer")
+        return self._stand_in.own
+
+
 class _StandIn:
-    """Code that does more with its cache than update it cannot be traced, and so gets the real one."""
+    """A layer that first reads its cache, as a recurrent one does, has all its work on the cache traced."""
 
     is_empty: bool
 
-    def __init__(self, real: Any) -> None:
-        vars(self)["real"] = real
+    def __init__(self, real: Any, layer_idx: int, own: Any) -> None:
+        vars(self).update(real=real, layer_idx=layer_idx, own=own)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return self.real.update(key_states, value_states, *args, **kwargs)
+        if is_traced(self):
+            return type(self.real).update(self, key_states, value_states, *args, **kwargs)
         return _update(
             referring(self), self.is_empty, key_states, value_states, referring(args), referring(kwargs)
         )
 
     def __getattr__(self, name: str) -> Any:
-        torch._dynamo.graph_break("it reads its cache")
-        return getattr(self.real, name)
+        if not is_capturing():
+            return getattr(self.real, name)
+        if not _can_be_traced(begin_tracing(self)):
+            refuse("it reads its cache")
+        return _Layers(self) if name == "layers" else getattr(self.real, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        torch._dynamo.graph_break("it changes its cache")
+        refuse("it changes its cache")
         setattr(self.real, name, value)
 
 
@@ -61,18 +97,23 @@ def _stand_in_class(kind: Any, is_empty: bool) -> tuple[type, frozenset[str]]:
     return type(kind.__name__, (_StandIn, kind), {"is_empty": is_empty}), frozenset(dir(kind))
 
 
-def _is_empty(cache: Any, layer: nn.Module) -> bool:
-    """Whether `update` will return what this layer gives it."""
+def _own_parts(cache: Any, layer: nn.Module) -> tuple[int, list[Any]] | None:
+    """The layer's first index into a dynamic cache, and those of its parts that exist already."""
     owners = [layer, *(each for each in layer._modules.values() if each is not None)]
     indices = [index for each in owners if type(index := vars(each).get("layer_idx")) is int]
     if not isinstance(cache, DynamicCache) or not indices:
-        return False
-    own = [cache.layers[index] for index in indices if index < len(cache.layers)]
-    return all(isinstance(each, DynamicLayer) and each.get_seq_length() == 0 for each in own)
+        return None
+    present = [index for index in indices if index < len(cache.layers)]
+    return (present or indices)[0], [cache.layers[index] for index in present]
 
 
 def stand_in_for(cache: Any, layer: nn.Module) -> Any:
     """The cache itself, if one of its attributes hides one of its class's."""
     kind: Any = type(cache)
-    stand_in, inherited = _stand_in_class(kind, _is_empty(cache, layer))
-    return stand_in(cache) if inherited.isdisjoint(vars(cache)) else cache
+    index, own = found if (found := _own_parts(cache, layer)) else (-1, [])
+    # If so, `update` will return what this layer gives it.
+    is_empty = bool(found) and all(
+        isinstance(each, DynamicLayer) and each.get_seq_length() == 0 for each in own
+    )
+    stand_in, inherited = _stand_in_class(kind, is_empty)
+    return stand_in(cache, index, own[0] if own else None) if inherited.isdisjoint(vars(cache)) else cache
