@@ -18,6 +18,7 @@ from torch.overrides import handle_torch_function
 from torch.utils._pytree import tree_map_only
 
 from stretto._core.precision import FLOATING
+from stretto._core.saving_hooks import without_saving_hooks
 from stretto.hf._logit_forms import LOSSES, STEPS, Form
 from stretto.hf._logit_values import HeadCall, Value
 
@@ -113,7 +114,9 @@ class LazyLogits(Tensor):
     def _step(self, form: Form, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _thread.is_in_step = True
         try:
-            result = function(self, *args, **kwargs)
+            # Unread logits take no memory, and a hook that offloads them would compute them.
+            with without_saving_hooks():
+                result = function(self, *args, **kwargs)
         finally:
             _thread.is_in_step = False
         if (
@@ -129,7 +132,10 @@ class LazyLogits(Tensor):
     ) -> Any:
         if not _takes(LOSSES[name], call, form, self, *args, **kwargs):
             return None
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
+        with (
+            torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad),
+            call.saving_as_the_head(),
+        ):
             loss = LOSSES[name](call, form, self, *args, **kwargs)
             if loss is None:
                 return None

@@ -1,5 +1,6 @@
 """The values behind lazy logits: one call of a head, and the tensors derived from its result."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stretto._core.saving_hooks import saving_hooks, without_saving_hooks
 from stretto._patching.obstacles import Obstacle
 from stretto._patching.state import Patch
 from stretto.hf._lm_head import Operands
@@ -25,6 +27,7 @@ class HeadCall:
         self.hidden, self._weight, self._bias = operands.hidden.clone(), operands.weight, operands.bias
         self._versions = self._current_versions()
         self._has_gradients, self.is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._saving_hooks = saving_hooks()
         # Each replay of a CUDA graph fills the operands again, so the logits cannot be kept.
         self._is_in_graph = self.hidden.is_cuda and torch.cuda.is_current_stream_capturing()
         self._values: list[weakref.ref[Value]] = []
@@ -61,6 +64,10 @@ class HeadCall:
             dtype = weight.dtype if keeps_dtype else self.hidden.dtype
             self._weight, self._bias = weight.to(dtype, copy=True), None if bias is None else bias.clone()
         self._versions = self._current_versions()
+
+    def saving_as_the_head(self) -> contextlib.AbstractContextManager[Any]:
+        """TRL offloads all that is saved outside the head's call. A fused loss is that head's work too."""
+        return contextlib.nullcontext() if saving_hooks() == self._saving_hooks else without_saving_hooks()
 
     def product(self) -> Tensor:
         """Multiplies in the dtype in which the head was called, whatever autocast is in force by now."""
