@@ -69,12 +69,12 @@ ROPES = {
     "pairs": _pairs,
     "strided": _strided,
     "partial": _partial,
+    "complex": _complex,
     "nothing passes": lambda x, cos, sin: torch.cat([_halves(x[..., :16], cos, sin), x[..., 16:]], -1),
 }
 # The kernel has none of these.
 OTHER_ROPES = {
     "none": lambda x, cos, sin: x,
-    "complex": _complex,
     "reordered": lambda x, cos, sin: _half_tables(torch.cat([x[..., ::2], x[..., 1::2]], -1), cos, sin),
     "of the last columns": lambda x, cos, sin: _partial(x.roll(8, -1), cos, sin),
     "twice": lambda x, cos, sin: _half_tables(x, cos, sin) + x,

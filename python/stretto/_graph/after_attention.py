@@ -26,7 +26,7 @@ from stretto._graph.products import Product, described, product_at, product_from
 from stretto._graph.rewrite import replace
 
 
-def _gating(node: Any) -> str | None:
+def gating_of(node: Any) -> str | None:
     if name_of(node) == "silu" and (found := arguments_of(node, "input", inplace=False)):
         return None if found[1] else "silu"
     if name_of(node) == "gelu" and (found := arguments_of(node, "input", approximate="none")):
@@ -36,7 +36,7 @@ def _gating(node: Any) -> str | None:
 
 def _gate_and_up(activation: Node) -> tuple[str, Product, Product] | None:
     for gated, other in either_order(before_casts(activation), "mul"):
-        if (gating := _gating(gated)) is not None and gated.args:
+        if (gating := gating_of(gated)) is not None and gated.args:
             gate, up = product_at(gated.args[0]), product_at(other)
             if gate and up and gate.x is up.x and gate.output is not up.output:
                 return (gating, gate, up) if shape_of(gate.output)[-1] == shape_of(up.output)[-1] else None

@@ -17,6 +17,7 @@ from stretto._ops.layer.norm import rms_norm
 from stretto._ops.layer.projections import Adapter, Norms, Projection
 from stretto._ops.linear import linear as gemm
 from stretto._ops.loss.cross_entropy import linear_cross_entropy
+from stretto._ops.moe.moe import moe
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -53,8 +54,10 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _rope_table(
-    table: Tensor, head_axis: int | None, is_interleaved: bool, has_entry_per_pair: bool
+    table: Tensor, head_axis: int | None, part: int, is_interleaved: bool, has_entry_per_pair: bool
 ) -> Tensor:
+    """`part` is 0 for the cosines and 1 for the sines, which a complex table has both."""
+    table = torch.view_as_real(table)[..., part] if table.is_complex() else table
     table = table if head_axis is None else table.squeeze(head_axis)
     if not has_entry_per_pair:
         return table
@@ -85,7 +88,9 @@ def before_attention(
     precision: str | None,
 ) -> tuple[Tensor, ...]:
     """Returns q, k, v and x."""
-    cos, sin = (None, None) if rope is None else (_rope_table(*each, *rope[2:]) for each in rope[:2])
+    cos, sin = (
+        (None, None) if rope is None else (_rope_table(*rope[part], part, *rope[2:]) for part in (0, 1))
+    )
     *heads, residual = first_half(
         x,
         gains[0],
@@ -178,6 +183,33 @@ def mlp(
     else:
         y = gemm.mlp(*arguments, precision=precision)
     return (y if last.bias is None else y + last.bias.to(y.dtype),)
+
+
+def _geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.gelu(gate, approximate="tanh") * up
+
+
+@in_graph
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    gating: str,
+    dtype: torch.dtype,
+    precision: str | None,
+    recomputes: bool,
+) -> tuple[Tensor]:
+    """The scores scale the experts' inputs, so each route is a token of its own. Weights are [E, K, N]."""
+    routed = x.unsqueeze(1) * scores.gather(1, ids).unsqueeze(2)
+    arguments = routed, ids.unsqueeze(2), routed.new_ones(*ids.shape, 1), w13.mT, w2.mT
+    options: Any = {"activation": None if gating == "silu" else _geglu, "precision": precision}
+    if recomputes and torch.is_grad_enabled():
+        y = checkpoint(moe, *arguments, **options, use_reentrant=False, preserve_rng_state=False)
+    else:
+        y = moe(*arguments, **options)
+    return (_as(y.squeeze(1) if y.shape[1] == 1 else y.sum(1), dtype),)
 
 
 @in_graph

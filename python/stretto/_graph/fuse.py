@@ -7,6 +7,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from stretto._graph.after_attention import fuse_after_attention
 from stretto._graph.before_attention import fuse_before_attention
+from stretto._graph.dense_experts import fuse_dense_experts
 from stretto._graph.epilogues import fuse_epilogue
 from stretto._graph.gated_heads import divide_gated_heads
 from stretto._graph.loss import fuse_loss
@@ -67,7 +68,7 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
             stock.add(last)
     for node, _ in _chosen(graph, options_of):
         fuse_loss(node)
-    for rule in (fuse_before_attention, fuse_after_attention):
+    for rule in (fuse_dense_experts, fuse_before_attention, fuse_after_attention):
         for node, options in _chosen(graph, options_of):
             if node not in stock:
                 rule(node, options)

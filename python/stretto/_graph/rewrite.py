@@ -23,7 +23,17 @@ from stretto._graph.nodes import (
     written_by,
 )
 
-_MAY_COME_EARLIER = {"add", "mul", "exp", "getitem", "unsqueeze", "cat", "repeat_interleave", *CASTS}
+_MAY_COME_EARLIER = {
+    "add",
+    "mul",
+    "exp",
+    "getitem",
+    "unsqueeze",
+    "cat",
+    "repeat_interleave",
+    "complex",
+    *CASTS,
+}
 
 
 def nodes_in(arguments: Any) -> list[Node]:

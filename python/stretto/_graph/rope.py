@@ -1,4 +1,4 @@
-"""Recognises RoPE by its effect on each column, since it is written with slices, chunks, `cat` and `stack`.
+"""Recognises RoPE by its effect on each column, as it is written with slices, joins or complex numbers.
 
 Each value between a head and its rotation is followed symbolically. An element is a sum of terms, and a term
 is a column of the head, perhaps times a column of a table.
@@ -16,10 +16,12 @@ from stretto._graph.nodes import (
     CASTS,
     RESHAPES,
     cast_input,
+    dtype_of,
     either_order,
     is_floating,
     is_reshape_of,
     is_same,
+    is_tensor,
     name_of,
     operands_of,
     shape_of,
@@ -29,7 +31,7 @@ from stretto._graph.nodes import (
 from stretto._graph.rewrite import nodes_in
 
 _CUTS_AND_JOINS = {"getitem", "chunk", "split", "unbind", "cat", "stack"}
-_TABLE_OPERATIONS = {"unsqueeze", "repeat_interleave", *_CUTS_AND_JOINS, *CASTS}
+_TABLE_OPERATIONS = {"unsqueeze", "repeat_interleave", "complex", *_CUTS_AND_JOINS, *CASTS}
 
 
 class Rope(NamedTuple):
@@ -45,6 +47,7 @@ class _Term(NamedTuple):
     sign: int = 1
     table: Node | None = None
     entry: int = 0
+    is_imaginary: bool = False  # Which part of the entry it takes, if the table is complex.
 
 
 class _Follower:
@@ -54,6 +57,7 @@ class _Follower:
         self._lead, self._head_axis = shape_of(head)[:-1], head_axis
         self.sums: list[tuple[_Term, ...]] = []
         self.values: dict[Node, Any] = {}
+        self._complex: dict[Node, Tensor] = {}  # These have a last axis for the real and imaginary parts.
         self.values[head] = self._new([(_Term(column),) for column in range(width_of(head) or 0)], head)
 
     def _own_shape(self, node: Node) -> list[int]:
@@ -69,7 +73,10 @@ class _Follower:
         return [self.sums[each] for each in self.values[node].flatten().tolist()]
 
     def _is_table(self, table: Any, node: Node) -> bool:
-        if not is_floating(table) or table in self.values or value_of(table).requires_grad:
+        if not is_tensor(table) or table in self.values or table in self._complex:
+            return False
+        is_alike = is_floating(table) if is_floating(node) else dtype_of(table) == torch.complex64
+        if not is_alike or value_of(table).requires_grad or value_of(table).is_conj():
             return False
         shape = shape_of(table)
         is_shared = len(shape) < -self._head_axis or is_same(shape[self._head_axis], 1)
@@ -91,6 +98,34 @@ class _Follower:
                 if all(term.table is None for _, each in sums for term in each):
                     return [tuple(term._replace(table=table, entry=at) for term in each) for at, each in sums]
         return None
+
+    def _complex_product(self, node: Node) -> Tensor | None:
+        for own, table in either_order(node, "mul"):
+            if (
+                own in self._complex
+                and self._is_table(table, node)
+                and is_same(shape_of(own), shape_of(node))
+            ):
+                pairs, start = self._complex[own].reshape(-1, 2).tolist(), len(self.sums)
+                if any(term.table is not None for pair in pairs for at in pair for term in self.sums[at]):
+                    return None
+                for entry, (real, imaginary) in enumerate(pairs):
+                    for straight, crossed, sign in ((real, imaginary, -1), (imaginary, real, 1)):
+                        with_cos = [each._replace(table=table, entry=entry) for each in self.sums[straight]]
+                        with_sin = [
+                            _Term(each.column, each.sign * sign, table, entry, True)
+                            for each in self.sums[crossed]
+                        ]
+                        self.sums.append((*with_cos, *with_sin))
+                return torch.arange(start, len(self.sums), device="cpu").view(self._complex[own].shape)
+        return None
+
+    def _follow_complex(self, node: Node) -> bool:
+        found = operands_of(node, "view_as_complex", 1)
+        value = self.values.get(found[0]) if found else self._complex_product(node)
+        if value is not None:
+            self._complex[node] = value
+        return value is not None
 
     def _keeps_tokens_and_heads(self, value: Any) -> bool:
         if isinstance(value, tuple | list):
@@ -123,7 +158,11 @@ class _Follower:
         source: Any = node.args[0] if node.args else None
         if not self._keeps_tokens_and_heads(value_of(node)):
             return False
-        if name in _CUTS_AND_JOINS:
+        if is_tensor(node) and dtype_of(node).is_complex:
+            return self._follow_complex(node)
+        if name == "view_as_real":
+            value = self._complex.get(source)
+        elif name in _CUTS_AND_JOINS:
             value = self._moved(node)
         elif name in RESHAPES and source in self.values and is_reshape_of(node, source):
             value = self.values[source].reshape(self._own_shape(node))
@@ -141,7 +180,7 @@ def _as_rope(output: Node, sums: list[tuple[_Term, ...]]) -> Rope | None:
     rotated = sum(len(each) == 2 for each in sums)
     if rotated == 0 or rotated % 2 or len(sums[0]) != 2:
         return None
-    (_, _, cos, _), (partner, _, sin, _) = sorted(sums[0], key=lambda term: term.column)
+    (_, _, cos, *_), (partner, _, sin, *_) = sorted(sums[0], key=lambda term: term.column)
     half = rotated // 2
     if cos is None or sin is None or width_of(cos) != width_of(sin) or width_of(cos) not in (half, rotated):
         return None
@@ -151,7 +190,7 @@ def _as_rope(output: Node, sums: list[tuple[_Term, ...]]) -> Rope | None:
             (column ^ 1, column // 2) if is_interleaved else ((column + half) % rotated, column % half)
         )
         entry, sign = pair if is_per_pair else column, int(math.copysign(1, column - other))
-        wanted = {_Term(column, 1, cos, entry), _Term(other, sign, sin, entry)}
+        wanted = {_Term(column, 1, cos, entry), _Term(other, sign, sin, entry, dtype_of(sin).is_complex)}
         if len(found) != len({*found}) or {*found} != (wanted if column < rotated else {_Term(column)}):
             return None
     return Rope(output, cos, sin, is_interleaved, is_per_pair)

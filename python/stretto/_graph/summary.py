@@ -8,7 +8,7 @@ from stretto._graph import calls, epilogues
 from stretto._graph.nodes import name_of
 from stretto._graph.products import plain_product
 
-_ORDER = ("norms", "projections", "RoPE", "gated MLP", "MLP", "residuals", "epilogues", "loss")
+_ORDER = ("norms", "projections", "RoPE", "gated MLP", "MLP", "experts", "residuals", "epilogues", "loss")
 
 
 class Summary(NamedTuple):
@@ -27,6 +27,7 @@ def _work_of(node: Node) -> set[str]:
     simple: dict[Any, str] = {
         epilogues.product_with_epilogue: "epilogues",
         calls.norm: "norms",
+        calls.experts: "experts",
         calls.cross_entropy: "loss",
     }
     return {simple[node.target]} if node.target in simple else set()
