@@ -13,7 +13,7 @@ from transformers.models.llama import modeling_llama
 from transformers.models.olmo2 import modeling_olmo2
 
 import stretto
-from tests.support.models import assert_same_training, gemma2, olmo2, qwen3, tokens
+from tests.support.models import assert_same_training, gemma2, mixtral, olmo2, qwen3, tokens
 from tests.support.models import llama as small_llama
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "initializer_range": 0.2}
@@ -320,3 +320,15 @@ def test_a_layer_is_fused_again_once_dynamo_is_back(operations):
         model(tokens())
     model(tokens())
     assert operations.count("after_attention") == 2
+
+
+@pytest.mark.parametrize(
+    "silu", [lambda x, inplace=False: x.tanh(), lambda x, inplace=False, silu=F.silu: 2 * silu(x)]
+)
+def test_experts_honour_another_activation_for_the_whole_process(monkeypatch, operations, silu):
+    unpatched = mixtral(**SIZES)
+    pair = stretto.patch(copy.deepcopy(unpatched)), unpatched
+    assert_same(pair, operations)
+    monkeypatch.setattr(F, "silu", functools.wraps(F.silu)(silu))
+    assert_same(pair, operations)
+    assert operations.count("attention_backward") == 2

@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2CLS
 from transformers.integrations import moe as stock
 
 from stretto._native import MAX_EXPERTS
 from stretto._ops.moe.activation import Activation, trace_activation
-from stretto._patching.obstacles import Obstacle, has_hooks, module_obstacle, parameter_obstacle
+from stretto._patching.obstacles import Obstacle, has_hooks, parameter_obstacle
+from stretto.hf._gatings import gating_of
 
-_SILU: Any = ACT2CLS["silu"]
 # Every other flag must have its default, including those that a newer transformers adds.
 _DEFAULT_FLAGS = {
     name: parameter.default
@@ -67,11 +66,7 @@ def activation_of(experts: Any) -> Activation | None:
     if not experts.has_gate:
         return lambda up: experts.act_fn(up)
     is_default = type(experts)._apply_gate is stock._default_apply_gate and "_apply_gate" not in vars(experts)
-    if (
-        is_default
-        and experts.is_concatenated
-        and module_obstacle("act_fn", experts.act_fn, _SILU, nn.SiLU) is None
-    ):
+    if is_default and experts.is_concatenated and gating_of(experts.act_fn) == "silu":
         return None
     return lambda gate, up: experts._apply_gate(GateAndUp(gate, up, experts.is_concatenated))
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from stretto._ops.linear.linear import linear, mlp
 from stretto._ops.moe.moe import moe
 from stretto._packed import Packed
-from stretto._patching.obstacles import global_obstacle, has_hooks, has_own_forward, module_obstacle
+from stretto._patching.obstacles import global_obstacle, has_hooks, has_own_forward
 from stretto._quantized import Quantized
-from stretto.hf._gatings import GATINGS
+from stretto.hf._gatings import gating_of
 
 
 def _plus(product: Tensor, bias: Tensor) -> Tensor:
@@ -92,13 +92,8 @@ class QuantizedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         own: Any = self._modules
         gate, up, down, act_fn = own["gate_proj"], own["up_proj"], own["down_proj"], own["act_fn"]
-        gating = GATINGS.get(type(act_fn))
-        if (
-            gating is None
-            or not (_is_bare(gate) and _is_bare(up) and _is_bare(down))
-            or module_obstacle("act_fn", act_fn, type(act_fn))
-            or global_obstacle()
-        ):
+        gating = gating_of(act_fn)
+        if gating is None or not (_is_bare(gate) and _is_bare(up) and _is_bare(down)) or global_obstacle():
             return down(act_fn(gate(x)) * up(x))
         w_gate, w_up, w_down = gate._modules["weight"], up._modules["weight"], down._modules["weight"]
         activation = {"silu": _swiglu, "gelu_tanh": _geglu}[gating]
@@ -121,7 +116,7 @@ class QuantizedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         w13, w2, act_fn = self.gate_up_proj, self.down_proj, self.act_fn
-        is_swiglu = GATINGS.get(type(act_fn)) == "silu"
+        is_swiglu = gating_of(act_fn) == "silu"
         y = moe(
             hidden_states,
             top_k_index,
