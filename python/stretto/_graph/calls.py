@@ -54,9 +54,9 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _rope_table(
-    table: Tensor, head_axis: int | None, part: int, is_interleaved: bool, has_entry_per_pair: bool
+    part: int, table: Tensor, head_axis: int | None, is_interleaved: bool, has_entry_per_pair: bool
 ) -> Tensor:
-    """`part` is 0 for the cosines and 1 for the sines, which a complex table has both."""
+    """`part` is 0 for the cosines and 1 for the sines, both of which a complex table holds."""
     table = torch.view_as_real(table)[..., part] if table.is_complex() else table
     table = table if head_axis is None else table.squeeze(head_axis)
     if not has_entry_per_pair:
@@ -89,7 +89,7 @@ def before_attention(
 ) -> tuple[Tensor, ...]:
     """Returns q, k, v and x."""
     cos, sin = (
-        (None, None) if rope is None else (_rope_table(*rope[part], part, *rope[2:]) for part in (0, 1))
+        (None, None) if rope is None else (_rope_table(part, *rope[part], *rope[2:]) for part in (0, 1))
     )
     *heads, residual = first_half(
         x,

@@ -13,6 +13,7 @@ from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.tensor import SymNodeVariable
 
 from stretto._patching import recurrences
 from stretto._patching.outside import PLAIN, current, marked
@@ -32,7 +33,7 @@ class _NoArgumentError(Exception):
 def _unpacked(value: Any, as_fake: bool) -> Any:
     """One of Dynamo's variables, as the argument of a node or as its fake value."""
     value = value.realize()
-    if isinstance(value, variables.TensorVariable | variables.SymNodeVariable):
+    if isinstance(value, variables.TensorVariable | SymNodeVariable):
         fake = value.as_proxy().node.meta["example_value"]
         if isinstance(fake, torch.SymInt) or type(fake) is torch._subclasses.FakeTensor:
             return fake if as_fake else value.as_proxy()
@@ -118,7 +119,14 @@ def _call_function(translator: Any, callee: Any, args: Any, kwargs: Any) -> None
         callee = callee.realize()
         if (reason := _reason_to_stop(translator, callee, args)) is not None:
             raise RuntimeError(marked(reason))
-        if (result := _as_one_node(translator, callee, args, kwargs)) is not None:
+        # Dynamo 2.11 claims to be exporting, and transformers would then pass over its kernels.
+        asks_if_exporting = vars(callee).get("value") is torch.compiler.is_exporting
+        result = (
+            variables.ConstantVariable.create(False)
+            if asks_if_exporting
+            else _as_one_node(translator, callee, args, kwargs)
+        )
+        if result is not None:
             translator.push(result)
             return
     _trace_call(translator, callee, args, kwargs)

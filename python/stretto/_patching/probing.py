@@ -38,7 +38,9 @@ def varies(size: Any) -> bool:
 
 def _sets_of_sizes(leaves: list[Any], step: int) -> list[dict[Any, int]]:
     """The sizes of the call that is being traced, and larger ones that all differ if any size varies."""
-    sizes = [size for each in leaves for size in (each.shape if isinstance(each, Tensor) else [each])]
+    sizes: list[Any] = [
+        size for each in leaves for size in (each.shape if isinstance(each, Tensor) else [each])
+    ]
     nodes = [each.node for each in sizes if varies(each)]
     first = {
         each: int(node.shape_env.backed_var_to_val[each]) for node in nodes for each in node.expr.free_symbols
@@ -67,7 +69,7 @@ def _probe(function: Callable[..., Any], args: Any, kwargs: Any, sizes: dict[Any
 
 
 def _hint(size: Any) -> int:
-    return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
+    return int(size.node.hint if hasattr(size, "node") else size)
 
 
 def _size_from(found: list[int], given: list[list[Tensor]], tensors: list[Tensor]) -> Any:
