@@ -93,6 +93,20 @@ def test_a_loop_that_keeps_something_sees_only_real_calls():
     assert STATES == [4, 4, 6, 6]
 
 
+def scan_that_fills(x, decay, states):
+    for step in range(x.shape[1]):
+        states.append(x[:, step] * decay)
+    return x * 2
+
+
+def test_a_loop_that_fills_a_list_of_its_caller():
+    def last_state(x, decay):
+        states = [x[:, 0]]
+        return scan_that_fills(x, decay, states) + states[-1].unsqueeze(1)
+
+    assert_same(pair_of(Recurrent(last_state)), 4)
+
+
 def test_another_function_with_the_same_code_is_noticed():
     def scaled(factor):
         return lambda x, decay: sum(x * decay * factor for _ in range(2))

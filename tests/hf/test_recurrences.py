@@ -32,7 +32,7 @@ def qwen3_5():
 
 def falcon_h1():
     """Each layer has both a recurrence and attention, which share one part of the cache."""
-    return small_model("FalconH1", **SIZES, **MAMBA, mamba_d_ssm=64)
+    return small_model("FalconH1", **SIZES, **MAMBA, mamba_d_ssm=64, time_step_limit=[0.0, 9.0])
 
 
 def bamba():

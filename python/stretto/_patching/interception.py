@@ -14,6 +14,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import SymNodeVariable
+from torch.fx.immutable_collections import immutable_list
 
 from stretto._patching import recurrences
 from stretto._patching.outside import PLAIN, current, marked
@@ -39,6 +40,9 @@ def _unpacked(value: Any, as_fake: bool) -> Any:
             return fake if as_fake else value.as_proxy()
     elif type(value) is variables.TupleVariable:
         return tuple(_unpacked(each, as_fake) for each in value.items)
+    elif type(value) is variables.ListVariable:
+        # A node has a copy of the list, so a probe must fail if the function changes it.
+        return immutable_list(_unpacked(each, as_fake) for each in value.items)
     elif isinstance(value, variables.ConstantVariable) and isinstance(value.value, PLAIN):
         return value.value
     raise _NoArgumentError
