@@ -42,7 +42,7 @@ target_precompile_headers(stretto PRIVATE <algorithm> <array> <cmath> <functiona
                           <span> <sstream> <string> <vector>)
 stretto_embed_device_headers(src/cuda/jit/headers.cpp)
 # A value must round the same wherever the interpreter computes it.
-set_source_files_properties(src/cpu/interpreter.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno"
+set_source_files_properties(src/cpu/elementwise.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno"
                                                                SKIP_PRECOMPILE_HEADERS ON)
 
 if(STRETTO_PYTHON)

@@ -52,6 +52,12 @@ def operations(monkeypatch):
 
 
 @pytest.fixture
+def flex_trains_on_the_cpu(monkeypatch):
+    """Uncompiled FlexAttention has a backward pass on any device, but refuses it on the CPU."""
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+
+
+@pytest.fixture
 def pair(family):
     """A patched model and an unpatched copy of it. The test, or its module, supplies `family`."""
     unpatched = family()

@@ -22,6 +22,8 @@ SECTIONS = {
     "linear": Section("ops.linear.linear", summarised=("speed over cuBLAS",)),
     "beside-nccl": Section("ops.linear.beside_nccl", rounds=5),
     "attention": Section("ops.attention.attention", rounds=5),
+    "attention-mods": Section("ops.attention.mods", rounds=5, summarised=("speed over Flex",)),
+    "attention-masks": Section("ops.attention.masks", rounds=5),
     "loss": Section("ops.loss.loss"),
     "step": Section("models.step", rounds=5),
     "batches": Section("models.batches", rounds=5),

@@ -1,13 +1,12 @@
-// Scaled dot-product attention: `out = dropout(softmax(mask(softcap(scale * query * transpose(key))))) *
-// value`.
+// Scaled dot-product attention:
+//
+//     out = dropout(softmax(mask(score_mod(softcap(scale * query * transpose(key)))))) * value
 //
 // Memory is linear in the lengths. All results repeat bit for bit, and a row of `out` does not depend on the
 // rest of the batch or of a pack. A row that sees no key has zero output and zero gradients.
 #pragma once
 
-#include "stretto/context.hpp"
-#include "stretto/operation.hpp"
-#include "stretto/tensor.hpp"
+#include "stretto/attention_mods.hpp"
 
 namespace stretto {
 
@@ -43,6 +42,14 @@ struct Attention {
   int64_t q_offset = 0;
   /// In place of `q_offset`, gives each sequence's last query the position of its last key.
   bool aligns_ends = false;
+
+  /// Replaces each score, after the soft cap and before `attn_mask`.
+  std::optional<BoundMod> score_mod = std::nullopt;
+  /// A query sees only the keys that this and all other masks admit.
+  std::optional<BoundMod> mask_mod = std::nullopt;
+  /// Spares `mask_mod` the empty and the full blocks. It needs a `mask_mod`, and no offset or packing.
+  std::optional<BlockMask> block_mask = std::nullopt;
+  bool returns_max_scores = false;
 };
 
 struct AttentionOutputs {
@@ -51,6 +58,8 @@ struct AttentionOutputs {
 
   /// This is for the backward pass: B x H x Q x 2, contiguous fp32.
   Tensor statistics;
+  /// With `returns_max_scores`, each row's largest visible score: B x H x Q, contiguous fp32.
+  std::optional<Tensor> max_scores = std::nullopt;
 };
 
 /// An absent gradient is zero.
@@ -66,6 +75,8 @@ struct AttentionGradients {
   std::optional<Tensor> value = std::nullopt;
   std::optional<Tensor> attn_mask = std::nullopt;
   std::optional<Tensor> sinks = std::nullopt;
+  /// Either empty, or an entry for each table of `score_mod`.
+  std::vector<std::optional<Tensor>> tables = {};  // NOLINT(*-member-init)
 };
 
 /// `out` has its heads inside its rows in memory if `query` has. The allocator sees each output as a matrix

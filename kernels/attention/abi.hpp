@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/general_abi.hpp"
+#include "kernels/attention/mask_abi.hpp"
 #include "kernels/sm90/abi.hpp"
 
 namespace stretto::abi::attention {
@@ -22,6 +23,12 @@ struct Variant {
   int value_size;
   bool has_softcap;
   bool has_dropout;
+  bool has_score_mod = false;
+  bool has_mask_mod = false;
+  bool stores_maxima = false;  // Only in the forward pass.
+
+  /// Whether the kernel's parameters are WithMods.
+  [[nodiscard]] constexpr bool has_mods() const { return has_score_mod || has_mask_mod || stores_maxima; }
 };
 
 struct ForwardConfig {
@@ -67,9 +74,11 @@ struct BackwardConfig {
   /// next. In a narrow window, a key block reaches a block of queries some blocks later than its neighbour
   /// does. With all heads in between, the queries and their dQ would have left L2 by then. Blocks of 128
   /// queries lie close enough as they are.
+  [[nodiscard]] constexpr bool goes_by_head(const Sequence& sequence, int window) const {
+    return block_queries == kGroupRows && window < min(sequence.queries, sequence.keys) / 4;
+  }
   [[nodiscard]] constexpr bool goes_by_head(const Sequence& sequence) const {
-    return block_queries == kGroupRows &&
-           sequence.highest - sequence.lowest < min(sequence.queries, sequence.keys) / 4;
+    return goes_by_head(sequence, sequence.highest - sequence.lowest);
   }
   [[nodiscard]] constexpr int pieces() const { return block_queries * variant.head_size / kPieceValues; }
   /// The floats that describe a block of queries: `log_sum`, then delta, then whether any row has an offset.
@@ -135,6 +144,7 @@ struct PrepareParams {
   const RowStatistics* statistics;
   float* delta;  // Null unless the sinks need it.
   QueryBlocks blocks;
+  MaskCells mask;
 };
 
 struct BackwardParams {

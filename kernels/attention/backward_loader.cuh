@@ -40,6 +40,14 @@ struct BackwardItem {
   }
 };
 
+/// Under a `mask_mod`, an item's `query_blocks` and its places count the entries of a list instead of blocks.
+struct MaskedItem {
+  const ListedQueries* list;
+  const int* slots;  // Of its first row of cells, in the first of the heads.
+  abi::Index head_stride;
+  bool has_two_rows;
+};
+
 /// What the consumers need to know of a step beside its tiles. Keys and queries count from their blocks'
 /// starts.
 struct BackwardStep {
@@ -54,6 +62,12 @@ struct BackwardStep {
   int query_row;
   unsigned head_hash;
   const RowStatistics* statistics;
+};
+
+/// What a step has beside its BackwardStep if the call has a mod.
+struct ModdedStep {
+  ModOrigin origin;
+  int slots[kBackwardGroups];  // Of the cell for each 64 keys.
 };
 
 /// How a consumer group is to finish its next piece of dQ.
@@ -90,6 +104,17 @@ struct BackwardStorage {
   Ring<1> weights_ring;
   Barrier piece_ordered[kBackwardGroups];
   Barrier piece_done[kBackwardGroups];
+  MaskedItem masked_items[kQueueStages];
+  ModdedStep modded_steps[kConfig.query_stages];
+
+  /// The place of a step among all blocks of queries.
+  STRETTO_DEVICE StepPlace resolved(const BackwardItem& item, StepPlace place) const {
+    if constexpr (kConfig.variant.has_mask_mod) place.block = masked(item).list[place.block].block;
+    return place;
+  }
+  STRETTO_DEVICE const MaskedItem& masked(const BackwardItem& item) const {
+    return masked_items[&item - items];
+  }
 
   STRETTO_DEVICE void init() {
     constexpr int kWarps = kBackwardGroups * kGroupWarps;
@@ -154,10 +179,11 @@ class BackwardLoader {
     item.query_blocks = sequence.queries_of(key, kKeys).blocks(kQueries);
     if (params_.blocks.needed != nullptr)
       item.query_blocks.last = min(item.query_blocks.last, params_.blocks.needed[tile.table_index] - 1);
+    if constexpr (kConfig.variant.has_mask_mod) item.query_blocks = plan_mask(tile, item);
     item.steps = item.query_blocks.size() * problem.group;
     const int block = QueryBlocks::first_of(sequence, tile.table_index, kQueries);
     item.first_index = params_.blocks.index(tile.lane, block, problem.group, 0);
-    item.goes_by_head = kConfig.goes_by_head(sequence);
+    if constexpr (!kConfig.variant.has_mask_mod) item.goes_by_head = kConfig.goes_by_head(sequence);
     item.grad_query = Destination::in(params_.grad_query, sequence.batch, tile.kv_head * problem.group,
                                       sequence.query_start, 0, sequence.queries, problem.head_size);
     item.grad_key = Destination::in(params_.grad_key, sequence.batch, tile.kv_head, sequence.key_start + key,
@@ -166,12 +192,34 @@ class BackwardLoader {
                                       sequence.key_start + key, 0, sequence.keys - key, problem.value_size);
   }
 
+  /// Returns the entries of the item's list.
+  STRETTO_DEVICE Interval plan_mask(const ClaimedTile& tile, BackwardItem& item) const {
+    const Problem& problem = params_.problem;
+    const MaskCells& cells = mods_of(params_).mask;
+    const BlockLists& lists = mods_of(params_).lists;
+    const Sequence& sequence = tile.sequence;
+    const abi::Index first = lists.first_of(problem, cells, sequence, tile.table_index, tile.kv_head);
+    const SequenceCells own = cells.of(sequence, tile.table_index, tile.kv_head * problem.group);
+    const int row = item.key_block * (kKeys / kCellRows);
+    shared().masked_items[&item - shared().items] = {
+        lists.list<ListedQueries>(cells, first + item.key_block), own.slots + abi::Index{row} * own.stride,
+        cells.heads > 1 ? abi::Index{cells.rows} * cells.columns : 0,
+        kKeys > kCellRows && row + 1 < own.rows};
+    // All items of a sequence choose alike, by how many queries see its first and its middle keys.
+    const int seen_by =
+        kQueries * max(lists.counts[first], lists.counts[first + (sequence.keys - 1) / kKeys / 2]);
+    item.goes_by_head = kConfig.goes_by_head(sequence, seen_by);
+    return {0, lists.counts[first + item.key_block] - 1};
+  }
+
   STRETTO_DEVICE void load(const BackwardItem& item) {
     const int group = params_.problem.group;
     StepPlace place = item.first_place(group);
 #pragma unroll 1
     for (int step = 0; step < item.steps; ++step, place = item.after(place, group)) {
-      load_step(item, item.index_of(place, group), item.kv_head * group + place.head, place.block * kQueries);
+      const StepPlace own = shared().resolved(item, place);
+      load_step(item, place, item.index_of(own, group), item.kv_head * group + own.head,
+                own.block * kQueries);
       // The last item's keys and values are in use for longer than its queries, so these come second.
       if (step == 0) load_keys_and_values(item);
     }
@@ -188,7 +236,7 @@ class BackwardLoader {
     key_position_.step();
   }
 
-  STRETTO_DEVICE void load_step(const BackwardItem& item, int index, int head, int row) {
+  STRETTO_DEVICE void load_step(const BackwardItem& item, StepPlace place, int index, int head, int row) {
     constexpr int kStatisticsBytes = sizeof(shared().statistics[0]);
     const MapOrigin origin = MapOrigin::of_queries(params_.problem, item.sequence);
     const int stage = query_position_.stage;
@@ -197,6 +245,7 @@ class BackwardLoader {
     shared().query[stage].load(params_.query, origin, head, row, loaded);
     load_bytes(shared().statistics[stage], statistics, kStatisticsBytes, loaded);
     describe(item, head, row, shared().steps[stage]);
+    describe_mods(item, place, head, row, stage);
     loaded.arrive_expecting(Storage::QueryTile::kBytes + kStatisticsBytes);
     query_position_.step();
 
@@ -221,6 +270,28 @@ class BackwardLoader {
     step.statistics = params_.statistics + params_.problem.row_index(sequence.batch, head, step.query_row);
     if constexpr (kConfig.variant.has_dropout)
       step.head_hash = params_.problem.dropout.head_hash(sequence.batch, head);
+  }
+
+  STRETTO_DEVICE void describe_mods(const BackwardItem& item, StepPlace place, int head, int row,
+                                    int stage) const {
+    ModdedStep& modded = shared().modded_steps[stage];
+    BackwardStep& step = shared().steps[stage];
+    if constexpr (kConfig.variant.has_score_mod) {
+      modded.origin = ModOrigin::of(params_.problem, item.sequence, head, row);
+      // What a mod makes of a query past the end may be NaN.
+      if (step.queries < kQueries) step.flags |= BackwardStep::kIsMasked;
+    }
+    if constexpr (kConfig.variant.has_mask_mod) {
+      const MaskedItem& masked = shared().masked(item);
+      const int* slot = masked.slots + place.head * masked.head_stride + row / kQueries;
+      const int first = modded.slots[0] = *slot;
+      const int second = modded.slots[1] =
+          masked.has_two_rows ? slot[mods_of(params_).mask.columns] : SequenceCells::kEmpty;
+      const bool is_full =
+          first == SequenceCells::kFull && (kConfig.is_wide() || second == SequenceCells::kFull);
+      step.flags = (is_full ? 0 : BackwardStep::kIsMasked) |
+                   (masked.list[place.block].is_last != 0 ? BackwardStep::kFinishes : 0);
+    }
   }
 
   const BackwardParams& params_;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/attention/backward_loader.cuh"
+#include "kernels/attention/backward_score_mod.cuh"
 #include "kernels/attention/loops.hpp"
 
 namespace stretto::device::attention {
@@ -158,9 +159,18 @@ class BackwardOperations {
   STRETTO_DEVICE float4 load_first_statistics() const { return own_statistics(0)[0]; }
 
   /// Turns scores into the probabilities that dV needs, and leaves in `scores` the weights that dS needs: the
-  /// probabilities times the soft cap's slope, and negative where dropout removed them.
+  /// probabilities times the soft cap's slope, and negative where dropout removed them. With a `score_mod`
+  /// the scores stay as they are. See backward_score_mod.cuh.
   STRETTO_DEVICE void compute_probabilities(Scores& scores, Rounded& probabilities,
                                             float4 first_statistics) const {
+    if constexpr (!kVariant.has_score_mod) {
+      compute_weights(scores, probabilities, first_statistics);
+    } else if constexpr (kConfig.is_wide()) {
+      score_mod_step().compute_probabilities(scores, probabilities);
+    }
+  }
+
+  STRETTO_DEVICE void compute_weights(Scores& scores, Rounded& probabilities, float4 first_statistics) const {
     const BackwardStep& step = shared().steps[query_stage_];
     if constexpr (kVariant.has_softcap) cap_scores(scores, params_.problem.scale / params_.problem.softcap);
     if (__builtin_expect(
@@ -194,6 +204,15 @@ class BackwardOperations {
   /// dS = P ⊙ (dP - delta), without the scale, which dQ and dK get at their ends.
   STRETTO_DEVICE void compute_grad_scores(Scores& weights, Scores& gradients, Rounded& probabilities,
                                           Rounded& grad_scores) {
+    if constexpr (kVariant.has_score_mod) {
+      score_mod_step().compute_grad_scores(weights, gradients, probabilities, grad_scores);
+    } else {
+      multiply_weights(weights, gradients, probabilities, grad_scores);
+    }
+  }
+
+  STRETTO_DEVICE void multiply_weights(Scores& weights, Scores& gradients, Rounded& probabilities,
+                                       Rounded& grad_scores) {
     for_each_pair(kQueries, own_statistics(kQueries)[0], grad_scores, [&](int row, int column, float delta) {
       const float weight = weights(row, column);
       if constexpr (kVariant.has_dropout) {
@@ -302,11 +321,46 @@ class BackwardOperations {
   }
 
   STRETTO_DEVICE void mask(Scores& scores, const BackwardStep& step) const {
+    if constexpr (kVariant.has_mask_mod) {
+      const uint2 visible = visible_columns();
+      mask_row(scores, 0, visible.x);
+      mask_row(scores, 1, visible.y);
+    } else {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int key = first_key_ + Scores::row_of(row);
-      mask_row(scores, row, {key - step.highest, key < step.keys ? key - step.lowest : -1});
+      for (int row = 0; row < 2; ++row) mask_row(scores, row, own_columns_in<kQueries>(band_of(row, step)));
     }
+  }
+
+  /// The queries that see the key in one of the thread's rows, and perhaps some past the end.
+  STRETTO_DEVICE Interval band_of(int row, const BackwardStep& step) const {
+    const int key = first_key_ + Scores::row_of(row);
+    return {key - step.highest, key < step.keys ? key - step.lowest : -1};
+  }
+
+  /// The bits of the scores that exist and are visible, in each of the thread's rows.
+  STRETTO_DEVICE uint2 visible_columns() const {
+    if constexpr (kVariant.has_mask_mod) {
+      return own_columns_in(mods_of(params_).mask,
+                            shared().modded_steps[query_stage_].slots[first_key_ / kCellRows]);
+    } else {
+      const BackwardStep& step = shared().steps[query_stage_];
+      const unsigned existing = own_columns_in<kQueries>({0, step.queries - 1});
+      return {own_columns_in<kQueries>(band_of(0, step)) & existing,
+              own_columns_in<kQueries>(band_of(1, step)) & existing};
+    }
+  }
+
+  STRETTO_DEVICE ScoreModStep<P> score_mod_step() const {
+    const bool is_masked = __any_sync(kAllLanes, (flags_ & BackwardStep::kIsMasked) != 0);
+    return {params_,
+            shared().steps[query_stage_],
+            shared().modded_steps[query_stage_].origin,
+            own_statistics(0),
+            own_statistics(kQueries),
+            item().key_block * kConfig.block_keys + first_key_,
+            has_offsets_ != 0.0F,
+            is_masked,
+            is_masked ? visible_columns() : uint2{~0U, ~0U}};
   }
 
   static STRETTO_DEVICE void subtract_offsets(Scores& scores, const BackwardStep& step) {

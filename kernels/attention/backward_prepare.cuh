@@ -117,6 +117,14 @@ STRETTO_DEVICE void backward_prepare(const PrepareParams& params) {
       atomicMax(params.blocks.needed + table_index, first_row / kQueries + 1);
   }
 
+  if constexpr (kConfig.variant.has_mask_mod) {
+    const SequenceCells cells = params.mask.of(sequence, table_index, head);
+    bool sees_any = false;
+    for (int cell = static_cast<int>(threadIdx.x); cell < cells.rows; cell += kPrepareThreads)
+      sees_any |= cells.slot(cell, first_row / kQueries) != SequenceCells::kEmpty;
+    is_needed = __syncthreads_or(sees_any) != 0;
+  }
+
   // Otherwise it may be that no key block writes these rows of dQ.
   if (is_needed && sequence.keys_of(first_row, kQueries).size() > 0) return;
   for (int zeroed = own_row; zeroed < min(rows, kQueries); zeroed += kRowsAtOnce) {

@@ -65,8 +65,8 @@ STRETTO_DEVICE void forward(const ForwardParams& params) {
     release_registers<kProducerRegisters>();
     if (!cute::elect_one_sync()) return;
     if (warp == 0) Loader::plan_and_load_queries(params);
-    if (warp == 1) Loader::stream(params.key, shared.key, shared.key_ring);
-    if (warp == 2) Loader::stream(params.value, shared.value, shared.value_ring);
+    if (warp == 1) Loader::template stream<true>(params.key, shared.key, shared.key_ring);
+    if (warp == 2) Loader::template stream<false>(params.value, shared.value, shared.value_ring);
   } else {
     acquire_registers<kConsumerRegisters>();
     consume_forward<P>(params, warp - kGroupWarps);

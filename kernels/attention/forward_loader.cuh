@@ -30,6 +30,20 @@ struct ForwardTile {
   ForwardUnit units[kGroups];
 };
 
+/// What a tile has beside its ForwardTile if the call has a mod.
+template <int kGroups>
+struct ModdedTile {
+  const ListedKeys* list;
+  ModOrigin origins[kGroups];
+};
+
+/// Under a `mask_mod`, this comes with each block of keys.
+template <int kGroups>
+struct MaskedKeys {
+  int first;
+  int slots[kGroups];
+};
+
 template <class P>
 struct ForwardStorage {
   static constexpr ForwardConfig kConfig = P::kConfig;
@@ -50,6 +64,8 @@ struct ForwardStorage {
   // What the first block of a cluster sends to the others.
   Barrier ticket_sent[kQueueStages];
   unsigned tickets[kQueueStages];
+  ModdedTile<kConfig.groups> modded_tiles[kQueueStages];
+  MaskedKeys<kConfig.groups> masked_keys[kConfig.key_stages];
 
   STRETTO_DEVICE void init() {
     constexpr int kWarps = kConfig.groups * kGroupWarps;
@@ -82,6 +98,7 @@ class ForwardLoader {
         return;
       }
       plan(params, claimed, shared.tiles[entry.stage]);
+      plan_mods(params, claimed, shared.tiles[entry.stage], shared.modded_tiles[entry.stage]);
       planned.arrive();
 
       Barrier& loaded = shared.query_ring.acquire(position, sizeof(shared.query[0]));
@@ -95,7 +112,7 @@ class ForwardLoader {
   }
 
   /// Loads each tile's keys, or each tile's values.
-  template <class T, int kStages>
+  template <bool kAreKeys, class T, int kStages>
   static STRETTO_DEVICE void stream(const abi::TensorMap& map, T (&buffers)[kStages],
                                     Ring<kStages, kCluster>& ring) {
     Storage& shared = shared_storage<Storage>();
@@ -106,23 +123,32 @@ class ForwardLoader {
       if (tile.blocks == 0) break;
       const MapOrigin origin = tile.keys;
       const int head = tile.kv_head;
-      const int end = tile.first_key + tile.blocks * kConfig.block_keys;
+      if constexpr (kConfig.variant.has_mask_mod) {
+        const ListedKeys* listed = shared.modded_tiles[entry.stage].list;
 #pragma unroll 1
-      for (int key = tile.first_key; key < end; key += kConfig.block_keys, position.step())
-        buffers[position.stage].template load<kCluster>(map, origin, head, key,
-                                                        ring.acquire(position, T::kBytes));
+        for (int left = tile.blocks; left > 0; --left, ++listed, position.step()) {
+          MaskedKeys<kConfig.groups> keys{listed->block * kConfig.block_keys};
+#pragma unroll
+          for (int group = 0; kAreKeys && group < kConfig.groups; ++group)
+            keys.slots[group] = listed->slots[first_own_unit() + group];
+          Barrier& loaded = ring.acquire(position);
+          if constexpr (kAreKeys) shared.masked_keys[position.stage] = keys;
+          loaded.arrive_expecting(T::kBytes);
+          buffers[position.stage].template load<kCluster>(map, origin, head, keys.first, loaded);
+        }
+      } else {
+        const int end = tile.first_key + tile.blocks * kConfig.block_keys;
+#pragma unroll 1
+        for (int key = tile.first_key; key < end; key += kConfig.block_keys, position.step())
+          buffers[position.stage].template load<kCluster>(map, origin, head, key,
+                                                          ring.acquire(position, T::kBytes));
+      }
       shared.queue.release(entry.stage);
     }
     if constexpr (kCluster > 1) ring.drain(position);
   }
 
  private:
-  struct Unit {
-    int head;
-    int row;
-    bool exists;
-  };
-
   /// A free entry of the queue shows that all blocks have loaded its last tile, and so have read its ticket.
   static STRETTO_DEVICE unsigned ticket_for(const TileOrder& order,
                                             RingPosition<Storage::kQueueStages> entry) {
@@ -139,13 +165,29 @@ class ForwardLoader {
 
   static STRETTO_DEVICE int first_own_unit() { return rank_in_cluster<kCluster>() * kConfig.groups; }
 
-  /// Only a sequence's first tile, which is its cheapest, may be short of units. It repeats the first one.
   static STRETTO_DEVICE Unit unit_of(const Problem& problem, const ClaimedTile& tile, int in_tile) {
-    const int heads = problem.group;
-    const int units = abi::ceil_div(tile.sequence.queries, kGroupRows) * heads;
-    const int missing = (kUnits - units % kUnits) % kUnits;
-    const int index = tile.level * kUnits + in_tile - missing;
-    return {tile.kv_head * heads + max(index, 0) % heads, max(index, 0) / heads * kGroupRows, index >= 0};
+    return Unit::of({false, kGroupRows, problem.group, kUnits}, tile.sequence, tile.kv_head, tile.level,
+                    in_tile);
+  }
+
+  static STRETTO_DEVICE void plan_mods(const ForwardParams& params, const ClaimedTile& claimed,
+                                       ForwardTile<kConfig.groups>& tile,
+                                       ModdedTile<kConfig.groups>& modded) {
+    static_assert(kUnits <= kMaxTileUnits && kGroupRows == kCellRows);
+    const Problem& problem = params.problem;
+    if constexpr (kConfig.variant.has_mask_mod) {
+      const CallMods& mods = mods_of(params);
+      const abi::Index number =
+          mods.lists.first_of(problem, mods.mask, claimed.sequence, claimed.table_index, claimed.kv_head) +
+          claimed.level;
+      tile.blocks = mods.lists.counts[number];
+      modded.list = mods.lists.list<ListedKeys>(mods.mask, number);
+    }
+#pragma unroll 1
+    for (int group = 0; kConfig.variant.has_score_mod && group < kConfig.groups; ++group) {
+      const Unit unit = unit_of(problem, claimed, first_own_unit() + group);
+      modded.origins[group] = ModOrigin::of(problem, claimed.sequence, unit.head, unit.row);
+    }
   }
 
   static STRETTO_DEVICE void plan(const ForwardParams& params, const ClaimedTile& claimed,

@@ -16,7 +16,8 @@ class ForwardOperations {
   static constexpr ForwardConfig kConfig = P::kConfig;
   static constexpr Variant kVariant = kConfig.variant;
   using Scores = Accumulator<kConfig.block_keys>;
-  using Softmax = OnlineSoftmax<!kVariant.has_softcap>;
+  using Softmax = OnlineSoftmax<!kVariant.has_softcap || kVariant.has_score_mod>;
+  using ScoreMod = typename P::ScoreMod;
 
  public:
   /// What lasts for one pass over the table.
@@ -91,9 +92,24 @@ class ForwardOperations {
  private:
   static STRETTO_DEVICE Storage& shared() { return shared_storage<Storage>(); }
   STRETTO_DEVICE const ForwardUnit& unit(int entry) const { return shared().tiles[entry].units[group_]; }
-  STRETTO_DEVICE float scale() const { return exponent_scale<kVariant.has_softcap>(params_.problem); }
+  STRETTO_DEVICE float scale() const {
+    return kVariant.has_score_mod ? kLog2E : exponent_scale<kVariant.has_softcap>(params_.problem);
+  }
+  /// Within the sequence.
+  STRETTO_DEVICE int first_key_of(int block) const {
+    return kVariant.has_mask_mod ? first_key_
+                                 : shared().tiles[entry_.stage].first_key + block * kConfig.block_keys;
+  }
 
-  STRETTO_DEVICE void open_keys() { shared().key_ring.wait(key_position_); }
+  STRETTO_DEVICE void open_keys() {
+    shared().key_ring.wait(key_position_);
+    if constexpr (kVariant.has_mask_mod) {
+      const auto& keys = shared().masked_keys[key_position_.stage];
+      first_key_ = keys.first;
+      slot_ = uniform(keys.slots[group_]);
+      visible_ = own_columns_in(mods_of(params_).mask, slot_);
+    }
+  }
 
   STRETTO_DEVICE void start_scores(Scores& scores) {
     const auto keys = along_rows<kConfig.cluster>(shared().key[key_position_.stage]);
@@ -128,8 +144,32 @@ class ForwardOperations {
   template <bool kIsFirst>
   STRETTO_DEVICE void find_maxima(Scores& scores, int block) {
     if constexpr (kVariant.has_softcap) cap_scores(scores, params_.problem.scale / params_.problem.softcap);
-    if (__builtin_expect(block < unmasked_.first || block > unmasked_.last, 0)) mask(scores, block);
+    if constexpr (kVariant.has_score_mod) modify(scores, first_key_of(block));
+    if constexpr (kVariant.has_mask_mod) {
+      if (__builtin_expect(slot_ != SequenceCells::kFull, 0)) {
+        mask_row(scores, 0, visible_.x);
+        mask_row(scores, 1, visible_.y);
+      }
+    } else if (__builtin_expect(block < unmasked_.first || block > unmasked_.last, 0)) {
+      mask(scores, block);
+    }
     softmax_.template update_maxima<kIsFirst>(scores, scale());
+  }
+
+  STRETTO_DEVICE void modify(Scores& scores, int first_key) const {
+    const ModOrigin origin = shared().modded_tiles[entry_.stage].origins[group_];
+    const float factor = score_scale<kVariant.has_softcap>(params_.problem);
+#pragma unroll
+    for (int column = 0; column < Scores::kOwnColumns; ++column) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const ModPoint point =
+            origin.at<ScoreMod>(Scores::row_of(row), first_key + Scores::column_of(column));
+        scores(row, column) = ScoreMod::evaluate(mods_of(params_).arguments, point,
+                                                 __fmul_rn(scores(row, column), factor), 0.0F)
+                                  .value;
+      }
+    }
   }
 
   STRETTO_DEVICE void mask(Scores& scores, int block) const {
@@ -139,14 +179,15 @@ class ForwardOperations {
     for (int row = 0; row < 2; ++row) {
       const int query = Scores::row_of(row);
       mask_row(scores, row,
-               {query + own.lowest - first_key, min(query + own.highest, own.last_key) - first_key});
+               own_columns_in<kConfig.block_keys>(
+                   {query + own.lowest - first_key, min(query + own.highest, own.last_key) - first_key}));
     }
   }
 
   STRETTO_DEVICE void round_probabilities(Scores& scores, int block) {
     if constexpr (kVariant.has_dropout) {
       const ForwardUnit& own = unit(entry_.stage);
-      const int first_key = shared().tiles[entry_.stage].first_key + block * kConfig.block_keys;
+      const int first_key = first_key_of(block);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const unsigned hash = Dropout::row_hash(own.head_hash, own.query_row + Scores::row_of(row));
@@ -165,7 +206,7 @@ class ForwardOperations {
     const ForwardUnit& own = unit(entry);
     // Of the four lanes that share two rows, the even ones finish the first and the odd ones the second.
     const int row = lane_index() % 2;
-    const FinishedRow finished = softmax_.finish(row, scale(), own.sink);
+    const FinishedRow finished = softmax_.template finish<kVariant.has_score_mod>(row, scale(), own.sink);
     const int query = Scores::row_of(row);
     const abi::Index index = own.first_row + query;
     const bool exists = query < own.out.rows;
@@ -173,6 +214,12 @@ class ForwardOperations {
     store_if(exists && stores_lse, params_.lse + index, finished.lse);
     store_if(exists && !stores_lse, params_.statistics + index, finished.statistics.offset,
              finished.statistics.log_sum);
+    if constexpr (kVariant.stores_maxima) {
+      const float to_score =
+          kVariant.has_score_mod ? 1.0F : score_scale<kVariant.has_softcap>(params_.problem);
+      store_if(exists && stores_lse, mods_of(params_).max_scores + index,
+               isnan(finished.lse) ? finished.lse : softmax_.maximum(row) * to_score);
+    }
     const float factor =
         kVariant.has_dropout ? finished.factor * params_.problem.dropout.rescale : finished.factor;
     return {__shfl_sync(kAllLanes, factor, 0, 2), __shfl_sync(kAllLanes, factor, 1, 2)};
@@ -207,6 +254,10 @@ class ForwardOperations {
   Operand<kVariant.head_size> query_;
   Operand<kConfig.block_keys> probabilities_;
   Accumulator<kVariant.value_size> out_;
+  // Under a `mask_mod`, these describe the block of keys that was opened last.
+  int slot_;
+  uint2 visible_;
+  int first_key_;
 };
 
 }  // namespace stretto::device::attention

@@ -1,35 +1,64 @@
 // What both passes do to a warp group's registers: masking, rounding, and moving them to and from memory.
 #pragma once
 
+#include "kernels/attention/mod.cuh"
 #include "kernels/attention/products.cuh"
-#include "kernels/attention/row_math.cuh"
 
 namespace stretto::device::attention {
 
-/// Replaces scores by tanh(score * `factor`). The hardware's tanh has 11 bits, three more than the operands.
+/// The hardware's tanh has 11 bits, three more than the operands.
+STRETTO_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
+
+/// Replaces scores by tanh(score * `factor`).
 template <int kColumns>
 STRETTO_DEVICE void cap_scores(Accumulator<kColumns>& scores, float factor) {
 #pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i)
-    asm("tanh.approx.f32 %0, %1;" : "=f"(scores.at[i]) : "f"(scores.at[i] * factor));
+  for (int i = 0; i < kColumns / 2; ++i) scores.at[i] = fast_tanh(scores.at[i] * factor);
 }
 
-/// What turns a score, or with a soft cap its tanh, into an exponent of two.
+/// What turns a dot product, or with a soft cap its tanh, into a score.
+template <bool kHasSoftcap>
+STRETTO_DEVICE float score_scale(const Problem& problem) {
+  return kHasSoftcap ? problem.softcap : problem.scale;
+}
+
+/// What turns that into an exponent of two instead.
 template <bool kHasSoftcap>
 STRETTO_DEVICE float exponent_scale(const Problem& problem) {
-  return __fmul_rn(kHasSoftcap ? problem.softcap : problem.scale, kLog2E);
+  return __fmul_rn(score_scale<kHasSoftcap>(problem), kLog2E);
 }
 
-/// Sets the scores of one of the thread's rows to minus infinity, except in the columns of `visible`.
+/// One bit for each of the thread's columns that lie in `visible`.
 template <int kColumns>
-STRETTO_DEVICE void mask_row(Accumulator<kColumns>& scores, int row, Interval visible) {
+STRETTO_DEVICE unsigned own_columns_in(Interval visible) {
   static_assert(Accumulator<kColumns>::kOwnColumns <= 32, "a row's mask must fit one register");
-  // One bit for each of the thread's columns that lie before `end`. They come in pairs, eight apart.
+  // They come in pairs, eight apart.
   const auto bits_before = [](int end) {
     const unsigned distance = max(end - Accumulator<kColumns>::column_of(0), 0);
     return __funnelshift_lc(~0U, 0U, distance / 8 * 2 + ::min(distance % 8, 2U));
   };
-  const unsigned bits = bits_before(visible.last + 1) & ~bits_before(visible.first);
+  return bits_before(visible.last + 1) & ~bits_before(visible.first);
+}
+
+/// Such bits for both of the thread's rows, from the cell of a `mask_mod`.
+STRETTO_DEVICE uint2 own_columns_in(const MaskCells& cells, int slot) {
+  const unsigned whole = slot == SequenceCells::kFull ? ~0U : 0U;
+  uint2 bits{whole, whole};
+  const uint2* own =
+      reinterpret_cast<const uint2*>(cells.bits) + abi::Index{slot} * kCellThreads + thread_in_group();
+  // A branch would cost the loop around it its uniform registers.
+  asm volatile("{\n.reg .pred p;\nsetp.ge.s32 p, %2, 0;\n@p ld.global.nc.v2.u32 {%0, %1}, [%3];\n}"
+               : "+r"(bits.x), "+r"(bits.y)
+               : "r"(slot), "l"(own));
+  return bits;
+}
+
+/// Sets the scores of one of the thread's rows to minus infinity, except in the columns of `bits`.
+template <int kColumns>
+STRETTO_DEVICE void mask_row(Accumulator<kColumns>& scores, int row, unsigned bits) {
 #pragma unroll
   for (int column = 0; column < Accumulator<kColumns>::kOwnColumns; ++column) {
     if ((bits >> column & 1) == 0) scores(row, column) = -infinity();

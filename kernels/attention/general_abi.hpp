@@ -70,6 +70,23 @@ struct Tiling {
   }
 };
 
+/// 64 queries of one of the heads that share a KV head.
+struct Unit {
+  int head;
+  int row;
+  bool exists;
+
+  /// Only a sequence's first tile, which is its cheapest, may be short of units. It repeats the first one.
+  static constexpr Unit of(const Tiling& tiling, const Sequence& sequence, int kv_head, int level,
+                           int in_tile) {
+    const int units = ceil_div(sequence.queries, tiling.rows) * tiling.heads;
+    const int missing = (tiling.units_per_tile - units % tiling.units_per_tile) % tiling.units_per_tile;
+    const int index = level * tiling.units_per_tile + in_tile - missing;
+    return {kv_head * tiling.heads + max(index, 0) % tiling.heads, max(index, 0) / tiling.heads * tiling.rows,
+            index >= 0};
+  }
+};
+
 struct ListParams {
   Packing packing;
   Band band;

@@ -38,10 +38,10 @@ class PieceWriter {
     admitted_ = 0;
 #pragma unroll 1
     for (int left = item.steps; left > 0; --left, place = item.after(place, heads)) {
-      const int step = item.index_of(place, heads);
-      const int row = place.block * kConfig.block_queries;
-      const Interval contributors =
-          item.sequence.keys_of(row, kConfig.block_queries).blocks(kConfig.block_keys);
+      const StepPlace own = shared().resolved(item, place);
+      const int step = item.index_of(own, heads);
+      const int row = own.block * kConfig.block_queries;
+      const Interval contributors = contributors_of(item, place, row);
       const int rank = item.key_block - contributors.first;
 #pragma unroll 1
       for (int piece = group_; piece < kConfig.pieces(); piece += kBackwardGroups) {
@@ -52,11 +52,23 @@ class PieceWriter {
         order_finish(item, step, piece, rank, place.head, row);
         // The next step most likely finishes too, and then this saves it the wait for its counter.
         if (is_last_of_step(piece) && left > 1)
-          admitted_ = read(counter_of(item.index_of(item.after(place, heads), heads)));
+          admitted_ =
+              read(counter_of(item.index_of(shared().resolved(item, item.after(place, heads)), heads)));
         wait_for_consumers();
       }
     }
     admit_successor(written_);
+  }
+
+  /// The key blocks that add to a step's dQ. Under a `mask_mod` they have gaps, which this interval closes:
+  /// it is right only in how many come before the item's own, and in whether any follows.
+  static STRETTO_DEVICE Interval contributors_of(const BackwardItem& item, StepPlace place, int row) {
+    if constexpr (kConfig.variant.has_mask_mod) {
+      const ListedQueries listed = shared().masked(item).list[place.block];
+      return {item.key_block - listed.rank, item.key_block + (listed.is_last != 0 ? 0 : 1)};
+    } else {
+      return item.sequence.keys_of(row, kConfig.block_queries).blocks(kConfig.block_keys);
+    }
   }
 
   STRETTO_DEVICE void contribute(int step, int piece, int rank) {

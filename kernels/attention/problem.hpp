@@ -70,8 +70,13 @@ struct Band {
   Index query_offset;  // The position of the first query.
   bool aligns_ends;    // Instead, the last query has the position of the last key.
 
+  /// The position of a sequence's first query.
+  [[nodiscard]] constexpr Index first_position(int queries, int keys) const {
+    return aligns_ends ? keys - queries : query_offset;
+  }
+
   [[nodiscard]] constexpr Sequence sequence(int query_start, int queries, int key_start, int keys) const {
-    const Index offset = aligns_ends ? keys - queries : query_offset;
+    const Index offset = first_position(queries, keys);
     const auto clamped = [&](Index x) {
       return static_cast<int>(x < -queries ? -queries : x > keys ? keys : x);
     };

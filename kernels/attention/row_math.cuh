@@ -68,4 +68,15 @@ STRETTO_DEVICE FinishedRow finish_row(float maximum, float sum, float scale, flo
           {is_huge ? maximum : 0.0F, is_empty ? infinity() : saved}};
 }
 
+/// The same where even the exponent may overflow, as with the most negative float in place of a mask.
+STRETTO_DEVICE FinishedRow finish_row_of_any_size(float maximum, float sum, float scale, float sink) {
+  const float limit = 3e38F / scale;
+  FinishedRow row = finish_row(fminf(fmaxf(maximum, -limit), limit), sum, scale, sink);
+  if (sum > 0.0F && fabsf(maximum) > limit) {
+    row.statistics.offset = maximum;
+    row.lse = fmaxf(maximum * (scale * kLn2), sink * kLn2);
+  }
+  return row;
+}
+
 }  // namespace stretto::device::attention

@@ -76,12 +76,17 @@ class OnlineSoftmax {
     }
   }
 
+  STRETTO_DEVICE float maximum(int row) const { return row == 0 ? maximum_[0] : maximum_[1]; }
+
+  /// With `kIsAnySize`, see finish_row_of_any_size.
+  template <bool kIsAnySize>
   STRETTO_DEVICE FinishedRow finish(int row, float scale, float sink) const {
     const float first = combine_lanes<Combine::Sum, 1, 4>(sum_[0]);
     const float second = combine_lanes<Combine::Sum, 1, 4>(sum_[1]);
     const float first_maximum = maximum_[0];
     const float second_maximum = maximum_[1];
-    return finish_row(row == 0 ? first_maximum : second_maximum, row == 0 ? first : second, scale, sink);
+    constexpr auto kFinish = kIsAnySize ? finish_row_of_any_size : finish_row;
+    return kFinish(row == 0 ? first_maximum : second_maximum, row == 0 ? first : second, scale, sink);
   }
 
  private:

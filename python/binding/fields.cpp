@@ -30,11 +30,19 @@ void Fields::addresses(FieldName name, std::vector<void*>& target) {
   for (const int64_t number : numbers) target.push_back(reinterpret_cast<void*>(number));
 }
 
-void Fields::program(FieldName name, Program& target) {
-  std::optional<std::string> source;
-  option(name, source);
+std::optional<std::string> Fields::source(FieldName name) {
+  std::optional<std::string> lines;
+  option(name, lines);
   if (described_ != nullptr) described_->back().is_program = true;
-  if (source) target = detail::parse(*source);
+  return lines;
+}
+
+void Fields::program(FieldName name, Program& target) {
+  if (const std::optional<std::string> lines = source(name)) target = detail::parse(*lines);
+}
+
+void Fields::mod(FieldName name, std::optional<Mod>& target) {
+  if (const std::optional<std::string> lines = source(name)) target = detail::parse_mod(*lines);
 }
 
 void Fields::operands(std::vector<Operand>& target) {

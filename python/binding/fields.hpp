@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "binding/tensors.hpp"
+#include "stretto/attention_mods.hpp"
 #include "stretto/operation.hpp"
 #include "stretto/run.hpp"
 
@@ -137,6 +138,8 @@ class Fields {
   void addresses(FieldName name, std::vector<void*>& target);
   /// Binds a program in the text form of program/parse.hpp.
   void program(FieldName name, Program& target);
+  /// The same for one of attention's mods.
+  void mod(FieldName name, std::optional<Mod>& target);
   /// Binds a program's operands as three fields. `operands` has a tensor or None for each. `operand_kinds`
   /// has a letter for each: `t` for a tensor, `r` for one that repeats, and `n` for the next of `numbers`.
   void operands(std::vector<Operand>& target);
@@ -205,6 +208,7 @@ class Fields {
     }
   }
 
+  std::optional<std::string> source(FieldName name);
   Field& add(FieldName name, std::string type, nb::object default_value);
   /// The next field's value, or null if the call leaves it out.
   nb::handle next();

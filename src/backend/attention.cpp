@@ -44,6 +44,27 @@ abi::attention::Problem problem_of(const Attention& call) {
           .table_size = call.cu_seqlens ? size(*call.cu_seqlens, 0) + 1 : 0};
 }
 
+abi::attention::Problem problem_of(const ClassifyBlocks& call) {
+  abi::attention::Problem problem{};
+  problem.batch = static_cast<int>(call.batch);
+  problem.heads = static_cast<int>(call.heads);
+  problem.queries = static_cast<int>(call.queries);
+  problem.keys = static_cast<int>(call.keys);
+  return problem;
+}
+
+unsigned AttentionBackwardParams::trained_tables() const {
+  unsigned trained = 0;
+  for (size_t table = 0; table < gradients.tables.size(); ++table)
+    trained |= (gradients.tables[table] ? 1U : 0U) << table;
+  return trained;
+}
+
+abi::attention::BlockListView view_of(const std::optional<BlockList>& list) {
+  if (!list) return {};
+  return {view_of(list->counts), view_of(list->indices), static_cast<int>(list->indices.sizes[3])};
+}
+
 abi::attention::Packing packing_of(const Attention& call) {
   const Tensor& queries = call.cu_seqlens.value();
   const auto count = static_cast<int>(queries.sizes[0]);

@@ -1,14 +1,12 @@
 #include "cpu/interpreter.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <functional>
 #include <numeric>
 
 #include "cpu/elements.hpp"
-#include "kernels/common/integers.hpp"
+#include "cpu/elementwise.hpp"
 #include "support/arithmetic.hpp"
-#include "support/text.hpp"
 
 namespace stretto::cpu {
 
@@ -18,10 +16,6 @@ using detail::Node;
 using detail::Op;
 
 namespace {
-
-// Unlike std::max and std::min these keep a NaN, as PyTorch does.
-float larger(float x, float y) { return x > y || x != x ? x : y; }
-float smaller(float x, float y) { return x < y || x != x ? x : y; }
 
 float reduce_range(Combine how, const float* first, const float* last) {
   if (how == Combine::Sum) return static_cast<float>(std::accumulate(first, last, 0.0));
@@ -45,11 +39,7 @@ Interpreter::Interpreter(const detail::KernelCall& call, int64_t max_columns)
       graph_(call.kernel.graph),
       width_(std::max<int64_t>(max_columns, 1)),
       values_(graph_.size() * width_) {
-  if (!graph_.customs.empty()) {
-    refuse("the custom operation \"", graph_.customs.front().expression,
-           "\" is CUDA code, but the tensors are on the ",
-           "CPU. Move them to a GPU, or in Python give the operation a `cpu` function.");
-  }
+  refuse_customs(graph_.customs);
 }
 
 void Interpreter::run(int64_t row, int64_t first_column, int64_t count,
@@ -86,70 +76,11 @@ void Interpreter::evaluate(const Node& node, float* out, int64_t count) {
       }
       break;
     }
-    default: elementwise(node, out, count);
-  }
-}
-
-void Interpreter::elementwise(const Node& node, float* out, int64_t count) const {
-  const float* first = values(node.argument[0]);
-  const float* second = values(node.argument[1]);
-  const auto unary = [&](auto function) { std::transform(first, first + count, out, function); };
-  const auto binary = [&](auto function) { std::transform(first, first + count, second, out, function); };
-  switch (node.op) {
-    case Op::Neg: return unary(std::negate<>());
-    case Op::Abs: return unary([](float x) { return std::fabs(x); });
-    case Op::Exp: return unary([](float x) { return std::exp(x); });
-    case Op::Exp2: return unary([](float x) { return std::exp2(x); });
-    case Op::Expm1: return unary([](float x) { return std::expm1(x); });
-    case Op::Log: return unary([](float x) { return std::log(x); });
-    case Op::Log2: return unary([](float x) { return std::log2(x); });
-    case Op::Log1p: return unary([](float x) { return std::log1p(x); });
-    case Op::Sqrt: return unary([](float x) { return std::sqrt(x); });
-    case Op::Reciprocal: return unary([](float x) { return 1 / x; });
-    case Op::Rsqrt: return unary([](float x) { return 1 / std::sqrt(x); });
-    case Op::Tanh: return unary([](float x) { return std::tanh(double{x}); });
-    case Op::Erf: return unary([](float x) { return std::erf(x); });
-    case Op::Sin: return unary([](float x) { return std::sin(x); });
-    case Op::Cos: return unary([](float x) { return std::cos(x); });
-    case Op::Sigmoid: return unary([](float x) { return 1 / (1 + std::exp(-x)); });
-    case Op::Relu: return unary([](float x) { return larger(x, 0); });
-    case Op::RoundBFloat16: return unary([](float x) { return round_to(DType::BFloat16, x); });
-    case Op::RoundFloat16: return unary([](float x) { return round_to(DType::Float16, x); });
-    case Op::Floor: return unary([](float x) { return std::floor(x); });
-    case Op::Round: return unary([](float x) { return std::nearbyint(x); });
-    case Op::Detach: return unary(std::identity());
-    case Op::FirstBFloat16: return unary([](float x) { return unpacked(DType::BFloat16, x, 0); });
-    case Op::SecondBFloat16: return unary([](float x) { return unpacked(DType::BFloat16, x, 1); });
-    case Op::PackBFloat16: return binary([](float x, float y) { return packed(DType::BFloat16, x, y); });
-    case Op::FirstFloat16: return unary([](float x) { return unpacked(DType::Float16, x, 0); });
-    case Op::SecondFloat16: return unary([](float x) { return unpacked(DType::Float16, x, 1); });
-    case Op::PackFloat16: return binary([](float x, float y) { return packed(DType::Float16, x, y); });
-    case Op::Add: return binary(std::plus<>());
-    case Op::Sub: return binary(std::minus<>());
-    case Op::Mul: return binary(std::multiplies<>());
-    case Op::Div: return binary(std::divides<>());
-    case Op::Pow: return binary([](float x, float y) { return std::pow(x, y); });
-    case Op::Maximum: return binary([](float x, float y) { return larger(x, y); });
-    case Op::Minimum: return binary([](float x, float y) { return smaller(x, y); });
-    case Op::Less: return binary(std::less<>());
-    case Op::LessEqual: return binary(std::less_equal<>());
-    case Op::Equal: return binary(std::equal_to<>());
-    case Op::NotEqual: return binary(std::not_equal_to<>());
-    case Op::Where: {
-      const float* third = values(node.argument[2]);
-      for (int64_t i = 0; i < count; ++i) out[i] = first[i] != 0 ? second[i] : third[i];
-      return;
+    default: {
+      Arguments arguments;
+      std::ranges::transform(node.argument, arguments.begin(), [&](int each) { return values(each); });
+      elementwise(node, arguments, out, count);
     }
-    case Op::Integer: {
-      // A node's unused arguments are node 0, and its function ignores them.
-      const float* third = values(node.argument[2]);
-      const float* fourth = values(node.argument[3]);
-      for (int64_t i = 0; i < count; ++i)
-        out[i] = abi::integer_function(node.index, first[i], second[i], third[i], fourth[i]);
-      return;
-    }
-    default:
-      throw std::logic_error(text("the CPU back end has no operation number ", static_cast<int>(node.op)));
   }
 }
 

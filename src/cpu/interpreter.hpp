@@ -26,7 +26,6 @@ class Interpreter {
   float* values(int node) { return &values_[node * width_]; }
 
   void evaluate(const detail::Node& node, float* out, int64_t count);
-  void elementwise(const detail::Node& node, float* out, int64_t count) const;
   void load(const detail::Bound& operand, Extent extent, float* out, int64_t count) const;
   void reduce(const detail::Node& node, float* out) const;
   void store(const detail::Bound& result, const detail::Output& output) const;

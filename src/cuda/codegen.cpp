@@ -37,16 +37,6 @@ std::string literal(const abi::Reduction& reduction) {
               enumerator("Over", {"Row", "Column", "Head"}, reduction.over), ", ", reduction.pass, "}");
 }
 
-std::string literal(float value) {
-  if (!std::isfinite(value))
-    return text("__uint_as_float(0x", std::hex, std::bit_cast<uint32_t>(value), "U)");
-  std::ostringstream digits;
-  digits.imbue(std::locale::classic());
-  digits.precision(std::numeric_limits<float>::max_digits10);
-  digits << std::showpoint << value << 'F';
-  return digits.str();
-}
-
 template <class Entry>
 std::string table(const char* type, const char* name, const std::vector<Entry>& entries) {
   std::string rows;
@@ -112,27 +102,17 @@ class Body {
       case Op::Accumulator: return field(text("accumulator[", node.index, "]"), side);
       case Op::Operand: return field(text("operand[", node.index, "]"), side);
       case Op::Constant:
-      case Op::Zero: return literal(node.constant);
+      case Op::Zero: return float_in_source(node.constant);
       case Op::RowIndex: return "p.row";
       case Op::ColumnIndex: return field("column", side);
       case Op::Reduce: return text("p.reduced[", reduction_of(number), "]");
       case Op::RotateHalf:
       case Op::RotatePairs: return text(side == 0 ? "-" : "", variable(node.argument[0], 1 - side));
       case Op::Integer: return call("abi::integer_function", node, side, text(node.index));
-      case Op::Custom: return call(custom_function(node), node, side);
+      case Op::Custom: return call(custom_in_source(graph_.customs[node.index], node.arity), node, side);
       default:
         return call(text("Math::", detail::kElementwiseOps[static_cast<int>(node.op)].name), node, side);
     }
-  }
-
-  /// Wraps a custom expression in a lambda without captures, so that it cannot refer to the kernel's
-  /// variables.
-  [[nodiscard]] std::string custom_function(const Node& node) const {
-    std::string parameters;
-    for (int i = 0; i < node.arity; ++i)
-      parameters += text(i > 0 ? ", " : "", "[[maybe_unused]] float ", "xyzw"[i]);
-    return text("[](", parameters, ") { return static_cast<float>(", graph_.customs[node.index].expression,
-                "); }");
   }
 
   const Graph& graph_;
@@ -153,6 +133,22 @@ bool pairs_neighbours(const Graph& graph) { return graph.has(Op::RotatePairs); }
 std::string name_in_source(DType dtype) {
   return enumerator(
       "DType", {"Float32", "BFloat16", "Float16", "Int32", "Int64", "Bool", "Fp8", "MxFp8", "NvFp4"}, dtype);
+}
+
+std::string float_in_source(float value) {
+  if (!std::isfinite(value))
+    return text("__uint_as_float(0x", std::hex, std::bit_cast<uint32_t>(value), "U)");
+  std::ostringstream digits;
+  digits.imbue(std::locale::classic());
+  digits.precision(std::numeric_limits<float>::max_digits10);
+  digits << std::showpoint << value << 'F';
+  return digits.str();
+}
+
+std::string custom_in_source(const CustomOp& op, int arity) {
+  std::string parameters;
+  for (int i = 0; i < arity; ++i) parameters += text(i > 0 ? ", " : "", "[[maybe_unused]] float ", "xyzw"[i]);
+  return text("[](", parameters, ") { return static_cast<float>(", op.expression, "); }");
 }
 
 std::string program_struct(const std::string& name, const Graph& graph, const ProgramAccess& access,

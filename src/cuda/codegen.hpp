@@ -43,5 +43,9 @@ bool pairs_neighbours(const detail::Graph& graph);
 
 /// The dtype's enumerator, such as "DType::BFloat16".
 std::string name_in_source(DType dtype);
+/// An expression for exactly this value.
+std::string float_in_source(float value);
+/// A lambda without captures, so that the custom expression cannot refer to the kernel's variables.
+std::string custom_in_source(const CustomOp& op, int arity);
 
 }  // namespace stretto::cuda

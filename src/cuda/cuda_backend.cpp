@@ -87,8 +87,6 @@ class CudaBackend final : public detail::Backend {
   }
 
  private:
-  static CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
-
   /// Whether the counts on the device fill at least half of M and K. Tuning on an emptier call would say
   /// nothing about other calls of its shape.
   bool is_mostly_full(const Product& product) {

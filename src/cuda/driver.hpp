@@ -102,4 +102,6 @@ void* allocate_pinned(int device_index, size_t bytes);
 /// The id of the graph capture that the stream is part of, if any.
 std::optional<uint64_t> capture_id(CUstream stream);
 
+inline CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
 }  // namespace stretto::cuda

@@ -28,4 +28,10 @@ const Kernel* Launcher::load(const KernelSource& source, const std::string& desc
   return &kernels.get(key, [&] { return Kernel(source, architecture_); });
 }
 
+void Launcher::clear(void* memory, size_t bytes) const {
+  if (is_dry_run()) return;
+  expect(driver().cuMemsetD32Async(address_of(memory), 0, bytes / sizeof(uint32_t), stream()),
+         "clear memory");
+}
+
 }  // namespace stretto::cuda

@@ -54,6 +54,11 @@ class Launcher {
     return backend_.allocate(dtype, rows, columns);
   }
 
+  /// Fills scratch memory with zeros. `bytes` is a multiple of four.
+  void clear(void* memory, size_t bytes) const;
+  /// See Backend::read_count.
+  std::optional<int32_t> read_count(const Matrix& count) { return backend_.read_count(count); }
+
   /// Adds an entry to a dry run's list of kernels. It must not be called otherwise.
   void report(detail::KernelReport kernel) { reports_->push_back(std::move(kernel)); }
 

@@ -25,6 +25,7 @@ struct Fault {
   abi::RangeFault expert;
   abi::PeerFault peer;
   abi::attention::BoundaryFault boundary;
+  abi::attention::BadIndex mod;
 };
 
 thread_local Fault cpu_fault = {};
@@ -60,6 +61,23 @@ std::string describe(const abi::PeerFault& fault) {
               "and skip the batch or plan for more.");
 }
 
+std::string describe(const abi::attention::BadIndex& bad, const char* call) {
+  using Source = abi::attention::BadIndex::Source;
+  if (bad.source == Source::BlockCount) {
+    return text("`block_mask` in ", call, " counts ", bad.index,
+                " blocks in a row, but has indices for 0 to ", bad.size,
+                ". Correct its `kv_num_blocks` or `full_kv_num_blocks`.");
+  }
+  if (bad.source == Source::BlockIndex) {
+    return text("`block_mask` in ", call, " lists the block ", bad.index,
+                ", but its blocks of keys are 0 to ", bad.size - 1,
+                ". Correct its `kv_indices` or `full_kv_indices`.");
+  }
+  return text(bad.source == Source::ScoreMod ? "`score_mod` in " : "`mask_mod` in ", call, " reads index ",
+              bad.index, " of dimension ", int{bad.axis}, " of its tensor number ", int{bad.table},
+              ", whose size there is ", bad.size, ". Clamp the index, or make the tensor larger.");
+}
+
 void throw_if_set(Fault& fault, const char* call) {
   const Fault found = std::exchange(fault, {});
   if (found.peer.kind != abi::PeerFault::None) {
@@ -71,6 +89,7 @@ void throw_if_set(Fault& fault, const char* call) {
                                  " is ", value, ", but must be in [", min, ", ", max,
                                  "]. Boundaries must not fall, or pass the length."));
   }
+  if (found.mod.source != 0) throw std::out_of_range(describe(found.mod, call));
   const auto out_of_range = [call](const char* argument, abi::RangeFault range, const std::string& advice) {
     return std::out_of_range(text(argument, " in ", call, " holds ", std::fixed, std::setprecision(0),
                                   range.value, ", but must be in [0, ", range.size, "). ", advice));
@@ -91,6 +110,7 @@ void throw_if_set(Fault& fault, const char* call) {
 abi::RangeFault* index_fault(const Context& context) { return &fault_of(context).index; }
 abi::RangeFault* expert_fault(const Context& context) { return &fault_of(context).expert; }
 abi::attention::BoundaryFault* boundary_fault(const Context& context) { return &fault_of(context).boundary; }
+abi::attention::BadIndex* mod_fault(const Context& context) { return &fault_of(context).mod; }
 abi::PeerFault* peer_fault(const Context& context) { return &fault_of(context).peer; }
 
 std::array<Result, 2> results_for(abi::RangeFault* fault, int64_t rows) {
@@ -103,8 +123,9 @@ std::array<Result, 2> results_for(abi::RangeFault* fault, int64_t rows) {
 void throw_device_fault() {
   Fault* fault = device_fault;
   const volatile Fault* latest = fault;
-  if (fault == nullptr || (latest->index.value == 0 && latest->expert.value == 0 &&
-                           latest->boundary.argument == 0 && latest->peer.kind == abi::PeerFault::None))
+  if (fault == nullptr ||
+      (latest->index.value == 0 && latest->expert.value == 0 && latest->boundary.argument == 0 &&
+       latest->mod.source == 0 && latest->peer.kind == abi::PeerFault::None))
     return;
   // Wait before clearing the fault. A kernel may still be reporting bad labels, and a queued optimizer step
   // must still see the fault.
@@ -118,14 +139,15 @@ bool may_have_device_fault() { return device_fault != nullptr; }
 
 void flag_device_fault(const Context& context, const Matrix& flag) {
   static const Program program =
-      Program::trace("fault_flag", [](PerRow index, PerRow expert, PerRow peer, PerRow boundary) {
-        return index || expert || peer || boundary;
+      Program::trace("fault_flag", [](PerRow index, PerRow expert, PerRow peer, PerRow boundary, PerRow mod) {
+        return index || expert || peer || boundary || mod;
       });
   const auto one = [](void* word, DType dtype) { return Matrix::row_major(word, dtype, 1, 1); };
   Fault& fault = fault_of(context);
   Engine(context).run(program, Shape{1, 1},
                       {one(&fault.index.value, DType::Float32), one(&fault.expert.value, DType::Float32),
-                       one(&fault.peer.kind, DType::Int32), one(&fault.boundary.argument, DType::Int32)},
+                       one(&fault.peer.kind, DType::Int32), one(&fault.boundary.argument, DType::Int32),
+                       one(&fault.mod, DType::Int32)},
                       {flag});
 }
 

@@ -97,6 +97,7 @@ Value through(const Node& node, int position, Value result, Value g) {
     case Op::Floor:
     case Op::Round:
     case Op::Integer:
+    case Op::Load:
     case Op::Less:
     case Op::LessEqual:
     case Op::Equal:

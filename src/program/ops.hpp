@@ -75,7 +75,15 @@ enum class Op : unsigned char {
   // which the placeholder `upstream` stands for this node's gradient.
   WithGradient,
   Upstream,
+  // Only attention's mods have the rest. An integer among them is one node, which stands for both words.
+  ModInput,     // The node's index is a ModInput.
+  IndexNumber,  // The node's index counts these, and for the next three it counts the tables.
+  Table,        // Only declares a table.
+  Load,         // Its arguments are the low words of its indices.
+  LoadInteger,
 };
+
+enum class ModInput { Score, Batch, Head, Query, Key, Gradient };
 
 struct ElementwiseOp {
   std::string_view name;

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "program/integer.hpp"
+#include "program/mod.hpp"
 #include "program/program_state.hpp"
 #include "program/trace.hpp"
 #include "support/arithmetic.hpp"
@@ -101,6 +102,18 @@ Value read_custom(Line& line) {
   return custom(CustomOp{fields[1], {fields.begin() + 2, fields.end()}}, line.remaining_values());
 }
 
+Value read_load(Op op, Line& line) {
+  const int table = line.number<int>();
+  std::vector<Integer> indices;
+  while (!line.at_end()) indices.push_back(line.next<Integer>());
+  return mod_load(op, table, indices);
+}
+
+Integer read_integer_load(Line& line) {
+  const Value whole = read_load(Op::LoadInteger, line);
+  return {whole, whole};
+}
+
 Value upstream_of(Value value) {
   // The unique index keeps two placeholders from being merged, even if they are for the same value.
   return Trace::add({.op = Op::Upstream, .extent = Trace::extent(value), .index = Trace::graph().size()});
@@ -117,6 +130,14 @@ std::map<std::string, Reader, std::less<>> make_readers() {
       {"per_row", [](Line&) { return Value(PerRow()); }},
       {"per_column", [](Line&) { return Value(PerColumn()); }},
       {"tile", [](Line&) { return Value(Tile()); }},
+      {"score", reader(mod_score)},
+      {"batch", [](Line&) { return mod_position(ModInput::Batch); }},
+      {"head", [](Line&) { return mod_position(ModInput::Head); }},
+      {"query", [](Line&) { return mod_position(ModInput::Query); }},
+      {"key", [](Line&) { return mod_position(ModInput::Key); }},
+      {"index_number", reader(mod_index_number)},
+      {"load", [](Line& line) { return read_load(Op::Load, line); }},
+      {"integer_load", read_integer_load},
       {"constant", [](Line& line) { return Value(line.number<double>()); }},
       {"custom", read_custom},
       {"gt", reader(stretto::operator>)},
@@ -218,6 +239,11 @@ void read_program(const std::string& source) {
 const Program& parse(const std::string& source) {
   static Memo<Program> parsed;
   return parsed.get(source, [&] { return ProgramState::build("epilogue", [&] { read_program(source); }); });
+}
+
+const Mod& parse_mod(const std::string& source) {
+  static Memo<Mod> parsed;
+  return parsed.get(source, [&] { return ModState::build("mod", [&] { read_program(source); }); });
 }
 
 }  // namespace stretto::detail

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "stretto/attention_mods.hpp"
 #include "stretto/program.hpp"
 
 namespace stretto::detail {
@@ -22,5 +23,10 @@ namespace stretto::detail {
 /// A line whose name starts with `integer_` calls a function of src/program/integer.hpp, and may define an
 /// integer. `upstream V` stands for the gradient of V, and `with_gradient V X G U` is as Op::WithGradient.
 const Program& parse(const std::string& source);
+
+/// A mod has the parameters `score`, `batch`, `head`, `query`, `key`, `number` and `index_number`. `load T I
+/// J` reads table number T at the integers I and J, and `integer_load` reads an integer. It returns one
+/// value.
+const Mod& parse_mod(const std::string& source);
 
 }  // namespace stretto::detail

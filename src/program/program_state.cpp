@@ -1,5 +1,7 @@
 #include "program/program_state.hpp"
 
+#include <algorithm>
+
 #include "program/trace.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
@@ -32,6 +34,8 @@ Program ProgramState::build(const std::string& name, const std::function<void()>
   // Each binding is a kernel parameter, and the backward pass has about twice as many.
   constexpr int kMaxBindings = 128;
   const Graph& graph = Trace::graph();
+  require(std::ranges::none_of(graph.nodes, [](const Node& node) { return node.op >= Op::ModInput; }),
+          "program ", name, " has a parameter from stretto::mod. Trace it with Mod::trace.");
   const int bindings = graph.accumulators + count_of(graph.operands) + count_of(graph.outputs);
   require(bindings <= kMaxBindings, "program ", name, " has ", bindings,
           " products, operands and results, but may have ", kMaxBindings,

@@ -52,6 +52,7 @@ def run(path, *names, rounds=1):
     return json.loads(path.read_text())
 
 
+@pytest.mark.usefixtures("flex_trains_on_the_cpu")
 @pytest.mark.parametrize("section", SECTIONS)
 def test_each_section_prints_and_saves_its_rows(section, path, capsys, monkeypatch):
     # A new process takes seconds to import PyTorch, so the work is only pickled and unpickled here.

@@ -61,6 +61,61 @@ TEST_F(PackedAttention, AgreesWithFiniteDifferences) {
   }
 }
 
+TEST_F(PackedAttention, TakesModsAndGivesATableItsGradient) {
+  const Mod biased =
+      Mod::trace("biased", [](mod::Score score, mod::Position at, mod::Table bias, Number gain) {
+        return score * gain + bias(at.head, minimum(abs(at.query - at.key), 2));
+      });
+  const Mod dilated = Mod::trace("dilated", [](mod::Position at, mod::IndexNumber step) {
+    return (at.query - at.key + 3000000000) % step != 1;
+  });
+  const auto table = [&] {
+    return Tensor::contiguous(arena.random(DType::Float32, kHeads, 3).data, DType::Float32, {kHeads, 3});
+  };
+  const Tensor bias = table();
+  const Tensor gradient = table();
+  Attention call = call_in(DType::Float32);
+  call.score_mod = BoundMod{biased, {bias}, {0.5}};
+  call.mask_mod = BoundMod{.mod = dilated, .integers = {3}};
+  const AttentionOutputs outputs = allocate_outputs(call, arena.allocator());
+  const Tensor upstream = random(DType::Float32, kHeads);
+  const auto loss = [&] {
+    forward({}, call, outputs);
+    return product_at(as_matrix(outputs.out).transposed(), as_matrix(upstream).transposed(), 0, 0);
+  };
+  const double before = loss();
+  backward({}, call, outputs, {.out = upstream}, {.tables = {gradient}});
+
+  // The mask hides the distance 1.
+  EXPECT_EQ(get(as_matrix(gradient), 1, 0), 0);
+  EXPECT_NE(get(as_matrix(gradient), 2, 0), 0);
+  constexpr double kStep = 1e-2;
+  set(as_matrix(bias), 2, 0, get(as_matrix(bias), 2, 0) + kStep);
+  EXPECT_NEAR((loss() - before) / kStep, get(as_matrix(gradient), 2, 0), 0.01);
+
+  call.score_mod->tables[0].sizes[1] = 2;
+  EXPECT_THROW(loss(), std::out_of_range);
+  call.score_mod->numbers.clear();
+  EXPECT_THROW(loss(), std::invalid_argument);
+}
+
+TEST_F(PackedAttention, ClassifiesAMasksBlocks) {
+  const Mod causal = Mod::trace("causal", [](mod::Position at) { return at.key <= at.query; });
+  const ClassifyBlocks call{.mask_mod = BoundMod{causal}, .queries = 256, .keys = 200};
+  const BlockKinds found = allocate_outputs(call, arena.allocator());
+  forward({}, call, found);
+  const auto* kinds = static_cast<const int*>(found.kinds.data);
+  EXPECT_EQ(std::vector(kinds, kinds + 4),
+            (std::vector{BlockKinds::kPartial, BlockKinds::kEmpty, BlockKinds::kFull, BlockKinds::kPartial}));
+}
+
+TEST(Mods, DoNotMixWithEpilogues) {
+  EXPECT_THROW(Program::trace("wrong", [](Tile x, mod::Score score) { return x + score; }),
+               std::invalid_argument);
+  EXPECT_THROW(Mod::trace("wrong", [](mod::Score score) { return score + row_index(); }),
+               std::invalid_argument);
+}
+
 TEST_F(PackedAttention, RefusesFallingBoundaries) {
   const Attention call = call_in(DType::Float32);
   boundaries[1] = 11;

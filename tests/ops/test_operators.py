@@ -18,6 +18,7 @@ NAMES = [
     "before_attention",
     "after_attention",
     "attention_packed",
+    "attention_mods",
     "loss",
     "token_logprobs",
     "moe",
@@ -66,7 +67,7 @@ def test_schemas_and_fake_outputs_are_true():
         if named.get("peer_memory"):
             arguments = tuple({**named, "peer_memory": [], "phase": "all", **of_one_rank(named)}.values())
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
-    assert len(recorder.calls) == 25
+    assert len(recorder.calls) == 26
 
 
 def of_one_rank(named):

@@ -1,5 +1,6 @@
 """Attention in fp64 with a dense mask, and the comparison of `stretto.attention` with it."""
 
+import functools
 import itertools
 import math
 
@@ -47,8 +48,35 @@ def visible(queries, keys, is_causal=False, window=None, q_offset=0, cu_seqlens=
     return mask
 
 
+def mod_positions(query, key, q_offset=0, cu_seqlens=None, cu_seqlens_k=None, **_):
+    """What a mod is called with, as tensors that broadcast to [B, H, Q, K]."""
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
+    of_queries = [0, queries] if cu_seqlens is None else cu_seqlens.tolist()
+    of_keys = (
+        [0, keys] if cu_seqlens is None else (cu_seqlens if cu_seqlens_k is None else cu_seqlens_k).tolist()
+    )
+    rows, columns = torch.zeros(queries, dtype=torch.int64), torch.zeros(keys, dtype=torch.int64)
+    for (top, bottom), (first, end) in zip(
+        itertools.pairwise(of_queries), itertools.pairwise(of_keys), strict=True
+    ):
+        offset = (end - first) - (bottom - top) if q_offset == "end" else q_offset
+        rows[top:bottom], columns[first:end] = torch.arange(bottom - top) + offset, torch.arange(end - first)
+    axes = torch.arange(batch), torch.arange(heads), rows, columns
+    return [each.to(query.device).view(-1, *[1] * (3 - axis)) for axis, each in enumerate(axes)]
+
+
 def reference(
-    query, key, value, attn_mask=None, scale=None, softcap=None, sinks=None, kept=None, **positions
+    query,
+    key,
+    value,
+    attn_mask=None,
+    scale=None,
+    softcap=None,
+    sinks=None,
+    kept=None,
+    score_mod=None,
+    mask_mod=None,
+    **positions,
 ):
     """Returns the output and the log-sum-exp. `kept` holds dropout's factors."""
     key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
@@ -56,6 +84,10 @@ def reference(
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
     seen = visible(query.shape[2], key.shape[2], **positions).to(query.device)
+    if score_mod is not None:
+        logits = score_mod(logits, *mod_positions(query, key, **positions)) + 0 * logits
+    if mask_mod is not None:
+        seen = seen & mask_mod(*mod_positions(query, key, **positions))
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         seen = seen & attn_mask
     elif attn_mask is not None:
@@ -111,10 +143,32 @@ def with_gradients(function, tensors, upstream):
 
 
 def check(
-    query, key, value, attn_mask=None, sinks=None, ours=stretto.attention, kept=None, slack=1.0, **options
+    query,
+    key,
+    value,
+    attn_mask=None,
+    sinks=None,
+    ours=stretto.attention,
+    kept=None,
+    slack=1.0,
+    tables=None,
+    **options,
 ):
-    """Compares the results and all gradients with the reference's, with a gradient on `lse` too."""
-    given = {"query": query, "key": key, "value": value, "attn_mask": attn_mask, "sinks": sinks}
+    """Compares the results and all gradients with the reference's, with a gradient on `lse` too.
+
+    A `score_mod` is also given `tables` by name, so that the reference can give it copies in fp64.
+    """
+    tables = tables or {}
+    given = {"query": query, "key": key, "value": value, "attn_mask": attn_mask, "sinks": sinks, **tables}
+
+    def with_tables(function, **more):
+        def call(**tensors):
+            own = {name: tensors.pop(name) for name in tables}
+            bound = {"score_mod": functools.partial(options["score_mod"], **own)} if own else {}
+            return function(**tensors, **{**options, **bound, **more})
+
+        return call
+
     tensors = {name: each for name, each in given.items() if each is not None}
     wide = {
         name: each.detach().double().requires_grad_(each.requires_grad) if each.is_floating_point() else each
@@ -124,14 +178,12 @@ def check(
         randn(*shape, dtype=query.dtype, device=query.device, grad=False)
         for shape in ((*query.shape[:3], value.shape[3]), query.shape[:3])
     ]
-    found = with_gradients(
-        lambda **each: ours(**each, **options, enable_gqa=True, return_lse=True), tensors, upstream
-    )
+    found = with_gradients(with_tables(ours, enable_gqa=True, return_lse=True), tensors, upstream)
     options.pop("dropout_p", None)
-    exact = with_gradients(lambda **each: reference(**each, **options, kept=kept), wide, upstream)
+    exact = with_gradients(with_tables(reference, kept=kept), wide, upstream)
     for name, each in exact.items():
         # The log-sum-exp is not rounded, but the tuned kernels' tanh has 11 bits.
         is_precise = name == "lse" and (query.dtype == torch.float32 or "softcap" not in options)
         dtype = torch.float32 if is_precise else query.dtype
-        assert_close(name, found[name], each, dtype, slack * (4 if name == "d_sinks" else 1))
+        assert_close(name, found[name], each, dtype, slack * (4 if name[2:] in ("sinks", *tables) else 1))
     return found

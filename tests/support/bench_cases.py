@@ -11,10 +11,10 @@ from bench.harness.harness import Harness
 from bench.harness.sections import SECTIONS
 from bench.harness.workloads import Gemm, Mixture, Model
 from bench.models import architectures, batches, families, small
-from bench.ops.attention import attention
+from bench.ops.attention import attention, masks, mods
 from bench.ops.linear import beside_nccl, latency, nvfp4
 from bench.ops.muon import convergence, polar
-from examples import demo, nanogpt
+from examples import attention_variants, demo, nanogpt
 
 LLAMA = Model(
     width=64,
@@ -37,6 +37,8 @@ TINY = {
     **dict.fromkeys(SECTIONS, LLAMA),
     **dict.fromkeys(("moe", "moe-ranks", "moe-packing"), MIXTURE),
     "attention": attention.Workload(2, 24, 4, 2, 16),
+    "attention-mods": mods.Workload(attention_variants.relative_bias, 1, 24, 2, 16),
+    "attention-masks": mods.Workload(masks.causal_alone, 1, 24, 2, 16),
     "batches": batches.Workload(LLAMA, ((5, 11),), (8, 3)),
     "families": families.Workload(LLAMA, autocast=True),
     "architectures": architectures.Workload(

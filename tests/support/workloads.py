@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import stretto
 from bench.ops.moe.virtual_ranks import InTurns, virtual_contexts
 from stretto._core import faults, kernel_listing
+from stretto.flex_attention import create_block_mask
 from tests.support import attention_cases, moe_cases, polar_reference
 from tests.support.accuracy import TILES, randn, tuning, weight
 from tests.support.epilogue_cases import CASES, arguments_for, eager_linear
@@ -144,6 +145,28 @@ def attention(device, tokens, size, is_packed=False, has_bias=False):
         return attention_cases.reference(query, key, value, bias, sinks=sinks, is_causal=True)[0]
 
     return Workload(ours, reference, arguments)
+
+
+def attention_mods(device, tokens, size):
+    """A trained bias whose index needs a check, under a BlockMask that is built in the call."""
+    arguments = attention_cases.operands(device, BF16, max(tokens // 600, 2), queries=150, size=size)
+
+    def mods(bias):
+        return (
+            lambda s, b, h, i, j: s + bias[h, (i - j).abs()],
+            lambda b, h, i, j: (j <= i) & (j // 128 == i // 128),
+        )
+
+    def ours(query, key, value, bias):
+        score_mod, mask_mod = mods(bias)
+        mask = create_block_mask(mask_mod, None, None, 150, 150, query.device)
+        return stretto.attention(query, key, value, score_mod, mask, enable_gqa=True)
+
+    def reference(query, key, value, bias):
+        score_mod, mask_mod = mods(bias)
+        return attention_cases.reference(query, key, value, score_mod=score_mod, mask_mod=mask_mod)[0]
+
+    return Workload(ours, reference, [*arguments, randn(4, 150, dtype=BF16, device=device)])
 
 
 def head(device, tokens, function):
@@ -281,6 +304,8 @@ WORKLOADS = {
     "attention_packed": functools.partial(attention, size=128, is_packed=True),
     "attention_wide": functools.partial(attention, size=256, is_packed=True),
     "attention_general": functools.partial(attention, size=20, has_bias=True),
+    "attention_mods": functools.partial(attention_mods, size=128),
+    "attention_mods_general": functools.partial(attention_mods, size=20),
     "loss": functools.partial(head, function=early),
     "loss_by_token": functools.partial(head, function=recomputed),
     "token_logprobs": functools.partial(head, function=logprobs),

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from examples import demo, epilogues
+from examples import attention_variants, demo, epilogues
 
 ROOT = Path(__file__).parents[2]
 TEXT = "Größe, naïve — 文字\nand a second line.\n"
@@ -18,6 +18,11 @@ TEXT = "Größe, naïve — 文字\nand a second line.\n"
 @pytest.mark.parametrize("epilogue", epilogues.EPILOGUES, ids=lambda each: each.__name__)
 def test_epilogue_examples(device, epilogue):
     assert epilogues.largest_error(epilogue, device) < 0.02
+
+
+@pytest.mark.parametrize("variant", attention_variants.VARIANTS, ids=lambda each: each.__name__)
+def test_attention_variants(device, variant):
+    assert attention_variants.largest_error(variant, device, heads=2, length=256) < 0.01
 
 
 def held_out_losses(output):
@@ -99,7 +104,16 @@ def test_links_in_the_docs(page):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("tutorial", "models", "attention", "loss", "muon", "moe", "low-precision")
+            for name in (
+                "tutorial",
+                "models",
+                "attention",
+                "attention-mods",
+                "loss",
+                "muon",
+                "moe",
+                "low-precision",
+            )
         ),
     ],
 )

@@ -72,8 +72,7 @@ def begin(
     inputs = [Input(*each) for each in zip(map(tuple, shapes), dtypes, trained, strict=True)]
     if not is_describing():
         values = open_trace(inputs, [like], dict(zip(positions, operands, strict=True)), takes_parts)
-        if (mode := get_proxy_mode()) is not None:
-            _introduce_to(mode.tracer, values)
+        introduce_to_tracer(values)
         return values
     _state.open_in = weakref.ref(TracingContext.get())
     tiles = [
@@ -83,12 +82,15 @@ def begin(
     return [*tiles, *map(_copy_of, operands)]
 
 
-def _introduce_to(tracer: Any, values: list[Any]) -> None:
+def introduce_to_tracer(values: list[Any]) -> None:
     """Registers a dummy FX node for every value of the trace, present and future.
 
     PyTorch's tracer looks up the node of each tensor that an autograd.Function keeps on `ctx`, and would fail
     on a value that has none.
     """
+    if (mode := get_proxy_mode()) is None:
+        return
+    tracer = mode.tracer
     nowhere = _ProxyTensor(torch.fx.Proxy(torch.fx.Graph().placeholder("value")), None)
     make = values[0].trace.value_type
 

@@ -193,7 +193,7 @@ def _pieces_of(
     return pieces
 
 
-def _without_saving_hooks() -> contextlib.AbstractContextManager[Any]:
+def without_saving_hooks() -> contextlib.AbstractContextManager[Any]:
     """Suspends saved-tensor hooks, so that checkpointing and offloading never see the proxies.
 
     An autograd.Function in the epilogue would otherwise pass them what it saves for its backward pass.
@@ -248,7 +248,7 @@ def trace_epilogue(
         trace.number_operands = [each for each in operands if isinstance(each, int | float)]
         by_position = dict(zip(tensors, values[len(inputs) :], strict=True))
         arguments = [by_position.get(first, operands[first]) for first in firsts]
-        with _without_saving_hooks():
+        with without_saving_hooks():
             results, is_single = listed(epilogue(*values[: len(inputs)], *arguments))
             return close_trace(trace, results, is_single, out_dtype, in_floats)
     finally:

@@ -36,7 +36,8 @@ class Integer(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return max(-self.low, self.high) < 2**_FLOAT_BITS
+        """Whether fp32 may stand in for it."""
+        return max(-self.low, self.high) < 2**_FLOAT_BITS and not self.trace.has_typed_integers
 
 
 def is_integer(dtype: torch.dtype) -> bool:
@@ -66,6 +67,8 @@ def of_number(trace: Trace, value: int) -> Integer:
     """A Python integer as a run-time operand, so that changing it compiles nothing."""
     if not _INT64.min <= value <= _INT64.max:
         raise unsupported(f"The integer {value} does not fit in 64 bits.", "Write it as a float.")
+    if trace.has_typed_integers:
+        return trace.add_integer_number(value)
     rounded = from_float(trace, trace.add_number(value), value, value)
     if rounded.is_small:
         return rounded
@@ -79,15 +82,18 @@ def of_number(trace: Trace, value: int) -> Integer:
     return rounded._replace(exact=functools.cache(from_digits))
 
 
-def _exactly(line: str, low: int, high: int, *arguments: Integer) -> Integer:
-    """Adds a line of 64-bit arithmetic. A range that overflows becomes the whole range of int64."""
-    trace = arguments[0].trace
+def typed(trace: Trace, line: str, low: int = _INT64.min, high: int = _INT64.max) -> Integer:
+    """Adds a line that defines a 64-bit integer. A range that overflows becomes the whole range of int64."""
     exact = trace.append(line)
     if low < _INT64.min or high > _INT64.max:
         low, high = _INT64.min, _INT64.max
-    is_from_operand = any(each.is_from_operand for each in arguments)
-    return Integer(
-        trace, trace.append(f"integer_to_float {exact}"), lambda: exact, low, high, is_from_operand
+    return Integer(trace, trace.append(f"integer_to_float {exact}"), lambda: exact, low, high)
+
+
+def _exactly(line: str, low: int, high: int, *arguments: Integer) -> Integer:
+    result = typed(arguments[0].trace, line, low, high)
+    return (
+        result._replace(is_from_operand=True) if any(each.is_from_operand for each in arguments) else result
     )
 
 

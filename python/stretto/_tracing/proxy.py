@@ -16,7 +16,7 @@ from stretto._tracing.refusals import unknown
 from stretto._tracing.traced import ROWS, TRAINED, Traced
 from stretto._tracing.vocabulary import FUNCTIONS, Function, masked_fill, where
 
-_OPERATORS = (
+OPERATORS = (
     "add",
     "sub",
     "mul",
@@ -31,7 +31,7 @@ _OPERATORS = (
     "rshift",
 )
 # Maps the name of each in-place operation to that of its out-of-place form.
-_IN_PLACE = {f"__i{name}__": f"__{name}__" for name in _OPERATORS} | {
+_IN_PLACE = {f"__i{name}__": f"__{name}__" for name in OPERATORS} | {
     f"{name}_": name
     for name in FUNCTIONS
     if any(hasattr(owner, f"{name}_") for owner in (Tensor, torch, F))
@@ -72,7 +72,15 @@ def _into_tensor(function: Function, target: Tensor, *args: Any, **kwargs: Any) 
     return result
 
 
+def name_of(function: Callable[..., Any]) -> str:
+    """A library's own operator keeps its namespace, so that it never passes for PyTorch's of that name."""
+    qualified = getattr(function, "_qualified_op_name", "aten::")
+    return function.__name__ if qualified.startswith("aten::") else qualified
+
+
 class Proxy(Traced):
+    unknown = staticmethod(unknown)
+
     @classmethod
     def __torch_function__(
         cls,
@@ -81,7 +89,7 @@ class Proxy(Traced):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, kwargs = function.__name__, kwargs or {}
+        name, kwargs = name_of(function), kwargs or {}
         if "out" in kwargs:
             kwargs = dict(kwargs)
             if kwargs.pop("out") is not None:
@@ -102,7 +110,7 @@ class Proxy(Traced):
                 "Apply it to the call's result, or change the gradient with an autograd.Function.",
             )
         is_attribute = name in ("__get__", "__set__")
-        raise unknown(
+        raise cls.unknown(
             getattr(getattr(function, "__self__", None), "__name__", name) if is_attribute else name
         )
 
@@ -113,7 +121,7 @@ class Proxy(Traced):
         Other operators that bypass `__torch_function__`, such as those of `torch.tensor`, are refused.
         """
         if function is not torch.ops.aten.detach.default:
-            raise unknown(str(function))
+            raise cls.unknown(str(function))
         (value,) = args
         if value.heads is not None:
             return value.detach()
@@ -134,7 +142,7 @@ class Proxy(Traced):
                 f"An epilogue cannot read the attribute `{name}` of an operand.",
                 "Pass it as another operand.",
             )
-        raise _UnknownAttributeError(str(unknown(name)))
+        raise _UnknownAttributeError(str(self.unknown(name)))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a {self.dtype} value of an epilogue>"
@@ -200,8 +208,8 @@ def _in_place(function: Function) -> Function:
 
 
 def _refused(name: str) -> Function:
-    def refuse(*_: Any) -> NoReturn:
-        raise unknown(name)
+    def refuse(self: Proxy, *_: Any) -> NoReturn:
+        raise self.unknown(name)
 
     return refuse
 
@@ -214,7 +222,7 @@ def _add_methods() -> None:
     for name, function in FUNCTIONS.items():
         if name != "where":
             setattr(Proxy, name, function)
-    for name in _OPERATORS:
+    for name in OPERATORS:
         setattr(Proxy, f"__r{name}__", _reflected(FUNCTIONS[f"__{name}__"]))
         setattr(_HiddenRows, f"__{name}__", _HiddenRows.refuse)
         setattr(_HiddenRows, f"__r{name}__", _HiddenRows.refuse)

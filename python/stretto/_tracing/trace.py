@@ -50,6 +50,8 @@ class Trace:
     """A program's lines, in the text format of src/program/parse.hpp, and the operands that it reads."""
 
     AXES = ROWS | COLUMNS
+    # Whether the native library chooses each integer's width, so that none is computed in fp32.
+    has_typed_integers = False
 
     def __init__(self, value_type: Callable[..., Traced], first: Input, like: Tensor) -> None:
         """`first` gives the shape of a tile, and `like` is any tensor on the call's device."""
@@ -78,6 +80,7 @@ class Trace:
         self.operands: list[Tensor | None] = []
         self.names: dict[int, str] = {}  # By id, those of the operands that are bound when first used.
         self.numbers: list[float] = []
+        self.integers: list[int] = []  # The numbers that are typed integers.
         self.trained_tables: list[int] = []  # The trained operands that have rows and are narrower than N.
         self.number_operands: list[float] = []
         self.captured: list[tuple[Tensor, Traced]] = []
@@ -197,6 +200,10 @@ class Trace:
         self.operands.append(None)
         self.numbers.append(float(value))
         return self.append("number")
+
+    def add_integer_number(self, value: int) -> integers.Integer:
+        self.integers.append(value)
+        return integers.typed(self, "index_number", value, value)
 
     def value_of(self, tensor: Tensor) -> Any:
         """The proxy for a tensor. One that the epilogue captured or made becomes a new operand."""

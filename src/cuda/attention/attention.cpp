@@ -25,18 +25,22 @@ TileOrder order_of(const Launcher& launcher, const ListedProblem& listed, const 
 }
 
 template <class Params>
-void launch_persistent(const Launcher& launcher, const Kernel& kernel, int cluster, Params params) {
+void launch_persistent(const Launcher& launcher, const Kernel& kernel, int cluster, const Params& params,
+                       const PassMods& mods) {
   const int64_t tiles = int64_t{params.order.lanes} * (params.order.tiles + params.problem.table_size);
-  std::array<void*, 1> arguments = {&params};
+  // A kernel without mods reads only the first part of this.
+  WithMods<Params> whole = mods.added_to(params);
+  std::array<void*, 1> arguments = {&whole};
   const int resident = cluster > 1 ? kernel.resident_clusters() : launcher.sm_count();
   kernel.launch(launcher.stream(), {cluster * std::min<int64_t>(tiles, resident)}, arguments);
 }
 
-void launch_tuned(Launcher& launcher, const detail::AttentionForwardParams& params) {
+void launch_tuned(Launcher& launcher, const detail::AttentionForwardParams& params, PassMods& mods) {
   const Attention& call = params.call;
-  const Plan<ForwardConfig>& plan = plan_forward(launcher, call);
+  const Plan<ForwardConfig>& plan = plan_forward(launcher, call, mods);
   const Tiling tiling = plan.config.tiling(static_cast<int>(call.query.sizes[1] / call.key.sizes[1]));
   const ListedProblem listed = list_sequences(launcher, call, tiling, params.fault);
+  mods.build_mask(launcher, listed.problem, plan.config.block_keys, tiling);
   const AlignedTensor query = AlignedTensor::copy_of(launcher, call.query);
   const AlignedTensor key = AlignedTensor::copy_of(launcher, call.key);
   const AlignedTensor value = AlignedTensor::copy_of(launcher, call.value);
@@ -52,20 +56,23 @@ void launch_tuned(Launcher& launcher, const detail::AttentionForwardParams& para
                       .order = order_of(launcher, listed, tiling, forward_sections(listed.problem)),
                       .out = out.view(),
                       .lse = static_cast<float*>(params.outputs.lse.data),
-                      .statistics = static_cast<RowStatistics*>(params.outputs.statistics.data)});
+                      .statistics = static_cast<RowStatistics*>(params.outputs.statistics.data)},
+        mods);
   }
+  mods.find_bad_index(launcher, listed.problem, static_cast<float*>(params.outputs.lse.data));
   out.write_back(launcher);
 }
 
-void launch_tuned(Launcher& launcher, const detail::AttentionBackwardParams& params) {
+void launch_tuned(Launcher& launcher, const detail::AttentionBackwardParams& params, PassMods& mods) {
   const Attention& call = params.call;
-  const Plan<BackwardConfig>& plan = plan_backward(launcher, call);
+  const Plan<BackwardConfig>& plan = plan_backward(launcher, call, mods);
   const BackwardConfig& config = plan.config;
   ListedProblem listed = list_sequences(launcher, call, config.tiling(), nullptr);
   Problem& problem = listed.problem;
   const int parts = kv_parts(problem, config);
   problem.kv_heads *= parts;
   problem.group /= parts;
+  mods.build_mask(launcher, problem, config.block_queries, config.tiling());
   const AlignedTensor query = AlignedTensor::copy_of(launcher, call.query);
   const AlignedTensor key = AlignedTensor::copy_of(launcher, call.key);
   const AlignedTensor value = AlignedTensor::copy_of(launcher, call.value);
@@ -83,41 +90,45 @@ void launch_tuned(Launcher& launcher, const detail::AttentionBackwardParams& par
       launcher.allocate(DType::Float32, all_blocks, int64_t{config.pieces()} * kPieceValues);
   const detail::Buffer counters = launcher.allocate(DType::Int32, all_blocks * kBackwardGroups, 1);
   const QueryBlocks blocks{count, static_cast<float*>(described.data), static_cast<float*>(sums.data),
-                           static_cast<unsigned*>(counters.data), listed.cleared};
+                           static_cast<unsigned*>(counters.data), call.mask_mod ? nullptr : listed.cleared};
   const detail::Buffer delta = params.gradients.sinks
                                    ? launcher.allocate(DType::Float32, params.outputs.lse.elements(), 1)
                                    : detail::Buffer{};
   const auto* statistics = static_cast<const RowStatistics*>(params.outputs.statistics.data);
 
-  launcher.launch(prepare_source(plan), "a block for each block of queries", {all_blocks},
-                  PrepareParams{problem, out.view(), grad_out.view(), grad_query.view(), params.grad_lse,
-                                statistics, static_cast<float*>(delta.data), blocks});
-  if (const Kernel* kernel = launcher.load(plan.source, plan.description)) {
-    const bool is_packed = call.cu_seqlens.has_value();
-    launch_persistent(launcher, *kernel, 1,
-                      BackwardParams{.query = query.map(config.block_queries, is_packed),
-                                     .key = key.map(config.block_keys, is_packed),
-                                     .value = value.map(config.block_keys, is_packed),
-                                     .grad_out = grad_out.map(config.block_queries, is_packed),
-                                     .problem = problem,
-                                     .order = order_of(launcher, listed, config.tiling(),
-                                                       backward_sections(problem, config)),
-                                     .grad_query = grad_query.view(),
-                                     .grad_key = grad_key.view(),
-                                     .grad_value = grad_value.view(),
-                                     .statistics = statistics,
-                                     .blocks = blocks,
-                                     .kv_parts = parts});
-  }
+  mods.with_table_gradients(launcher, params.gradients.tables, [&] {
+    launcher.launch(prepare_source(plan), "a block for each block of queries", {all_blocks},
+                    PrepareParams{problem, out.view(), grad_out.view(), grad_query.view(), params.grad_lse,
+                                  statistics, static_cast<float*>(delta.data), blocks, mods.cells()});
+    if (const Kernel* kernel = launcher.load(plan.source, plan.description)) {
+      const bool is_packed = call.cu_seqlens.has_value();
+      launch_persistent(launcher, *kernel, 1,
+                        BackwardParams{.query = query.map(config.block_queries, is_packed),
+                                       .key = key.map(config.block_keys, is_packed),
+                                       .value = value.map(config.block_keys, is_packed),
+                                       .grad_out = grad_out.map(config.block_queries, is_packed),
+                                       .problem = problem,
+                                       .order = order_of(launcher, listed, config.tiling(),
+                                                         backward_sections(problem, config)),
+                                       .grad_query = grad_query.view(),
+                                       .grad_key = grad_key.view(),
+                                       .grad_value = grad_value.view(),
+                                       .statistics = statistics,
+                                       .blocks = blocks,
+                                       .kv_parts = parts},
+                        mods);
+    }
+  });
   for (const AlignedTensor* gradient : {&grad_query, &grad_key, &grad_value}) gradient->write_back(launcher);
   sum_grad_sinks(launcher, problem, params, static_cast<const float*>(delta.data));
 }
 
 template <class Params>
 void launch_either(Launcher& launcher, const Params& params) {
-  if (const std::optional<std::string> reason = fallback_reason(launcher, params.call))
-    return launch_general(launcher, params, *reason);
-  launch_tuned(launcher, params);
+  PassMods mods(params);
+  if (const std::optional<std::string> reason = fallback_reason(launcher, params.call, mods))
+    return launch_general(launcher, params, mods, *reason);
+  launch_tuned(launcher, params, mods);
 }
 
 }  // namespace

@@ -3,13 +3,13 @@
 
 #include <string>
 
-#include "cuda/attention/common.hpp"
+#include "cuda/attention/mods.hpp"
 
 namespace stretto::cuda::attention {
 
-void launch_general(Launcher& launcher, const detail::AttentionForwardParams& params,
+void launch_general(Launcher& launcher, const detail::AttentionForwardParams& params, PassMods& mods,
                     const std::string& reason);
-void launch_general(Launcher& launcher, const detail::AttentionBackwardParams& params,
+void launch_general(Launcher& launcher, const detail::AttentionBackwardParams& params, PassMods& mods,
                     const std::string& reason);
 
 }  // namespace stretto::cuda::attention

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cuda/codegen.hpp"
+#include "cuda/attention/mod_source.hpp"
 #include "support/arithmetic.hpp"
 #include "support/memo.hpp"
 #include "support/text.hpp"
@@ -16,24 +16,35 @@ constexpr double kMaxSoftcap = 700;
 static_assert(kMaxSoftcap * kLog2E < kHugeExponent);
 
 /// TMA pads a head with zeros. Only 192 with 128 has kernels for two different sizes.
-Variant variant_of(const Attention& call) {
+Variant variant_of(const Attention& call, const PassMods& mods) {
   const auto head = static_cast<int>(round_up(call.query.sizes[3], kPanelColumns));
   const auto value = static_cast<int>(round_up(call.value.sizes[3], kPanelColumns));
   const int size = std::max(head, value);
-  return {call.query.dtype, size, head == 192 && value <= 128 ? 128 : size, call.softcap.has_value(),
-          call.dropout_p > 0};
+  return {call.query.dtype,
+          size,
+          head == 192 && value <= 128 ? 128 : size,
+          call.softcap.has_value(),
+          call.dropout_p > 0,
+          mods.score() != nullptr,
+          call.mask_mod.has_value(),
+          mods.stores_maxima()};
 }
 
 std::string key_of(const Variant& variant) {
   std::string key;
   add_to_key(key, variant.dtype, variant.head_size, variant.value_size, variant.has_softcap,
-             variant.has_dropout);
+             variant.has_dropout, variant.has_score_mod, variant.has_mask_mod, variant.stores_maxima);
   return key;
+}
+
+std::string key_of(const Variant& variant, const PassMods& mods, const std::string& schedule) {
+  return key_of(variant) + schedule + '\0' + (mods.score() != nullptr ? mods.score()->key() : "");
 }
 
 std::string in_source(const Variant& variant) {
   return text("{", name_in_source(variant.dtype), ", ", variant.head_size, ", ", variant.value_size, ", ",
-              variant.has_softcap, ", ", variant.has_dropout, "}");
+              variant.has_softcap, ", ", variant.has_dropout, ", ", variant.has_score_mod, ", ",
+              variant.has_mask_mod, ", ", variant.stores_maxima, "}");
 }
 
 std::string in_source(const ForwardConfig& config) {
@@ -60,24 +71,33 @@ std::string members_of(const Config& config) {
 }
 
 template <class Config>
-std::string members_of(const Config& config, const std::string& schedule) {
-  return members_of(config) + tables_in_source(tables_for(config, score_cost_of(config.variant), schedule));
+std::string members_of(const Config& config, const PassMods& mods, const std::string& schedule) {
+  const detail::ModPlan* mod = mods.score();
+  const ScoreCost cost = score_cost_of(config.variant, mod != nullptr ? std::max(cost_of(*mod), 1) : 0);
+  return text(members_of(config), tables_in_source(tables_for(config, cost, schedule)),
+              "  using ScoreMod = ", mod != nullptr ? "UserMod" : "NoScoreMod", ";\n");
 }
 
 /// A kernel that calls the function `name` from the header of that name, for a struct with these members.
-KernelSource source_of(const char* name, const char* params_type, const std::string& members, int threads,
-                       int shared_bytes, int cluster = 1) {
+KernelSource source_of(const char* name, const std::string& params_type, const std::string& members,
+                       int threads, int shared_bytes, int cluster = 1, const detail::ModPlan* mod = nullptr) {
   const bool is_persistent = shared_bytes > 0;
-  return {.name = text("stretto_attention_", name),
-          .text = text("#include <kernels/attention/", name, ".cuh>\n\nusing namespace stretto;\n\n",
-                       "struct Pass {\n", members, "};\n\n",
-                       "extern \"C\" __global__ void __launch_bounds__(", threads, is_persistent ? ", 1" : "",
-                       ") stretto_attention_", name, "(const __grid_constant__ abi::attention::", params_type,
-                       " params) {\n  device::attention::", name, "<Pass>(params);\n}\n"),
-          .threads = threads,
-          .shared_bytes = shared_bytes,
-          .cluster = cluster > 1 ? cluster : 0,
-          .kind = is_persistent ? "attention" : "map"};
+  return {
+      .name = text("stretto_attention_", name),
+      .text = text("#include <kernels/attention/", name, ".cuh>\n\nusing namespace stretto;\n",
+                   "using namespace stretto::device;\nusing namespace stretto::device::attention;\n\n",
+                   mod != nullptr ? mod_struct("UserMod", *mod, Math::Fast) + '\n' : "", "struct Pass {\n",
+                   members, "};\n\n", "extern \"C\" __global__ void __launch_bounds__(", threads,
+                   is_persistent ? ", 1" : "", ") stretto_attention_", name, "(const __grid_constant__ ",
+                   params_type, " params) {\n  ", name, "<Pass>(params);\n}\n"),
+      .threads = threads,
+      .shared_bytes = shared_bytes,
+      .cluster = cluster > 1 ? cluster : 0,
+      .kind = is_persistent ? "attention" : "map"};
+}
+
+std::string params_type(const char* plain, const PassMods& mods) {
+  return mods.exist() ? text("WithMods<", plain, '>') : plain;
 }
 
 // These two print kernels/attention/layouts.hpp in CuTe's notation. A test has the compiler compare them.
@@ -92,6 +112,7 @@ std::string accumulator_layout(int columns) {
 std::string describe(const Variant& variant, const std::string& schedule) {
   return text(variant.dtype, " heads of ", variant.head_size, "/", variant.value_size,
               variant.has_softcap ? ", soft cap" : "", variant.has_dropout ? ", dropout" : "",
+              variant.has_score_mod ? ", score_mod" : "", variant.has_mask_mod ? ", mask_mod" : "",
               schedule.empty() ? "" : text(", ", schedule, " schedule"));
 }
 
@@ -102,7 +123,8 @@ int clamped(int64_t lanes, const Problem& problem) {
 
 }  // namespace
 
-std::optional<std::string> fallback_reason(const Launcher& launcher, const Attention& call) {
+std::optional<std::string> fallback_reason(const Launcher& launcher, const Attention& call,
+                                           const PassMods& mods) {
   if (launcher.context().force_general_path) return "the general path is forced";
   if (launcher.architecture() != kHopper)
     return text("the GPU is sm_", launcher.architecture(), ", not Hopper");
@@ -115,6 +137,9 @@ std::optional<std::string> fallback_reason(const Launcher& launcher, const Atten
     return "there is an `attn_mask`; use `is_causal`, `window` or `cu_seqlens` if they can express it";
   if (static_cast<float>(call.scale.value_or(1)) <= 0) return "`scale` is not positive";
   if (call.softcap > kMaxSoftcap) return text("`softcap` is above ", kMaxSoftcap);
+  if (const int cost = mods.score() != nullptr ? cost_of(*mods.score()) : 0; cost > kMaxInlinedCost)
+    return text("`score_mod` takes ", cost, " operations for each score, which is more than ",
+                kMaxInlinedCost);
   if (call.query.elements() == 0 || call.key.elements() == 0) return "there are no queries or no keys";
   return std::nullopt;
 }
@@ -131,29 +156,30 @@ ForwardConfig forward_config(const Variant& variant) {
 
 BackwardConfig backward_config(const Variant& variant) {
   if (variant.head_size == 64) return {variant, 128, 128, 3, 2, 0};
-  // A soft cap or dropout leaves no registers for V.
-  const bool is_plain = !variant.has_softcap && !variant.has_dropout;
+  // A soft cap, dropout or a `score_mod` leaves no registers for V.
+  const bool is_plain = !variant.has_softcap && !variant.has_dropout && !variant.has_score_mod;
   if (variant.head_size == 128) return {variant, 64, 128, 3, 3, is_plain ? 64 : 0};
   return {variant, 64, 64, variant.value_size == 128 ? 3 : 2, variant.head_size == 192 ? 2 : 1, 0};
 }
 
-ScoreCost score_cost_of(const Variant& variant) {
+ScoreCost score_cost_of(const Variant& variant, int mod_operations) {
   // A soft cap is a product and a tanh. Dropout hashes each score's position.
   constexpr int kSoftcapOperations = 2;
   constexpr int kDropoutOperations = 12;
-  return score_cost((variant.has_softcap ? kSoftcapOperations : 0) +
+  return score_cost(mod_operations + (variant.has_softcap ? kSoftcapOperations : 0) +
                     (variant.has_dropout ? kDropoutOperations : 0));
 }
 
-const Plan<ForwardConfig>& plan_forward(const Launcher& launcher, const Attention& call) {
+const Plan<ForwardConfig>& plan_forward(const Launcher& launcher, const Attention& call,
+                                        const PassMods& mods) {
   static Memo<Plan<ForwardConfig>> plans;
-  const Variant variant = variant_of(call);
+  const Variant variant = variant_of(call, mods);
   const std::string schedule = schedule_name(launcher);
-  return plans.get(key_of(variant) + schedule, [&]() -> Plan<ForwardConfig> {
+  return plans.get(key_of(variant, mods, schedule), [&]() -> Plan<ForwardConfig> {
     const ForwardConfig config = forward_config(variant);
     return {config,
-            source_of("forward", "ForwardParams", members_of(config, schedule), config.threads(),
-                      config.shared_bytes(), config.cluster),
+            source_of("forward", params_type("ForwardParams", mods), members_of(config, mods, schedule),
+                      config.threads(), config.shared_bytes(), config.cluster, mods.score()),
             text(describe(variant, schedule), ", ", config.groups * kGroupRows, " queries x ",
                  config.block_keys, " keys", config.cluster > 1 ? ", in pairs of blocks" : "", "; Q tile ",
                  tile_layout(kGroupRows, variant.head_size), "; K tile ",
@@ -163,15 +189,16 @@ const Plan<ForwardConfig>& plan_forward(const Launcher& launcher, const Attentio
   });
 }
 
-const Plan<BackwardConfig>& plan_backward(const Launcher& launcher, const Attention& call) {
+const Plan<BackwardConfig>& plan_backward(const Launcher& launcher, const Attention& call,
+                                          const PassMods& mods) {
   static Memo<Plan<BackwardConfig>> plans;
-  const Variant variant = variant_of(call);
+  const Variant variant = variant_of(call, mods);
   const std::string schedule = schedule_name(launcher);
-  return plans.get(key_of(variant) + schedule, [&]() -> Plan<BackwardConfig> {
+  return plans.get(key_of(variant, mods, schedule), [&]() -> Plan<BackwardConfig> {
     const BackwardConfig config = backward_config(variant);
     return {config,
-            source_of("backward", "BackwardParams", members_of(config, schedule), BackwardConfig::threads(),
-                      config.shared_bytes()),
+            source_of("backward", params_type("BackwardParams", mods), members_of(config, mods, schedule),
+                      BackwardConfig::threads(), config.shared_bytes(), 1, mods.score()),
             text(describe(variant, schedule), ", ", config.block_queries, " queries x ", config.block_keys,
                  " keys; Q tile ", tile_layout(config.block_queries, variant.head_size), "; K tile ",
                  tile_layout(config.block_keys, variant.head_size), "; dS tile ",

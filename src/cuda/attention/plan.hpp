@@ -5,17 +5,19 @@
 #include <optional>
 #include <string>
 
+#include "cuda/attention/mods.hpp"
 #include "cuda/attention/schedules.hpp"
 
 namespace stretto::cuda::attention {
 
 /// Why a call must take the general path, if it must.
-std::optional<std::string> fallback_reason(const Launcher& launcher, const Attention& call);
+std::optional<std::string> fallback_reason(const Launcher& launcher, const Attention& call,
+                                           const PassMods& mods);
 
 ForwardConfig forward_config(const Variant& variant);
 BackwardConfig backward_config(const Variant& variant);
 /// The class of a variant's work on each score, by which its tables are chosen.
-ScoreCost score_cost_of(const Variant& variant);
+ScoreCost score_cost_of(const Variant& variant, int mod_operations = 0);
 
 template <class Config>
 struct Plan {
@@ -24,8 +26,10 @@ struct Plan {
   std::string description;
 };
 
-const Plan<ForwardConfig>& plan_forward(const Launcher& launcher, const Attention& call);
-const Plan<BackwardConfig>& plan_backward(const Launcher& launcher, const Attention& call);
+const Plan<ForwardConfig>& plan_forward(const Launcher& launcher, const Attention& call,
+                                        const PassMods& mods);
+const Plan<BackwardConfig>& plan_backward(const Launcher& launcher, const Attention& call,
+                                          const PassMods& mods);
 /// The kernel of kernels/attention/backward_prepare.cuh for a backward plan.
 const KernelSource& prepare_source(const Plan<BackwardConfig>& plan);
 

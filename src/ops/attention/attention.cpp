@@ -3,6 +3,7 @@
 #include "engine/engine.hpp"
 #include "engine/fault.hpp"
 #include "ops/attention/checks.hpp"
+#include "ops/attention/mod_checks.hpp"
 
 namespace stretto {
 
@@ -13,23 +14,29 @@ AttentionOutputs allocate_outputs(const Attention& call, const Allocator& alloca
                           const char* name, DType dtype, int64_t columns) {
     return allocate({name, std::nullopt, dtype, rows, columns, rows_per_token, 0});
   };
+  const auto of_rows = [&](const char* name) {
+    const auto& sizes = call.query.sizes;
+    return Tensor::contiguous(memory(name, DType::Float32, 1), DType::Float32,
+                              {sizes[0], sizes[1], sizes[2]});
+  };
   const DType dtype = call.query.dtype;
   const int64_t columns = call.value.sizes[3];
   void* out = memory("out", dtype, columns);
-  return {
-      .out = call.query.strides[1] < call.query.strides[2]
-                 ? Tensor::contiguous(out, dtype, {batch, queries, heads, columns}).transposed(1, 2)
-                 : Tensor::contiguous(out, dtype, {batch, heads, queries, columns}),
-      .lse = Tensor::contiguous(memory("lse", DType::Float32, 1), DType::Float32, {batch, heads, queries}),
-      .statistics = Tensor::contiguous(memory("statistics", DType::Float32, 2), DType::Float32,
-                                       {batch, heads, queries, 2})};
+  return {.out = call.query.strides[1] < call.query.strides[2]
+                     ? Tensor::contiguous(out, dtype, {batch, queries, heads, columns}).transposed(1, 2)
+                     : Tensor::contiguous(out, dtype, {batch, heads, queries, columns}),
+          .lse = of_rows("lse"),
+          .statistics = Tensor::contiguous(memory("statistics", DType::Float32, 2), DType::Float32,
+                                           {batch, heads, queries, 2}),
+          .max_scores = call.returns_max_scores ? std::optional(of_rows("max_scores")) : std::nullopt};
 }
 
 void forward(const Context& context, const Attention& call, const AttentionOutputs& outputs) {
   detail::check_attention(call);
   detail::check_outputs(call, outputs);
   detail::Engine(context).launch(detail::AttentionForwardParams{
-      call, outputs, call.cu_seqlens ? detail::boundary_fault(context) : nullptr});
+      call, outputs, call.cu_seqlens ? detail::boundary_fault(context) : nullptr,
+      call.score_mod || call.mask_mod ? detail::mod_fault(context) : nullptr});
   detail::throw_cpu_fault();
 }
 
@@ -50,6 +57,20 @@ void backward(const Context& context, const Attention& call, const AttentionOutp
     params.grad_out.strides = {0, 0, 0, 1};
   }
   engine.launch(params);
+}
+
+BlockKinds allocate_outputs(const ClassifyBlocks& call, const Allocator& allocate) {
+  Tensor kinds = detail::checked_kinds_of(call);
+  const auto& [batch, heads, rows, columns] = kinds.sizes;
+  kinds.data = allocate({"kinds", std::nullopt, DType::Int32, batch * heads * rows, columns, 0, 0});
+  return {kinds};
+}
+
+void forward(const Context& context, const ClassifyBlocks& call, const BlockKinds& outputs) {
+  detail::require_dense("`kinds`", outputs.kinds, detail::checked_kinds_of(call));
+  detail::Engine(context).launch(
+      detail::ClassifyBlocksParams{call, outputs.kinds, detail::mod_fault(context)});
+  detail::throw_cpu_fault();
 }
 
 }  // namespace stretto

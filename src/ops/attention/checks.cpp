@@ -3,51 +3,12 @@
 #include <cmath>
 #include <limits>
 
-#include "ops/arguments.hpp"
+#include "ops/attention/mod_checks.hpp"
 
 namespace stretto::detail {
 namespace {
 
-/// Sums of a few lengths must fit an int.
-constexpr int64_t kMaxLength = int64_t{1} << 28;
 constexpr int64_t kMaxHeadSize = int64_t{1} << 20;
-/// Tiles are counted in an int, and a grid has no more blocks than that.
-constexpr int64_t kMaxRows = std::numeric_limits<int>::max();
-
-/// Prints a tensor's sizes.
-struct ShapeOf {
-  const Tensor& tensor;
-
-  friend std::ostream& operator<<(std::ostream& stream, const ShapeOf& shape) {
-    stream << '[';
-    for (int axis = 0; axis < shape.tensor.rank; ++axis)
-      stream << (axis > 0 ? ", " : "") << shape.tensor.sizes.at(axis);
-    return stream << ']';
-  }
-};
-
-void require_rank(const char* name, const Tensor& tensor, int rank, const char* meaning) {
-  require(tensor.rank == rank, "`", name, "` has ", tensor.rank, " dimension(s), but must be ", meaning, ".");
-  for (int axis = 0; axis < rank; ++axis)
-    require(tensor.sizes.at(axis) >= 0, "`", name, "` has shape ", ShapeOf{tensor},
-            ", but no size may be negative.");
-}
-
-void require_like(std::string_view name, const Tensor& tensor, const Tensor& wanted) {
-  const bool has_shape =
-      tensor.rank == wanted.rank &&
-      std::equal(wanted.sizes.begin(), wanted.sizes.begin() + wanted.rank, tensor.sizes.begin());
-  require(has_shape, name, " has shape ", ShapeOf{tensor}, ", but must have shape ", ShapeOf{wanted}, ".");
-  require_dtype(tensor.dtype == wanted.dtype, name, " is ", tensor.dtype, ", but must be ", wanted.dtype,
-                ".");
-}
-
-void require_dense(const char* name, const Tensor& tensor, const Tensor& wanted) {
-  require_like(name, tensor, wanted);
-  for (int axis = 0; axis < wanted.rank && wanted.elements() > 0; ++axis)
-    require(tensor.sizes.at(axis) == 1 || tensor.strides.at(axis) == wanted.strides.at(axis), name,
-            " must be contiguous.");
-}
 
 void check_operands(const Attention& call) {
   const auto& [batch, heads, queries, head_size] = call.query.sizes;
@@ -143,6 +104,7 @@ void check_attention(const Attention& call) {
   check_operands(call);
   check_packing(call);
   check_options(call);
+  check_mods(call);
   if (call.attn_mask) check_mask(call, *call.attn_mask);
   if (!call.sinks) return;
   require_dtype(is_floating(call.sinks->dtype), "`sinks` is ", call.sinks->dtype,
@@ -161,6 +123,7 @@ void check_outputs(const Attention& call, const AttentionOutputs& outputs) {
                 Tensor::contiguous(nullptr, DType::Float32, {batch, heads, queries, 2}));
   require(reinterpret_cast<uintptr_t>(outputs.statistics.data) % 8 == 0,
           "`statistics` must be aligned to 8 bytes.");
+  if (outputs.max_scores) require_dense("`max_scores`", *outputs.max_scores, outputs.lse);
 }
 
 void check_gradients(const Attention& call, const AttentionOutputs& outputs,
@@ -178,6 +141,12 @@ void check_gradients(const Attention& call, const AttentionOutputs& outputs,
   check("value", gradients.value, call.value);
   check("attn_mask", gradients.attn_mask, call.attn_mask);
   check("sinks", gradients.sinks, call.sinks);
+  if (gradients.tables.empty()) return;
+  const size_t tables = call.score_mod ? call.score_mod->tables.size() : 0;
+  require(gradients.tables.size() == tables, "There are ", gradients.tables.size(),
+          " gradients of tables, but `score_mod` has ", tables, ". Give an entry for each.");
+  for (size_t table = 0; table < tables; ++table)
+    check("tables", gradients.tables[table], call.score_mod->tables[table]);
 }
 
 }  // namespace stretto::detail

@@ -6,10 +6,12 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from stretto._core.arguments import as_number, autocast_dtype, check_tensor
 from stretto._core.autograd import call
 from stretto._core.precision import FLOATING
+from stretto._ops.attention.mods import Mod, attend, check_mod, lists_of
 from stretto._ops.attention.operation import ATTENTION
 
 Window = tuple[int | None, int | None]
@@ -17,22 +19,35 @@ Window = tuple[int | None, int | None]
 
 @overload
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, *args: Any, return_lse: Literal[False] = False, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *args: Any,
+    return_lse: Literal[False] = False,
+    return_aux: None = None,
+    **options: Any,
 ) -> Tensor: ...
 @overload
 def attention(
     query: Tensor, key: Tensor, value: Tensor, *args: Any, return_lse: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *args: Any, return_aux: AuxRequest, **options: Any
+) -> tuple[Tensor, AuxOutput]: ...
 def attention(  # type: ignore[misc]
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
+    attn_mask: Tensor | Mod | None = None,
+    dropout_p: float | BlockMask | None = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    block_mask: BlockMask | None = None,
     window: Window | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -40,22 +55,31 @@ def attention(  # type: ignore[misc]
     cu_seqlens: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """Scaled dot-product attention, in place of `torch.nn.functional.scaled_dot_product_attention`.
+    return_aux: AuxRequest | None = None,
+    kernel_options: Any = None,
+) -> Tensor | tuple[Tensor, Tensor] | tuple[Tensor, AuxOutput]:
+    """Attention, in place of PyTorch's `scaled_dot_product_attention` and `flex_attention`.
 
     Results and gradients repeat bit for bit, and memory is linear in the lengths. A query that sees no key
-    has zero output and zero gradients. Scores are scaled, capped, added to a float mask, and then masked.
+    has zero output and zero gradients. Scores are scaled, capped, given to `score_mod`, added to a float
+    mask, and then masked.
 
     Args:
         query: [B, H, Q, D], with any strides. The output follows its layout.
         key: [B, G, K, D].
         value: [B, G, K, E].
         attn_mask: broadcasts to [B, H, Q, K]. A bool is True where a key is seen, and a float is added to
-            the score. On a GPU it takes the slow general path, so prefer the options below.
-        dropout_p: the probability of dropping a weight. The seed comes from PyTorch's generator.
+            the score. On a GPU it takes the slow general path, so prefer the options below. A function in
+            this place is `score_mod`.
+        dropout_p: the probability of dropping a weight. The seed comes from PyTorch's generator. A
+            BlockMask in this place is `block_mask`.
         is_causal: a query sees no key after its own position.
         scale: by default 1 / sqrt(D).
         enable_gqa: lets each of the G KV heads serve H / G query heads.
+        score_mod: a function of (score, batch, head, query, key) that returns the new score. The tensors that
+            it indexes get gradients. See docs/attention-mods.md.
+        mask_mod: a function of (batch, head, query, key) that is true where the key is seen.
+        block_mask: a BlockMask, in place of `mask_mod`. Its empty and full blocks are not evaluated again.
         window: (left, right). A query at position p sees keys p - left to p + right, both included. None
             leaves a side open.
         softcap: replaces each scaled score z by `softcap * tanh(z / softcap)`.
@@ -65,10 +89,23 @@ def attention(  # type: ignore[misc]
             Positions restart in each. The tensor stays on the device.
         cu_seqlens_k: the keys' boundaries, if they differ from the queries'.
         return_lse: also returns each row's log-sum-exp, [B, H, Q] in float32. It is differentiable.
+        return_aux: PyTorch's AuxRequest, for the log-sum-exp and each row's largest score.
+        kernel_options: FlexAttention's tuning options, which have no effect.
 
     Returns:
-        The output, [B, H, Q, E], or with `return_lse` the pair of it and the log-sum-exp.
+        The output, [B, H, Q, E]. With `return_lse` or `return_aux`, the pair of it and what was asked for.
     """
+    if callable(attn_mask):
+        attn_mask, score_mod = None, _given_once("score_mod", attn_mask, score_mod)
+    if dropout_p is None or isinstance(dropout_p, BlockMask):
+        dropout_p, block_mask = 0.0, _given_once("block_mask", dropout_p, block_mask)
+        if not isinstance(is_causal, bool):
+            is_causal, scale = False, _given_once("scale", is_causal, scale)
+    if return_aux is not None and (return_lse or not isinstance(return_aux, AuxRequest)):
+        raise ValueError(
+            f"`return_aux` is {return_aux!r} and `return_lse` is {return_lse}. Pass only one, such as "
+            "`return_aux=AuxRequest(lse=True)`."
+        )
     for name, each in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, each, None if each is query else query)
         if each.dim() < 2:
@@ -100,11 +137,50 @@ def attention(  # type: ignore[misc]
         "is_causal": is_causal,
         **_positions(window, q_offset),
     }
-    out, lse = call(ATTENTION, tensors, options)
+    if return_aux is not None and return_aux.max_scores:
+        options["returns_max_scores"] = True
+    if score_mod is None and mask_mod is None and block_mask is None:
+        out, *of_rows = call(ATTENTION, tensors, options)
+    else:
+        out, *of_rows = _with_mods(tensors, options, rank, score_mod, mask_mod, block_mask)
     if rank != 4:
         rows = (*batch, *query.shape[1:3])[1 - rank :]
-        out, lse = out.reshape(*rows, out.shape[3]), lse.reshape(rows)
-    return (out, lse) if return_lse else out
+        out, of_rows = out.reshape(*rows, out.shape[3]), [each.reshape(rows) for each in of_rows]
+    if return_aux is not None:
+        maxima = of_rows[1].detach() if return_aux.max_scores else None
+        return out, AuxOutput(lse=of_rows[0] if return_aux.lse else None, max_scores=maxima)
+    return (out, of_rows[0]) if return_lse else out
+
+
+def _given_once(name: str, by_position: Any, by_name: Any) -> Any:
+    if by_position is not None and by_name is not None:
+        raise TypeError(f"`{name}` is given both by position and by name. Give it once.")
+    return by_name if by_position is None else by_position
+
+
+def _with_mods(
+    tensors: dict[str, Any],
+    options: dict[str, Any],
+    rank: int,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
+    block_mask: BlockMask | None,
+) -> tuple[Tensor, ...]:
+    if rank != 4:
+        raise ValueError(
+            f"`query` has {rank} dimensions, but a mod needs [batch, heads, length, head size]. Reshape it."
+        )
+    if block_mask is not None:
+        if mask_mod is not None:
+            raise ValueError(
+                "Both `mask_mod` and `block_mask` are given. Join their functions with `and_masks`."
+            )
+        lists, sides = lists_of(block_mask, tensors["query"], tensors["key"])
+        tensors, options, mask_mod = {**tensors, **lists}, {**options, **sides}, block_mask.mask_mod
+    mods = {name: mod for name, mod in (("score_mod", score_mod), ("mask_mod", mask_mod)) if mod is not None}
+    for name, mod in mods.items():
+        check_mod(name, mod)
+    return attend(tensors, options, mods)
 
 
 def _common_batch(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
@@ -145,8 +221,6 @@ def _with_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> 
 
 def _expanded_mask(mask: Tensor, batch: Sequence[int], query: Tensor, key: Tensor) -> Tensor:
     """A view of [B or 1, H or 1, Q, K]."""
-    if callable(mask):
-        raise TypeError("`attn_mask` is a function, but Stretto has no `score_mod`. Pass a tensor.")
     check_tensor("attn_mask", mask, query)
     full = (*batch, query.shape[1], query.shape[2], key.shape[2])
     own = (1,) * (max(len(full), 4) - mask.dim()) + tuple(mask.shape)

@@ -37,6 +37,8 @@ class _Forward(Operation):
             "lse": (rows, torch.float32),
             "statistics": ((*rows, 2), torch.float32),
         }
+        if arguments.get("returns_max_scores"):
+            specs["max_scores"] = specs["lse"]
         outputs = allocate_named(specs, query, is_fake)
         _follow_layout(outputs["out"], query)
         return outputs
@@ -50,7 +52,26 @@ class _Forward(Operation):
         return self._in_order(self._allocate(arguments, is_fake=True))
 
 
+def _with_lists(arguments: Arguments) -> Arguments:
+    """Autograd takes a mod's tables one by one, as "score_mod_tables.0" and so on. This gathers them."""
+    if "score_mod" not in arguments and "mask_mod" not in arguments:
+        return arguments
+    gathered: Arguments = {"score_mod_tables": [], "mask_mod_tables": []}
+    for name, each in arguments.items():
+        if "." in name:
+            gathered[name.partition(".")[0]].append(each)
+        else:
+            gathered[name] = each
+    return gathered
+
+
 class _Backward(BackwardOperation):
+    def gradients(self, arguments: Arguments, wanted: dict[str, torch.dtype]) -> dict[str, Any]:
+        found = super().gradients(_with_lists(arguments), wanted)
+        for number, each in enumerate(found.get("d_score_mod_tables", ())):
+            found[f"d_score_mod_tables.{number}"] = each
+        return found
+
     def allocate(
         self, arguments: Arguments, wanted: dict[str, torch.dtype], is_fake: bool = False
     ) -> dict[str, Any]:
@@ -65,8 +86,9 @@ _BACKWARD = _Backward("attention_backward", lambda arguments: _multiplications(a
 
 
 def _forward(arguments: Arguments, _: Collection[str]) -> tuple[tuple[Tensor, ...], Arguments]:
-    outputs = _FORWARD(arguments)
-    return (outputs["out"], outputs["lse"]), outputs
+    outputs = _FORWARD(_with_lists(arguments))
+    maxima = outputs.pop("max_scores", None)
+    return (outputs["out"], outputs["lse"], *([] if maxima is None else [maxima])), outputs
 
 
 ATTENTION = Differentiable("attention", _forward, _BACKWARD, ["d_out", "d_lse"], takes_absent_gradients=True)
