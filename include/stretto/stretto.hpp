@@ -8,4 +8,5 @@
 #include "stretto/moe.hpp"
 #include "stretto/muon.hpp"
 #include "stretto/quantize.hpp"
+#include "stretto/recurrent.hpp"
 #include "stretto/run.hpp"

@@ -21,14 +21,6 @@ STRETTO_DEVICE int other_row(int j) {
   return static_cast<int>(threadIdx.x % kSideThreads) + j * kSideThreads;
 }
 
-STRETTO_DEVICE void store_element(const View& view, abi::Index offset, float value) {
-  switch (view.dtype) {
-    case DType::BFloat16: static_cast<__nv_bfloat16*>(view.data)[offset] = __float2bfloat16_rn(value); break;
-    case DType::Float16: static_cast<__half*>(view.data)[offset] = __float2half_rn(value); break;
-    default: static_cast<float*>(view.data)[offset] = value;
-  }
-}
-
 /// Up to 64 rows of one head. What lies outside them reads as zero.
 struct RowBlock {
   const View& view;

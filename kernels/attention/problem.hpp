@@ -2,9 +2,13 @@
 // how a softmax ends, and which probabilities dropout keeps. Host and device code share this file.
 #pragma once
 
-#include "kernels/common/abi.hpp"
+#include "kernels/common/view.hpp"
 
 namespace stretto::abi::attention {
+
+using abi::Boundaries;
+using abi::BoundaryFault;
+using abi::View;
 
 // NOLINTBEGIN(modernize-use-std-numbers): device code has no <numbers>.
 constexpr float kLog2E = 1.4426950408889634F;
@@ -13,20 +17,6 @@ constexpr float kLn2 = 0.6931471805599453F;
 
 constexpr int min(int x, int y) { return x < y ? x : y; }
 constexpr int max(int x, int y) { return x > y ? x : y; }
-
-/// A tensor of [batch, head, row, column]. Strides count elements.
-struct View {
-  void* data;
-  Index batch_stride;
-  Index head_stride;
-  Index row_stride;
-  Index column_stride;
-  DType dtype;
-
-  [[nodiscard]] constexpr Index offset(int batch, int head, int row, int column = 0) const {
-    return batch * batch_stride + head * head_stride + row * row_stride + column * column_stride;
-  }
-};
 
 /// The indices from `first` to `last`, both included. It is empty if `last` is the smaller.
 struct Interval {
@@ -81,30 +71,6 @@ struct Band {
       return static_cast<int>(x < -queries ? -queries : x > keys ? keys : x);
     };
     return {0, query_start, queries, key_start, keys, clamped(offset - left), clamped(offset + right)};
-  }
-};
-
-/// A bad entry of `cu_seqlens`.
-struct BoundaryFault {
-  int argument;  // Zero for no fault, 1 for `cu_seqlens` and 2 for `cu_seqlens_k`.
-  int index;
-  Index value;
-  Index min;
-  Index max;
-};
-
-/// The boundaries of packed sequences along one axis of `total` rows.
-struct Boundaries {
-  View values;
-  int count;
-  int total;
-
-  /// The start of the axis comes before the first boundary, and its end after the last.
-  [[nodiscard]] constexpr Index at(int index) const {
-    if (index < 0 || index >= count) return index < 0 ? 0 : total;
-    const Index offset = values.offset(index, 0, 0);
-    if (values.dtype == DType::Int64) return static_cast<const Index*>(values.data)[offset];
-    return static_cast<const int*>(values.data)[offset];
   }
 };
 

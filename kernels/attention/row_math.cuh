@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/attention/problem.hpp"
-#include "kernels/common/math.cuh"
+#include "kernels/common/view.cuh"
 
 namespace stretto::device::attention {
 
@@ -21,16 +21,6 @@ STRETTO_DEVICE float fast_log2(float x) {
   float exponent;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(exponent) : "f"(x));
   return exponent;
-}
-
-/// One element of any dtype.
-STRETTO_DEVICE float load_element(const View& view, abi::Index offset) {
-  switch (view.dtype) {
-    case DType::BFloat16: return __bfloat162float(static_cast<const __nv_bfloat16*>(view.data)[offset]);
-    case DType::Float16: return __half2float(static_cast<const __half*>(view.data)[offset]);
-    case DType::Bool: return static_cast<const bool*>(view.data)[offset] ? 1.0F : 0.0F;
-    default: return static_cast<const float*>(view.data)[offset];
-  }
 }
 
 /// One row's entry of an fp32 tensor that may be absent, and is then zero.

@@ -1,6 +1,6 @@
 """Stretto runs transformers as one tuned Hopper GEMM plus fused epilogues."""
 
-from stretto import fn, optim
+from stretto import fn, optim, recurrent
 from stretto._core.faults import check
 from stretto._core.kernel_listing import kernels
 from stretto._core.switches import autotune, general_path
@@ -51,6 +51,7 @@ __all__ = [
     "polar",
     "quantize",
     "quantize_model",
+    "recurrent",
     "register_attention",
     "register_experts",
     "save",

@@ -72,15 +72,4 @@ abi::attention::Packing packing_of(const Attention& call) {
           {view_of(call.cu_seqlens_k.value_or(queries)), count, static_cast<int>(call.key.sizes[2])}};
 }
 
-abi::attention::View view_of(const Tensor& tensor) {
-  const auto stride = [&](int axis) {
-    return axis < tensor.rank && tensor.sizes.at(axis) > 1 ? tensor.strides.at(axis) : 0;
-  };
-  return {tensor.data, stride(0), stride(1), stride(2), stride(3), tensor.dtype};
-}
-
-abi::attention::View view_of(const std::optional<Tensor>& tensor) {
-  return tensor ? view_of(*tensor) : abi::attention::View{};
-}
-
 }  // namespace stretto::detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/launch.hpp"
+#include "backend/view.hpp"
 #include "kernels/attention/mod_abi.hpp"
 #include "stretto/attention.hpp"
 
@@ -36,11 +37,6 @@ abi::attention::Problem problem_of(const Attention& call);
 abi::attention::Problem problem_of(const ClassifyBlocks& call);
 abi::attention::Packing packing_of(const Attention& call);
 abi::attention::BlockListView view_of(const std::optional<BlockList>& list);
-
-/// The dimensions are aligned with the first of [batch, head, row, column], and any of size one is broadcast.
-abi::attention::View view_of(const Tensor& tensor);
-/// An absent tensor has no data.
-abi::attention::View view_of(const std::optional<Tensor>& tensor);
 
 }  // namespace stretto::detail
 

@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import stretto
 from bench.ops.moe.virtual_ranks import InTurns, virtual_contexts
+from stretto import recurrent
 from stretto._core import faults, kernel_listing
 from stretto.flex_attention import create_block_mask
-from tests.support import attention_cases, moe_cases, polar_reference
+from tests.support import attention_cases, moe_cases, polar_reference, recurrences
 from tests.support.accuracy import TILES, randn, tuning, weight
 from tests.support.epilogue_cases import CASES, arguments_for, eager_linear
 from tests.support.formats import rounded
@@ -169,6 +170,38 @@ def attention_mods(device, tokens, size):
     return Workload(ours, reference, [*arguments, randn(4, 150, dtype=BF16, device=device)])
 
 
+def recurrences_of_a_layer(device, tokens):
+    """A convolution, the delta rule and a gated norm on two packed sequences, and Mamba-3 beside them."""
+    tokens = min(tokens, 40)
+    starts = attention_cases.boundaries([tokens // 3, tokens - tokens // 3], device)
+    shapes = (1, tokens, 32), (32, 4), (1, tokens, 4), (8,), (4, 8)
+    arguments = [randn(*shape, dtype=torch.float32, device=device) for shape in shapes]
+
+    def ours(x, taps, gates, gain, bias):
+        v = recurrent.causal_conv1d(x, taps, activation="silu", cu_seqlens=starts)[0].unflatten(-1, (4, 8))
+        k, steps = v[:, :, :2], gates.sigmoid().mT
+        out, _ = recurrent.chunk_kda(
+            k, k, v, -steps.mT, steps.mT, use_qk_l2norm_in_kernel=True, cu_seqlens=starts
+        )
+        turned = recurrent.mamba3_siso_combined(
+            k, k, v, -steps, steps, steps, bias, bias, v[..., :2], cu_seqlens=starts
+        )
+        return recurrent.gated_rms_norm(out, turned, gain)
+
+    def alone(x, taps, gates, gain, bias):
+        v = recurrences.causal_conv(x, taps)[0].unflatten(-1, (4, 8))
+        k, steps = v[:, :, :2], gates.sigmoid().mT
+        out, _ = recurrences.delta_rule(k, k, v, -steps.mT, steps.mT, use_qk_l2norm_in_kernel=True)
+        turned, _ = recurrences.mamba3_siso(k, k, v, -steps, steps, steps, bias, bias, v[..., :2])
+        return recurrences.gated_norm(out, turned, gain, 1e-6)
+
+    def reference(x, taps, gates, gain, bias):
+        parts = slice(tokens // 3), slice(tokens // 3, None)
+        return torch.cat([alone(x[:, each], taps, gates[:, each], gain, bias) for each in parts], 1)
+
+    return Workload(ours, reference, arguments)
+
+
 def head(device, tokens, function):
     """A call of the LM head with two chunks and some ignored tokens."""
     arguments = head_problem(device, BF16, (tokens,), width=264, bias=True)
@@ -306,6 +339,7 @@ WORKLOADS = {
     "attention_general": functools.partial(attention, size=20, has_bias=True),
     "attention_mods": functools.partial(attention_mods, size=128),
     "attention_mods_general": functools.partial(attention_mods, size=20),
+    "recurrences": recurrences_of_a_layer,
     "loss": functools.partial(head, function=early),
     "loss_by_token": functools.partial(head, function=recomputed),
     "token_logprobs": functools.partial(head, function=logprobs),

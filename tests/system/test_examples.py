@@ -109,6 +109,7 @@ def test_links_in_the_docs(page):
                 "models",
                 "attention",
                 "attention-mods",
+                "recurrent",
                 "loss",
                 "muon",
                 "moe",

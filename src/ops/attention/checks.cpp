@@ -61,11 +61,7 @@ void check_packing(const Attention& call) {
   const Tensor& of_keys = call.cu_seqlens_k ? *call.cu_seqlens_k : *call.cu_seqlens;
   for (const auto& [name, tensor] :
        {std::pair("cu_seqlens", &*call.cu_seqlens), {"cu_seqlens_k", &of_keys}}) {
-    require_rank(name, *tensor, 1, "a vector of boundaries, such as [0, 5, 12]");
-    require_dtype(tensor->dtype == DType::Int32 || tensor->dtype == DType::Int64, "`", name, "` is ",
-                  tensor->dtype, ", but must be int32 or int64. Cast it.");
-    require(tensor->sizes[0] > 0 && tensor->sizes[0] <= kMaxLength, "`", name, "` has ", tensor->sizes[0],
-            " entries, but must have one more than there are sequences, and at most ", kMaxLength, ".");
+    require_boundaries(name, *tensor);
   }
   require(of_keys.sizes[0] == call.cu_seqlens->sizes[0], "`cu_seqlens_k` has ", of_keys.sizes[0],
           " entries, but `cu_seqlens` has ", call.cu_seqlens->sizes[0],

@@ -1,7 +1,7 @@
 // Refuses mods and block masks that attention's kernels could not take.
 #pragma once
 
-#include "ops/attention/tensor_checks.hpp"
+#include "ops/tensor_checks.hpp"
 #include "stretto/attention.hpp"
 
 namespace stretto::detail {

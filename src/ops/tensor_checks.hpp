@@ -1,4 +1,4 @@
-// The limits and the checks of single tensors that attention's checks share.
+// The limits and the checks of single tensors, for operations whose arguments are no matrices.
 #pragma once
 
 #include <limits>
@@ -31,5 +31,7 @@ void require_rank(const char* name, const Tensor& tensor, int rank, const char* 
 void require_like(std::string_view name, const Tensor& tensor, const Tensor& wanted);
 /// Requires its strides too.
 void require_dense(const char* name, const Tensor& tensor, const Tensor& wanted);
+/// Requires the form of `cu_seqlens`. Its values stay on the device.
+void require_boundaries(const char* name, const Tensor& tensor);
 
 }  // namespace stretto::detail

@@ -1,4 +1,4 @@
-#include "ops/attention/tensor_checks.hpp"
+#include "ops/tensor_checks.hpp"
 
 namespace stretto::detail {
 
@@ -23,6 +23,14 @@ void require_dense(const char* name, const Tensor& tensor, const Tensor& wanted)
   for (int axis = 0; axis < wanted.rank && wanted.elements() > 0; ++axis)
     require(tensor.sizes.at(axis) == 1 || tensor.strides.at(axis) == wanted.strides.at(axis), name,
             " must be contiguous.");
+}
+
+void require_boundaries(const char* name, const Tensor& tensor) {
+  require_rank(name, tensor, 1, "a vector of boundaries, such as [0, 5, 12]");
+  require_dtype(tensor.dtype == DType::Int32 || tensor.dtype == DType::Int64, "`", name, "` is ",
+                tensor.dtype, ", but must be int32 or int64. Cast it.");
+  require(tensor.sizes[0] > 0 && tensor.sizes[0] <= kMaxLength, "`", name, "` has ", tensor.sizes[0],
+          " entries, but must have one more than there are sequences, and at most ", kMaxLength, ".");
 }
 
 }  // namespace stretto::detail

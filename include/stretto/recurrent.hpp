@@ -1,0 +1,173 @@
+// Linear attention, and the operations around it in a hybrid model's layer.
+//
+// All results repeat bit for bit, and a sequence's results do not depend on the rest of its batch or pack.
+// Tensors may have any strides and any floating dtype, and the maths runs in fp32.
+//
+// A batch of B has N = B sequences. With `cu_seqlens`, int32 or int64, a batch of one has a sequence between
+// each two boundaries instead, and tokens outside all of them have zero results and gradients. Bad boundaries
+// throw std::out_of_range: on the CPU at once, and on a GPU from `check` or a later call.
+#pragma once
+
+#include "stretto/context.hpp"
+#include "stretto/operation.hpp"
+#include "stretto/tensor.hpp"
+
+namespace stretto {
+
+/// Each of H value heads has a K x V state S, which each token changes and then reads:
+///
+///     S = diag(exp(log_decay)) S;    r = value - transpose(S) key;    S += beta key transpose(r);
+///     out = scale transpose(S) query
+///
+/// That is Gated DeltaNet, or with a decay for each channel Kimi Delta Attention. In Mamba, r is the value.
+struct Recurrence {
+  Tensor query;      // B x (T x rank) x G x K
+  Tensor key;        // The same. Head h reads head h / (H / G) of both.
+  Tensor value;      // B x (T x rank) x H x V
+  Tensor log_decay;  // B x T x H x (1 or K). Minus infinity clears the state, even of a NaN.
+  Tensor beta;       // B x T x H
+  /// B x T x H. It takes the place of `beta` in the token's own output, as in Mamba-3.
+  std::optional<Tensor> own_beta = std::nullopt;
+  /// N x H x K x V. It is zero if absent.
+  std::optional<Tensor> initial_state = std::nullopt;
+  std::optional<Tensor> cu_seqlens = std::nullopt;
+
+  bool is_delta_rule = true;
+  /// First divides each query and key by sqrt(its sum of squares + 1e-6).
+  bool normalizes = false;
+  double scale = 1;
+  /// The rows of a token, which all change the state before any of them reads it.
+  int64_t rank = 1;
+  DType out_dtype = DType::Float32;
+  bool returns_final_state = false;
+};
+
+/// The outputs of each operation that carries a state along sequences.
+struct RecurrenceOutputs {
+  Tensor out;
+  /// It has the shape of the initial state.
+  std::optional<Tensor> final_state = std::nullopt;
+};
+
+/// An absent gradient is zero.
+struct RecurrenceUpstream {
+  std::optional<Tensor> out = std::nullopt;
+  std::optional<Tensor> final_state = std::nullopt;
+};
+
+/// Each has the shape and dtype of its argument.
+struct RecurrenceGradients {
+  std::optional<Tensor> query = std::nullopt;
+  std::optional<Tensor> key = std::nullopt;
+  std::optional<Tensor> value = std::nullopt;
+  std::optional<Tensor> log_decay = std::nullopt;
+  std::optional<Tensor> beta = std::nullopt;
+  std::optional<Tensor> own_beta = std::nullopt;
+  std::optional<Tensor> initial_state = std::nullopt;
+};
+
+/// `out` has the shape of `value`, and the final state is fp32.
+RecurrenceOutputs allocate_outputs(const Recurrence& call, const Allocator& allocate);
+void forward(const Context& context, const Recurrence& call, const RecurrenceOutputs& outputs);
+/// It computes the states again, so it needs none of the outputs.
+void backward(const Context& context, const Recurrence& call, const RecurrenceUpstream& upstream,
+              const RecurrenceGradients& gradients);
+
+/// A convolution of each channel along the tokens, whose last tap meets the current token.
+struct CausalConv {
+  Tensor x;                                   // B x T x C
+  Tensor weight;                              // C x W
+  std::optional<Tensor> bias = std::nullopt;  // C
+  /// N x C x W: the inputs before each sequence, of which the oldest reaches no output.
+  std::optional<Tensor> initial_state = std::nullopt;
+  std::optional<Tensor> cu_seqlens = std::nullopt;
+
+  bool applies_silu = false;
+  bool returns_final_state = false;
+};
+
+struct CausalConvGradients {
+  std::optional<Tensor> x = std::nullopt;
+  std::optional<Tensor> weight = std::nullopt;
+  std::optional<Tensor> bias = std::nullopt;
+  std::optional<Tensor> initial_state = std::nullopt;
+};
+
+/// Both outputs have the dtype of `x`.
+RecurrenceOutputs allocate_outputs(const CausalConv& call, const Allocator& allocate);
+void forward(const Context& context, const CausalConv& call, const RecurrenceOutputs& outputs);
+void backward(const Context& context, const CausalConv& call, const RecurrenceUpstream& upstream,
+              const CausalConvGradients& gradients);
+
+/// The angles by which Mamba-3 turns its queries and keys: the sum of the steps so far, modulo 2 pi. It is
+/// summed in fp64.
+struct RunningAngle {
+  Tensor steps;                                        // B x T x H x P
+  std::optional<Tensor> initial_state = std::nullopt;  // N x H x P
+  std::optional<Tensor> cu_seqlens = std::nullopt;
+  bool returns_final_state = false;
+};
+
+struct RunningAngleGradients {
+  std::optional<Tensor> steps = std::nullopt;
+  std::optional<Tensor> initial_state = std::nullopt;
+};
+
+/// Both outputs are fp32.
+RecurrenceOutputs allocate_outputs(const RunningAngle& call, const Allocator& allocate);
+void forward(const Context& context, const RunningAngle& call, const RecurrenceOutputs& outputs);
+void backward(const Context& context, const RunningAngle& call, const RecurrenceUpstream& upstream,
+              const RunningAngleGradients& gradients);
+
+enum class Gate { Silu, Sigmoid };
+
+/// `y = rms_norm(x) * weight * gate(z)`, or without `norm_before_gate` `y = rms_norm(x * gate(z)) * weight`.
+struct GatedNorm {
+  Matrix x;       // M x N
+  Matrix z;       // M x N
+  Matrix weight;  // 1 x N
+  double eps = 1e-6;
+  /// The columns that are normalised together, by default all.
+  std::optional<int64_t> group_size = std::nullopt;
+  bool norm_before_gate = true;
+  Gate gate = Gate::Silu;
+};
+
+struct GatedNormOutputs {
+  Matrix y;  // Like `x`.
+};
+
+struct GatedNormGradients {
+  std::optional<Matrix> x = std::nullopt;
+  std::optional<Matrix> z = std::nullopt;
+  std::optional<Matrix> weight = std::nullopt;
+};
+
+GatedNormOutputs allocate_outputs(const GatedNorm& call, const Allocator& allocate);
+void forward(const Context& context, const GatedNorm& call, const GatedNormOutputs& outputs);
+void backward(const Context& context, const GatedNorm& call, const Matrix& d_y,
+              const GatedNormGradients& gradients);
+
+/// One decoding step of Mamba or Mamba-2, with a step size and rates for each channel. It has no gradients.
+///
+///     state = exp(dt a) state + dt x transpose(b);    out = (state c + d x) silu(z)
+struct StateUpdate {
+  Tensor x;                                      // B x H x V
+  Tensor dt;                                     // B x H x V
+  Tensor a;                                      // H x V x K
+  Tensor b;                                      // B x G x K
+  Tensor c;                                      // B x G x K
+  std::optional<Tensor> d = std::nullopt;        // H x V
+  std::optional<Tensor> z = std::nullopt;        // B x H x V
+  std::optional<Tensor> dt_bias = std::nullopt;  // H x V. It is added to `dt` before any softplus.
+  bool dt_softplus = false;
+};
+
+struct StateUpdateOutputs {
+  Tensor state;  // B x H x V x K, which is read and overwritten.
+  Tensor out;    // B x H x V
+};
+
+void forward(const Context& context, const StateUpdate& call, const StateUpdateOutputs& outputs);
+
+}  // namespace stretto

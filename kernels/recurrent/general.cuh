@@ -1,0 +1,43 @@
+// Runs the general path of linear attention, which sequences.hpp describes, on any card.
+#pragma once
+
+#include "kernels/common/launch.cuh"
+#include "kernels/common/view.cuh"
+#include "kernels/recurrent/convolution.hpp"
+#include "kernels/recurrent/running_angle.hpp"
+#include "kernels/recurrent/state_update.hpp"
+#include "kernels/recurrent/token_loop.hpp"
+
+namespace stretto::device::recurrent {
+
+/// A team is a block of threads.
+struct Block {
+  static STRETTO_DEVICE float load(const abi::View& view, abi::Index offset) {
+    return load_element(view, offset);
+  }
+  static STRETTO_DEVICE void store(const abi::View& view, abi::Index offset, float value) {
+    store_element(view, offset, value);
+  }
+  template <class Function>
+  static STRETTO_DEVICE void for_each(int count, Function function) {
+    for (int index = static_cast<int>(threadIdx.x); index < count; index += abi::recurrent::kThreads)
+      function(index);
+    __syncthreads();
+  }
+};
+
+template <class Work>
+STRETTO_DEVICE void for_each_index(const abi::recurrent::ForEach<Work>& params) {
+  wait_for_earlier_kernels();
+  const abi::Index threads = abi::Index{gridDim.x} * abi::recurrent::kThreads;
+  for (abi::Index index = abi::Index{blockIdx.x} * abi::recurrent::kThreads + threadIdx.x;
+       index < params.count; index += threads)
+    params.work.template at<Block>(index);
+}
+
+STRETTO_DEVICE void token_loop(const abi::recurrent::TokenLoopParams& params) {
+  wait_for_earlier_kernels();
+  abi::recurrent::TokenLoop<Block>(params, static_cast<int>(blockIdx.x)).run();
+}
+
+}  // namespace stretto::device::recurrent

@@ -1,0 +1,86 @@
+// The sequences of a call of linear attention.
+//
+// The general path of this family is written once, for the host and the device. A piece of work is a struct
+// with `at<Elements>(index)`, which a kernel calls in one thread for each index. `Elements` loads and stores
+// the elements of a View, whose axes here are [batch, token, head, column].
+#pragma once
+
+#include "kernels/common/view.hpp"
+
+namespace stretto::abi::recurrent {
+
+constexpr int kThreads = 128;
+
+template <class Work>
+struct ForEach {
+  Work work;
+  Index count;
+};
+
+/// The tokens from `first` to before `end`, in one member of the batch.
+struct Span {
+  int batch;
+  int first;
+  int end;
+};
+
+struct Sequences {
+  const int* starts;  // The boundaries, once they have been checked. It is null unless sequences are packed.
+  int count;
+  int tokens;
+
+  [[nodiscard]] constexpr Span span(int sequence) const {
+    return starts == nullptr ? Span{sequence, 0, tokens} : Span{0, starts[sequence], starts[sequence + 1]};
+  }
+
+  /// The sequences, and in a pack one more that stands for the tokens outside all of them.
+  [[nodiscard]] constexpr Index with_outside() const { return Index{count} + (starts != nullptr ? 1 : 0); }
+  [[nodiscard]] constexpr int tokens_outside() const { return starts[0] + tokens - starts[count]; }
+  [[nodiscard]] constexpr int outside(int index) const {
+    return index < starts[0] ? index : index - starts[0] + starts[count];
+  }
+
+  /// The sequence that holds a token, or -1.
+  [[nodiscard]] constexpr int find(int batch, int token) const {
+    if (starts == nullptr) return batch;
+    if (token < starts[0] || token >= starts[count]) return -1;
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      (starts[middle] <= token ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+/// Copies valid boundaries, and makes every sequence empty if one is not. It is one thread's work.
+struct CheckBoundaries {
+  static constexpr const char* kName = "CheckBoundaries";
+
+  Boundaries given;
+  int* starts;
+  BoundaryFault* fault;  // May be null.
+
+  template <class Elements>
+  void at(Index /*index*/) const {
+    bool are_valid = true;
+    for (int i = 0; i < given.count && are_valid; ++i) {
+      are_valid = given.at(i) >= given.at(i - 1) && given.at(i) <= given.total;
+      if (!are_valid && fault != nullptr) *fault = {1, i, given.at(i), given.at(i - 1), given.total};
+    }
+    for (int i = 0; i < given.count; ++i) starts[i] = are_valid ? static_cast<int>(given.at(i)) : 0;
+  }
+};
+
+/// Reads and writes tensors that may be absent. An absent one reads as zero.
+template <class Elements>
+struct Optional {
+  static float load(const View& view, int first, int second = 0, int third = 0, int fourth = 0) {
+    return view.data != nullptr ? Elements::load(view, view.offset(first, second, third, fourth)) : 0.0F;
+  }
+  static void store(float value, const View& view, int first, int second = 0, int third = 0, int fourth = 0) {
+    if (view.data != nullptr) Elements::store(view, view.offset(first, second, third, fourth), value);
+  }
+};
+
+}  // namespace stretto::abi::recurrent

@@ -1,0 +1,124 @@
+#include "stretto/recurrent.hpp"
+
+#include "binding/operation.hpp"
+
+namespace stretto::binding {
+namespace {
+
+/// The tensors that have gradients, under `prefix`.
+template <class Tensors>
+void recurrence_tensors(Fields& fields, const char* prefix, Tensors& each) {
+  fields.tensor({prefix, "query"}, each.query, kAnyShape);
+  fields.tensor({prefix, "key"}, each.key, kAnyShape);
+  fields.tensor({prefix, "value"}, each.value, kAnyShape);
+  fields.tensor({prefix, "log_decay"}, each.log_decay, kAnyShape);
+  fields.tensor({prefix, "beta"}, each.beta, kAnyShape);
+  fields.tensor({prefix, "own_beta"}, each.own_beta, kAnyShape);
+  fields.tensor({prefix, "initial_state"}, each.initial_state, kAnyShape);
+}
+
+void recurrence_arguments(Fields& fields, Recurrence& call) {
+  recurrence_tensors(fields, "", call);
+  fields.tensor("cu_seqlens", call.cu_seqlens, kAnyShape);
+  fields.option("is_delta_rule", call.is_delta_rule);
+  fields.option("normalizes", call.normalizes);
+  fields.option("scale", call.scale);
+  fields.option("rank", call.rank);
+  fields.dtype("out_dtype", call.out_dtype);
+  fields.option("returns_final_state", call.returns_final_state);
+}
+
+void recurrence_gradients(Fields& fields, RecurrenceGradients& d) { recurrence_tensors(fields, "d_", d); }
+
+void outputs(Fields& fields, RecurrenceOutputs& outputs) {
+  fields.tensor("out", outputs.out, kAnyShape);
+  fields.tensor("final_state", outputs.final_state, kAnyShape);
+}
+
+void upstream(Fields& fields, RecurrenceUpstream& d) {
+  fields.tensor("d_out", d.out, kAnyShape);
+  fields.tensor("d_final_state", d.final_state, kAnyShape);
+}
+
+void conv_arguments(Fields& fields, CausalConv& call) {
+  fields.tensor("x", call.x, kAnyShape);
+  fields.tensor("weight", call.weight, kAnyShape);
+  fields.tensor("bias", call.bias, kAnyShape);
+  fields.tensor("initial_state", call.initial_state, kAnyShape);
+  fields.tensor("cu_seqlens", call.cu_seqlens, kAnyShape);
+  fields.option("applies_silu", call.applies_silu);
+  fields.option("returns_final_state", call.returns_final_state);
+}
+
+void conv_gradients(Fields& fields, CausalConvGradients& d) {
+  fields.tensor("d_x", d.x, kAnyShape);
+  fields.tensor("d_weight", d.weight, kAnyShape);
+  fields.tensor("d_bias", d.bias, kAnyShape);
+  fields.tensor("d_initial_state", d.initial_state, kAnyShape);
+}
+
+void angle_arguments(Fields& fields, RunningAngle& call) {
+  fields.tensor("steps", call.steps, kAnyShape);
+  fields.tensor("initial_state", call.initial_state, kAnyShape);
+  fields.tensor("cu_seqlens", call.cu_seqlens, kAnyShape);
+  fields.option("returns_final_state", call.returns_final_state);
+}
+
+void angle_gradients(Fields& fields, RunningAngleGradients& d) {
+  fields.tensor("d_steps", d.steps, kAnyShape);
+  fields.tensor("d_initial_state", d.initial_state, kAnyShape);
+}
+
+void norm_arguments(Fields& fields, GatedNorm& call) {
+  constexpr std::array kGates = {std::pair("silu", Gate::Silu), std::pair("sigmoid", Gate::Sigmoid)};
+  fields.tensor("x", call.x, kByToken);
+  fields.tensor("z", call.z, kByToken);
+  fields.tensor("weight", call.weight, kVector);
+  fields.option("eps", call.eps);
+  fields.option("group_size", call.group_size);
+  fields.option("norm_before_gate", call.norm_before_gate);
+  fields.choice("activation", call.gate, kGates);
+}
+
+void norm_outputs(Fields& fields, GatedNormOutputs& outputs) { fields.tensor("y", outputs.y, kByToken); }
+void norm_upstream(Fields& fields, Matrix& d_y) { fields.tensor("d_y", d_y, kByToken); }
+
+void norm_gradients(Fields& fields, GatedNormGradients& d) {
+  fields.tensor("d_x", d.x, kByToken);
+  fields.tensor("d_z", d.z, kByToken);
+  fields.tensor("d_weight", d.weight, kVector);
+}
+
+void update_arguments(Fields& fields, StateUpdate& call) {
+  fields.tensor("x", call.x, kAnyShape);
+  fields.tensor("dt", call.dt, kAnyShape);
+  fields.tensor("a", call.a, kAnyShape);
+  fields.tensor("b", call.b, kAnyShape);
+  fields.tensor("c", call.c, kAnyShape);
+  fields.tensor("d", call.d, kAnyShape);
+  fields.tensor("z", call.z, kAnyShape);
+  fields.tensor("dt_bias", call.dt_bias, kAnyShape);
+  fields.option("dt_softplus", call.dt_softplus);
+}
+
+void update_outputs(Fields& fields, StateUpdateOutputs& outputs) {
+  fields.tensor("state", outputs.state, kAnyShape);
+  fields.tensor("out", outputs.out, kAnyShape);
+}
+
+void bind(nb::module_& /*module*/) {
+  define("recurrence", forward, recurrence_arguments, outputs);
+  define("recurrence_backward", backward, recurrence_arguments, upstream, recurrence_gradients);
+  define("causal_conv", forward, conv_arguments, outputs);
+  define("causal_conv_backward", backward, conv_arguments, upstream, conv_gradients);
+  define("running_angle", forward, angle_arguments, outputs);
+  define("running_angle_backward", backward, angle_arguments, upstream, angle_gradients);
+  define("gated_norm", forward, norm_arguments, norm_outputs);
+  define("gated_norm_backward", backward, norm_arguments, norm_upstream, norm_gradients);
+  define("state_update", forward, update_arguments, update_outputs);
+}
+
+const Feature kFeature(bind);
+
+}  // namespace
+}  // namespace stretto::binding

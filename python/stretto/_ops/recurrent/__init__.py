@@ -1,0 +1,1 @@
+"""Linear attention, which `stretto.recurrent` exports."""

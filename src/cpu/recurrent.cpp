@@ -1,0 +1,41 @@
+// Runs the code of kernels/recurrent/ in one thread.
+#include "backend/recurrent.hpp"
+
+#include <vector>
+
+#include "cpu/elements.hpp"
+
+namespace stretto::cpu {
+namespace {
+
+struct OneThread {
+  static float load(const abi::View& view, abi::Index offset) {
+    return SingleElements::load(view.data, view.dtype, offset);
+  }
+  static void store(const abi::View& view, abi::Index offset, float value) {
+    SingleElements::store(view.data, view.dtype, offset, value);
+  }
+  template <class Function>
+  static void for_each(int count, const Function& function) {
+    for (int index = 0; index < count; ++index) function(index);
+  }
+};
+
+}  // namespace
+
+void launch(Host /*host*/, const detail::RecurrentWorkParams& params) {
+  std::visit(
+      [&](const auto& work) {
+        for (int64_t index = 0; index < params.count; ++index) work.template at<OneThread>(index);
+      },
+      params.work);
+}
+
+void launch(Host /*host*/, abi::recurrent::TokenLoopParams params) {
+  std::vector<float> scratch(params.team_floats());
+  params.teams = 1;
+  params.scratch = scratch.data();
+  abi::recurrent::TokenLoop<OneThread>(params, 0).run();
+}
+
+}  // namespace stretto::cpu
