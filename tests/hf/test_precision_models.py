@@ -205,7 +205,8 @@ def test_explain_tells_what_is_in_the_precision_and_what_is_not():
 def test_explain_on_a_gpu(precision):
     model = qwen3_moe("meta", BF16, moe_intermediate_size=128, **EVEN)
     parts = stretto.explain(stretto.patch(model, precision=precision)).parts
-    assert [part.detail for part in parts[:3]] == [f"in {precision}, on the GPU"] * 3
+    where, router = f"in {precision}, on the GPU", "; PyTorch multiplies 1 product(s) in their own dtype"
+    assert [part.detail for part in parts[:3]] == [where, where + router, where]
 
 
 def test_a_new_precision_is_precompiled(monkeypatch):
