@@ -112,14 +112,18 @@ struct TablePlace {
       index = is_outside ? 0 : index + (index < 0 ? size : 0);
     }
     const auto own = static_cast<Offset>(index);
-    return {table, number, offset + own * static_cast<Offset>(table.strides[axis]), entry * size + own,
-            found};
+    return {table,
+            number,
+            offset + own * static_cast<Offset>(table.strides[axis]),
+            entry * size + own,
+            found,
+            is_empty || (kIsChecked && size == 0)};
   }
 
-  /// Gives zero in place of a read outside the table.
+  /// A bad index reads entry zero of its axis. A made-up value could turn the gradient of a `where` into NaN.
   template <class Value, class Element>
   STRETTO_DEVICE Value read() const {
-    if (bad.source != BadIndex::None) return 0;
+    if (is_empty) return 0;
     return static_cast<Value>(__ldg(static_cast<const Element*>(table.data) + offset));
   }
 
@@ -128,6 +132,7 @@ struct TablePlace {
   Offset offset = 0;
   Offset entry = 0;
   BadIndex bad = {};
+  bool is_empty = false;
 };
 
 }  // namespace stretto::device::attention

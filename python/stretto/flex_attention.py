@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.nn.attention import flex_attention as _pytorchs
 from torch.nn.attention.flex_attention import (
     AuxOutput,
     AuxRequest,
@@ -30,6 +31,11 @@ __all__ = [
     "noop_mask",
     "or_masks",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Programs also import private names, such as `_mask_mod_signature`."""
+    return getattr(_pytorchs, name)
 
 
 def flex_attention(

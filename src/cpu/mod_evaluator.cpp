@@ -117,13 +117,16 @@ void ModEvaluator::evaluate_integer(const ModStep& step, Results& out) const {
   }
 }
 
+/// A bad index reads entry zero of its axis. A made-up value could turn the gradient of a `where` into NaN.
 void ModEvaluator::load(const ModStep& step, unsigned checked_axes, Results& out) const {
   const Tensor& table = plan_.bound.tables[step.index];
+  const bool is_empty = table.elements() == 0;
   out.entries.resize(count_);
   for (int i = 0; i < count_; ++i) {
     int64_t offset = 0;
-    int64_t& entry = out.entries[i] = 0;
-    for (int axis = 0; axis < step.arity && entry >= 0; ++axis) {
+    int64_t entry = 0;
+    bool is_bad = false;
+    for (int axis = 0; axis < step.arity; ++axis) {
       const int64_t size = table.sizes.at(axis);
       int64_t index = results_[step.argument.at(axis)].integers[i];
       const bool is_checked = (checked_axes >> axis & 1) != 0;
@@ -131,19 +134,20 @@ void ModEvaluator::load(const ModStep& step, unsigned checked_axes, Results& out
         out.bad[i] =
             out.bad[i].value_or(BadIndex{BadIndex::None, static_cast<signed char>(step.index),
                                          static_cast<signed char>(axis), static_cast<int>(size), index});
-        entry = -1;
+        is_bad = true;
         continue;
       }
       if (is_checked && index < 0) index += size;
       offset += index * table.strides.at(axis);
       entry = entry * size + index;
     }
+    out.entries[i] = is_bad ? -1 : entry;
     if (!step.is_integer) {
-      out.floats[i] = entry < 0 ? 0.0F : SingleElements::load(table.data, table.dtype, offset);
+      out.floats[i] = is_empty ? 0.0F : SingleElements::load(table.data, table.dtype, offset);
     } else if (table.dtype == DType::Int64) {
-      out.integers[i] = entry < 0 ? 0 : static_cast<const int64_t*>(table.data)[offset];
+      out.integers[i] = is_empty ? 0 : static_cast<const int64_t*>(table.data)[offset];
     } else {
-      out.integers[i] = entry < 0 ? 0 : static_cast<const int32_t*>(table.data)[offset];
+      out.integers[i] = is_empty ? 0 : static_cast<const int32_t*>(table.data)[offset];
     }
   }
 }

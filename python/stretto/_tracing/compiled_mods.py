@@ -1,5 +1,6 @@
 """Traces mods under torch.compile, in the two phases that compiled.py describes."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +49,7 @@ class _IndexingAsLoads(TorchFunctionMode):
         self.position = position
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__getitem__:
+        if function is Tensor.__getitem__ or function is operator.getitem:  # torch.export gives the latter.
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(_is_single(each) for each in index):
                 return _load(self.position, args[0], index)

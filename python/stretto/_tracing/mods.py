@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from stretto._tracing import integers
 from stretto._tracing.epilogue import without_saving_hooks
 from stretto._tracing.errors import EpilogueError, unsupported
-from stretto._tracing.mod_tables import Part, Vector, apply, is_vector
-from stretto._tracing.proxy import OPERATORS, Proxy, name_of
+from stretto._tracing.mod_tables import Part, Vector, apply, is_vector, trace_in
+from stretto._tracing.proxy import IN_PLACE, OPERATORS, Proxy, name_of
 from stretto._tracing.trace import Input, Trace
 from stretto._tracing.traced import TRAINED
 from stretto._tracing.vocabulary import FUNCTIONS, Function
@@ -59,22 +60,25 @@ class ModProxy(Proxy):
         name, kwargs = name_of(function), kwargs or {}
         if name == "__getitem__":
             table, index = args
-            entries = index if isinstance(index, tuple) else [index]
-            parts = [
-                part
-                for each in entries
-                for part in ((each.start, each.stop) if isinstance(each, slice) else [each])
-            ]
-            return Part(next(each.trace for each in parts if isinstance(each, ModProxy)), table)[index]
-        if name == "embedding":
+            return Part(trace_in(index), table)[index]
+        if name in IN_PLACE and args and not isinstance(args[0], ModProxy | Vector):
+            raise trace_in([args, list(kwargs.values())]).refuse_write()
+        if function is torch.rsub:  # Under torch.compile, this is how `1 - x` arrives.
+            return _rsub(*args, **kwargs)
+        if function is Tensor.where:
+            return ModProxy.where(*args, **kwargs)
+        if function is torch.nn.functional.embedding:
             return _embedding(*args, **kwargs)
+        if any(map(is_vector, (*args, *kwargs.values()))) and name not in ("to", "type_as"):
+            return apply(name, *args, **kwargs)
         if name == "unsqueeze":
             return ModProxy.unsqueeze(*args, **kwargs)
         if name in FUNCTIONS and not ModTrace.is_elementwise(name):
             raise cls.unknown(name)
-        if any(map(is_vector, (*args, *kwargs.values()))) and name not in ("to", "type_as"):
-            return apply(name, *args, **kwargs)
         return super().__torch_function__(function, types, args, kwargs)
+
+    def where(self, condition: Any, other: Any) -> Any:
+        return _with_vectors("where")(condition, self, other)
 
     def unsqueeze(self, dim: int) -> Any:
         return Vector(self.trace, [self])
@@ -86,11 +90,9 @@ class ModProxy(Proxy):
             raise unsupported("A single value of a mod is indexed.", "Leave out the index.")
         return self.unsqueeze(0) if added else self
 
-    def new_full(self, size: Sequence[int], fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:  # type: ignore[override]
-        if len(size) > 0:
-            raise unsupported(
-                f"A mod makes a tensor of shape {list(size)} from a value.", "Give it the shape ()."
-            )
+    def new_full(self, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:  # type: ignore[override]
+        if isinstance(size, int) or len(size) > 0:
+            raise unsupported(f"A mod makes a tensor of size {size} from a value.", "Give it the shape ().")
         return FUNCTIONS["full_like"](
             self.trace.add("constant 0", 0, 0, torch.float32), fill_value, dtype=dtype or self.dtype
         )
@@ -109,6 +111,10 @@ class ModProxy(Proxy):
         )
 
 
+def _rsub(input: Any, other: Any, **options: Any) -> Any:
+    return _with_vectors("sub")(other, input, **options)
+
+
 def _embedding(
     input: Any, weight: Tensor, padding_idx: Any = None, max_norm: Any = None, *others: Any, **options: Any
 ) -> Any:
@@ -118,21 +124,22 @@ def _embedding(
     return Part(input.trace, weight)[input]
 
 
+def _with_vectors(name: str, is_reflected: bool = False) -> Function:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if not ModTrace.is_elementwise(name):
+            raise ModProxy.unknown(name)
+        args = args[::-1] if is_reflected else args
+        has_vector = any(map(is_vector, (*args, *kwargs.values())))
+        return apply(name, *args, **kwargs) if has_vector else FUNCTIONS[name](*args, **kwargs)
+
+    return method
+
+
 def _add_methods() -> None:
-    def with_vectors(name: str, is_reflected: bool = False) -> Function:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            if not ModTrace.is_elementwise(name):
-                raise ModProxy.unknown(name)
-            args = args[::-1] if is_reflected else args
-            has_vector = any(map(is_vector, (*args, *kwargs.values())))
-            return apply(name, *args, **kwargs) if has_vector else FUNCTIONS[name](*args, **kwargs)
-
-        return method
-
     for name in FUNCTIONS.keys() - {"where", "unsqueeze", "to", "type_as"}:
-        setattr(ModProxy, name, with_vectors(name))
+        setattr(ModProxy, name, _with_vectors(name))
     for name in OPERATORS:
-        setattr(ModProxy, f"__r{name}__", with_vectors(f"__{name}__", is_reflected=True))
+        setattr(ModProxy, f"__r{name}__", _with_vectors(f"__{name}__", is_reflected=True))
 
 
 class ModTrace(Trace):
@@ -140,12 +147,15 @@ class ModTrace(Trace):
 
     has_typed_integers = True
     value_type: Any
+    unknown = staticmethod(ModProxy.unknown)
+    dispatch = staticmethod(ModProxy.__torch_function__)
 
     def __init__(self, like: Tensor) -> None:
         super().__init__(ModProxy, Input((1,), torch.float32, False), like)
         self.tables: list[Tensor] = []
         self._table_numbers: list[tuple[Tensor, int]] = []
         self._shared_lines: dict[Any, Any] | None = None
+        self._refusal: EpilogueError | None = None
 
     @staticmethod
     def is_elementwise(name: str) -> bool:
@@ -155,6 +165,11 @@ class ModTrace(Trace):
         """The proxies to call a mod with."""
         score = [self.add("score", TRAINED * self.had_gradients, 0, torch.float32)] if has_score else []
         return [*score, *[self._whole(integers.typed(self, name)) for name in _POSITIONS]]
+
+    def refuse_write(self) -> EpilogueError:
+        """`finish` raises this error again, because PyTorch's `+=` swallows it and adds out of place."""
+        self._refusal = unsupported("A mod cannot write a value into a tensor.", "Write `a = a + b`.")
+        return self._refusal
 
     def whole_number(self, value: int) -> Any:
         return self._whole(integers.of_number(self, value))
@@ -188,7 +203,8 @@ class ModTrace(Trace):
         return self._once(value, lambda: Trace.add_integer_number(self, value))
 
     def add_operand(self, tensor: Tensor, name: str) -> Any:
-        value = self.load(tensor, []) if tensor.dim() == 0 else single(Part(self, tensor))
+        with self._as_when_called():  # Later reads get this value too.
+            value = self.load(tensor, []) if tensor.dim() == 0 else single(Part(self, tensor))
         vars(value).update(source=tensor, _is_param=isinstance(tensor, torch.nn.Parameter))
         value.is_aliased = True
         return value
@@ -223,6 +239,8 @@ class ModTrace(Trace):
     def finish(self, name: str, result: Any) -> TracedMod:
         """Ends the trace of the mod `name`, which has returned `result`."""
         try:
+            if self._refusal is not None:
+                raise self._refusal
             if isinstance(result, bool | int | float):
                 dtype = torch.bool if isinstance(result, bool) else torch.float32
                 result = self.wrap(self.add_number(result), 0, 0, dtype)
@@ -259,12 +277,34 @@ def naming_errors(name: str) -> Iterator[None]:
         ) from None
 
 
+class _IndexingFirst(TorchFunctionMode):
+    """Comes before the mode of torch.export, which would read the value of an index without dimensions."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__getitem__ and trace_in(args[1]) is not None:
+            return ModProxy.__torch_function__(function, types, args)
+        return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _modes_for_tracing() -> Iterator[None]:
+    with contextlib.ExitStack() as modes:
+        modes.enter_context(without_saving_hooks())
+        if torch.compiler.is_exporting():
+            modes.enter_context(_IndexingFirst())
+        if torch.is_inference_mode_enabled():
+            # A tensor that the mod makes then has a version, which shows if it changes after its use.
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.no_grad())
+        yield
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def trace_mod(name: str, mod: Callable[..., Any], like: Tensor) -> TracedMod:
     """`name` is "score_mod" or "mask_mod", and `like` is any tensor on the call's device."""
     trace = ModTrace(like)
     try:
-        with naming_errors(name), without_saving_hooks():
+        with naming_errors(name), _modes_for_tracing():
             return trace.finish(name, mod(*trace.parameters(name == "score_mod")))
     finally:
         trace.close()

@@ -31,17 +31,17 @@ OPERATORS = (
     "rshift",
 )
 # Maps the name of each in-place operation to that of its out-of-place form.
-_IN_PLACE = {f"__i{name}__": f"__{name}__" for name in OPERATORS} | {
+IN_PLACE = {f"__i{name}__": f"__{name}__" for name in OPERATORS} | {
     f"{name}_": name
     for name in FUNCTIONS
     if any(hasattr(owner, f"{name}_") for owner in (Tensor, torch, F))
     and name not in ("squeeze", "unsqueeze", "detach")
 }
 # These attributes are the same for every value, and are read from a real tensor of the call.
-_OF_THE_INPUT = ("device", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "is_quantized")
+OF_THE_INPUT = ("device", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "is_quantized")
 
 
-class _UnknownAttributeError(EpilogueError, AttributeError):
+class UnknownAttributeError(EpilogueError, AttributeError):
     """Also an AttributeError, so that `hasattr` works."""
 
 
@@ -96,14 +96,14 @@ class Proxy(Traced):
                 raise unsupported(
                     f"`{name}` cannot write to `out` in an epilogue.", "Use the value that it returns."
                 )
-        if name == "where" and function is not torch.where:
+        if function is Tensor.where:
             return Proxy.where(*args, **kwargs)
         if name in FUNCTIONS:
             return FUNCTIONS[name](*args, **kwargs)
-        if name in _IN_PLACE:
+        if name in IN_PLACE:
             if isinstance(args[0], Traced):
                 return getattr(args[0], name)(*args[1:], **kwargs)
-            return _into_tensor(FUNCTIONS[_IN_PLACE[name]], *args, **kwargs)
+            return _into_tensor(FUNCTIONS[IN_PLACE[name]], *args, **kwargs)
         if name in ("register_hook", "retain_grad", "register_post_accumulate_grad_hook"):
             raise unsupported(
                 f"`{name}` cannot run in an epilogue, as its gradients exist only inside a kernel.",
@@ -142,7 +142,7 @@ class Proxy(Traced):
                 f"An epilogue cannot read the attribute `{name}` of an operand.",
                 "Pass it as another operand.",
             )
-        raise _UnknownAttributeError(str(self.unknown(name)))
+        raise UnknownAttributeError(str(self.unknown(name)))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a {self.dtype} value of an epilogue>"
@@ -226,9 +226,9 @@ def _add_methods() -> None:
         setattr(Proxy, f"__r{name}__", _reflected(FUNCTIONS[f"__{name}__"]))
         setattr(_HiddenRows, f"__{name}__", _HiddenRows.refuse)
         setattr(_HiddenRows, f"__r{name}__", _HiddenRows.refuse)
-    for name, plain in _IN_PLACE.items():
+    for name, plain in IN_PLACE.items():
         setattr(Proxy, name, _in_place(FUNCTIONS[plain]))
-    for name in _OF_THE_INPUT:
+    for name in OF_THE_INPUT:
         setattr(Proxy, name, _of_the_input(name))
     for name in ("matmul", "rmatmul"):
         setattr(Proxy, f"__{name}__", _refused("@"))

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention as torch_flex
 from torch.utils.checkpoint import checkpoint
 
@@ -43,6 +44,7 @@ def test_a_program_changes_only_its_import(device):
     for found, wanted in zip(program(our_flex), program(torch_flex), strict=True):
         assert_close("a result", found, wanted.double(), FP32)
     assert our_flex.__all__ == sorted(torch_flex.__all__)
+    assert our_flex._mask_mod_signature is torch_flex._mask_mod_signature
 
 
 def test_attention_takes_flexs_places_too():
@@ -145,6 +147,56 @@ def test_under_torch_compile(device, backend):
             *[results_of(each, module, tensors, *masks) for each in (compiled, module)], strict=True
         ):
             torch.testing.assert_close(found, wanted)
+
+
+def test_a_compiled_mod_may_start_with_a_number():
+    torch.compiler.reset()
+    tensors, rows = operands("cpu", FP32, kv_heads=4, queries=6, size=8), torch.randn(6, 3)
+
+    def mod(s, b, h, i, j):
+        return (
+            (1 - s) * (2 - rows[j]).sum()
+            + 2 / (j + 1)
+            + 7 // (j + 1)
+            + 7 % (j + 1)
+            + 2**s
+            + (3 & j) * (j > 2)
+        )
+
+    compiled = torch.compile(our_flex.flex_attention, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*tensors, mod), our_flex.flex_attention(*tensors, mod))
+
+
+def test_a_compiled_mod_names_what_it_cannot_do_to_a_vector():
+    torch.compiler.reset()
+    compiled = torch.compile(our_flex.flex_attention, backend="aot_eager", fullgraph=True)
+    with pytest.raises(Exception, match="`prod` cannot run in a mod"):
+        compiled(
+            *operands("cpu", FP32, kv_heads=4, queries=6, size=8), lambda s, b, h, i, j: TABLE[h, i].prod()
+        )
+
+
+def test_a_new_length_does_not_compile_create_block_mask_again():
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(create_block_mask, backend=counter, fullgraph=True)
+    for length in (40, 50, 70):
+        found, wanted = (
+            each(causal, 1, 1, length, length, "cpu", 16) for each in (compiled, create_block_mask)
+        )
+        assert torch.equal(found.to_dense(), wanted.to_dense()) and found.shape == wanted.shape
+    assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+def test_under_torch_export(strict):
+    module = Biased()
+    example, tensors = (
+        [each.detach() for each in operands("cpu", FP32, kv_heads=4, queries=20, size=8)] for _ in range(2)
+    )
+    exported = torch.export.export(module, tuple(example), strict=strict).module()
+    torch.testing.assert_close(exported(*tensors), module(*tensors))
 
 
 def test_under_checkpointing_autocast_and_inference_mode(device):

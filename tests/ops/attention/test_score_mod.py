@@ -256,6 +256,16 @@ def test_no_read_passes_a_table_of_the_sequences_length(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_a_bad_index_that_is_not_chosen_leaves_the_gradients_alone(device, dtype):
+    def mod(s, b, h, i, j, table):
+        index = i - j if s.ndim == 0 else (i - j).clamp(0, 9)
+        return torch.where((i >= j) & (i - j < 10), s / table[index], s)
+
+    table = (torch.rand(10, device=device) + 1).requires_grad_()
+    check(*operands(device, dtype, batch=1, queries=40, size=16), score_mod=mod, tables={"table": table})
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
 def test_an_index_outside_its_table_raises_only_if_it_counts(device, dtype):
     tensors, table = operands(device, dtype, kv_heads=4, queries=150, size=16), torch.randn(10, device=device)
     exact = stretto.attention(*tensors, lambda s, b, h, i, j: s + table[(i - j).clamp(0, 9)], window=(9, 0))

@@ -18,6 +18,11 @@ _PARTIAL, _FULL = 1, 2  # As in stretto::BlockKinds.
 
 
 class _Classify(InPlaceOperation):
+    def _register(self, *args: Any, **kwargs: Any) -> None:
+        # As plain integers, each new length would make torch.compile start again.
+        self._types |= dict.fromkeys(("batch", "heads", "queries", "keys"), "SymInt")
+        super()._register(*args, **kwargs)
+
     def _first_tensor(self, arguments: Arguments) -> Tensor:
         return arguments["kinds"]
 
@@ -98,7 +103,8 @@ def _classified(like: Tensor, sizes: dict[str, int], traced: TracedMod) -> Tenso
         **options_of("mask_mod", traced),
         "mask_mod_tables": [each.detach() for each in traced.tables],
     }
-    _native.output_specs(_CLASSIFY.name, arguments)
+    if not any(isinstance(each, torch.SymInt) for each in sizes.values()):
+        _native.output_specs(_CLASSIFY.name, arguments)
     (kinds,) = runtime.allocate([(_shape_of(sizes), torch.int32)], like.device)
     _CLASSIFY({**arguments, "kinds": kinds})
     return kinds
