@@ -30,7 +30,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 
-.PHONY: install demo test test-models test-newest test-oldest nvrtc-12 test-cpp sanitize-gpu bench \
+.PHONY: install demo test test-models test-newest test-oldest nvrtc-12 test-cpp sanitize-gpu bench schedules \
 	lint lint-python lint-cpp format lock clean
 
 install: $(VENV)/.built $(VENV)/.packages
@@ -75,6 +75,9 @@ sanitize-gpu: install
 bench: install
 	$(INSTALL) liger-kernel torchao
 	$(BIN)/python -m bench $(ARGS)
+
+schedules: install
+	$(BIN)/stretto schedule all --output src/cuda/attention/solved_tables.hpp
 
 lint: lint-python lint-cpp
 

@@ -61,6 +61,14 @@ class Harness:
         end.synchronize()
         return start.elapsed_time(end)
 
+    def sm_cycles_per_ms(self, work: Work) -> float:
+        """Of all SMs together, at the clock rate to which a window of `work` brings the card."""
+        cycles = 1_000_000
+        for _ in range(int(self.window_ms / self.milliseconds(work, 1)) + 1):
+            work()
+        spun = self.milliseconds(lambda: torch.cuda._sleep(cycles), 1)
+        return torch.cuda.get_device_properties().multi_processor_count * cycles / spun
+
     def replayed(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """Captures `work` in a CUDA graph and returns its replay, so that the host's time does not count."""
         work()

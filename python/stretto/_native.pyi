@@ -13,6 +13,7 @@ MAX_SIZE: int
 MAX_POSITIONS: int
 MAX_ROUTED_ROWS: int
 MAX_POLAR_STEPS: int
+SCHEDULE_NAMES: list[str]
 
 class Field:
     """An argument or an output of an operation. `type` is as in a PyTorch schema."""
@@ -55,6 +56,43 @@ class KernelReport:
     configuration: str
     source: str
     fallback_reason: str
+
+class ScheduledOperation:
+    """An operation of kernels/attention/loops.hpp."""
+
+    name: str
+    kind: str
+    occurs: str
+    reads: list[str]
+    writes: list[str]
+    max_stage: int
+
+class ScheduledAction:
+    """An Action of kernels/sm90/schedule.hpp."""
+
+    verb: str
+    operation: str
+    stage: int
+    age: int
+    pending: int
+
+class ScheduledLoop:
+    operations: list[ScheduledOperation]
+    buffers: dict[str, tuple[int, bool]]  # The copies of each, and whether it is local.
+    def check(self, table: tuple[str, str, str], /) -> None:
+        """Raises ValueError unless the table computes what the loop means."""
+
+    def steady(self, table: tuple[str, str, str], /) -> list[ScheduledAction]: ...
+    def passes(
+        self, table: tuple[str, str, str], iterations: int, seams: int, /
+    ) -> list[tuple[int, list[ScheduledAction]]]:
+        """See `for_each_pass` in C++. The table is not checked."""
+
+class ScheduledKernel:
+    sizes: dict[str, int]
+    loops: list[ScheduledLoop]
+    def __init__(self, is_backward: bool, head_size: int, value_size: int, cost: int, /) -> None: ...
+    def tables(self, name: str, /) -> list[tuple[str, str, str]]: ...
 
 def fields(operation: str, /) -> list[Field]: ...
 def output_specs(operation: str, arguments: dict[str, Any], /) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from bench.harness.harness import Harness
 from bench.harness.sections import SECTIONS
 from bench.harness.workloads import Gemm, Mixture, Model
 from bench.models import architectures, batches, families, small
-from bench.ops.attention import attention, masks, mods
+from bench.ops.attention import attention, masks, mods, schedules
 from bench.ops.linear import beside_nccl, latency, nvfp4
 from bench.ops.muon import convergence, polar
 from examples import attention_variants, demo, nanogpt
@@ -39,6 +39,7 @@ TINY = {
     "attention": attention.Workload(2, 24, 4, 2, 16),
     "attention-mods": mods.Workload(attention_variants.relative_bias, 1, 24, 2, 16),
     "attention-masks": mods.Workload(masks.causal_alone, 1, 24, 2, 16),
+    "schedules": schedules.Workload("64", "heavy", length=24, heads=2),
     "batches": batches.Workload(LLAMA, ((5, 11),), (8, 3)),
     "families": families.Workload(LLAMA, autocast=True),
     "architectures": architectures.Workload(
@@ -78,6 +79,9 @@ class CpuHarness(Harness):
         for _ in range(calls):
             work()
         return (time.perf_counter() - start) * 1e3
+
+    def sm_cycles_per_ms(self, work):
+        return 1e6
 
     def peak_gib(self, work):
         work()

@@ -29,7 +29,7 @@ PYTHON_LEVELS = [
     {"_core", "_packed", "_quantized"},
     {"_tracing", "fn"},
     {"_ops"},
-    {"optim", "flex_attention", "recurrent", "_graph"},
+    {"optim", "flex_attention", "recurrent", "_graph", "_schedule"},
     {"_patching"},
     {"hf"},
     {"_patch", "_quantize_model", "_saving"},

@@ -1,15 +1,18 @@
-"""The `stretto` command. `info` does not import transformers."""
+"""The `stretto` command. `info` and `schedule` do not import transformers."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+from stretto import _native
 from stretto._cli.batches import LAYOUTS
 from stretto._cli.errors import CommandError
 from stretto._cli.info import report_on_machine, transformers_problem
 from stretto._cli.steps import PRECISIONS
 from stretto._cli.tasks import TASKS
 from stretto._core.precision import TRAINING_FORMATS
+from stretto._schedule.loop import EFFORT, ScheduleError
 
 _MAX_COUNT = 2**24
 
@@ -51,6 +54,22 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=PRECISIONS, default="bf16", help="as for compare (default: bf16)")
     add("--precision", choices=TRAINING_FORMATS, help="as for stretto.patch")
     add("--recompute", choices=["mlp"], help="as for stretto.patch")
+    summary = "solve a loop's software pipeline, and draw it as a timeline of units and warp groups"
+    add = commands.add_parser("schedule", help=summary, description=f"S{summary[1:]}.").add_argument
+    add(
+        "loop", metavar="LOOP", help="a kernel such as forward:128 or backward:64:heavy, a .toml file, or all"
+    )
+    add("--table", choices=_native.SCHEDULE_NAMES, help="show this table of the kernel instead of solving")
+    add("--groups", type=_count, metavar="N", help="warp groups of the forward pass (default: the kernel's)")
+    add("--registers", type=_count, metavar="N", help="what each thread has for tiles")
+    add(
+        "--effort",
+        type=_count,
+        default=EFFORT,
+        metavar="N",
+        help=f"the limit of each try (default: {EFFORT})",
+    )
+    add("--output", type=Path, metavar="FILE", help="with all, write the solved tables to this C++ header")
     return parser
 
 
@@ -61,13 +80,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command == "info":
             return report_on_machine()
+        if command == "schedule":
+            from stretto._cli.schedule import schedule
+
+            return schedule(**options)
         if problem := transformers_problem():
             raise CommandError(problem)
         from stretto._cli.compare import compare
         from stretto._cli.precompile import precompile
 
         return compare(**options) if command == "compare" else precompile(**options)
-    except CommandError as error:
+    except (CommandError, ScheduleError) as error:
         print(f"stretto: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -67,8 +67,8 @@ constexpr Table kFa3Forward = {
 /// Iterations do not overlap, and the groups take no turns.
 constexpr Table kFa3Backward = {
     "open_query scores load_statistics open_grad_out grad_probabilities wait(scores) probabilities "
-    "wait(grad_probabilities) grad_scores publish_grad_scores grad_value open_grad_scores piece grad_key "
-    "wait(grad_value) wait(piece) open_sum write_piece wait(grad_key)"};
+    "wait(grad_probabilities) grad_scores publish_grad_scores grad_value open_grad_scores piece "
+    "wait(grad_value) grad_key wait(piece) open_sum write_piece wait(grad_key)"};
 
 // ---- The serial orders, which wait for each product as soon as it is issued.
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/attention/hand_tables.hpp"
+#include "cuda/attention/solved_tables.hpp"
 #include "support/text.hpp"
 
 namespace stretto::cuda::attention {
@@ -13,13 +14,31 @@ using abi::schedule::Loop;
 /// The most operations that count as light. They then take about as long as the softmax's own.
 constexpr int kMaxLightOperations = 6;
 
-std::vector<Table> unchecked_tables(const ForwardConfig& /*config*/, ScoreCost /*cost*/,
-                                    std::string_view name) {
+std::vector<Table> solved_tables(const SolvedFor& key) {
+  const auto* found = std::ranges::find(tables::kSolved, key, &SolvedTables::key);
+  require(found != std::end(tables::kSolved), "The solver has no table for this attention kernel's tile of ",
+          key.block_queries, " x ", key.block_keys, ". Run `make schedules`.");
+  std::vector<Table> listed;
+  for (const char* body : found->bodies) {
+    if (body != nullptr) listed.push_back({body});
+  }
+  return listed;
+}
+
+std::vector<Table> unchecked_tables(const ForwardConfig& config, ScoreCost cost, std::string_view name) {
+  const Variant& variant = config.variant;
+  if (name == "solved")
+    return solved_tables(
+        {false, variant.head_size, variant.value_size, config.groups * kGroupRows, config.block_keys, cost});
   if (name == "serial") return {tables::kSerialForward};
   return {name == "fa3" ? tables::kFa3Forward : tables::kForward};
 }
 
 std::vector<Table> unchecked_tables(const BackwardConfig& config, ScoreCost cost, std::string_view name) {
+  const Variant& variant = config.variant;
+  if (name == "solved")
+    return solved_tables(
+        {true, variant.head_size, variant.value_size, config.block_queries, config.block_keys, cost});
   if (config.is_wide()) {
     const bool has_two = config.pieces() == 2 * kBackwardGroups;
     if (name == "serial")
@@ -30,7 +49,7 @@ std::vector<Table> unchecked_tables(const BackwardConfig& config, ScoreCost cost
   }
   if (name == "serial") return {tables::kSerialBackward};
   if (name == "fa3") return {tables::kFa3Backward};
-  const bool starts_with_piece = config.variant.head_size == 64 || cost == ScoreCost::None;
+  const bool starts_with_piece = variant.head_size == 64 || cost == ScoreCost::None;
   return {starts_with_piece ? tables::kBackwardPieceFirst : tables::kBackwardPieceLast};
 }
 
@@ -38,7 +57,7 @@ template <class Config>
 std::vector<Table> checked_tables(const Config& config, ScoreCost cost, std::string_view name) {
   if (name.empty()) name = kScheduleNames.front();
   require(std::ranges::find(kScheduleNames, name) != kScheduleNames.end(),
-          "Attention has no schedule named '", name, "'. Choose 'hand', 'fa3' or 'serial'.");
+          "Attention has no schedule named '", name, "'. Choose 'hand', 'fa3', 'serial' or 'solved'.");
   std::vector<Table> found = unchecked_tables(config, cost, name);
   const std::vector<Loop> loops = loops_of(config);
   for (size_t index = 0; index < loops.size(); ++index) require_legal({loops[index], found.at(index)});

@@ -20,8 +20,25 @@ enum class ScoreCost { None, Light, Heavy };
 /// The class of a function of the scores that has this many elementwise operations.
 ScoreCost score_cost(int operations);
 
+/// What the solver was given.
+struct SolvedFor {
+  bool is_backward;
+  int head_size;
+  int value_size;
+  int block_queries;
+  int block_keys;
+  ScoreCost cost;
+
+  bool operator==(const SolvedFor&) const = default;
+};
+
+struct SolvedTables {
+  SolvedFor key;
+  const char* bodies[kBackwardGroups];  // The second is null if all groups run the first.
+};
+
 /// The kinds of table. The first is the default.
-constexpr std::array<std::string_view, 3> kScheduleNames = {"hand", "fa3", "serial"};
+constexpr std::array<std::string_view, 4> kScheduleNames = {"hand", "fa3", "serial", "solved"};
 
 /// The tables of that name for a kernel, already checked. An empty name gives the default. The backward pass
 /// of wide heads has a table for each consumer group, and every other kernel has one for all.

@@ -1,0 +1,60 @@
+"""Translates between the solver's steps and the tables of the attention kernels."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from stretto import _native
+from stretto._schedule.attention_costs import prefix_of, roles_of
+from stretto._schedule.kernels import Kernel, Table
+from stretto._schedule.timing import Step, Timing, steps_of
+
+# The assembler would move a wait above these. The backward pass's arithmetic has branches that prevent it.
+_NEED_FENCE = ("low_exponentials", "high_exponentials", "round", "rescale")
+
+
+def _with_ends_of_tiles(steps: list[Step], loop: _native.ScheduledLoop) -> list[Step]:
+    """Adds what only a tile's last iteration does, as late as the next tile allows."""
+    described = {each.name: each for each in loop.operations}
+    for ending in (each for each in loop.operations if each.occurs == "only_last" and each.kind != "release"):
+        index = len(steps)
+        for position, step in reversed(list(enumerate(steps))):
+            other = described[step.operation] if step.verb == "run" and step.stage == 0 else None
+            if other and other.occurs == "always" and {*other.writes} & {*ending.reads, *ending.writes}:
+                index = position
+        # It runs under the products of stage 0, rather than after the wait for them.
+        while (
+            index > 0
+            and index < len(steps)
+            and steps[index - 1].verb == "wait"
+            and steps[index - 1].stage == 0
+        ):
+            index -= 1
+        steps = [*steps[:index], Step("run", ending.name, 1), *steps[index:]]
+    return steps
+
+
+def tables_of(kernel: Kernel, timing: Timing) -> list[Table]:
+    """The releases are left out, since C++ puts each as early as it can."""
+    tables = []
+    for role, loop in zip(timing.loop.roles, kernel.loops, strict=True):
+        releases = {each.name for each in loop.operations if each.kind == "release"}
+        steps: list[Step] = []
+        for step in steps_of(timing, role):
+            name = step.operation.removeprefix(prefix_of(role.name))
+            if step.verb == "wait" and steps[-1].verb == "run" and steps[-1].operation in _NEED_FENCE:
+                steps.append(Step("fence"))
+            if name not in releases:
+                steps.append(dataclasses.replace(step, operation=name))
+        tables.append(Table(" ".join(map(str, _with_ends_of_tiles(steps, loop)))))
+    return tables
+
+
+def steady_steps(kernel: Kernel, tables: Sequence[Table]) -> dict[str, list[Step]]:
+    """What each role does in the steady state of these tables, with the releases that C++ derives."""
+    found = {}
+    for role, loop, table in zip(roles_of(kernel), kernel.loops, tables, strict=True):
+        found[role] = [
+            Step(action.verb, action.operation and prefix_of(role) + action.operation, action.stage)
+            for action in loop.steady(table)
+        ]
+    return found
