@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -41,6 +42,7 @@ class Vector:
         self.trace = trace
         self._values = values
         self._is_from_function = _is_in_function()
+        self._last_asked: tuple[Any, ...] = ()
 
     @property
     def values(self) -> Sequence[Any]:
@@ -52,10 +54,19 @@ class Vector:
         if not self.trace.had_gradients or self.trace.is_in_backward:
             return
         if self._is_from_function != _is_in_function() and (self._is_from_function or self.requires_grad):
-            raise unsupported(
-                "An autograd.Function in a mod cannot take or return a vector.",
-                "Apply it to single values, and give a captured number the shape ().",
-            )
+            _refuse_in_function()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Catches an autograd.Function that returns this vector untouched, such as a gradient reversal.
+
+        Its `apply` asks whether the vector is a tensor both before and after it makes one autograd node.
+        """
+        caller, nodes = sys._getframe(1), torch._C._autograd._get_sequence_nr()
+        before, self._last_asked = self._last_asked, (caller.f_code, caller.f_lasti, nodes)
+        if before == (caller.f_code, caller.f_lasti, nodes - 1) and self.requires_grad:
+            _refuse_in_function()
+        return type(self)
 
     @property
     def shape(self) -> torch.Size:
@@ -200,7 +211,7 @@ class Part(Vector):
     def become_vector(self) -> None:
         """Reads the values for good. Indexing by a position copies, so they may change without the tensor."""
         self._values = self.values
-        self.__class__ = Vector  # type: ignore[assignment]
+        vars(object)["__class__"].__set__(self, Vector)
 
     def _gathered(self, entries: Sequence[Any]) -> Vector:
         """Indexes by vectors, such as a position plus an offset of shape [1]."""
@@ -237,6 +248,13 @@ class Part(Vector):
 
 def is_vector(value: Any) -> bool:
     return isinstance(value, Vector) or (isinstance(value, Tensor) and value.ndim > 0)
+
+
+def _refuse_in_function() -> NoReturn:
+    raise unsupported(
+        "An autograd.Function in a mod cannot take or return a vector.",
+        "Apply it to single values, and give a captured number the shape ().",
+    )
 
 
 def _is_in_function() -> bool:

@@ -109,6 +109,11 @@ def test_work_in_place_on_a_row_leaves_its_tensor_alone() -> None:
     torch.testing.assert_close(stretto.attention(QUERY, KEY, VALUE, mod), wanted)
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
 def into_a_tensor(s: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
     total = same = torch.zeros(3)
     total += ROWS[j]
@@ -119,6 +124,7 @@ def into_a_tensor(s: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tens
     ("mod", "message"),
     [
         (lambda s, b, h, i, j: Product.apply(ROWS[j], 2.0).sum(), "cannot take or return a vector"),
+        (lambda s, b, h, i, j: Reversed.apply(ROWS[j]).sum(), "cannot take or return a vector"),
         (lambda s, b, h, i, j: Product.apply(s, ONE), "cannot take or return a vector"),
         (lambda s, b, h, i, j: torch.cat([ROWS[i], ROWS[j]]).sum(), "`cat` cannot run"),
         (lambda s, b, h, i, j: ROWS[NEIGHBOURS[j]].sum(), "gives a matrix"),
