@@ -52,8 +52,8 @@ struct MaskCells {
   [[nodiscard]] constexpr bool holds(int slot, int row, int column) const {
     if (slot < 0) return slot == SequenceCells::kFull;
     const int thread = row / 16 * kWarpLanes + row % 8 * 4 + column % 8 / 2;
-    return (bits[Index{slot} * kCellWords + 2 * thread + row % 16 / 8] >> (column / 8 * 2 + column % 2) &
-            1) != 0;
+    const int word = 2 * thread + row % 16 / 8;
+    return (bits[Index{slot} * kCellWords + word] >> (column / 8 * 2 + column % 2) & 1) != 0;
   }
 };
 

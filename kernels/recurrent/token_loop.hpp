@@ -112,6 +112,11 @@ class TokenLoop {
 
   [[nodiscard]] const float* query(int row) const { return units_ + Index{row} * k_; }
   [[nodiscard]] const float* key(int row) const { return query(rows_ + row); }
+  /// A row of a matrix that is as wide as a value.
+  template <class Float>
+  [[nodiscard]] Float* row_of(Float* matrix, Index row) const {
+    return matrix + row * v_;
+  }
   [[nodiscard]] float* state_at(Index number) const { return later_states_ + number * p_.state_floats(); }
 
   void load_state(const View& from, float* to) const {
@@ -163,7 +168,7 @@ class TokenLoop {
       }
       find_residuals(token, state_, column);
       for (int row = 0; row < rows_ && out.data != nullptr; ++row) {
-        const float own = dot(residuals_ + column, v_, scores_ + row * rows_, rows_);
+        const float own = dot(residuals_ + column, v_, scores_ + Index{row} * rows_, rows_);
         Io::store(p_.scale * (dot(state_ + column, v_, query(row), k_) + own_beta_ * own), out, span_.batch,
                   token * rows_ + row, head_, column);
       }
@@ -199,14 +204,15 @@ class TokenLoop {
     load_token(token);
     Team::for_each(v_, [&](int column) { retreat_column(token, state, grad_state, column); });
     Team::for_each(rows_ * rows_, [&](int i) {
-      grad_scores_[i] = dot(grad_out_ + i / rows_ * v_, 1, residuals_ + i % rows_ * v_, v_);
+      grad_scores_[i] = dot(row_of(grad_out_, i / rows_), 1, row_of(residuals_, i % rows_), v_);
     });
-    Team::for_each(
-        k_, [&](int channel) { retreat_channel(state + channel * v_, grad_state + channel * v_, channel); });
+    Team::for_each(k_, [&](int channel) {
+      retreat_channel(row_of(state, channel), row_of(grad_state, channel), channel);
+    });
 
     const RecurrenceViews& d = p_.gradients;
     Team::for_each(2 * rows_, [&](int row) {
-      along_units_[row] = dot(query(row), 1, grad_units_ + row * k_, k_);
+      along_units_[row] = dot(query(row), 1, grad_units_ + Index{row} * k_, k_);
       if (row > 0) return;
       const float own = dot(scores_, 1, grad_scores_, rows_ * rows_);
       const float later = dot(read_gradients_, 1, residuals_, rows_ * v_);
@@ -253,10 +259,10 @@ class TokenLoop {
         of_query += grad_scores_[row * rows_ + other] * key(other)[channel];
         of_key += grad_scores_[other * rows_ + row] * query(other)[channel];
       }
-      const float known = p_.is_delta_rule ? dot(state, 1, grad_residuals_ + row * v_, v_) : 0.0F;
-      grad_units_[row * k_ + channel] = dot(state, 1, grad_out_ + row * v_, v_) + own_beta_ * of_query;
+      const float known = p_.is_delta_rule ? dot(state, 1, row_of(grad_residuals_, row), v_) : 0.0F;
+      grad_units_[row * k_ + channel] = dot(state, 1, row_of(grad_out_, row), v_) + own_beta_ * of_query;
       grad_units_[(rows_ + row) * k_ + channel] =
-          beta_ * dot(grad_state, 1, residuals_ + row * v_, v_) + own_beta_ * of_key - known;
+          beta_ * dot(grad_state, 1, row_of(residuals_, row), v_) + own_beta_ * of_key - known;
     }
     for (int row = 0; row < rows_; ++row) {
       const float reading = query(row)[channel];

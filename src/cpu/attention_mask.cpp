@@ -45,7 +45,7 @@ void launch(Host /*host*/, const detail::ClassifyBlocksParams& params) {
   const Problem problem = detail::problem_of(call);
   RowMask mask(call.mask_mod.value(), std::nullopt, problem, params.bad_index);
   const auto& [batch, heads, rows, columns] = params.kinds.sizes;
-  int* kinds = static_cast<int*>(params.kinds.data);
+  int* const kinds = static_cast<int*>(params.kinds.data);
   for (int64_t row = 0; row < batch * heads * rows; ++row) {
     ModPoint point{static_cast<int>(row / rows / heads), static_cast<int>(row / rows % heads),
                    row % rows * call.block_queries, 0};
@@ -55,9 +55,10 @@ void launch(Host /*host*/, const detail::ClassifyBlocksParams& params) {
       const std::vector<bool> visible = mask.visible(point, problem.keys);
       for (int key = 0; key < problem.keys; ++key) seen[key / call.block_keys] += visible[key] ? 1 : 0;
     }
-    for (const int64_t count : seen)
-      *kinds++ = count == 0 ? kEmptyBlock
-                            : (count == call.block_queries * call.block_keys ? kFullBlock : kPartialBlock);
+    std::ranges::transform(seen, kinds + row * columns, [&](int64_t count) {
+      if (count == 0) return kEmptyBlock;
+      return count == call.block_queries * call.block_keys ? kFullBlock : kPartialBlock;
+    });
   }
 }
 

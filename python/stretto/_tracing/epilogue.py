@@ -1,6 +1,5 @@
 """Calls a user's function on proxies, and returns its program with the operands and results to bind."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stretto._core.precision import FLOATING
+from stretto._core.saving_hooks import without_saving_hooks
 from stretto._tracing.errors import unsupported
 from stretto._tracing.pieces import divided
 from stretto._tracing.proxy import Proxy
@@ -193,16 +193,6 @@ def _pieces_of(
     return pieces
 
 
-def without_saving_hooks() -> contextlib.AbstractContextManager[Any]:
-    """Suspends saved-tensor hooks, so that checkpointing and offloading never see the proxies.
-
-    An autograd.Function in the epilogue would otherwise pass them what it saves for its backward pass.
-    """
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-
-
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def trace_epilogue(
     epilogue: Callable[..., Any],
@@ -248,6 +238,7 @@ def trace_epilogue(
         trace.number_operands = [each for each in operands if isinstance(each, int | float)]
         by_position = dict(zip(tensors, values[len(inputs) :], strict=True))
         arguments = [by_position.get(first, operands[first]) for first in firsts]
+        # An autograd.Function would otherwise show the proxies that it saves to checkpointing and offloading.
         with without_saving_hooks():
             results, is_single = listed(epilogue(*values[: len(inputs)], *arguments))
             return close_trace(trace, results, is_single, out_dtype, in_floats)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stretto._core.saving_hooks import without_saving_hooks
 from stretto._tracing import integers
-from stretto._tracing.epilogue import without_saving_hooks
 from stretto._tracing.errors import EpilogueError, unsupported
 from stretto._tracing.mod_tables import Part, Vector, apply, is_vector, trace_in
 from stretto._tracing.proxy import IN_PLACE, OPERATORS, Proxy, name_of

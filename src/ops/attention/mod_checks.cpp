@@ -89,7 +89,7 @@ void check_mask_size(const Attention& call, const ModCode& code) {
     const int64_t sequences = call.cu_seqlens ? call.cu_seqlens->elements() + 1 : 0;
     return static_cast<double>(ceil_div(tensor.sizes[2], abi::attention::kCellRows) + sequences);
   };
-  const double longer = static_cast<double>(
+  const auto longer = static_cast<double>(
       ceil_div(std::max(call.query.sizes[2], call.key.sizes[2]), abi::attention::kCellRows));
   const double cells = size_along(0, ModInput::Batch) * size_along(1, ModInput::Head) *
                        (call.cu_seqlens ? std::max(cells_along(call.query), cells_along(call.key)) * longer
