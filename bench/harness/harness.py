@@ -125,6 +125,10 @@ class Harness:
         """`liger_kernel.transformers`, or None if it is not installed."""
         return _if_installed("liger_kernel.transformers")
 
+    def recurrences(self, module: str) -> Any:
+        """A module of flash-linear-attention or mamba-ssm, or None if its package is not installed."""
+        return _if_installed(module)
+
     def torchao(self) -> Any:
         """`torchao.float8`, or None if it is not installed."""
         return _if_installed("torchao.float8")

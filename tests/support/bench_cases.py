@@ -14,6 +14,7 @@ from bench.models import architectures, batches, families, small
 from bench.ops.attention import attention, masks, mods, schedules
 from bench.ops.linear import beside_nccl, latency, nvfp4
 from bench.ops.muon import convergence, polar
+from bench.ops.recurrent import calls
 from examples import attention_variants, demo, nanogpt
 
 LLAMA = Model(
@@ -40,6 +41,7 @@ TINY = {
     "attention-mods": mods.Workload(attention_variants.relative_bias, 1, 24, 2, 16),
     "attention-masks": mods.Workload(masks.causal_alone, 1, 24, 2, 16),
     "schedules": schedules.Workload("64", "heavy", length=24, heads=2),
+    "recurrent": calls.Workload(calls.gated_delta_net, 1, 12, 1, 2, 8, 16),
     "batches": batches.Workload(LLAMA, ((5, 11),), (8, 3)),
     "families": families.Workload(LLAMA, autocast=True),
     "architectures": architectures.Workload(
@@ -69,6 +71,7 @@ class CpuHarness(Harness):
     window_ms: float = 0.01
     fake_liger: object = None
     fake_torchao: object = None
+    fake_recurrences: object = None
     attention = (SDPBackend.FLASH_ATTENTION,)
 
     def card(self):
@@ -95,6 +98,9 @@ class CpuHarness(Harness):
 
     def liger(self):
         return self.fake_liger
+
+    def recurrences(self, module):
+        return self.fake_recurrences
 
     def torchao(self):
         return self.fake_torchao
