@@ -227,10 +227,23 @@ def outline_of(model):
         return type(model)(model.config)
 
 
+def emptied(model, leftover):
+    """As `to_empty` leaves it, if the memory of its tables last held `leftover`."""
+    model = outline_of(model).to_empty(device="cpu")
+    for table in model.model.rotary_emb.buffers():
+        table[:] = leftover
+    return model
+
+
 @pytest.mark.parametrize(
     "build",
-    [lambda model: model, outline_of, lambda model: outline_of(model).to_empty(device="cpu")],
-    ids=["in memory", "on meta", "empty"],
+    [
+        lambda model: model,
+        outline_of,
+        lambda model: emptied(model, 0),
+        lambda model: emptied(model, llama().model.rotary_emb.inv_freq),
+    ],
+    ids=["in memory", "on meta", "empty", "in the saved model's memory"],
 )
 def test_a_loaded_model_keeps_its_own_rope(tmp_path, build):
     def made(**changes):
@@ -241,6 +254,18 @@ def test_a_loaded_model_keeps_its_own_rope(tmp_path, build):
     stretto.save(stretto.quantize_model(made()), tmp_path / "model")
     loaded = stretto.load_into(build(made(**longer)), tmp_path / "model")
     assert_same_logits(loaded, stretto.quantize_model(made(**longer)), exactly=True)
+
+
+def test_tables_that_were_changed_by_hand(tmp_path):
+    path, saved, longer = tmp_path / "model", llama(), llama()
+    saved.model.rotary_emb.inv_freq /= 2
+    longer.model.rotary_emb.inv_freq /= 4
+    stretto.save(stretto.quantize_model(saved), path)
+    table = saved.model.rotary_emb.inv_freq
+    assert torch.equal(stretto.load_into(outline_of(saved), path).model.rotary_emb.inv_freq, table)
+    assert torch.equal(stretto.load_into(longer, path).model.rotary_emb.inv_freq, table / 2)
+    with pytest.raises(ValueError, match="neither its configuration nor the file gives"):
+        stretto.load_into(emptied(saved, table / 3), path)
 
 
 def test_the_configurations_are_saved(tmp_path):

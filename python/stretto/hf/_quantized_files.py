@@ -9,7 +9,7 @@ from stretto._ops.quantize.files import Contents
 from stretto._quantized import Quantized
 from stretto.hf._quantized_modules import QuantizedWeight
 from stretto.hf._quantizing import convert, sites_in
-from stretto.hf._saved_configs import check_config, configs_of, generation_config_for
+from stretto.hf._saved_configs import check_config, configs_of, generation_config_for, has_same_rope
 
 _MOST_NAMED = 3
 
@@ -69,24 +69,38 @@ def _check_fit(contents: Contents, plain: dict[str, Tensor], weights: dict[str, 
 
 def _own_tables(model: nn.Module, contents: Contents) -> dict[str, Tensor]:
     """The model's buffers that follow from its configuration, such as RoPE's, where the file's differ."""
-    tables = {}
+    tables, is_same_rope = {}, has_same_rope(model, contents.configs)
     for prefix, module in model.named_modules():
         names = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
         if not names or not hasattr(module, "config") or any(True for _ in module.parameters()):
             continue
         with torch.device("cpu"):
             rebuilt = type(module)(module.config)
+        held = {name: each.cpu() for name in names if _holds_frequencies(each := getattr(module, name))}
+        # After `to_empty`, a buffer may hold the table of a model that was freed. So a table that was changed
+        # counts only beside one that fits the configuration, such as `original_inv_freq`.
+        is_filled = any(_is_rounding_of(each, getattr(rebuilt, name)) for name, each in held.items())
         for name in names:
-            path, own = f"{prefix}.{name}".lstrip("."), getattr(module, name)
-            own = own.cpu() if _holds_frequencies(own) else getattr(rebuilt, name)
+            path, own = f"{prefix}.{name}".lstrip("."), held.get(name)
             stored = contents.tensors.get(path)
-            if isinstance(stored, Tensor) and not _is_rounding_of(stored, own):
+            if not isinstance(stored, Tensor):
+                continue
+            if own is None or not is_filled:
+                if own is not None and not _is_rounding_of(stored, own):
+                    raise ValueError(
+                        f"`model` has a table {path} that neither its configuration nor the file gives. "
+                        "If you changed it, do so after loading. If it comes from `to_empty`, leave that out."
+                    )
+                if is_same_rope or (is_same_rope is None and own is not None):
+                    continue
+                own = getattr(rebuilt, name)
+            if not _is_rounding_of(stored, own):
                 tables[path] = own
     return tables
 
 
 def _holds_frequencies(table: Tensor) -> bool:
-    """Not so on the meta device, or after `to_empty`."""
+    """Not so on the meta device, and seldom after `to_empty`."""
     return (
         not table.is_meta
         and table.dim() == 1

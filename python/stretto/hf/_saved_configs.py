@@ -57,6 +57,23 @@ def check_config(model: nn.Module, configs: Mapping[str, Any]) -> None:
         )
 
 
+def _rope_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in sorted(config.items()):
+        if name.startswith("rope_") or name == "max_position_embeddings":
+            yield name, value
+        elif isinstance(value, dict):
+            yield from _rope_settings(value)
+
+
+def has_same_rope(model: nn.Module, configs: Mapping[str, Any]) -> bool | None:
+    """None if the file holds no configuration."""
+    if "config" not in configs:
+        return None
+    return list(_rope_settings(configs_of(model).get("config", {}))) == list(
+        _rope_settings(configs["config"])
+    )
+
+
 def generation_config_for(model: Any, configs: Mapping[str, Any]) -> GenerationConfig | None:
     """The file's, but for the settings that the model was given and that no configuration accounts for."""
     own = getattr(model, "generation_config", None)
