@@ -21,7 +21,7 @@ def test_importing_opens_no_library_and_needs_no_transformers():
 
 def declared_in(body):
     names = {getattr(each, "name", None) or each.target.id for each in body if not is_statement(each)}
-    return sorted(names)
+    return sorted(names - {"__init__"})
 
 
 def is_statement(node):

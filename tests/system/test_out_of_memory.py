@@ -22,7 +22,7 @@ class Allocations:
         self._failing = None
 
     def __call__(self, specs, device):
-        self._count += 1
+        self._count, self._device = self._count + 1, device
         if self._count - 1 == self._failing:
             raise torch.OutOfMemoryError
         tensors = self._allocate(specs, device)
@@ -34,17 +34,20 @@ class Allocations:
         step()
         return self._count
 
-    def fail(self, step, number):
+    def fail(self, step, number, has_branches):
         self._count, self._failing, self._storages = 0, number, []
         with pytest.raises(torch.OutOfMemoryError):
             step()
         self._failing = None
+        if has_branches:
+            # Autograd keeps the gradients that other branches were waiting with until its next pass.
+            torch.zeros((), requires_grad=True, device=self._device).exp().backward()
         # No garbage is collected first, because a caller who catches the error retries at once and needs the
         # memory.
         assert all(each.expired() for each in self._storages), f"failing at allocation {number} keeps memory"
 
 
-def assert_recovers_at_each_allocation(monkeypatch, step):
+def assert_recovers_at_each_allocation(monkeypatch, step, has_branches=False):
     expected = step()
     allocations = Allocations(runtime.allocate)
     monkeypatch.setattr(runtime, "allocate", allocations)
@@ -53,7 +56,7 @@ def assert_recovers_at_each_allocation(monkeypatch, step):
         count = allocations.count_in(step)
         assert count > 0
         for number in range(count):
-            allocations.fail(step, number)
+            allocations.fail(step, number, has_branches)
             assert_equal(step(), expected)
     stretto.check()
 
@@ -66,7 +69,8 @@ def assert_recovers_at_each_allocation(monkeypatch, step):
 def test_each_allocation_fails_in_turn(device, monkeypatch, name):
     if name == "muon" and device == "cpu":
         pytest.skip("Muon has no outputs, and the CPU's scratch memory is not PyTorch's")
-    assert_recovers_at_each_allocation(monkeypatch, build(name, device, 301 if device == "cuda" else 17).step)
+    step = build(name, device, 301 if device == "cuda" else 17).step
+    assert_recovers_at_each_allocation(monkeypatch, step, has_branches=name == "recurrences")
 
 
 def test_a_context_of_experts_keeps_no_rows_of_a_failed_call(device, monkeypatch):

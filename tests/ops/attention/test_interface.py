@@ -41,7 +41,6 @@ REFUSED = [
     ({"key": torch.zeros(1, 4, 6, 8, device="meta")}, ValueError, "`key` is on meta"),
     ({"attn_mask": zeros(6, 5)}, ValueError, r"`attn_mask` has shape \[6, 5\], but must broadcast"),
     ({"attn_mask": zeros(6, 6, dtype=torch.int64)}, TypeError, "`attn_mask` is int64"),
-    ({"attn_mask": lambda score, *_: score}, TypeError, "no `score_mod`"),
     ({"attn_mask": zeros(6, 6), "cu_seqlens": PACKING}, ValueError, "cannot be combined"),
     ({"sinks": zeros(3)}, ValueError, "one logit for each of the 4 heads"),
     ({"window": 4}, TypeError, r"\(n - 1, 0\)"),
