@@ -2,10 +2,10 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
-#include "binding/dlpack.hpp"
 #include "ops/arguments.hpp"
 #include "stretto/quantize.hpp"
 
@@ -190,6 +190,13 @@ MatrixStack TensorReader::view(nb::handle tensor, const char* name, const Form& 
 }
 
 Tensor TensorReader::strided(nb::handle tensor, const char* name) {
+  if (const std::optional<ExportedTensor> plain = usual(tensor);
+      plain && plain->sizes.size() <= Tensor::kMaxRank) {
+    Tensor found{plain->data, plain->dtype, static_cast<int>(plain->sizes.size())};
+    std::ranges::copy(plain->sizes, found.sizes.begin());
+    if (mode_ == Mode::Run) std::ranges::copy(plain->strides, found.strides.begin());
+    return found;
+  }
   if (!is_tensor(tensor)) refuse_type(tensor, name);
   check_device(tensor, name);
   const auto sizes = nb::borrow<nb::tuple>(tensor.attr(torch().shape));
@@ -207,23 +214,31 @@ Tensor TensorReader::strided(nb::handle tensor, const char* name) {
   return found;
 }
 
-std::optional<MatrixStack> TensorReader::usual_view(nb::handle tensor, const Form& form, bool is_stack) {
-  if (mode_ != Mode::Run) return std::nullopt;
-  const std::optional<ExportedTensor> found = exported(tensor);
+std::optional<ExportedTensor> TensorReader::usual(nb::handle tensor) {
+  if (mode_ == Mode::DryRun || !is_tensor(tensor)) return std::nullopt;
+  if (mode_ == Mode::Run && tensor.attr(torch().is_neg)().is(Py_True)) return std::nullopt;
+  std::optional<ExportedTensor> found = exported(tensor);
   // A tensor that PyTorch only notes to be zero has no address either.
   if (!found || reinterpret_cast<uintptr_t>(found->data) < kAboveAnyOffset) return std::nullopt;
-  const size_t rank = found->sizes.size();
-  Axes axes;
-  for (size_t axis = rank, depth = 0; axis-- > 0; ++depth)
-    axes.at(depth, is_stack).add(found->sizes[axis], found->strides[axis]);
-  nb::int_ device(found->device);
-  if (!axes.is_even() || rank != form.rank.value_or(rank) || (first_ && device.not_equal(first_device_)) ||
-      tensor.attr(torch().is_neg)().is(Py_True))
-    return std::nullopt;
+  if (mode_ == Mode::Shapes) found->data = nullptr;
   if (!first_) {
     first_ = tensor;
-    first_device_ = std::move(device);
+    first_index_ = found->device;
   }
+  return first_index_ == found->device ? found : std::nullopt;
+}
+
+std::optional<MatrixStack> TensorReader::usual_view(nb::handle tensor, const Form& form, bool is_stack) {
+  const std::optional<ExportedTensor> found = usual(tensor);
+  if (!found) return std::nullopt;
+  const size_t rank = found->sizes.size();
+  Axes axes;
+  int64_t elements = 1;
+  for (size_t axis = rank, depth = 0; axis-- > 0; ++depth) {
+    axes.at(depth, is_stack).add(found->sizes[axis], mode_ == Mode::Shapes ? elements : found->strides[axis]);
+    elements *= found->sizes[axis];
+  }
+  if (!axes.is_even() || rank != form.rank.value_or(rank)) return std::nullopt;
   return axes.over(found->data, found->dtype);
 }
 
@@ -251,12 +266,16 @@ MatrixStack TensorReader::quantized_view(nb::handle packed, const char* name, co
 void TensorReader::check_device(nb::handle tensor, const char* name) {
   // The index alone is cheaper to compare. It is the same for the CPU and meta, which `has_memory` tells
   // apart.
-  nb::object device =
-      mode_ == Mode::Shapes ? nb::object(tensor.attr(torch().device)) : tensor.attr(torch().get_device)();
+  const auto device_of = [&](nb::handle each) {
+    return mode_ == Mode::Shapes ? nb::object(each.attr(torch().device)) : each.attr(torch().get_device)();
+  };
   if (!first_) {
     first_ = tensor;
-    first_device_ = std::move(device);
-  } else if (!device.is(first_device_) && device.not_equal(first_device_)) {
+    if (mode_ == Mode::Run) first_index_ = nb::cast<int>(device_of(tensor));
+    return;
+  }
+  if (!first_device_) first_device_ = device_of(first_);
+  if (device_of(tensor).not_equal(first_device_)) {
     const auto device_name = [](nb::handle each) {
       return nb::str(nb::handle(nb::getattr(each, torch().device)));
     };

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "binding/dlpack.hpp"
 #include "stretto/matrix.hpp"
 #include "stretto/tensor.hpp"
 
@@ -57,7 +58,9 @@ class TensorReader {
 
  private:
   MatrixStack view(nb::handle tensor, const char* name, const Form& form, bool is_stack);
-  /// The same as `view`, but fast. It returns nothing for a tensor that is unusual in any way, or is wrong.
+  /// Reads a tensor through DLPack, which is fast. It returns nothing for one that is unusual or wrong.
+  std::optional<ExportedTensor> usual(nb::handle tensor);
+  /// The same as `view`, for such a tensor.
   std::optional<MatrixStack> usual_view(nb::handle tensor, const Form& form, bool is_stack);
   MatrixStack quantized_view(nb::handle packed, const char* name, const Form& form);
   void check_device(nb::handle tensor, const char* name);
@@ -67,6 +70,7 @@ class TensorReader {
   Mode mode_;
   bool are_outputs_ = false;
   nb::handle first_;
+  std::optional<int> first_index_;
   nb::object first_device_;
   nb::object symbolic_tokens_;
   int64_t token_hint_ = 0;
