@@ -235,12 +235,15 @@ class BackwardOperation(Operation):
                 entries = specs.setdefault(f"d_{name}", [None] * len(arguments[name]))
                 entries[int(index)] = (arguments[name][int(index)].shape, dtype)
             elif name not in self._members:
-                specs[f"d_{name}"] = (arguments[name].shape, dtype)
+                specs[f"d_{name}"] = self._spec_of(name, arguments, dtype)
         for together, names in self._joined.items():
             if trained := [name for name in names if name in wanted]:
                 shapes = [arguments[name].shape for name in trained]
                 specs[together] = ((sum(rows for rows, _ in shapes), shapes[0][1]), wanted[trained[0]])
         return allocate_named(specs, self._first_tensor(arguments), is_fake)
+
+    def _spec_of(self, name: str, arguments: Arguments, dtype: torch.dtype) -> runtime.Spec:
+        return arguments[name].shape, dtype
 
     def _split(
         self, found: dict[str, Any], arguments: Arguments, wanted: dict[str, torch.dtype]
@@ -281,6 +284,8 @@ def _pop_wanted(arguments: Arguments) -> dict[str, torch.dtype]:
 def allocate_named(specs: Specs, first: Tensor, is_fake: bool = False) -> dict[str, Any]:
     """Allocates on the device of `first`."""
     device = first.device if is_fake else runtime.device_of(first)
+    if list not in map(type, specs.values()):
+        return dict(zip(specs, runtime.allocate(list(specs.values()), device), strict=True))
     return {
         name: runtime.allocate(spec, device) if type(spec) is list else runtime.allocate([spec], device)[0]
         for name, spec in specs.items()

@@ -19,7 +19,9 @@ from torch.utils._pytree import tree_leaves
 from stretto import _native
 
 Arguments = dict[str, Any]  # An operation's tensors and options by name.
-Spec = tuple[tuple[int, ...], torch.dtype]  # The shape and dtype of an output.
+Shape = tuple[int, ...]
+# The shape and dtype of an output, and its strides unless it is contiguous.
+Spec = tuple[Shape, torch.dtype] | tuple[Shape, torch.dtype, Shape]
 HOPPER = _native.HOPPER
 _TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 
@@ -75,15 +77,21 @@ _empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", 
 def allocate(specs: Sequence[Spec | None], device: torch.device | int) -> list[Any]:
     """Every output and all scratch memory comes from here. A number for `device` is that of a GPU."""
     if type(device) is int and _empty_on_current_gpu is not None and device == torch._C._cuda_getDevice():
-        return [spec and _empty_on_current_gpu(*_row_major(spec)) for spec in specs]
-    return [spec and torch.empty(spec[0], dtype=spec[1], device=device) for spec in specs]
+        return [spec and _empty_on_current_gpu(*_with_strides(spec)) for spec in specs]
+    return [spec and _empty(spec, device) for spec in specs]
+
+
+def _empty(spec: Spec, device: torch.device | int) -> Tensor:
+    if len(spec) == 2:
+        return torch.empty(spec[0], dtype=spec[1], device=device)
+    return torch.empty_strided(spec[0], spec[2], dtype=spec[1], device=device)
 
 
 @functools.lru_cache(maxsize=1024)
-def _row_major(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-    shape, dtype = spec
-    strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
-    return tuple(shape), strides, dtype
+def _with_strides(spec: Spec) -> tuple[Shape, Shape, torch.dtype]:
+    shape = tuple(spec[0])
+    dense = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return shape, dense if len(spec) == 2 else spec[2], spec[1]
 
 
 def like(tensor: Tensor | None, wanted: bool = True) -> Spec | None:
@@ -101,7 +109,8 @@ def allocate_bytes(size: int, device: torch.device | int) -> Tensor:
 
 
 def _scratch(size: int, device: int) -> Tensor:
-    return (scratch.source or allocate_bytes)(size, device)
+    source = scratch.source
+    return allocate([((size,), torch.uint8)], device)[0] if source is None else source(size, device)
 
 
 def _start_using(device: int) -> None:

@@ -10,14 +10,20 @@ from stretto import _native
 from stretto._core import runtime
 from stretto._core.autograd import Differentiable
 from stretto._core.operation import BackwardOperation, Operation, allocate_named, rows_of
-from stretto._core.runtime import Arguments
+from stretto._core.runtime import Arguments, Shape, Spec
 
 
-def _follow_layout(new: Tensor, like: Tensor) -> None:
-    """Puts the heads inside the rows if `like` has them there, as a projection's reshaped output does."""
-    if like.stride(1) < like.stride(2):
-        _, heads, rows, columns = new.shape
-        new.as_strided_(new.shape, (rows * heads * columns, columns, heads * columns, 1))
+def _has_heads_inside_rows(tensor: Tensor) -> bool:
+    """A projection's reshaped output has that layout."""
+    strides = tensor.stride()
+    return strides[1] < strides[2]
+
+
+def _laid_out(shape: Shape, dtype: torch.dtype, has_heads_inside_rows: bool) -> Spec:
+    if not has_heads_inside_rows:
+        return shape, dtype
+    _, heads, rows, columns = shape
+    return shape, dtype, (rows * heads * columns, columns, heads * columns, 1)
 
 
 def _multiplications(arguments: Arguments, of_query: int, of_value: int) -> int:
@@ -31,17 +37,17 @@ class _Forward(Operation):
     def _allocate(self, arguments: Arguments, is_fake: bool) -> dict[str, Any]:
         _native.output_specs(self.name, arguments)
         query = arguments["query"]
-        rows = tuple(query.shape[:3])
+        rows = tuple(query.shape)[:3]
         specs = {
-            "out": ((*rows, arguments["value"].shape[3]), query.dtype),
+            "out": _laid_out(
+                (*rows, arguments["value"].shape[3]), query.dtype, _has_heads_inside_rows(query)
+            ),
             "lse": (rows, torch.float32),
             "statistics": ((*rows, 2), torch.float32),
         }
         if arguments.get("returns_max_scores"):
             specs["max_scores"] = specs["lse"]
-        outputs = allocate_named(specs, query, is_fake)
-        _follow_layout(outputs["out"], query)
-        return outputs
+        return allocate_named(specs, query, is_fake)
 
     def _run(self, arguments: Arguments) -> dict[str, Any]:
         outputs = self._allocate(arguments, is_fake=False)
@@ -72,13 +78,10 @@ class _Backward(BackwardOperation):
             found[f"d_score_mod_tables.{number}"] = each
         return found
 
-    def allocate(
-        self, arguments: Arguments, wanted: dict[str, torch.dtype], is_fake: bool = False
-    ) -> dict[str, Any]:
-        gradients = super().allocate(arguments, wanted, is_fake)
-        for name in wanted.keys() & {"query", "key", "value"}:
-            _follow_layout(gradients[f"d_{name}"], arguments[name])
-        return gradients
+    def _spec_of(self, name: str, arguments: Arguments, dtype: torch.dtype) -> Spec:
+        tensor = arguments[name]
+        is_inside = name in ("query", "key", "value") and _has_heads_inside_rows(tensor)
+        return _laid_out(tensor.shape, dtype, is_inside)
 
 
 _FORWARD = _Forward("attention", lambda arguments: _multiplications(arguments, 1, 1))
