@@ -247,6 +247,17 @@ def test_results_follow_the_layout_of_their_arguments(device, is_transposed):
         assert gradient.stride() == tensor.stride()
 
 
+def test_gradients_of_cached_keys_and_values_follow_the_layout_of_the_query(device):
+    query, *projected = operands(device, BF16)
+    cached = [each.contiguous() for each in projected]
+    found, expected = (
+        torch.autograd.grad(stretto.attention(query, *each, enable_gqa=True).sum(), each)
+        for each in (cached, projected)
+    )
+    for gradient, wanted in zip(found, expected, strict=True):
+        assert gradient.transpose(1, 2).is_contiguous() and torch.equal(gradient, wanted)
+
+
 @pytest.mark.parametrize("trained", range(3))
 def test_one_gradient_alone(device, trained):
     tensors = [

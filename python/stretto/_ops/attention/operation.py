@@ -80,7 +80,10 @@ class _Backward(BackwardOperation):
 
     def _spec_of(self, name: str, arguments: Arguments, dtype: torch.dtype) -> Spec:
         tensor = arguments[name]
-        is_inside = name in ("query", "key", "value") and _has_heads_inside_rows(tensor)
+        # A cache copies keys and values, but their gradients go on to the same projection as the query's.
+        is_inside = name in ("query", "key", "value") and (
+            _has_heads_inside_rows(arguments["query"]) or _has_heads_inside_rows(tensor)
+        )
         return _laid_out(tensor.shape, dtype, is_inside)
 
 
