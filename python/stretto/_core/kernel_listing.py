@@ -16,6 +16,8 @@ from stretto._core.arguments import on_meta
 from stretto._core.parallel_compile import compile_sources
 from stretto._core.runtime import HOPPER
 
+_architectures: dict[int, int] = {}  # By the index of the GPU.
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
@@ -79,10 +81,15 @@ def compile_all(found: Sequence[Kernel]) -> None:
 
 def architecture_of(tensor: Tensor) -> int:
     """Meta tensors stand in for those of a Hopper GPU."""
-    if not tensor.is_cuda:
-        return HOPPER
-    major, minor = torch.cuda.get_device_capability(tensor.device)
-    return 10 * major + minor
+    return _architecture_of_gpu(tensor.device.index) if tensor.is_cuda else HOPPER
+
+
+@torch.compiler.assume_constant_result
+def _architecture_of_gpu(index: int) -> int:
+    if index not in _architectures:
+        major, minor = torch.cuda.get_device_capability(index)
+        _architectures[index] = 10 * major + minor
+    return _architectures[index]
 
 
 @contextlib.contextmanager

@@ -24,6 +24,9 @@ Shape = tuple[int, ...]
 Spec = tuple[Shape, torch.dtype] | tuple[Shape, torch.dtype, Shape]
 HOPPER = _native.HOPPER
 _TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+_MULTIPLY_IN_FIRST_DTYPE = frozenset(
+    ["linear", "attention", "attention_backward", "after_attention", "after_attention_backward"]
+)
 
 # These are for the whole process, because autograd runs backward passes on threads of its own.
 settings = _native.Settings()
@@ -142,8 +145,8 @@ def launch(operation: str, first: Tensor, arguments: Arguments) -> None:
             _start_using(device)
     else:
         device, stream = _native.META if first.is_meta else _native.CPU, 0
-    # This is `torch.backends.cuda.matmul.fp32_precision`, whose cost would show in a small call of `linear`.
-    may_be_fp32 = first.dtype is torch.float32 or operation != "linear"
+    # This is `torch.backends.cuda.matmul.fp32_precision`, whose cost would show in a small call.
+    may_be_fp32 = first.dtype is torch.float32 or operation not in _MULTIPLY_IN_FIRST_DTYPE
     tf32 = may_be_fp32 and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
     reports = _native.run(operation, arguments, device, stream, _scratch, settings, tf32, dry_run.target)
     if reports and dry_run.reports is not None:

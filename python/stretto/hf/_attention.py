@@ -52,7 +52,7 @@ def attention_forward(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """For `AttentionInterface`. Returns the output as [B, S, H, d], and no weights."""
-    softcap, sinks, bias = (options.get(name) for name in ("softcap", "s_aux", "position_bias"))
+    softcap, sinks, bias = options.get("softcap"), options.get("s_aux"), options.get("position_bias")
     # PyTorch has tuned kernels for a dense mask or a bias, and Stretto only its general path.
     is_dense = not (attention_mask is None or isinstance(attention_mask, Intervals))
     has_boundaries = getattr(attention_mask, "cu_seqlens", None) is not None
@@ -81,13 +81,11 @@ def attention_forward(
     if bias is not None:
         mask = _with_bias(_dense(intervals, query, key) if mask is None else mask, bias)
         intervals = Intervals(intervals.window, intervals.q_offset)
-    rows = query.shape[0], query.shape[2]
-    if intervals.cu_seqlens is not None:
+    (batch, _, length, _), of_queries, of_keys = query.shape, intervals.cu_seqlens, intervals.cu_seqlens_k
+    if of_queries is not None:
         query, key, value = _as_one_row(query), _as_one_row(key), _as_one_row(value)
-    of_queries, of_keys = (
-        None if each is None else each.to(query.device)
-        for each in (intervals.cu_seqlens, intervals.cu_seqlens_k)
-    )
+        of_queries = of_queries.to(query.device)
+        of_keys = None if of_keys is None else of_keys.to(query.device)
     out = attention(
         query,
         key,
@@ -103,4 +101,4 @@ def attention_forward(
         cu_seqlens=of_queries,
         cu_seqlens_k=of_keys,
     ).transpose(1, 2)
-    return (out if of_queries is None else out.reshape(*rows, *out.shape[2:])).contiguous(), None
+    return (out if of_queries is None else out.reshape(batch, length, *out.shape[2:])).contiguous(), None

@@ -127,6 +127,7 @@ def why_sdpa(query: Tensor, value: Tensor) -> str | None:
         return "the device is not a Hopper GPU"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"the dtype is {dtype}"
-    if any(size % 8 or size > 256 for size in (query.shape[3], value.shape[3])):
+    (_, _, queries, head_size), value_size = query.shape, value.shape[3]
+    if head_size % 8 or value_size % 8 or head_size > 256 or value_size > 256:
         return "the head size is not a multiple of 8 up to 256"
-    return "there is one query" if query.shape[2] == 1 else None
+    return "there is one query" if queries == 1 else None

@@ -106,18 +106,14 @@ def attention(  # type: ignore[misc]
             f"`return_aux` is {return_aux!r} and `return_lse` is {return_lse}. Pass only one, such as "
             "`return_aux=AuxRequest(lse=True)`."
         )
-    for name, each in (("query", query), ("key", key), ("value", value)):
-        check_tensor(name, each, None if each is query else query)
-        if each.dim() < 2:
-            raise ValueError(f"`{name}` has shape {list(each.shape)}, but must be [..., length, head size].")
-    if (dtype := autocast_dtype(query)) is not None:
-        query, key, value = [
-            each.to(dtype) if each.dtype in FLOATING else each for each in (query, key, value)
-        ]
-    rank = max(query.dim(), key.dim(), value.dim())
-    batch = _common_batch(query, key, value)
-    query, key, value = [_in_four_dimensions(each, batch) for each in (query, key, value)]
-    query, key, value = _with_heads(query, key, value, enable_gqa)
+    if _need_no_broadcast(query, key, value, enable_gqa):
+        rank, batch = 4, tuple(query.shape)[:1]
+        query, key, value = _under_autocast(query, key, value)
+    else:
+        _check_tensors(query, key, value)
+        rank, batch = max(query.dim(), key.dim(), value.dim()), _common_batch(query, key, value)
+        query, key, value = [_in_four_dimensions(each, batch) for each in _under_autocast(query, key, value)]
+        query, key, value = _with_heads(query, key, value, enable_gqa)
 
     dropout_p = as_number("dropout_p", dropout_p)
     tensors = {
@@ -150,6 +146,29 @@ def attention(  # type: ignore[misc]
         maxima = of_rows[1].detach() if return_aux.max_scores else None
         return out, AuxOutput(lse=of_rows[0] if return_aux.lse else None, max_scores=maxima)
     return (out, of_rows[0]) if return_lse else out
+
+
+def _need_no_broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Whether C++ can take them as they are. It then checks the rest."""
+    if not (type(query) is type(key) is type(value) is Tensor and (query.is_cuda or query.is_cpu)):
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    return q[1] == k[1] or (enable_gqa and q[1] > 1)
+
+
+def _check_tensors(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for name, each in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, each, None if each is query else query)
+        if each.dim() < 2:
+            raise ValueError(f"`{name}` has shape {list(each.shape)}, but must be [..., length, head size].")
+
+
+def _under_autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    if (dtype := autocast_dtype(tensors[0])) is None:
+        return tensors
+    return [each.to(dtype) if each.dtype in FLOATING else each for each in tensors]
 
 
 def _given_once(name: str, by_position: Any, by_name: Any) -> Any:
