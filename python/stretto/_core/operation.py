@@ -118,6 +118,7 @@ class Operation(_Operator):
         name: that of its definition in python/binding/, and of its operator in `torch.ops.stretto`.
         multiplications: for `FlopCounterMode`.
         specs: takes the place of C++'s shapes, for outputs that are no matrices. C++ still checks them.
+        shaped_like: outputs that get the shape of an argument, which spares reshaping their matrices.
     """
 
     def __init__(
@@ -125,10 +126,11 @@ class Operation(_Operator):
         name: str,
         multiplications: Multiplications | None = None,
         specs: Callable[[Arguments], Specs] | None = None,
+        shaped_like: Mapping[str, str] | None = None,
     ) -> None:
         fields = _native.fields(name)
         super().__init__(name, [each for each in fields if not each.is_output], self._extra_arguments())
-        self._specs = specs
+        self._specs, self._shaped_like = specs, dict(shaped_like or {})
         returned = self._returned({each.name: each.type for each in fields if each.is_output})
         self._outputs = list(returned)
         self._empty: list[Any] = [[] if "[]" in kind else None for kind in returned.values()]
@@ -152,8 +154,14 @@ class Operation(_Operator):
     def _returned(self, outputs: dict[str, str]) -> dict[str, str]:
         return {name: kind for name, kind in outputs.items() if kind.startswith("Tensor")}
 
+    def _checked_specs(self, arguments: Arguments) -> Specs:
+        specs = _native.output_specs(self.name, arguments)
+        for output, argument in self._shaped_like.items():
+            specs[output] = arguments[argument].shape, specs[output][1]
+        return specs
+
     def _run(self, arguments: Arguments) -> dict[str, Any]:
-        first, specs = self._first_tensor(arguments), _native.output_specs(self.name, arguments)
+        first, specs = self._first_tensor(arguments), self._checked_specs(arguments)
         outputs = allocate_named(specs if self._specs is None else self._specs(arguments), first)
         runtime.launch(self.name, first, {**arguments, **outputs})
         return outputs
@@ -162,7 +170,7 @@ class Operation(_Operator):
         return self._in_order(self._run(arguments))
 
     def _describe(self, arguments: Arguments) -> Any:
-        specs = _native.output_specs(self.name, arguments) if self._specs is None else self._specs(arguments)
+        specs = self._checked_specs(arguments) if self._specs is None else self._specs(arguments)
         return self._in_order(allocate_named(specs, self._first_tensor(arguments), is_fake=True))
 
     def _in_order(self, outputs: dict[str, Any]) -> Any:
@@ -250,12 +258,10 @@ class BackwardOperation(Operation):
     ) -> dict[str, Any]:
         gradients = {name: each for name, each in found.items() if name not in self._joined}
         for together, names in self._joined.items():
-            row = 0
-            for name in names:
-                if name in wanted:
-                    rows = arguments[name].shape[0]
-                    gradients[f"d_{name}"] = found[together][row : row + rows]
-                    row += rows
+            if trained := [name for name in names if name in wanted]:
+                parts = found[together].split_with_sizes([arguments[name].shape[0] for name in trained])
+                for name, part in zip(trained, parts, strict=True):
+                    gradients[f"d_{name}"] = part
         return gradients
 
     def _extra_arguments(self) -> dict[str, str]:

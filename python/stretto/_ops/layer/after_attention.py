@@ -105,11 +105,10 @@ def second_half(
 def _forward(arguments: Arguments, wanted: Collection[str]) -> tuple[tuple[Tensor, ...], Arguments]:
     outputs = _FORWARD(arguments)
     # The backward pass reads only the shape of the residual, which h shares.
-    shape = arguments["residual"].shape
-    saved = {**outputs, "y": None, "residual": outputs["h"].view(shape)}
+    saved = {**outputs, "y": None, "residual": outputs["h"]}
     if len(wanted) > 0 and "w_out" not in wanted and "w_out_lora_a" not in wanted:
         saved["attention"] = shape_only(arguments["attention"])
-    return (as_result(outputs["y"], shape),), saved
+    return (outputs["y"],), saved
 
 
 def _forward_multiplications(call: Arguments) -> int:
@@ -121,7 +120,9 @@ def _backward_multiplications(call: Arguments) -> int:
     return rows_of(call["attention"]) * (of_out + backward_multiplications(call, _WEIGHTS[1:], True))
 
 
-_FORWARD = Operation("after_attention", _forward_multiplications)
+_FORWARD = Operation(
+    "after_attention", _forward_multiplications, shaped_like={"y": "residual", "h": "residual"}
+)
 _BACKWARD = BackwardOperation(
     "after_attention_backward", _backward_multiplications, {"d_w_gate_up": ("w_gate", "w_up")}
 )

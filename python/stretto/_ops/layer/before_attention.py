@@ -7,7 +7,6 @@ from torch import Tensor
 
 from stretto._core.arguments import (
     as_integer,
-    as_matrix,
     autocast_dtype,
     broadcast_rows,
     check_floating,
@@ -135,7 +134,7 @@ def _rope_table(name: str, table: Tensor | None, x: Tensor) -> Tensor | None:
         raise ValueError(
             f"`{name}` has shape {list(table.shape)}, but must broadcast to x's tokens, {list(x.shape[:-1])}."
         )
-    return as_matrix(found[0])
+    return with_even_rows(found[0])
 
 
 def _forward(arguments: Arguments, _: Collection[str]) -> tuple[tuple[Tensor, ...], Arguments]:
