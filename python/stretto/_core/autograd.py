@@ -34,6 +34,14 @@ def trained_among(tensors: Arguments) -> list[str]:
     return [name for name, each in tensors.items() if isinstance(each, Tensor) and each.requires_grad]
 
 
+def is_any_trained(tensors: Arguments) -> bool:
+    if torch.is_grad_enabled():
+        for each in tensors.values():
+            if isinstance(each, Tensor) and each.requires_grad:
+                return True
+    return False
+
+
 def call(
     operation: Differentiable, tensors: Arguments, options: Arguments, autocast: torch.dtype | None = None
 ) -> tuple[Tensor, ...]:

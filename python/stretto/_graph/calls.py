@@ -69,7 +69,7 @@ def _laid_out(
 ) -> Tensor:
     """`swaps` puts the heads before the tokens. It may have to be contiguous "before" or "after" that."""
     # Under autocast, fp32 tables make q and k fp32, only for attention to round them again.
-    heads = heads if is_rounded and autocast_dtype(heads) else _as(heads, dtype)
+    heads = heads if heads.dtype == dtype or (is_rounded and autocast_dtype(heads)) else heads.to(dtype)
     heads = heads.contiguous() if is_contiguous == "before" else heads
     heads = heads.transpose(-3, -2) if swaps else heads
     return heads.contiguous() if is_contiguous == "after" else heads

@@ -125,6 +125,14 @@ def _path_to(module: nn.Module, root: nn.Module) -> str | None:
     return None
 
 
+def _module_at(path: str) -> nn.Module:
+    module: Any = current.module
+    for name in path.split(".") if path else ():
+        module = module._modules[name]
+    found: nn.Module = module
+    return found
+
+
 def referring(value: Any) -> Any:
     """`value` as the argument of a node. Dynamo traces this."""
     if isinstance(value, PLAIN):
@@ -144,7 +152,7 @@ def resolved(value: Any) -> Any:
     """Undoes `referring` while the graph runs."""
     if type(value) is str:
         if value.startswith(_MODULE):
-            return current.module.get_submodule(value.removeprefix(_MODULE))
+            return _module_at(value.removeprefix(_MODULE))
         return current.objects[int(value.removeprefix(_OBJECT))] if value.startswith(_OBJECT) else value
     if isinstance(value, dict):
         return {name: resolved(each) for name, each in value.items()}

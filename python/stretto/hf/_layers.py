@@ -14,14 +14,14 @@ from stretto.hf import _outside_calls
 from stretto.hf._cache import stand_in_for
 
 _outside_calls.install()
-_CONTAINERS = (tuple, list, dict)
+_NO_OBJECTS = (*PLAIN, tuple, list, dict)
 
 
 def _prepare(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, Any, tuple[Any, ...]]:
     _outside_calls.note_wanted_outputs()
-    objects = [each for each in (*args, *kwargs.values()) if not isinstance(each, (*PLAIN, *_CONTAINERS))]
+    objects = [each for each in (*args, *kwargs.values()) if not isinstance(each, _NO_OBJECTS)]
     for index, cache in enumerate(objects):
         if isinstance(cache, Cache):
             stand_in = objects[index] = stand_in_for(cache, module)

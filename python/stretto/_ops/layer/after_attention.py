@@ -14,7 +14,7 @@ from stretto._core.arguments import (
     shape_only,
     with_even_rows,
 )
-from stretto._core.autograd import Differentiable, call, trained_among
+from stretto._core.autograd import Differentiable, call, is_any_trained
 from stretto._core.operation import BackwardOperation, Operation, rows_of
 from stretto._core.precision import TRAINING_FORMATS, check_precision
 from stretto._core.runtime import Arguments
@@ -97,7 +97,7 @@ def second_half(
     }
     options = {**norms.options(), "gating": gating, "precision": precision, "recomputes": recomputes}
     add_projections(_WEIGHTS, projections, rows_of(rows), tensors, options)
-    options["training"] = len(trained_among(tensors)) > 0
+    options["training"] = is_any_trained(tensors)
     (y,) = call(_AFTER_ATTENTION, tensors, options, autocast)
     return y if stream is residual else as_result(y, residual.shape)
 

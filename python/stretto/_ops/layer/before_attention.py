@@ -14,7 +14,7 @@ from stretto._core.arguments import (
     needs_gradient,
     with_even_rows,
 )
-from stretto._core.autograd import Differentiable, call, trained_among
+from stretto._core.autograd import Differentiable, call, is_any_trained
 from stretto._core.operation import BackwardOperation, Operation, rows_of
 from stretto._core.precision import TRAINING_FORMATS, check_precision
 from stretto._core.runtime import Arguments
@@ -114,7 +114,7 @@ def first_half(
     head_size = as_integer(head_size)
     options |= {"head_size": head_size, "interleaved": interleaved}
     add_projections(_WEIGHTS, projections, rows_of(x), tensors, options)
-    options["training"] = len(trained_among(tensors)) > 0
+    options["training"] = is_any_trained(tensors)
     q, k, v, residual = call(_BEFORE_ATTENTION, tensors, options, autocast_dtype(x))
     if rows is not x:
         q, k, v, residual = (each.unflatten(0, x.shape[:-1]) for each in (q, k, v, residual))
