@@ -5,6 +5,7 @@
 #include "cuda/attention/operands.hpp"
 #include "cuda/attention/plan.hpp"
 #include "cuda/gemm/tile_counters.hpp"
+#include "support/arithmetic.hpp"
 
 namespace stretto::cuda {
 namespace attention {
@@ -63,6 +64,26 @@ void launch_tuned(Launcher& launcher, const detail::AttentionForwardParams& para
   out.write_back(launcher);
 }
 
+/// The arrays of QueryBlocks. They share one allocation, which saves the host's time.
+struct BlockMemory {
+  detail::Buffer whole;
+  float* sums = nullptr;
+  float* statistics = nullptr;
+  unsigned* counters = nullptr;
+};
+
+BlockMemory allocate_blocks(Launcher& launcher, const BackwardConfig& config, int64_t blocks) {
+  constexpr int64_t kAlignedWords = 128;
+  const int64_t sums = round_up(blocks * config.pieces() * kPieceValues, kAlignedWords);
+  const int64_t statistics = round_up(blocks * config.statistics(), kAlignedWords);
+  BlockMemory memory{launcher.allocate(DType::Float32, sums + statistics + blocks * kBackwardGroups, 1)};
+  if (launcher.is_dry_run()) return memory;
+  memory.sums = static_cast<float*>(memory.whole.data);
+  memory.statistics = memory.sums + sums;
+  memory.counters = static_cast<unsigned*>(memory.whole.data) + sums + statistics;
+  return memory;
+}
+
 void launch_tuned(Launcher& launcher, const detail::AttentionBackwardParams& params, PassMods& mods) {
   const Attention& call = params.call;
   const Plan<BackwardConfig>& plan = plan_backward(launcher, call, mods);
@@ -85,12 +106,9 @@ void launch_tuned(Launcher& launcher, const detail::AttentionBackwardParams& par
 
   const int count = blocks_covering(problem, problem.queries, config.block_queries);
   const int64_t all_blocks = int64_t{count} * problem.batch * problem.heads;
-  const detail::Buffer described = launcher.allocate(DType::Float32, all_blocks, config.statistics());
-  const detail::Buffer sums =
-      launcher.allocate(DType::Float32, all_blocks, int64_t{config.pieces()} * kPieceValues);
-  const detail::Buffer counters = launcher.allocate(DType::Int32, all_blocks * kBackwardGroups, 1);
-  const QueryBlocks blocks{count, static_cast<float*>(described.data), static_cast<float*>(sums.data),
-                           static_cast<unsigned*>(counters.data), call.mask_mod ? nullptr : listed.cleared};
+  const BlockMemory memory = allocate_blocks(launcher, config, all_blocks);
+  const QueryBlocks blocks{count, memory.statistics, memory.sums, memory.counters,
+                           call.mask_mod ? nullptr : listed.cleared};
   const detail::Buffer delta = params.gradients.sinks
                                    ? launcher.allocate(DType::Float32, params.outputs.lse.elements(), 1)
                                    : detail::Buffer{};
