@@ -1,7 +1,8 @@
 // Linear attention, and the operations around it in a hybrid model's layer.
 //
 // All results repeat bit for bit, and a sequence's results do not depend on the rest of its batch or pack.
-// Tensors may have any strides and any floating dtype, and the maths runs in fp32.
+// Tensors may have any strides and any floating dtype, and the maths runs in fp32. The exception is a
+// Recurrence of bf16 values on Hopper, whose products have 16-bit operands (docs/recurrent.md).
 //
 // A batch of B has N = B sequences. With `cu_seqlens`, int32 or int64, a batch of one has a sequence between
 // each two boundaries instead, and tokens outside all of them have zero results and gradients. Bad boundaries
@@ -28,6 +29,8 @@ struct Recurrence {
   Tensor beta;       // B x T x H
   /// B x T x H. It takes the place of `beta` in the token's own output, as in Mamba-3.
   std::optional<Tensor> own_beta = std::nullopt;
+  /// B x T x H. The output also gets this multiple of the value, as in Mamba. The delta rule has none.
+  std::optional<Tensor> skip = std::nullopt;
   /// N x H x K x V. It is zero if absent.
   std::optional<Tensor> initial_state = std::nullopt;
   std::optional<Tensor> cu_seqlens = std::nullopt;
@@ -63,6 +66,7 @@ struct RecurrenceGradients {
   std::optional<Tensor> log_decay = std::nullopt;
   std::optional<Tensor> beta = std::nullopt;
   std::optional<Tensor> own_beta = std::nullopt;
+  std::optional<Tensor> skip = std::nullopt;
   std::optional<Tensor> initial_state = std::nullopt;
 };
 

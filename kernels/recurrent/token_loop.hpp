@@ -17,6 +17,7 @@ struct RecurrenceViews {
   View log_decay;
   View beta;
   View own_beta;
+  View skip;
   View initial_state;
 };
 
@@ -110,6 +111,11 @@ class TokenLoop {
   /// A decay of zero clears even a NaN.
   static float decayed(float value, float decay) { return decay == 0 ? 0.0F : value * decay; }
 
+  [[nodiscard]] float skipped(float value) const { return skip_ == 0 ? 0.0F : skip_ * value; }
+  [[nodiscard]] float upstream(int token, int row, int column) const {
+    return Io::load(p_.out, span_.batch, token * rows_ + row, head_, column);
+  }
+
   [[nodiscard]] const float* query(int row) const { return units_ + Index{row} * k_; }
   [[nodiscard]] const float* key(int row) const { return query(rows_ + row); }
   /// A row of a matrix that is as wide as a value.
@@ -133,6 +139,7 @@ class TokenLoop {
   void load_token(int token) {
     beta_ = Io::load(p_.in.beta, span_.batch, token, head_);
     own_beta_ = p_.in.own_beta.data != nullptr ? Io::load(p_.in.own_beta, span_.batch, token, head_) : beta_;
+    skip_ = Io::load(p_.in.skip, span_.batch, token, head_);
     Team::for_each(2 * rows_ * k_, [&](int i) {
       const int row = i / k_;
       units_[i] = Io::load(row < rows_ ? p_.in.query : p_.in.key, span_.batch, token * rows_ + row % rows_,
@@ -169,7 +176,8 @@ class TokenLoop {
       find_residuals(token, state_, column);
       for (int row = 0; row < rows_ && out.data != nullptr; ++row) {
         const float own = dot(residuals_ + column, v_, scores_ + Index{row} * rows_, rows_);
-        Io::store(p_.scale * (dot(state_ + column, v_, query(row), k_) + own_beta_ * own), out, span_.batch,
+        const float read = dot(state_ + column, v_, query(row), k_) + own_beta_ * own;
+        Io::store(p_.scale * read + skipped(residuals_[row * v_ + column]), out, span_.batch,
                   token * rows_ + row, head_, column);
       }
       for (int row = 0; row < rows_; ++row) {
@@ -218,6 +226,10 @@ class TokenLoop {
       const float later = dot(read_gradients_, 1, residuals_, rows_ * v_);
       Io::store(own, d.own_beta, span_.batch, token, head_);
       Io::store(p_.in.own_beta.data != nullptr ? later : later + own, d.beta, span_.batch, token, head_);
+      float of_skip = 0;
+      for (int i = 0; i < rows_ * v_ && d.skip.data != nullptr; ++i)
+        of_skip += upstream(token, i / v_, i % v_) * residuals_[i];
+      Io::store(of_skip, d.skip, span_.batch, token, head_);
       float total = 0;
       for (int channel = 0; channel < k_; ++channel) total += grad_decays_[channel];
       if (!p_.decays_by_channel) Io::store(total, d.log_decay, span_.batch, token, head_);
@@ -238,15 +250,15 @@ class TokenLoop {
   void retreat_column(int token, const float* state, const float* grad_state, int column) const {
     find_residuals(token, state, column);
     for (int row = 0; row < rows_; ++row)
-      grad_out_[row * v_ + column] =
-          p_.scale * Io::load(p_.out, span_.batch, token * rows_ + row, head_, column);
+      grad_out_[row * v_ + column] = p_.scale * upstream(token, row, column);
     for (int row = 0; row < rows_; ++row) {
       const float later = read_gradients_[row * v_ + column] = dot(grad_state + column, v_, key(row), k_);
       float own = 0;
       for (int reader = 0; reader < rows_; ++reader)
         own += scores_[reader * rows_ + row] * grad_out_[reader * v_ + column];
       const float gradient = grad_residuals_[row * v_ + column] = beta_ * later + own_beta_ * own;
-      Io::store(gradient, p_.gradients.value, span_.batch, token * rows_ + row, head_, column);
+      Io::store(gradient + skipped(upstream(token, row, column)), p_.gradients.value, span_.batch,
+                token * rows_ + row, head_, column);
     }
   }
 
@@ -289,6 +301,7 @@ class TokenLoop {
       clear(d.log_decay, 1, p_.decays_by_channel ? k_ : 1);
       clear(d.beta, 1, 1);
       clear(d.own_beta, 1, 1);
+      clear(d.skip, 1, 1);
     });
   }
 
@@ -302,6 +315,7 @@ class TokenLoop {
   Span span_{};
   float beta_ = 0;
   float own_beta_ = 0;
+  float skip_ = 0;
 
   // The current token's values, with a row for each of its rows.
   float* units_;  // Its queries and then its keys, normalised if the call says so.

@@ -14,6 +14,7 @@ void recurrence_tensors(Fields& fields, const char* prefix, Tensors& each) {
   fields.tensor({prefix, "log_decay"}, each.log_decay, kAnyShape);
   fields.tensor({prefix, "beta"}, each.beta, kAnyShape);
   fields.tensor({prefix, "own_beta"}, each.own_beta, kAnyShape);
+  fields.tensor({prefix, "skip"}, each.skip, kAnyShape);
   fields.tensor({prefix, "initial_state"}, each.initial_state, kAnyShape);
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
+#include <string>
 #include <variant>
 
 #include "backend/launch.hpp"
@@ -10,6 +12,7 @@
 #include "kernels/recurrent/running_angle.hpp"
 #include "kernels/recurrent/state_update.hpp"
 #include "kernels/recurrent/token_loop.hpp"
+#include "stretto/recurrent.hpp"
 
 namespace stretto::detail {
 
@@ -22,15 +25,38 @@ struct RecurrentWorkParams {
   int64_t count;
 };
 
+/// The chunked kernels. Their `launch` either runs them, or returns why the token loop must run instead.
+struct ChunkedForwardParams {
+  Recurrence call;
+  abi::recurrent::Sequences sequences;
+  RecurrenceOutputs outputs;
+};
+
+struct ChunkedBackwardParams {
+  Recurrence call;
+  abi::recurrent::Sequences sequences;
+  RecurrenceUpstream upstream;
+  RecurrenceGradients gradients;
+};
+
+/// The device chooses the token loop's teams, and gives them their scratch memory.
+struct GeneralRecurrenceParams {
+  abi::recurrent::TokenLoopParams loop;
+  std::string reason;
+};
+
 }  // namespace stretto::detail
 
-// The device chooses the token loop's teams, and gives them their scratch memory.
 namespace stretto::cuda {
 void launch(Launcher& launcher, const detail::RecurrentWorkParams& params);
-void launch(Launcher& launcher, abi::recurrent::TokenLoopParams params);
+std::optional<std::string> launch(Launcher& launcher, const detail::ChunkedForwardParams& params);
+std::optional<std::string> launch(Launcher& launcher, const detail::ChunkedBackwardParams& params);
+void launch(Launcher& launcher, const detail::GeneralRecurrenceParams& general);
 }  // namespace stretto::cuda
 
 namespace stretto::cpu {
 void launch(Host host, const detail::RecurrentWorkParams& params);
-void launch(Host host, abi::recurrent::TokenLoopParams params);
+std::optional<std::string> launch(Host host, const detail::ChunkedForwardParams& params);
+std::optional<std::string> launch(Host host, const detail::ChunkedBackwardParams& params);
+void launch(Host host, const detail::GeneralRecurrenceParams& general);
 }  // namespace stretto::cpu

@@ -8,6 +8,8 @@
 namespace stretto::cpu {
 namespace {
 
+constexpr const char* kHasNoChunks = "the CPU has only the token loop";
+
 struct OneThread {
   static float load(const abi::View& view, abi::Index offset) {
     return SingleElements::load(view.data, view.dtype, offset);
@@ -31,7 +33,16 @@ void launch(Host /*host*/, const detail::RecurrentWorkParams& params) {
       params.work);
 }
 
-void launch(Host /*host*/, abi::recurrent::TokenLoopParams params) {
+std::optional<std::string> launch(Host /*host*/, const detail::ChunkedForwardParams& /*params*/) {
+  return kHasNoChunks;
+}
+
+std::optional<std::string> launch(Host /*host*/, const detail::ChunkedBackwardParams& /*params*/) {
+  return kHasNoChunks;
+}
+
+void launch(Host /*host*/, const detail::GeneralRecurrenceParams& general) {
+  abi::recurrent::TokenLoopParams params = general.loop;
   std::vector<float> scratch(params.team_floats());
   params.teams = 1;
   params.scratch = scratch.data();

@@ -27,9 +27,10 @@ void launch(Launcher& launcher, const detail::RecurrentWorkParams& params) {
       params.work);
 }
 
-void launch(Launcher& launcher, abi::recurrent::TokenLoopParams params) {
+void launch(Launcher& launcher, const detail::GeneralRecurrenceParams& general) {
   constexpr int64_t kTeamsPerSm = 4;
   constexpr int64_t kScratchFloats = int64_t{1} << 28;
+  abi::recurrent::TokenLoopParams params = general.loop;
   const int64_t teams = std::min<int64_t>(
       params.items(),
       std::clamp<int64_t>(kScratchFloats / params.team_floats(), 1, kTeamsPerSm * launcher.sm_count()));
@@ -40,7 +41,7 @@ void launch(Launcher& launcher, abi::recurrent::TokenLoopParams params) {
   static const KernelSource source =
       source_calling("recurrent_token_loop", "recurrent/general", "recurrent::TokenLoopParams",
                      "recurrent::token_loop", kThreads);
-  const std::string reason = "linear attention has no tuned kernel";
+  const std::string& reason = general.reason;
   launcher.launch(source, "one token after another, in fp32 (general path: " + reason + ")", {teams}, params);
   if (launcher.is_dry_run()) detail::reports_of(launcher.context())->back().fallback_reason = reason;
 }

@@ -37,6 +37,8 @@ detail::OutputShapes describe(const Recurrence& call) {
                 "[batch, tokens, value heads, 1 or the key size]");
   require_sizes("beta", call.beta, {batch, tokens, heads}, "[batch, tokens, value heads]");
   require_sizes("own_beta", call.own_beta, {batch, tokens, heads}, "[batch, tokens, value heads]");
+  require_sizes("skip", call.skip, {batch, tokens, heads}, "[batch, tokens, value heads]");
+  require(!call.skip || !call.is_delta_rule, "The delta rule has no `skip`. Add it to the output instead.");
   const int64_t sequences = detail::count_sequences(call.cu_seqlens, batch);
   require_sizes("initial_state", call.initial_state, {sequences, heads, key_size, value_size},
                 "[sequences, value heads, key size, value size]");
@@ -50,8 +52,8 @@ detail::OutputShapes describe(const Recurrence& call) {
 
 template <class Tensors>
 RecurrenceViews views_of(const Tensors& each) {
-  return {view_of(each.query), view_of(each.key),      view_of(each.value),        view_of(each.log_decay),
-          view_of(each.beta),  view_of(each.own_beta), view_of(each.initial_state)};
+  return {view_of(each.query), view_of(each.key),      view_of(each.value), view_of(each.log_decay),
+          view_of(each.beta),  view_of(each.own_beta), view_of(each.skip),  view_of(each.initial_state)};
 }
 
 TokenLoopParams params_of(const Recurrence& call, const abi::recurrent::Sequences& sequences) {
@@ -81,10 +83,12 @@ void forward(const Context& context, const Recurrence& call, const RecurrenceOut
   detail::Engine engine(context);
   const detail::CheckedSequences checked =
       detail::check_sequences(engine, call.cu_seqlens, call.beta.sizes[0], call.beta.sizes[1], true);
-  TokenLoopParams params = params_of(call, checked.sequences);
-  params.out = view_of(outputs.out);
-  params.final_state = view_of(outputs.final_state);
-  engine.launch(params);
+  if (const auto reason = engine.launch(detail::ChunkedForwardParams{call, checked.sequences, outputs})) {
+    TokenLoopParams params = params_of(call, checked.sequences);
+    params.out = view_of(outputs.out);
+    params.final_state = view_of(outputs.final_state);
+    engine.launch(detail::GeneralRecurrenceParams{params, *reason});
+  }
   detail::throw_cpu_fault();
 }
 
@@ -97,12 +101,17 @@ void backward(const Context& context, const Recurrence& call, const RecurrenceUp
   detail::require_gradient_of("log_decay", gradients.log_decay, call.log_decay);
   detail::require_gradient_of("beta", gradients.beta, call.beta);
   detail::require_gradient_of("own_beta", gradients.own_beta, call.own_beta);
+  detail::require_gradient_of("skip", gradients.skip, call.skip);
   detail::require_gradient_of("initial_state", gradients.initial_state, call.initial_state);
 
   detail::Engine engine(context);
   const int64_t tokens = call.beta.sizes[1];
   const detail::CheckedSequences checked =
       detail::check_sequences(engine, call.cu_seqlens, call.beta.sizes[0], tokens, false);
+  const std::optional<std::string> reason =
+      engine.launch(detail::ChunkedBackwardParams{call, checked.sequences, upstream, gradients});
+  if (!reason) return;
+
   TokenLoopParams params = params_of(call, checked.sequences);
   params.out = view_of(upstream.out);
   params.final_state = view_of(upstream.final_state);
@@ -120,7 +129,7 @@ void backward(const Context& context, const Recurrence& call, const RecurrenceUp
         view_of(Tensor::contiguous(parts.data, DType::Float32, {sizes[0], sizes[1], params.heads, sizes[3]}));
     shared.emplace_back(parts, **gradient);
   }
-  engine.launch(params);
+  engine.launch(detail::GeneralRecurrenceParams{params, *reason});
   for (const auto& [parts, gradient] : shared) {
     engine.launch(detail::RecurrentWorkParams{
         abi::recurrent::SumHeads{static_cast<const float*>(parts.data), view_of(gradient),

@@ -78,19 +78,22 @@ def mamba_chunk_scan_combined(
     log_decay = dt * A
     if seq_idx is not None:
         log_decay = log_decay.masked_fill(_restarts(seq_idx, cu_seqlens, x).unsqueeze(-1), -math.inf)
+    # The kernel adds a `D` that has one number for each head.
+    skip, D = (D.float().expand(dt.shape), None) if D is not None and D.dim() == 1 else (None, D)
     tensors = {
         "query": C,
         "key": B,
         "value": x,
         "log_decay": log_decay.unsqueeze(-1),
         "beta": dt,
+        "skip": skip,
         "initial_state": None if initial_states is None else initial_states.mT,
         "cu_seqlens": cu_seqlens,
     }
     dtype = x.dtype if D is None and z is None else torch.float32
     out, states = recurrence(tensors, dtype, return_final_states or return_varlen_states, is_delta_rule=False)
     if D is not None:
-        out = torch.addcmul(out, x, D.float() if D.dim() == 2 else D.float().unsqueeze(-1))
+        out = torch.addcmul(out, x, D.float())
     out = (out if z is None else out * F.silu(z.float())).to(x.dtype)
     if states is None:
         return out

@@ -312,12 +312,12 @@ def _scan(
         "log_decay": ADT.mT.unsqueeze(-1),
         "beta": own + sequences.following(of_previous),
         "own_beta": own,
+        "skip": None if D is None else D.float().expand(own.shape),
         "initial_state": initial,
         "cu_seqlens": cu_seqlens,
     }
     out, matrix = recurrence(tensors, torch.float32, wants_states, is_delta_rule=False, rank=rank)
     out = out.view(values.shape)
-    out = out if D is None else torch.addcmul(out, values, D.float().unsqueeze(-1))
     if matrix is None:
         return out, []
     key, value = (0.0, 0.0) if states is None else states[2:]

@@ -1,0 +1,219 @@
+// What the host and the chunked Hopper kernels of stretto::Recurrence share.
+//
+// In a chunk, Q, K, V and O have a row for each token, S is the state before it, and G is the running sum of
+// the log decays. With E(i, j) = exp(G(i) - G(j)), and with the norms and the scale folded into Q and K:
+//
+//     P = (Q Kᵀ ∘ E) diag(beta) for j <= i     N = (K Kᵀ ∘ E) diag(beta) for j < i
+//     T = inverse(I + N)                       M = P T
+//     R = V - exp(G) K S                       Z = T R
+//     O = exp(G) Q S + M R                     S' = exp(G(last)) S + Kᵀ diag(beta E(last, j)) Z
+//
+// Z has each token's residual. Without the delta rule, Z and R are V, and M is P.
+#pragma once
+
+#include "kernels/recurrent/sequences.hpp"
+#include "kernels/sm90/abi.hpp"
+
+namespace stretto::abi::recurrent {
+
+constexpr int kChunkTokens = 64;
+/// A panel has 64 rows of 64 values in 16 bits, under the 128-byte swizzle.
+constexpr int kPanelSize = 64;
+/// Narrower keys are padded with zeros.
+constexpr int kKeySize = 128;
+constexpr int kKeyPanels = kKeySize / kPanelSize;
+
+template <int kPanels = 1>
+struct Tile {
+  char bytes[kPanels * kPanelSize * kSwizzleBytes];
+};
+using Panel = Tile<>;
+/// A chunk's queries or keys, or the transpose of 64 columns of a state.
+using KeyTile = Tile<kKeyPanels>;
+
+/// What the mainloop multiplies each token's products by.
+struct alignas(16) Factors {
+  float query[kChunkTokens];  // For reading the state with the query.
+  float key[kChunkTokens];    // For reading it with the key. It is negative.
+  float write[kChunkTokens];  // For adding to it.
+  float decay;                // Of the whole chunk.
+};
+
+struct alignas(16) Gates {
+  float exponent[kChunkTokens];  // G, as a power of two.
+  float beta[kChunkTokens];
+  float own_beta[kChunkTokens];
+  float query_norm[kChunkTokens];  // These two are reciprocals, and are one if the call does not normalise.
+  float key_norm[kChunkTokens];
+  int is_clamped[kChunkTokens];
+};
+
+/// Scratch memory, with a record for each head of each slot. A pointer is null if no pass needs it.
+struct Records {
+  Factors* factors;
+  Gates* gates;
+  Panel* mixing;   // M
+  Panel* inverse;  // T
+  // These two have a tile for each panel of the values.
+  KeyTile* states;       // S
+  KeyTile* grad_states;  // The gradient of S'.
+};
+
+/// Some tokens of a sequence, from `first` on. A slot that no chunk uses has none.
+struct Chunk {
+  Span span;
+  int first;
+
+  [[nodiscard]] constexpr int tokens() const { return span.end - first; }
+};
+
+struct ChunkedProblem {
+  Sequences sequences;
+  int heads;
+  int group;  // The heads that share a query and a key.
+  int key_size;
+  int value_size;
+  bool normalizes;
+  float scale;
+
+  [[nodiscard]] constexpr int key_heads() const { return heads / group; }
+  [[nodiscard]] constexpr int value_panels() const { return ceil_div(value_size, kPanelSize); }
+
+  /// A sequence's chunks have adjacent slots. In a pack, each sequence may leave one unused.
+  [[nodiscard]] constexpr Index first_slot(int sequence) const {
+    if (sequences.starts != nullptr) return Index{sequences.starts[sequence] / kChunkTokens} + sequence;
+    return Index{sequence} * ceil_div(sequences.tokens, kChunkTokens);
+  }
+  [[nodiscard]] constexpr Chunk chunk_in(int slot) const {
+    int sequence = sequences.starts != nullptr ? 0 : slot / ceil_div(sequences.tokens, kChunkTokens);
+    for (int high = sequences.starts != nullptr ? sequences.count : 0; high - sequence > 1;) {
+      const int middle = sequence + (high - sequence) / 2;
+      (first_slot(middle) <= slot ? sequence : high) = middle;
+    }
+    const Span span = sequences.span(sequence);
+    const Index first = span.first + (slot - first_slot(sequence)) * kChunkTokens;
+    return {span, first >= span.first && first < span.end ? static_cast<int>(first) : span.end};
+  }
+  [[nodiscard]] constexpr Index record(Index slot, int head) const { return slot * heads + head; }
+};
+
+/// The numbers that each head has for each token, or their gradients.
+struct GateViews {
+  View log_decay;
+  View beta;
+  View own_beta;
+  View skip;
+};
+
+/// A block of the prepare kernel takes a chunk and up to this many heads of one group.
+constexpr int kPreparedHeads = 4;
+
+struct PrepareParams {
+  TensorMap query;
+  TensorMap key;
+  ChunkedProblem problem;
+  GateViews gates;
+  Records records;
+};
+
+struct PrepareStorage {
+  Panel operands[2 * kKeyPanels];  // Q and K, and later the workspace of the inverse.
+  Panel mixing;
+  Panel inverse;
+  Gates gates[kPreparedHeads];
+  alignas(16) float weights[kPreparedHeads][kChunkTokens];  // Beta times the key's norm.
+  float skips[kPreparedHeads][kChunkTokens];
+  float squares[2][kChunkTokens];  // Each query's and each key's product with itself.
+  float own_scores[kChunkTokens];
+  unsigned long long barrier;
+};
+
+enum class Pass {
+  Outputs,  // The forward pass.
+  States,   // The same, but it stores each chunk's S and Z instead of O.
+  Reverse,  // From the last chunk to the first. It stores dV, and the gradient of each S'.
+};
+
+struct MainloopConfig {
+  Pass pass;
+  bool is_delta_rule;
+  int groups;  // The warp groups with a state, each of which takes one panel of the values.
+  int heads;   // The heads that those panels belong to.
+
+  [[nodiscard]] constexpr int threads() const { return (1 + groups) * kWarpGroupThreads; }
+  [[nodiscard]] constexpr bool reads_queries() const { return pass != Pass::States; }
+  [[nodiscard]] constexpr bool stores_states() const { return pass != Pass::Outputs; }
+  [[nodiscard]] constexpr bool stores_rows() const { return pass != Pass::States || is_delta_rule; }
+
+  // A stage has K, the values, Q, M and T, in this order. These count panels.
+  static constexpr int kValuesAt = kKeyPanels;
+  [[nodiscard]] constexpr int query_at() const { return kValuesAt + groups; }
+  [[nodiscard]] constexpr int mixing_at() const { return query_at() + (reads_queries() ? kKeyPanels : 0); }
+  [[nodiscard]] constexpr int inverse_at() const { return mixing_at() + (reads_queries() ? heads : 0); }
+  [[nodiscard]] constexpr int stage_panels() const { return inverse_at() + (is_delta_rule ? heads : 0); }
+  [[nodiscard]] constexpr int staging_panels() const { return stores_states() ? groups * kKeyPanels : 0; }
+
+  [[nodiscard]] constexpr int stage_bytes() const {
+    return stage_panels() * int{sizeof(Panel)} + heads * int{sizeof(Factors)};
+  }
+  [[nodiscard]] constexpr int shared_bytes(int stages) const {
+    constexpr int kBarrierBytes = 16;
+    return staging_panels() * int{sizeof(Panel)} + stages * (stage_bytes() + kBarrierBytes);
+  }
+};
+
+/// In the reverse pass, `value`, `out` and the two states are dO, dV and the states' gradients.
+struct MainloopParams {
+  TensorMap query;
+  TensorMap key;
+  TensorMap value;
+  TensorMap out;
+  ChunkedProblem problem;
+  Records records;
+  View first_state;  // These two are fp32, and may be absent.
+  View last_state;
+};
+
+struct GradientParams {
+  TensorMap query;
+  TensorMap key;
+  TensorMap residual;
+  TensorMap grad_out;
+  TensorMap grad_value;
+  TensorMap grad_query;
+  TensorMap grad_key;
+  ChunkedProblem problem;
+  int slots;
+  Records records;
+  GateViews gradients;
+  bool has_own_beta;
+};
+
+constexpr int kGradientThreads = 3 * kWarpGroupThreads;
+constexpr int kGradientSharedBytes = 216 * 1024;
+
+/// The columns that a thread of the copy takes.
+constexpr int kCopiedColumns = 8;
+
+/// Copies a tensor of four dimensions into another dtype or layout. An absent source is zero.
+struct CopyParams {
+  View from;
+  View to;
+  int sizes[3];  // Of all but the first axis.
+  Index runs;    // Of kCopiedColumns.
+};
+
+/// Clears the tokens that lie outside all sequences of a pack.
+struct ClearOutsideParams {
+  struct Target {
+    View view;
+    int heads;
+    int columns;
+  };
+  static constexpr int kTargets = 7;
+
+  Sequences sequences;
+  Target targets[kTargets];
+};
+
+}  // namespace stretto::abi::recurrent

@@ -1,0 +1,204 @@
+// A warp group's share of a matrix of 64 rows, and its moves to and from a panel in shared memory.
+#pragma once
+
+#include "kernels/recurrent/abi.hpp"
+#include "kernels/sm90/fragment.cuh"
+#include "kernels/sm90/warp_group.cuh"
+#include "kernels/sm90/wgmma.cuh"
+
+namespace stretto::device::recurrent {
+
+using namespace abi::recurrent;
+
+constexpr DType kBFloat16 = DType::BFloat16;
+constexpr int kGroupWarps = kWarpGroupThreads / abi::kWarpLanes;
+/// The side of the blocks that ldmatrix moves, and the K of one wgmma.
+constexpr int kBlock = Fragment::kWidth;
+constexpr int kPanelBlocks = kPanelSize / kBlock;
+
+STRETTO_DEVICE int lane_index() { return Fragment::lane(); }
+STRETTO_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / abi::kWarpLanes % kGroupWarps); }
+STRETTO_DEVICE unsigned shared_address(const void* pointer) { return cute::cast_smem_ptr_to_uint(pointer); }
+
+// A thread holds pairs of adjacent columns. Its even pairs lie in one row, and its odd pairs in another.
+STRETTO_DEVICE int row_of(int pair) { return kBlock * warp_in_group() + Fragment::lane_row() + pair % 2 * 8; }
+STRETTO_DEVICE int column_of(int pair) { return pair / 2 * 8 + Fragment::lane_column(); }
+/// In a block of 8 x 8, how far a thread's row lies below the diagonal at its first column.
+STRETTO_DEVICE int diagonal_distance() { return Fragment::lane_row() - Fragment::lane_column(); }
+STRETTO_DEVICE bool is_first_in_row() { return Fragment::lane_column() == 0; }
+STRETTO_DEVICE float sum_over_row(float own) { return combine_lanes<Combine::Sum, 1, 4>(own); }
+
+/// The two entries of a vector in shared memory that belong to the columns of a pair.
+STRETTO_DEVICE float2 at_columns(const float* vector, int pair) {
+  return *reinterpret_cast<const float2*>(vector + column_of(pair));
+}
+
+/// A conditional on elements of an array would choose between their addresses, and so move it to local
+/// memory.
+template <class Value>
+STRETTO_DEVICE Value select(bool condition, Value x, Value y) {
+  return condition ? x : y;
+}
+STRETTO_DEVICE float2 select(bool condition, float2 x, float2 y) {
+  return {select(condition, x.x, y.x), select(condition, x.y, y.y)};
+}
+
+STRETTO_DEVICE float2 times(float2 x, float2 y) { return {x.x * y.x, x.y * y.y}; }
+STRETTO_DEVICE float2 times(float2 x, float y) { return {x.x * y, x.y * y}; }
+STRETTO_DEVICE float2 plus(float2 x, float2 y) { return {x.x + y.x, x.y + y.y}; }
+
+STRETTO_DEVICE float power_of_two(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+
+/// E for one pair. It is zero on and above the diagonal.
+STRETTO_DEVICE float2 decays_of(const Gates& gates, int pair) {
+  const float own = gates.exponent[row_of(pair)];
+  const float2 earlier = at_columns(gates.exponent, pair);
+  const int distance = row_of(pair) - column_of(pair);
+  return {distance > 0 ? power_of_two(own - earlier.x) : 0.0F,
+          distance > 1 ? power_of_two(own - earlier.y) : 0.0F};
+}
+
+/// A pair of the diagonal matrix whose entry in the pair's row is `value`.
+STRETTO_DEVICE float2 on_diagonal(float value, int pair) {
+  const int distance = row_of(pair) - column_of(pair);
+  return {distance == 0 ? value : 0.0F, distance == 1 ? value : 0.0F};
+}
+
+template <int kColumns = kPanelSize>
+struct Accumulator {
+  static constexpr int kPairs = kColumns / 4;
+
+  /// Leaves the values undefined, without the warning that their use would otherwise get.
+  STRETTO_DEVICE Accumulator() {}
+
+  STRETTO_DEVICE float2 operator[](int pair) const { return {at[2 * pair], at[2 * pair + 1]}; }
+
+  /// Sets each pair to `function(pair)`.
+  template <class Function>
+  STRETTO_DEVICE void assign(Function function) {
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const float2 value = function(pair);
+      at[2 * pair] = value.x;
+      at[2 * pair + 1] = value.y;
+    }
+  }
+  STRETTO_DEVICE void clear() {
+    assign([](int) { return float2{}; });
+  }
+  /// Keeps the compiler from moving accesses across a wait.
+  STRETTO_DEVICE void fence() {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) cute::warpgroup_fence_operand(at[i]);
+  }
+
+  /// The diagonal's entry in one of the thread's two rows, or zero if another thread of that row holds it.
+  STRETTO_DEVICE float own_diagonal(int half) const {
+    float2 pair = (*this)[3 * half];
+#pragma unroll
+    for (int block = 1; block < kPanelBlocks; ++block)
+      pair = select(block == warp_in_group(), (*this)[4 * block + 3 * half], pair);
+    return select(diagonal_distance() == 0, pair.x, select(diagonal_distance() == 1, pair.y, 0.0F));
+  }
+
+  float at[2 * kPairs];
+};
+
+/// 16-bit values in the layout of an accumulator, which is also that of wgmma's left operand.
+template <int kColumns = kPanelSize, DType kDType = kBFloat16>
+struct Operand {
+  static constexpr int kPairs = kColumns / 4;
+  static constexpr int kBlocks = kColumns / kBlock;
+
+  /// Rounds `function(pair)` for each pair.
+  template <class Function>
+  static STRETTO_DEVICE Operand of(Function function) {
+    Operand operand;
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const float2 value = function(pair);
+      operand.at[pair] = pack<kDType>(value.x, value.y);
+    }
+    return operand;
+  }
+  static STRETTO_DEVICE Operand rounded(const Accumulator<kColumns>& values) {
+    return of([&](int pair) { return values[pair]; });
+  }
+
+  STRETTO_DEVICE float2 operator[](int pair) const { return unpack<kDType>(at[pair]); }
+  STRETTO_DEVICE void fence() {
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) cute::warpgroup_fence_operand(at[pair]);
+  }
+
+  // Each warp touches only its own 16 rows of the panels, or when transposing its own 16 columns.
+  static STRETTO_DEVICE Operand load(const Panel* panels) {
+    Operand operand;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      unsigned* to = operand.at + 4 * block;
+      asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                   : "r"(address_of(panels, block))
+                   : "memory");
+    }
+    return operand;
+  }
+  static STRETTO_DEVICE Operand load_transposed(const Panel* panel) {
+    Operand operand;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      unsigned* to = operand.at + 4 * block;
+      asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                   : "r"(transposed_address_of(panel, block))
+                   : "memory");
+    }
+    return operand;
+  }
+  STRETTO_DEVICE void store(Panel* panels) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const unsigned* from = at + 4 * block;
+      asm volatile(
+          "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address_of(panels, block)),
+          "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+          : "memory");
+    }
+  }
+  STRETTO_DEVICE void store_transposed(Panel* panel) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const unsigned* from = at + 4 * block;
+      asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       transposed_address_of(panel, block)),
+                   "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                   : "memory");
+    }
+  }
+
+  unsigned at[kPairs];
+
+ private:
+  /// The swizzled offset of the `run`-th 16 bytes of a row.
+  static STRETTO_DEVICE unsigned offset_of(unsigned row, unsigned run) {
+    return row * abi::kSwizzleBytes + (run ^ row % 8) * 16;
+  }
+  static STRETTO_DEVICE unsigned address_of(const Panel* panels, int block) {
+    const unsigned lane = lane_index();
+    const unsigned first =
+        shared_address(panels) + offset_of(kBlock * warp_in_group() + lane % 16, lane / 16);
+    return (first ^ block % kPanelBlocks * 2 * kBlock) + block / kPanelBlocks * kPanelBytes;
+  }
+  static STRETTO_DEVICE unsigned transposed_address_of(const Panel* panel, int block) {
+    static_assert(kColumns == kPanelSize);
+    const unsigned lane = lane_index();
+    return shared_address(panel) + offset_of(lane / 16 * 8 + lane % 8, 2 * warp_in_group() + lane / 8 % 2) +
+           block * kBlock * abi::kSwizzleBytes;
+  }
+};
+
+}  // namespace stretto::device::recurrent

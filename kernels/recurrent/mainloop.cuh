@@ -1,0 +1,160 @@
+// The part of a recurrence that goes from chunk to chunk. A block takes one sequence, and one or two panels
+// of the values.
+//
+// One thread loads the chunks into a ring of stages. Each panel has a warp group, which holds its columns of
+// the state (state.cuh) and writes its results over the values. The same thread stores those, and then loads
+// the stage again.
+#pragma once
+
+#include "kernels/common/launch.cuh"
+#include "kernels/recurrent/state.cuh"
+#include "kernels/sm90/ring_position.cuh"
+
+namespace stretto::device::recurrent {
+
+template <MainloopConfig kConfig, int kStages>
+class Mainloop {
+ public:
+  static STRETTO_DEVICE void run(const MainloopParams& params) {
+    constexpr int kProducerRegisters = 40;
+    constexpr int kStateRegisters = 232;
+    Storage& shared = storage();
+    const int warp = uniform_warp_index();
+    if (threadIdx.x == 0) {
+      for (int stage = 0; stage < kStages; ++stage) {
+        shared.loaded[stage].init(1);
+        shared.finished[stage].init(kConfig.groups * kGroupWarps);
+      }
+      publish_barriers();
+    }
+    __syncthreads();
+    wait_for_earlier_kernels();
+
+    if (warp < kGroupWarps) {
+      if constexpr (kConfig.groups > 1) release_registers<kProducerRegisters>();
+      if (warp == 0 && cute::elect_one_sync()) Mainloop(params).produce();
+    } else {
+      if constexpr (kConfig.groups > 1) acquire_registers<kStateRegisters>();
+      Mainloop(params).consume(warp / kGroupWarps - 1);
+    }
+  }
+
+ private:
+  static constexpr bool kIsReverse = kConfig.pass == Pass::Reverse;
+  static constexpr int kPanelsOfHead = kConfig.groups / kConfig.heads;
+
+  struct Storage {
+    Panel panels[kStages * kConfig.stage_panels() + kConfig.staging_panels()];
+    Factors factors[kStages][kConfig.heads];
+    Barrier loaded[kStages];
+    Barrier finished[kStages];
+
+    STRETTO_DEVICE Panel* stage(int index) { return panels + index * kConfig.stage_panels(); }
+    STRETTO_DEVICE Panel* staging(int group) { return stage(kStages) + group * kKeyPanels; }
+  };
+  static_assert(sizeof(Storage) <= kConfig.shared_bytes(kStages));
+
+  static STRETTO_DEVICE Storage& storage() { return *reinterpret_cast<Storage*>(dynamic_shared_memory()); }
+
+  STRETTO_DEVICE explicit Mainloop(const MainloopParams& params) : params_(params), problem_(params.problem) {
+    const unsigned across_values = problem_.value_panels() / kPanelsOfHead;
+    const unsigned across_heads = problem_.heads / kConfig.heads;
+    first_panel_ = static_cast<int>(blockIdx.x % across_values) * kPanelsOfHead;
+    first_head_ = static_cast<int>(blockIdx.x / across_values % across_heads) * kConfig.heads;
+    sequence_ = static_cast<int>(blockIdx.x / across_values / across_heads);
+    span_ = problem_.sequences.span(sequence_);
+    first_slot_ = static_cast<int>(problem_.first_slot(sequence_));
+    chunks_ = abi::ceil_div(span_.end - span_.first, kChunkTokens);
+  }
+
+  STRETTO_DEVICE int head_of(int group) const { return first_head_ + group / kPanelsOfHead; }
+  STRETTO_DEVICE int panel_of(int group) const { return first_panel_ + group % kPanelsOfHead; }
+  STRETTO_DEVICE int chunk_at(int step) const { return kIsReverse ? chunks_ - 1 - step : step; }
+  STRETTO_DEVICE ChunkRows rows_at(int step) const {
+    return {problem_.sequences, {span_, span_.first + chunk_at(step) * kChunkTokens}};
+  }
+  STRETTO_DEVICE abi::Index record_at(int step, int group) const {
+    return problem_.record(first_slot_ + chunk_at(step), head_of(group));
+  }
+
+  STRETTO_DEVICE void produce() const {
+    Storage& shared = storage();
+    RingPosition<kStages> position;
+#pragma unroll 1
+    for (int step = 0; step < chunks_ + kStages; ++step, position.step()) {
+      Panel* stage = shared.stage(position.stage);
+      Panel* values = stage + MainloopConfig::kValuesAt;
+      if (step >= kStages) {
+        shared.finished[position.stage].wait(position.parity ^ 1);
+        for (int group = 0; group < kConfig.groups && kConfig.stores_rows(); ++group)
+          rows_at(step - kStages).store(params_.out, head_of(group), panel_of(group), values + group);
+      }
+      if (step >= chunks_) continue;
+
+      Barrier& loaded = shared.loaded[position.stage];
+      loaded.arrive_expecting(kConfig.stage_bytes());
+      const ChunkRows rows = rows_at(step);
+      const Records& records = params_.records;
+      const abi::Index record = record_at(step, 0);
+      const int key_head = first_head_ / problem_.group;
+      rows.load_keys(params_.key, key_head, stage, loaded);
+      load_records(records.factors + record, kConfig.heads, shared.factors[position.stage], loaded);
+      if constexpr (kConfig.reads_queries()) {
+        rows.load_keys(params_.query, key_head, stage + kConfig.query_at(), loaded);
+        load_records(records.mixing + record, kConfig.heads, stage + kConfig.mixing_at(), loaded);
+      }
+      if constexpr (kConfig.is_delta_rule)
+        load_records(records.inverse + record, kConfig.heads, stage + kConfig.inverse_at(), loaded);
+      wait_for_tma_stores();
+      for (int group = 0; group < kConfig.groups; ++group)
+        rows.load(params_.value, head_of(group), panel_of(group), values + group, loaded);
+    }
+    wait_for_tma_stores();
+  }
+
+  STRETTO_DEVICE void consume(int group) const {
+    Storage& shared = storage();
+    State<kConfig.is_delta_rule> state;
+    state.clear();
+    state.for_each_in(params_.first_state, problem_, sequence_, head_of(group), panel_of(group),
+                      [](float& own, const float& in_memory) { own = in_memory; });
+    const int head = group / kPanelsOfHead;
+    const int chunks = __shfl_sync(kAllLanes, chunks_, 0);
+    RingPosition<kStages> position;
+#pragma unroll 1
+    for (int step = 0; step < chunks; ++step, position.step()) {
+      Panel* stage = shared.stage(position.stage);
+      const ChunkOperands chunk{.queries = stage + kConfig.query_at(),
+                                .keys = stage,
+                                .values = stage + MainloopConfig::kValuesAt + group,
+                                .mixing = stage + kConfig.mixing_at() + head,
+                                .inverse = stage + kConfig.inverse_at() + head,
+                                .factors = shared.factors[position.stage][head]};
+      const abi::Index tile = record_at(step, group) * problem_.value_panels() + panel_of(group);
+      shared.loaded[position.stage].wait(position.parity);
+      if constexpr (kConfig.pass == Pass::Outputs) {
+        state.advance_with_outputs(chunk);
+      } else if constexpr (kConfig.pass == Pass::States) {
+        state.advance(chunk, {shared.staging(group), params_.records.states + tile});
+      } else {
+        state.retreat(chunk, {shared.staging(group), params_.records.grad_states + tile});
+      }
+      fence_shared_memory();
+      arrive_as_warp(shared.finished[position.stage]);
+    }
+    state.for_each_in(params_.last_state, problem_, sequence_, head_of(group), panel_of(group),
+                      [](float own, float& in_memory) { in_memory = own; });
+    if constexpr (kConfig.stores_states()) wait_for_staging();
+  }
+
+  const MainloopParams& params_;
+  const ChunkedProblem& problem_;
+  int sequence_;
+  int first_head_;
+  int first_panel_;
+  Span span_;
+  int first_slot_;
+  int chunks_;
+};
+
+}  // namespace stretto::device::recurrent

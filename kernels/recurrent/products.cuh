@@ -1,0 +1,79 @@
+// Products of whole tiles with wgmma.
+#pragma once
+
+#include "kernels/recurrent/fragments.cuh"
+
+namespace stretto::device::recurrent {
+
+/// Adjacent panels in shared memory as an operand. The sum runs along their rows, or else down their columns.
+template <bool kAlongRows>
+class SharedOperand {
+ public:
+  STRETTO_DEVICE explicit SharedOperand(const Panel* panels)
+      : low_(descriptor_offset(static_cast<int>(shared_address(panels))) | kLeadingOffset << 16) {
+    // Otherwise the compiler computes every descriptor before the loop, and spills them.
+    asm volatile("" : "+r"(low_));
+  }
+
+  /// The descriptor of the `block`-th 16 terms of the sum.
+  STRETTO_DEVICE uint64_t descriptor(int block) const {
+    constexpr uint64_t kHigh =
+        descriptor_offset(8 * abi::kSwizzleBytes) | static_cast<unsigned>(gmma::LayoutType::B128) << 30;
+    const int bytes = kAlongRows ? block / kPanelBlocks * kPanelBytes + block % kPanelBlocks * 2 * kBlock
+                                 : block * kBlock * abi::kSwizzleBytes;
+    return kHigh << 32 | (low_ + descriptor_offset(bytes));
+  }
+
+ private:
+  static constexpr unsigned kLeadingOffset = kAlongRows ? 1 : descriptor_offset(kPanelBytes);
+
+  unsigned low_;
+};
+
+using AlongRows = SharedOperand<true>;
+using DownColumns = SharedOperand<false>;
+
+template <int kWidth, bool kA, bool kB>
+STRETTO_DEVICE void start_block(Accumulator<kWidth>& sum, const SharedOperand<kA>& a,
+                                const SharedOperand<kB>& b, int block, bool overwrites) {
+  wgmma<kBFloat16, kWidth, kA, kB>(a.descriptor(block), b.descriptor(block), sum.at, overwrites);
+}
+
+template <int kWidth, int kDepth, DType kDType, bool kB>
+STRETTO_DEVICE void start_block(Accumulator<kWidth>& sum, const Operand<kDepth, kDType>& a,
+                                const SharedOperand<kB>& b, int block, bool overwrites) {
+  wgmma_from_registers<kDType, kWidth, kB>(a.at + 4 * block, b.descriptor(block), sum.at, overwrites);
+}
+
+/// Starts adding `a` `b` to `sum`, or overwriting it, as one batch. The sums have `kDepth` terms, of which
+/// only the blocks with a bit in `kBlocks` are taken.
+template <int kDepth = kPanelSize, unsigned kBlocks = ~0U, int kWidth, class A, class B>
+STRETTO_DEVICE void start_adding(Accumulator<kWidth>& sum, A&& a, const B& b, bool overwrites = false) {
+  if constexpr (requires { a.fence(); }) a.fence();
+  sum.fence();
+  wgmma_begin();
+#pragma unroll
+  for (int block = 0; block < kDepth / kBlock; ++block) {
+    if ((kBlocks >> block & 1) != 0)
+      start_block(sum, a, b, block, overwrites && (kBlocks & ((1U << block) - 1)) == 0);
+  }
+  wgmma_commit();
+}
+
+template <int kDepth = kPanelSize, unsigned kBlocks = ~0U, int kWidth, class A, class B>
+STRETTO_DEVICE void start_product(Accumulator<kWidth>& product, A&& a, const B& b) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+  // If these values are undefined, such compilers wait for each wgmma before they start the next.
+  product.clear();
+#endif
+  start_adding<kDepth, kBlocks>(product, a, b, true);
+}
+
+/// Waits until at most `kPending` batches are running. `registers` are those of the batches that then end.
+template <int kPending = 0, class... Registers>
+STRETTO_DEVICE void finish(Registers&... registers) {
+  wgmma_wait<kPending>();
+  (registers.fence(), ...);
+}
+
+}  // namespace stretto::device::recurrent

@@ -1,0 +1,102 @@
+#include "cuda/recurrent/plan.hpp"
+
+#include <array>
+
+#include "support/memo.hpp"
+#include "support/text.hpp"
+
+namespace stretto::cuda::recurrent {
+namespace {
+
+using namespace abi::recurrent;
+
+constexpr int kMinSize = 32;
+
+const char* truth(bool value) { return value ? "true" : "false"; }
+
+/// A kernel that calls `<type>::run`. At least `resident` of its blocks fit an SM's registers.
+KernelSource source_of(const char* name, const char* header, const char* params_type, const std::string& type,
+                       int threads, int resident, int shared_bytes) {
+  return {.name = text("stretto_recurrent_", name),
+          .text = text("#include <kernels/recurrent/", header, ".cuh>\n\n",
+                       "using namespace stretto::device::recurrent;\n\n",
+                       "extern \"C\" __global__ void __launch_bounds__(", threads, ", ", resident,
+                       ") stretto_recurrent_", name, "(const __grid_constant__ ", params_type,
+                       " params) {\n  ", type, "::run(params);\n}\n"),
+          .threads = threads,
+          .shared_bytes = shared_bytes,
+          .kind = "recurrent"};
+}
+
+MainloopConfig config_for(const Launcher& launcher, const ChunkedProblem& problem, Pass pass,
+                          bool is_delta_rule) {
+  // Two warp groups share the loads of Q and K, but each runs faster on an SM of its own.
+  const int64_t panels = int64_t{problem.sequences.count} * problem.heads * problem.value_panels();
+  if (panels > launcher.sm_count()) {
+    if (problem.value_panels() % 2 == 0) return {pass, is_delta_rule, 2, 1};
+    if (problem.group % 2 == 0) return {pass, is_delta_rule, 2, 2};
+  }
+  return {pass, is_delta_rule, 1, 1};
+}
+
+}  // namespace
+
+std::optional<std::string> fallback_reason(const Launcher& launcher, const Recurrence& call) {
+  if (launcher.context().force_general_path) return "the general path is forced";
+  if (launcher.architecture() != kHopper)
+    return text("the GPU is sm_", launcher.architecture(), ", not Hopper");
+  if (call.value.dtype != DType::BFloat16) return text("the values are ", call.value.dtype, ", not bfloat16");
+  if (call.log_decay.sizes[3] > 1) return "each key channel has its own decay";
+  if (call.rank > 1) return text("the rank is ", call.rank, ", not 1");
+  if (const int64_t size = call.key.sizes[3]; size % 8 != 0 || size < kMinSize || size > kKeySize)
+    return text("the key size ", size, " is not a multiple of 8 from ", kMinSize, " to ", kKeySize);
+  if (const int64_t size = call.value.sizes[3]; size % 8 != 0 || size < kMinSize)
+    return text("the value size ", size, " is not a multiple of 8 from ", kMinSize, " on");
+  if (call.value.elements() == 0 || (call.cu_seqlens && call.cu_seqlens->sizes[0] == 1))
+    return "there are no tokens or no sequences";
+  return std::nullopt;
+}
+
+const MainloopPlan& plan_mainloop(const Launcher& launcher, const ChunkedProblem& problem, Pass pass,
+                                  bool is_delta_rule) {
+  static Memo<MainloopPlan> plans;
+  const MainloopConfig config = config_for(launcher, problem, pass, is_delta_rule);
+  std::string key;
+  add_to_key(key, pass, is_delta_rule, config.groups, config.heads);
+  return plans.get(key, [&]() -> MainloopPlan {
+    constexpr std::array kNames = {"outputs", "states", "reverse"};
+    constexpr std::array kEnumerators = {"Outputs", "States", "Reverse"};
+    const auto index = static_cast<size_t>(pass);
+    int stages = 4;
+    while (config.shared_bytes(stages) > kMaxSharedBytes) --stages;
+    const std::string type =
+        text("Mainloop<MainloopConfig{Pass::", kEnumerators.at(index), ", ", truth(is_delta_rule), ", ",
+             config.groups, ", ", config.heads, "}, ", stages, '>');
+    return {config,
+            source_of(kNames.at(index), "mainloop", "MainloopParams", type, config.threads(), 1,
+                      config.shared_bytes(stages)),
+            text("chunks of ", kChunkTokens, " in ", stages, " stages; a block takes ",
+                 config.groups / config.heads * kPanelSize, " value channels of ",
+                 config.heads > 1 ? "two heads" : "one head")};
+  });
+}
+
+const KernelSource& prepare_source(bool is_delta_rule) {
+  const auto source = [](bool inverts) {
+    return source_of("prepare", "prepare", "PrepareParams", text("Prepare<", truth(inverts), '>'),
+                     abi::kWarpGroupThreads, inverts ? 3 : 4, sizeof(PrepareStorage));
+  };
+  static const std::array sources = {source(false), source(true)};
+  return sources.at(is_delta_rule ? 1 : 0);
+}
+
+const KernelSource& gradients_source(bool is_delta_rule) {
+  const auto source = [](bool keys_read) {
+    return source_of("gradients", "gradients", "GradientParams", text("Gradients<", truth(keys_read), '>'),
+                     kGradientThreads, 1, kGradientSharedBytes);
+  };
+  static const std::array sources = {source(false), source(true)};
+  return sources.at(is_delta_rule ? 1 : 0);
+}
+
+}  // namespace stretto::cuda::recurrent

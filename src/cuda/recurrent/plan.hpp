@@ -1,0 +1,29 @@
+// Decides whether the chunked kernels can take a recurrence, and writes their sources.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "cuda/launcher.hpp"
+#include "kernels/recurrent/abi.hpp"
+#include "stretto/recurrent.hpp"
+
+namespace stretto::cuda::recurrent {
+
+/// Why the call must take the general path, if it must.
+std::optional<std::string> fallback_reason(const Launcher& launcher, const Recurrence& call);
+
+struct MainloopPlan {
+  abi::recurrent::MainloopConfig config;
+  KernelSource source;
+  std::string description;
+};
+
+/// All plans give the same bits.
+const MainloopPlan& plan_mainloop(const Launcher& launcher, const abi::recurrent::ChunkedProblem& problem,
+                                  abi::recurrent::Pass pass, bool is_delta_rule);
+
+const KernelSource& prepare_source(bool is_delta_rule);
+const KernelSource& gradients_source(bool is_delta_rule);
+
+}  // namespace stretto::cuda::recurrent
