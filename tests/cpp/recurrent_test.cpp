@@ -73,9 +73,8 @@ TEST_F(PackedRecurrence, AgreesWithFiniteDifferences) {
                         .normalizes = true,
                         .rank = 2,
                         .returns_final_state = true};
-  const RecurrenceGradients d{like(call.query),         like(call.key),  like(call.value),
-                              like(call.log_decay),     like(call.beta), like(call.beta),
-                              random({3, kHeads, 3, 5})};
+  const RecurrenceGradients d{like(call.query), like(call.key),  like(call.value), like(call.log_decay),
+                              like(call.beta),  like(call.beta), std::nullopt,     random({3, kHeads, 3, 5})};
   expect_gradients(call, d,
                    {{call.query, d.query},
                     {call.key, d.key},

@@ -7,6 +7,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support import recurrences
 
 FP32 = torch.float32
+# The axis of tokens of each tensor that has one.
+DELTA_AXES = dict.fromkeys(("q", "k", "v", "g", "beta"), 1)
+MAMBA2_AXES = dict.fromkeys(("x", "dt", "B", "C", "z"), 1)
+MAMBA3_AXES = dict.fromkeys(("Q", "K", "V", "Z", "Angles"), 1) | dict.fromkeys(("ADT", "DT", "Trap"), 2)
 
 
 def normal(device, dtype, *shape, times=1.0):
@@ -105,7 +109,20 @@ def assert_near(name, found, exact, dtype, slack=1.0):
     assert error.abs().max() <= eps * exact.abs().max(), f"{name} errs by {error.abs().max():.3g}"
 
 
-def compare(ours, definition, tensors, slack=1.0):
+def in_16_bits(name, found, exact, _dtype, slack=1.0):
+    """Allows a few roundings to bf16 on the way, whatever the result's dtype."""
+    import os
+
+    if os.environ.get("SHOW"):
+        e = found.detach().double() - exact.detach()
+        print(
+            f"{name}:{1e3 * e.norm() / exact.norm():.1f}/{1e3 * e.abs().max() / exact.abs().max():.1f}",
+            end=" ",
+        )
+    assert_near(name, found, exact, torch.bfloat16, 1.5 * slack)
+
+
+def compare(ours, definition, tensors, slack=1.0, near=assert_near):
     """Compares all results of the two functions of `tensors`, and all gradients. Returns our results."""
     wide = tree_map_only(
         torch.Tensor, lambda each: each.detach().double().requires_grad_(each.requires_grad), tensors
@@ -129,5 +146,5 @@ def compare(ours, definition, tensors, slack=1.0):
         *zip(names, gradients(found, tensors), gradients(exact, wide), strict=True),
     ]
     for name, each, wanted in pairs:
-        assert_near(name, each, wanted, each.dtype, slack)
+        near(name, each, wanted, each.dtype, slack)
     return found

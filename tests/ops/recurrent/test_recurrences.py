@@ -12,6 +12,9 @@ from stretto import recurrent
 from tests.support import recurrences
 from tests.support.attention_cases import boundaries
 from tests.support.recurrent_cases import (
+    DELTA_AXES,
+    MAMBA2_AXES,
+    MAMBA3_AXES,
     assert_near,
     compare,
     delta_inputs,
@@ -24,9 +27,6 @@ from tests.support.recurrent_cases import (
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 LENGTHS = [0, 1, 63, 0, 65, 2]
-DELTA_AXES = dict.fromkeys(("q", "k", "v", "g", "beta"), 1)
-MAMBA2_AXES = dict.fromkeys(("x", "dt", "B", "C", "z"), 1)
-MAMBA3_AXES = dict.fromkeys(("Q", "K", "V", "Z", "Angles"), 1) | dict.fromkeys(("ADT", "DT", "Trap"), 2)
 
 
 def with_states(function, **options):
