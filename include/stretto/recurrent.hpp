@@ -77,6 +77,30 @@ void forward(const Context& context, const Recurrence& call, const RecurrenceOut
 void backward(const Context& context, const Recurrence& call, const RecurrenceUpstream& upstream,
               const RecurrenceGradients& gradients);
 
+/// The log decays of a delta rule: `-rate * softplus(x + bias)`, or with a bound
+/// `lower_bound * sigmoid(rate * (x + bias))`.
+struct DecayGate {
+  Matrix x;     // M x N
+  Matrix rate;  // 1 x N
+  Matrix bias;  // 1 x N
+  std::optional<double> lower_bound = std::nullopt;
+};
+
+struct DecayGateOutputs {
+  Matrix log_decay;  // M x N, in fp32.
+};
+
+struct DecayGateGradients {
+  std::optional<Matrix> x = std::nullopt;
+  std::optional<Matrix> rate = std::nullopt;
+  std::optional<Matrix> bias = std::nullopt;
+};
+
+DecayGateOutputs allocate_outputs(const DecayGate& call, const Allocator& allocate);
+void forward(const Context& context, const DecayGate& call, const DecayGateOutputs& outputs);
+void backward(const Context& context, const DecayGate& call, const Matrix& d_log_decay,
+              const DecayGateGradients& gradients);
+
 /// A convolution of each channel along the tokens, whose last tap meets the current token.
 struct CausalConv {
   Tensor x;                                   // B x T x C

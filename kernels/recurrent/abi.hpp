@@ -8,7 +8,8 @@
 //     R = V - exp(G) K S                       Z = T R
 //     O = exp(G) Q S + M R                     S' = exp(G(last)) S + Kᵀ diag(beta E(last, j)) Z
 //
-// Z has each token's residual. Without the delta rule, Z and R are V, and M is P.
+// Z has each token's residual. Without the delta rule, Z and R are V, and M is P. With a decay for each key
+// channel, exp(G) and E(last, j) are applied to copies of Q and K, and E to each term of their products.
 #pragma once
 
 #include "kernels/recurrent/sequences.hpp"
@@ -22,6 +23,12 @@ constexpr int kPanelSize = 64;
 /// Narrower keys are padded with zeros.
 constexpr int kKeySize = 128;
 constexpr int kKeyPanels = kKeySize / kPanelSize;
+
+enum class Rule {
+  Plain,           // Mamba
+  Delta,           // Gated DeltaNet
+  DeltaByChannel,  // Kimi Delta Attention
+};
 
 template <int kPanels = 1>
 struct Tile {
@@ -39,6 +46,17 @@ struct alignas(16) Factors {
   float decay;                // Of the whole chunk.
 };
 
+// With a decay for each channel, the factors and the gates have none, and these two records have it instead.
+struct alignas(16) ChannelDecays {
+  float at[kKeySize];  // Of the whole chunk.
+};
+
+struct DecayedKeys {
+  KeyTile keys;          // Times exp(G).
+  KeyTile written_keys;  // Times E(last, j).
+  KeyTile queries;       // Times exp(G).
+};
+
 struct alignas(16) Gates {
   float exponent[kChunkTokens];  // G, as a power of two.
   float beta[kChunkTokens];
@@ -54,6 +72,8 @@ struct Records {
   Gates* gates;
   Panel* mixing;   // M
   Panel* inverse;  // T
+  ChannelDecays* channel_decays;
+  DecayedKeys* decayed_keys;
   // These two have a tile for each panel of the values.
   KeyTile* states;       // S
   KeyTile* grad_states;  // The gradient of S'.
@@ -106,7 +126,7 @@ struct GateViews {
 };
 
 /// A block of the prepare kernel takes a chunk and up to this many heads of one group.
-constexpr int kPreparedHeads = 4;
+constexpr int prepared_heads(Rule rule) { return rule == Rule::DeltaByChannel ? 1 : 4; }
 
 struct PrepareParams {
   TensorMap query;
@@ -116,16 +136,28 @@ struct PrepareParams {
   Records records;
 };
 
+template <int kPreparedHeads>
 struct PrepareStorage {
   Panel operands[2 * kKeyPanels];  // Q and K, and later the workspace of the inverse.
-  Panel mixing;
-  Panel inverse;
+  Panel results[2];                // M and T on their way out.
   Gates gates[kPreparedHeads];
   alignas(16) float weights[kPreparedHeads][kChunkTokens];  // Beta times the key's norm.
   float skips[kPreparedHeads][kChunkTokens];
   float squares[2][kChunkTokens];  // Each query's and each key's product with itself.
   float own_scores[kChunkTokens];
   unsigned long long barrier;
+
+  constexpr void write_sums(int token, float query_square, float key_square, float own_score) {
+    squares[0][token] = query_square;
+    squares[1][token] = key_square;
+    own_scores[token] = own_score;
+  }
+};
+
+struct ChannelPrepareStorage {
+  Panel earlier_keys[kKeyPanels];
+  PrepareStorage<1> common;
+  alignas(16) float exponents[kChunkTokens][kKeySize + 8];  // G. The padding avoids bank conflicts.
 };
 
 enum class Pass {
@@ -136,25 +168,32 @@ enum class Pass {
 
 struct MainloopConfig {
   Pass pass;
-  bool is_delta_rule;
+  Rule rule;
   int groups;  // The warp groups with a state, each of which takes one panel of the values.
   int heads;   // The heads that those panels belong to.
 
   [[nodiscard]] constexpr int threads() const { return (1 + groups) * kWarpGroupThreads; }
   [[nodiscard]] constexpr bool reads_queries() const { return pass != Pass::States; }
   [[nodiscard]] constexpr bool stores_states() const { return pass != Pass::Outputs; }
-  [[nodiscard]] constexpr bool stores_rows() const { return pass != Pass::States || is_delta_rule; }
+  [[nodiscard]] constexpr bool stores_rows() const { return pass != Pass::States || rule != Rule::Plain; }
+  [[nodiscard]] constexpr bool is_by_channel() const { return rule == Rule::DeltaByChannel; }
 
-  // A stage has K, the values, Q, M and T, in this order. These count panels.
-  static constexpr int kValuesAt = kKeyPanels;
-  [[nodiscard]] constexpr int query_at() const { return kValuesAt + groups; }
-  [[nodiscard]] constexpr int mixing_at() const { return query_at() + (reads_queries() ? kKeyPanels : 0); }
+  // A stage begins with K and Q, or with DecayedKeys. The values, M and T follow. These count panels.
+  [[nodiscard]] constexpr int written_keys_at() const { return is_by_channel() ? kKeyPanels : 0; }
+  [[nodiscard]] constexpr int query_at() const { return written_keys_at() + kKeyPanels; }
+  [[nodiscard]] constexpr int values_at() const { return query_at() + (reads_queries() ? kKeyPanels : 0); }
+  [[nodiscard]] constexpr int mixing_at() const { return values_at() + groups; }
   [[nodiscard]] constexpr int inverse_at() const { return mixing_at() + (reads_queries() ? heads : 0); }
-  [[nodiscard]] constexpr int stage_panels() const { return inverse_at() + (is_delta_rule ? heads : 0); }
+  [[nodiscard]] constexpr int stage_panels() const {
+    return inverse_at() + (rule != Rule::Plain ? heads : 0);
+  }
   [[nodiscard]] constexpr int staging_panels() const { return stores_states() ? groups * kKeyPanels : 0; }
 
+  [[nodiscard]] constexpr int vector_bytes() const {
+    return heads * int{sizeof(Factors)} + (is_by_channel() ? int{sizeof(ChannelDecays)} : 0);
+  }
   [[nodiscard]] constexpr int stage_bytes() const {
-    return stage_panels() * int{sizeof(Panel)} + heads * int{sizeof(Factors)};
+    return stage_panels() * int{sizeof(Panel)} + vector_bytes();
   }
   [[nodiscard]] constexpr int shared_bytes(int stages) const {
     constexpr int kBarrierBytes = 16;
@@ -184,6 +223,9 @@ struct GradientParams {
   TensorMap grad_key;
   ChunkedProblem problem;
   int slots;
+  /// One for each group. With a decay for each channel, each head is an item and has its own dQ and dK.
+  int items_of_slot;
+  View log_decay;  // In fp32. It is read only with a decay for each channel.
   Records records;
   GateViews gradients;
   bool has_own_beta;
@@ -200,6 +242,7 @@ struct CopyParams {
   View from;
   View to;
   int sizes[3];  // Of all but the first axis.
+  int parts;     // So many adjacent entries along the source's third axis are summed.
   Index runs;    // Of kCopiedColumns.
 };
 

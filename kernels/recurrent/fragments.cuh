@@ -46,19 +46,35 @@ STRETTO_DEVICE float2 select(bool condition, float2 x, float2 y) {
 STRETTO_DEVICE float2 times(float2 x, float2 y) { return {x.x * y.x, x.y * y.y}; }
 STRETTO_DEVICE float2 times(float2 x, float y) { return {x.x * y, x.y * y}; }
 STRETTO_DEVICE float2 plus(float2 x, float2 y) { return {x.x + y.x, x.y + y.y}; }
+STRETTO_DEVICE void add_dot(float& sum, float2 x, float2 y) { sum = fmaf(x.y, y.y, fmaf(x.x, y.x, sum)); }
+STRETTO_DEVICE float2 minus(float2 x, float2 y) { return {x.x - y.x, x.y - y.y}; }
 
 STRETTO_DEVICE float power_of_two(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
   return exponent;
 }
+STRETTO_DEVICE float2 power_of_two(float2 exponent) {
+  return {power_of_two(exponent.x), power_of_two(exponent.y)};
+}
+
+constexpr float kLog2E = 1.4426950408889634F;
+/// A stronger decay would cost the later ones of its chunk their precision, and this one leaves only 1e-13.
+constexpr float kMinLogDecay = -30;
+
+/// A token's share of G, as a power of two.
+STRETTO_DEVICE float exponent_of(float log_decay) {
+  return PreciseMath::maximum(log_decay, kMinLogDecay) * kLog2E;
+}
+
+STRETTO_DEVICE float2 below_diagonal(float2 values, int pair) {
+  const int distance = row_of(pair) - column_of(pair);
+  return {select(distance > 0, values.x, 0.0F), select(distance > 1, values.y, 0.0F)};
+}
 
 /// E for one pair. It is zero on and above the diagonal.
 STRETTO_DEVICE float2 decays_of(const Gates& gates, int pair) {
   const float own = gates.exponent[row_of(pair)];
-  const float2 earlier = at_columns(gates.exponent, pair);
-  const int distance = row_of(pair) - column_of(pair);
-  return {distance > 0 ? power_of_two(own - earlier.x) : 0.0F,
-          distance > 1 ? power_of_two(own - earlier.y) : 0.0F};
+  return below_diagonal(power_of_two(minus({own, own}, at_columns(gates.exponent, pair))), pair);
 }
 
 /// A pair of the diagonal matrix whose entry in the pair's row is `value`.
@@ -76,15 +92,15 @@ struct Accumulator {
 
   STRETTO_DEVICE float2 operator[](int pair) const { return {at[2 * pair], at[2 * pair + 1]}; }
 
+  STRETTO_DEVICE void set(int pair, float2 value) {
+    at[2 * pair] = value.x;
+    at[2 * pair + 1] = value.y;
+  }
   /// Sets each pair to `function(pair)`.
   template <class Function>
   STRETTO_DEVICE void assign(Function function) {
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      const float2 value = function(pair);
-      at[2 * pair] = value.x;
-      at[2 * pair + 1] = value.y;
-    }
+    for (int pair = 0; pair < kPairs; ++pair) set(pair, function(pair));
   }
   STRETTO_DEVICE void clear() {
     assign([](int) { return float2{}; });
@@ -107,7 +123,7 @@ struct Accumulator {
   float at[2 * kPairs];
 };
 
-/// 16-bit values in the layout of an accumulator, which is also that of wgmma's left operand.
+/// 16-bit values in the layout of an accumulator, which is also that of a left operand.
 template <int kColumns = kPanelSize, DType kDType = kBFloat16>
 struct Operand {
   static constexpr int kPairs = kColumns / 4;
@@ -134,39 +150,41 @@ struct Operand {
     for (int pair = 0; pair < kPairs; ++pair) cute::warpgroup_fence_operand(at[pair]);
   }
 
-  // Each warp touches only its own 16 rows of the panels, or when transposing its own 16 columns.
-  static STRETTO_DEVICE Operand load(const Panel* panels) {
+  // A warp moves blocks of 16 x 16, from the one at (`row`, `column`) on. By default it takes its own 16 rows
+  // of the panels, or when transposing its own 16 columns.
+  static STRETTO_DEVICE Operand load(const Panel* panels, int row = warp_in_group(), int column = 0) {
     Operand operand;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       unsigned* to = operand.at + 4 * block;
       asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                   : "r"(address_of(panels, block))
+                   : "r"(address_of(panels, row, column + block))
                    : "memory");
     }
     return operand;
   }
-  static STRETTO_DEVICE Operand load_transposed(const Panel* panel) {
+  static STRETTO_DEVICE Operand load_transposed(const Panel* panel, int row = 0,
+                                                int column = warp_in_group()) {
     Operand operand;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       unsigned* to = operand.at + 4 * block;
       asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                   : "r"(transposed_address_of(panel, block))
+                   : "r"(transposed_address_of(panel, row + block, column))
                    : "memory");
     }
     return operand;
   }
-  STRETTO_DEVICE void store(Panel* panels) const {
+  STRETTO_DEVICE void store(Panel* panels, int row = warp_in_group(), int column = 0) const {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const unsigned* from = at + 4 * block;
-      asm volatile(
-          "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address_of(panels, block)),
-          "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-          : "memory");
+      asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       address_of(panels, row, column + block)),
+                   "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                   : "memory");
     }
   }
   STRETTO_DEVICE void store_transposed(Panel* panel) const {
@@ -174,7 +192,7 @@ struct Operand {
     for (int block = 0; block < kBlocks; ++block) {
       const unsigned* from = at + 4 * block;
       asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       transposed_address_of(panel, block)),
+                       transposed_address_of(panel, block, warp_in_group())),
                    "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                    : "memory");
     }
@@ -183,22 +201,42 @@ struct Operand {
   unsigned at[kPairs];
 
  private:
+  static constexpr int kBlockRowBytes = kBlock * abi::kSwizzleBytes;
+
   /// The swizzled offset of the `run`-th 16 bytes of a row.
   static STRETTO_DEVICE unsigned offset_of(unsigned row, unsigned run) {
     return row * abi::kSwizzleBytes + (run ^ row % 8) * 16;
   }
-  static STRETTO_DEVICE unsigned address_of(const Panel* panels, int block) {
+  static STRETTO_DEVICE unsigned address_of(const Panel* panels, unsigned row, unsigned column) {
     const unsigned lane = lane_index();
-    const unsigned first =
-        shared_address(panels) + offset_of(kBlock * warp_in_group() + lane % 16, lane / 16);
-    return (first ^ block % kPanelBlocks * 2 * kBlock) + block / kPanelBlocks * kPanelBytes;
+    const unsigned first = shared_address(panels) + offset_of(lane % 16, lane / 16) + row * kBlockRowBytes;
+    return (first ^ column % kPanelBlocks * 2 * kBlock) + column / kPanelBlocks * kPanelBytes;
   }
-  static STRETTO_DEVICE unsigned transposed_address_of(const Panel* panel, int block) {
-    static_assert(kColumns == kPanelSize);
+  static STRETTO_DEVICE unsigned transposed_address_of(const Panel* panel, unsigned row, unsigned column) {
     const unsigned lane = lane_index();
-    return shared_address(panel) + offset_of(lane / 16 * 8 + lane % 8, 2 * warp_in_group() + lane / 8 % 2) +
-           block * kBlock * abi::kSwizzleBytes;
+    return shared_address(panel) + offset_of(lane / 16 * 8 + lane % 8, 2 * column + lane / 8 % 2) +
+           row * kBlockRowBytes;
   }
 };
+
+/// One warp's matrix of 16 x 16.
+using Block = Operand<kBlock>;
+using BlockSum = Accumulator<kBlock>;
+
+/// Adds up each column over the warp's rows. Returns the columns from twice the lane's index on.
+STRETTO_DEVICE float2 sum_over_columns(float2 (&own)[kPanelSize / 8]) {
+#pragma unroll
+  for (int kept = kPanelSize / 16; kept > 0; kept /= 2) {
+    const bool is_upper = (lane_index() & 4 * kept) != 0;
+#pragma unroll
+    for (int i = 0; i < kPanelSize / 16; ++i) {
+      if (i >= kept) continue;
+      const float2 sent = select(is_upper, own[i], own[i + kept]);
+      own[i] = plus(select(is_upper, own[i + kept], own[i]), {__shfl_xor_sync(kAllLanes, sent.x, 4 * kept),
+                                                              __shfl_xor_sync(kAllLanes, sent.y, 4 * kept)});
+    }
+  }
+  return own[0];
+}
 
 }  // namespace stretto::device::recurrent

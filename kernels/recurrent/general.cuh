@@ -11,7 +11,7 @@
 namespace stretto::device::recurrent {
 
 /// A team is a block of threads.
-struct Block {
+struct BlockTeam {
   static STRETTO_DEVICE float load(const abi::View& view, abi::Index offset) {
     return load_element(view, offset);
   }
@@ -32,12 +32,12 @@ STRETTO_DEVICE void for_each_index(const abi::recurrent::ForEach<Work>& params) 
   const abi::Index threads = abi::Index{gridDim.x} * abi::recurrent::kThreads;
   for (abi::Index index = abi::Index{blockIdx.x} * abi::recurrent::kThreads + threadIdx.x;
        index < params.count; index += threads)
-    params.work.template at<Block>(index);
+    params.work.template at<BlockTeam>(index);
 }
 
 STRETTO_DEVICE void token_loop(const abi::recurrent::TokenLoopParams& params) {
   wait_for_earlier_kernels();
-  abi::recurrent::TokenLoop<Block>(params, static_cast<int>(blockIdx.x)).run();
+  abi::recurrent::TokenLoop<BlockTeam>(params, static_cast<int>(blockIdx.x)).run();
 }
 
 }  // namespace stretto::device::recurrent

@@ -2,17 +2,20 @@
 //
 // The kernel is persistent. An item is a chunk and a group of heads, which it takes in order, so the results
 // repeat bit for bit. Two warp groups compute dQ and dK (key_gradients.cuh). In a third, one warp moves Q, K
-// and their gradients, one loads all else, and one finishes the gates (gate_gradients.cuh).
+// and their gradients, one loads all else, and one finishes the gates (gate_gradients.cuh). With a
+// decay for each channel, an item is one head, and each group takes half its channels
+// (channel_gradients.cuh).
 #pragma once
 
 #include "kernels/common/launch.cuh"
+#include "kernels/recurrent/channel_gradients.cuh"
 #include "kernels/recurrent/key_gradients.cuh"
 #include "kernels/recurrent/transfers.cuh"
 #include "kernels/sm90/ring_position.cuh"
 
 namespace stretto::device::recurrent {
 
-template <bool kIsDeltaRule>
+template <Rule kRule>
 class Gradients {
  public:
   static STRETTO_DEVICE void run(const GradientParams& params) {
@@ -28,10 +31,14 @@ class Gradients {
       release_registers<kProducerRegisters>();
       if (warp == 0 && cute::elect_one_sync()) move_keys(params);
       if (warp == 1 && cute::elect_one_sync()) load_heads(params);
-      if (warp == 2) finish_gates(params);
+      if constexpr (!kIsByChannel) {
+        if (warp == 2) finish_gates(params);
+      }
     } else {
       acquire_registers<kConsumerRegisters>();
-      if (warp < 2 * kGroupWarps) {
+      if constexpr (kIsByChannel) {
+        compute_channels(params, warp / kGroupWarps - 1);
+      } else if (warp < 2 * kGroupWarps) {
         compute<true>(params);
       } else {
         compute<false>(params);
@@ -40,6 +47,8 @@ class Gradients {
   }
 
  private:
+  static constexpr bool kIsDeltaRule = kRule != Rule::Plain;
+  static constexpr bool kIsByChannel = kRule == Rule::DeltaByChannel;
   static constexpr int kKeyStages = 2;
   static constexpr int kValueStages = 2;
   static constexpr int kHeadStages = 4;
@@ -49,7 +58,7 @@ class Gradients {
     ValueStage values[kValueStages];
     Panel weights[2];
     Gates gates[kHeadStages];
-    HeadSums sums[kHeadStages];
+    cute::conditional_t<kIsByChannel, ChannelSums, HeadSums[kHeadStages]> sums;
     Barrier keys_loaded[kKeyStages];
     Barrier keys_finished[kKeyStages];
     Barrier values_loaded[kValueStages];
@@ -68,7 +77,7 @@ class Gradients {
       init_all(values_read, 2 * kGroupWarps);
       init_all(gates_loaded, 1);
       init_all(head_summed, 2 * kGroupWarps);
-      init_all(head_finished, 1);
+      init_all(head_finished, kIsByChannel ? 2 * kGroupWarps : 1);
       publish_barriers();
     }
   };
@@ -89,9 +98,14 @@ class Gradients {
       } while (chunk_.tokens() == 0);
       return true;
     }
-    STRETTO_DEVICE int slot() const { return index_ / params_.problem.key_heads(); }
-    STRETTO_DEVICE int key_head() const { return index_ % params_.problem.key_heads(); }
-    STRETTO_DEVICE int first_head() const { return key_head() * params_.problem.group; }
+    STRETTO_DEVICE int slot() const { return index_ / params_.items_of_slot; }
+    /// The head of dQ and dK.
+    STRETTO_DEVICE int in_slot() const { return index_ % params_.items_of_slot; }
+    STRETTO_DEVICE int heads() const { return kIsByChannel ? 1 : params_.problem.group; }
+    STRETTO_DEVICE int first_head() const { return in_slot() * heads(); }
+    STRETTO_DEVICE int key_head() const {
+      return kIsByChannel ? in_slot() / params_.problem.group : in_slot();
+    }
     STRETTO_DEVICE const Chunk& chunk() const { return chunk_; }
     STRETTO_DEVICE ChunkRows rows() const { return {params_.problem.sequences, chunk_}; }
 
@@ -118,8 +132,8 @@ class Gradients {
       const KeyStage& stage = shared.keys[position.stage];
       shared.keys_finished[position.stage].wait(position.parity);
       for (int panel = 0; panel < kKeyPanels; ++panel) {
-        stored.rows().store(params.grad_query, stored.key_head(), panel, stage.queries + panel);
-        stored.rows().store(params.grad_key, stored.key_head(), panel, stage.keys + panel);
+        stored.rows().store(params.grad_query, stored.in_slot(), panel, stage.queries + panel);
+        stored.rows().store(params.grad_key, stored.in_slot(), panel, stage.keys + panel);
       }
       wait_for_tma_stores();
       load_next(position.stage);
@@ -134,7 +148,7 @@ class Gradients {
     for (Items items(params); items.next();) {
       const ChunkRows rows = items.rows();
 #pragma unroll 1
-      for (int head = items.first_head(); head < items.first_head() + problem.group; ++head, of_head.step()) {
+      for (int head = items.first_head(); head < items.first_head() + items.heads(); ++head, of_head.step()) {
         const abi::Index record = problem.record(items.slot(), head);
         shared.head_finished[of_head.stage].wait(of_head.parity ^ 1);
         shared.gates_loaded[of_head.stage].arrive_expecting(sizeof(Gates));
@@ -170,6 +184,29 @@ class Gradients {
                                                    items.first_head() + head);
         arrive_as_warp(shared.head_finished[position.stage]);
       }
+    }
+  }
+
+  static STRETTO_DEVICE void compute_channels(const GradientParams& params, int key_panel) {
+    Storage& shared = storage();
+    RingPosition<kKeyStages> of_item;
+    RingPosition<kHeadStages> of_head;
+    RingPosition<kValueStages> of_panel;
+    for (Items items(params); __shfl_sync(kAllLanes, int{items.next()}, 0) != 0;
+         of_item.step(), of_head.step()) {
+      ChannelGradient gradient(params, items.chunk(), items.first_head(), key_panel);
+#pragma unroll 1
+      for (int panel = 0; panel < params.problem.value_panels(); ++panel, of_panel.step()) {
+        shared.values_loaded[of_panel.stage].wait(of_panel.parity);
+        gradient.add_panel(shared.values[of_panel.stage]);
+        arrive_as_warp(shared.values_read[of_panel.stage]);
+      }
+      shared.gates_loaded[of_head.stage].wait(of_head.parity);
+      shared.keys_loaded[of_item.stage].wait(of_item.parity);
+      gradient.finish_and_store(shared.keys[of_item.stage], shared.gates[of_head.stage], shared.weights,
+                                shared.sums);
+      arrive_as_warp(shared.head_finished[of_head.stage]);
+      arrive_as_warp(shared.keys_finished[of_item.stage]);
     }
   }
 

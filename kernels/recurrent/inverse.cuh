@@ -21,12 +21,9 @@ STRETTO_DEVICE unsigned pack_half(float2 pair) { return pack<DType::Float16>(pai
 
 /// `sum` + `left` `right`, for each of the two.
 STRETTO_DEVICE TwoBlocks multiply_blocks(const TwoBlocks& left, const TwoBlocks& right, TwoBlocks sum = {}) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %5, %6}, {%7, %8}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(sum.upper.x), "+f"(sum.upper.y), "+f"(sum.lower.x), "+f"(sum.lower.y)
-      : "r"(pack_half(left.upper)), "r"(0), "r"(pack_half(left.lower)),
-        "r"(transpose_8x8(pack_half(right.upper))), "r"(transpose_8x8(pack_half(right.lower))));
+  add_warp_product<DType::Float16>(sum.upper, sum.lower, {pack_half(left.upper), 0, 0, pack_half(left.lower)},
+                                   transpose_8x8(pack_half(right.upper)),
+                                   transpose_8x8(pack_half(right.lower)));
   return sum;
 }
 

@@ -29,22 +29,6 @@ struct KeyStage {
   Panel keys[kKeyPanels];
 };
 
-/// Adds up each column over the warp's rows. Returns the columns from twice the lane's index on.
-STRETTO_DEVICE float2 sum_over_columns(float2 (&own)[kPanelSize / 8]) {
-#pragma unroll
-  for (int kept = kPanelSize / 16; kept > 0; kept /= 2) {
-    const bool is_upper = (lane_index() & 4 * kept) != 0;
-#pragma unroll
-    for (int i = 0; i < kPanelSize / 16; ++i) {
-      if (i >= kept) continue;
-      const float2 sent = select(is_upper, own[i], own[i + kept]);
-      own[i] = plus(select(is_upper, own[i + kept], own[i]), {__shfl_xor_sync(kAllLanes, sent.x, 4 * kept),
-                                                              __shfl_xor_sync(kAllLanes, sent.y, 4 * kept)});
-    }
-  }
-  return own[0];
-}
-
 template <bool kIsDeltaRule, bool kIsQuery>
 class KeyGradient {
  public:
@@ -148,8 +132,7 @@ class KeyGradient {
   STRETTO_DEVICE void add_dots(const Accumulator<>& matrix, int panel, float (&dots)[2]) const {
     const Operand<> own = Operand<>::load(own_panels() + panel);
 #pragma unroll
-    for (int pair = 0; pair < Operand<>::kPairs; ++pair)
-      dots[pair % 2] = fmaf(matrix[pair].y, own[pair].y, fmaf(matrix[pair].x, own[pair].x, dots[pair % 2]));
+    for (int pair = 0; pair < Operand<>::kPairs; ++pair) add_dot(dots[pair % 2], matrix[pair], own[pair]);
   }
 
   /// Adds diag(`factors`) `rows` `state`ᵀ to the gradient.
@@ -189,7 +172,7 @@ class KeyGradient {
       const float2 betas = times(at_columns(gates.beta, pair), at_columns(gates.key_norm, pair));
       const float2 paths = times(decayed, scores_[pair]);
       columns[pair / 2] = pair % 2 == 0 ? paths : plus(columns[pair / 2], paths);
-      rows[pair % 2] = fmaf(paths.y, betas.y, fmaf(paths.x, betas.x, rows[pair % 2]));
+      add_dot(rows[pair % 2], paths, betas);
       const float2 sum = plus(weights_[pair], times(decayed, betas));
       return kIsQuery ? plus(sum, on_diagonal(own_weights[pair % 2], pair)) : sum;
     });

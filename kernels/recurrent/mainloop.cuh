@@ -45,11 +45,15 @@ class Mainloop {
 
   struct Storage {
     Panel panels[kStages * kConfig.stage_panels() + kConfig.staging_panels()];
-    Factors factors[kStages][kConfig.heads];
+    alignas(16) char vectors[kStages][kConfig.vector_bytes()];
     Barrier loaded[kStages];
     Barrier finished[kStages];
 
     STRETTO_DEVICE Panel* stage(int index) { return panels + index * kConfig.stage_panels(); }
+    STRETTO_DEVICE Factors* factors(int index) { return reinterpret_cast<Factors*>(vectors[index]); }
+    STRETTO_DEVICE ChannelDecays* channel_decays(int index) {
+      return reinterpret_cast<ChannelDecays*>(factors(index) + kConfig.heads);
+    }
     STRETTO_DEVICE Panel* staging(int group) { return stage(kStages) + group * kKeyPanels; }
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes(kStages));
@@ -83,7 +87,7 @@ class Mainloop {
 #pragma unroll 1
     for (int step = 0; step < chunks_ + kStages; ++step, position.step()) {
       Panel* stage = shared.stage(position.stage);
-      Panel* values = stage + MainloopConfig::kValuesAt;
+      Panel* values = stage + kConfig.values_at();
       if (step >= kStages) {
         shared.finished[position.stage].wait(position.parity ^ 1);
         for (int group = 0; group < kConfig.groups && kConfig.stores_rows(); ++group)
@@ -96,14 +100,19 @@ class Mainloop {
       const ChunkRows rows = rows_at(step);
       const Records& records = params_.records;
       const abi::Index record = record_at(step, 0);
-      const int key_head = first_head_ / problem_.group;
-      rows.load_keys(params_.key, key_head, stage, loaded);
-      load_records(records.factors + record, kConfig.heads, shared.factors[position.stage], loaded);
-      if constexpr (kConfig.reads_queries()) {
-        rows.load_keys(params_.query, key_head, stage + kConfig.query_at(), loaded);
-        load_records(records.mixing + record, kConfig.heads, stage + kConfig.mixing_at(), loaded);
+      if constexpr (kConfig.is_by_channel()) {
+        load_records(&records.decayed_keys[record].keys, kConfig.values_at() / kKeyPanels, stage, loaded);
+        load_records(records.channel_decays + record, 1, shared.channel_decays(position.stage), loaded);
+      } else {
+        const int key_head = first_head_ / problem_.group;
+        rows.load_keys(params_.key, key_head, stage, loaded);
+        if constexpr (kConfig.reads_queries())
+          rows.load_keys(params_.query, key_head, stage + kConfig.query_at(), loaded);
       }
-      if constexpr (kConfig.is_delta_rule)
+      load_records(records.factors + record, kConfig.heads, shared.factors(position.stage), loaded);
+      if constexpr (kConfig.reads_queries())
+        load_records(records.mixing + record, kConfig.heads, stage + kConfig.mixing_at(), loaded);
+      if constexpr (kConfig.rule != Rule::Plain)
         load_records(records.inverse + record, kConfig.heads, stage + kConfig.inverse_at(), loaded);
       wait_for_tma_stores();
       for (int group = 0; group < kConfig.groups; ++group)
@@ -114,7 +123,7 @@ class Mainloop {
 
   STRETTO_DEVICE void consume(int group) const {
     Storage& shared = storage();
-    State<kConfig.is_delta_rule> state;
+    State<kConfig.rule> state;
     state.clear();
     state.for_each_in(params_.first_state, problem_, sequence_, head_of(group), panel_of(group),
                       [](float& own, const float& in_memory) { own = in_memory; });
@@ -126,10 +135,12 @@ class Mainloop {
       Panel* stage = shared.stage(position.stage);
       const ChunkOperands chunk{.queries = stage + kConfig.query_at(),
                                 .keys = stage,
-                                .values = stage + MainloopConfig::kValuesAt + group,
+                                .written_keys = stage + kConfig.written_keys_at(),
+                                .values = stage + kConfig.values_at() + group,
                                 .mixing = stage + kConfig.mixing_at() + head,
                                 .inverse = stage + kConfig.inverse_at() + head,
-                                .factors = shared.factors[position.stage][head]};
+                                .factors = shared.factors(position.stage)[head],
+                                .channel_decays = *shared.channel_decays(position.stage)};
       const abi::Index tile = record_at(step, group) * problem_.value_panels() + panel_of(group);
       shared.loaded[position.stage].wait(position.parity);
       if constexpr (kConfig.pass == Pass::Outputs) {

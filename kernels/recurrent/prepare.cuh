@@ -6,12 +6,13 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/view.cuh"
+#include "kernels/recurrent/channel_scores.cuh"
 #include "kernels/recurrent/inverse.cuh"
 #include "kernels/recurrent/transfers.cuh"
 
 namespace stretto::device::recurrent {
 
-template <bool kIsDeltaRule>
+template <Rule kRule>
 class Prepare {
  public:
   static STRETTO_DEVICE void run(const PrepareParams& params) {
@@ -31,7 +32,16 @@ class Prepare {
     // Each warp takes the gates of one head.
     const int warp = uniform_warp_index();
     const LaneGates own = block.load_gates(chunk, first_head + warp, warp < heads);
-    block.multiply();
+    if constexpr (kIsByChannel) {
+      const abi::Index record = problem.record(slot, first_head);
+      ChannelScores scores(*reinterpret_cast<ChannelPrepareStorage*>(dynamic_shared_memory()));
+      scores.sum_decays(params, chunk, first_head, record);
+      block.loaded().wait(0);
+      scores.multiply(block.scores_, block.key_scores_, params.records.decayed_keys + record);
+    } else {
+      block.loaded().wait(0);
+      block.multiply();
+    }
     if (warp < heads) block.write_gates(own, warp, problem.record(slot, first_head + warp));
     __syncthreads();
 #pragma unroll 1
@@ -41,10 +51,17 @@ class Prepare {
   }
 
  private:
-  static constexpr float kNormEps = 1e-6F;
-  /// A stronger decay would cost the later ones of its chunk their precision, and this one leaves only 1e-13.
-  static constexpr float kMinLogDecay = -30;
-  static constexpr float kLog2E = 1.4426950408889634F;
+  static constexpr bool kIsByChannel = kRule == Rule::DeltaByChannel;
+  static constexpr int kPreparedHeads = prepared_heads(kRule);
+  using Storage = PrepareStorage<kPreparedHeads>;
+
+  static STRETTO_DEVICE Storage& storage() {
+    if constexpr (kIsByChannel) {
+      return reinterpret_cast<ChannelPrepareStorage*>(dynamic_shared_memory())->common;
+    } else {
+      return *reinterpret_cast<Storage*>(dynamic_shared_memory());
+    }
+  }
 
   /// A lane's two adjacent tokens.
   struct LaneGates {
@@ -54,8 +71,7 @@ class Prepare {
     float skip[2];
   };
 
-  STRETTO_DEVICE explicit Prepare(const PrepareParams& params)
-      : params_(params), shared_(*reinterpret_cast<PrepareStorage*>(dynamic_shared_memory())) {}
+  STRETTO_DEVICE explicit Prepare(const PrepareParams& params) : params_(params), shared_(storage()) {}
 
   STRETTO_DEVICE Barrier& loaded() const { return reinterpret_cast<Barrier&>(shared_.barrier); }
   STRETTO_DEVICE Panel* queries() const { return shared_.operands; }
@@ -83,7 +99,7 @@ class Prepare {
         if (!exists || token >= chunk.tokens() || view.data == nullptr) return 0.0F;
         return load_element(view, view.offset(chunk.span.batch, chunk.first + token, head));
       };
-      own.log_decay[i] = load(views.log_decay);
+      own.log_decay[i] = kIsByChannel ? 0.0F : load(views.log_decay);
       own.beta[i] = load(views.beta);
       own.own_beta[i] = load(views.own_beta);
       own.skip[i] = load(views.skip);
@@ -93,7 +109,6 @@ class Prepare {
 
   /// Finds Q Kᵀ, K Kᵀ and the norms.
   STRETTO_DEVICE void multiply() {
-    loaded().wait(0);
     Accumulator<> of_queries;
     start_product<kKeySize>(of_queries, AlongRows(queries()), AlongRows(queries()));
     start_product<kKeySize>(key_scores_, AlongRows(keys()), AlongRows(keys()));
@@ -104,11 +119,7 @@ class Prepare {
       const float query = sum_over_row(of_queries.own_diagonal(half));
       const float key = sum_over_row(key_scores_.own_diagonal(half));
       const float own = sum_over_row(scores_.own_diagonal(half));
-      if (is_first_in_row()) {
-        shared_.squares[0][row_of(half)] = query;
-        shared_.squares[1][row_of(half)] = key;
-        shared_.own_scores[row_of(half)] = own;
-      }
+      if (is_first_in_row()) shared_.write_sums(row_of(half), query, key, own);
     }
     __syncthreads();
   }
@@ -118,7 +129,7 @@ class Prepare {
   }
 
   STRETTO_DEVICE void write_gates(const LaneGates& own, int head, abi::Index record) const {
-    const auto step = [&](int i) { return PreciseMath::maximum(own.log_decay[i], kMinLogDecay) * kLog2E; };
+    const auto step = [&](int i) { return exponent_of(own.log_decay[i]); };
     float through = step(0) + step(1);
 #pragma unroll
     for (int distance = 1; distance < abi::kWarpLanes; distance *= 2) {
@@ -156,7 +167,9 @@ class Prepare {
 
   /// E diag(beta) below the diagonal, with the norm of each column's key.
   STRETTO_DEVICE float2 weights_of(int head, int pair) const {
-    return times(decays_of(shared_.gates[head], pair), at_columns(shared_.weights[head], pair));
+    const float2 weights = at_columns(shared_.weights[head], pair);
+    if constexpr (kIsByChannel) return below_diagonal(weights, pair);
+    return times(decays_of(shared_.gates[head], pair), weights);
   }
 
   /// P, with its two rows times `factors` instead of the query's norm and the scale. The diagonal also gets
@@ -183,40 +196,40 @@ class Prepare {
     const auto query_factor = [&](int half) {
       return gates.query_norm[row_of(half)] * params_.problem.scale;
     };
-    if constexpr (kIsDeltaRule) {
+    if constexpr (kRule != Rule::Plain) {
       const HalfMatrix inverse = invert(
           HalfMatrix::of([&](int pair) {
             return times(times(key_scores_[pair], -gates.key_norm[row_of(pair)]), weights_of(head, pair));
           }),
           shared_.operands);
       wait_for_staging();
-      store_record(Operand<>::of([&](int pair) { return inverse[pair]; }), &shared_.inverse,
+      store_record(Operand<>::of([&](int pair) { return inverse[pair]; }), shared_.results + 1,
                    params_.records.inverse + record);
 
       // M is P + P (T - I), with queries of length one. So whatever is too small for fp16 is also negligible.
-      Panel* below_diagonal = shared_.operands + 3;
+      Panel* strictly_lower = shared_.operands + 3;
       publish(HalfMatrix::of([&](int pair) { return plus(inverse[pair], on_diagonal(-1, pair)); }),
-              below_diagonal);
+              strictly_lower);
       constexpr float kMinSquare = 1e-36F;
       const float to_unit[2] = {rsqrtf(shared_.squares[0][row_of(0)] + kMinSquare),
                                 rsqrtf(shared_.squares[0][row_of(1)] + kMinSquare)};
       Accumulator<> mixing = weighted_scores(head, to_unit);
       HalfMatrix rounded = HalfMatrix::rounded(mixing);
-      start_adding(mixing, rounded, DownColumns(below_diagonal));
+      start_adding(mixing, rounded, DownColumns(strictly_lower));
       const float from_unit[2] = {FastMath::div(query_factor(0), to_unit[0]),
                                   FastMath::div(query_factor(1), to_unit[1])};
       finish(mixing, rounded);
       store_record(Operand<>::of([&](int pair) { return times(mixing[pair], from_unit[pair % 2]); }),
-                   &shared_.mixing, params_.records.mixing + record);
+                   shared_.results, params_.records.mixing + record);
     } else {
       const auto mixing = Operand<>::rounded(weighted_scores(head, {query_factor(0), query_factor(1)}));
       wait_for_staging();
-      store_record(mixing, &shared_.mixing, params_.records.mixing + record);
+      store_record(mixing, shared_.results, params_.records.mixing + record);
     }
   }
 
   const PrepareParams& params_;
-  PrepareStorage& shared_;
+  Storage& shared_;
   Accumulator<> scores_;      // Q Kᵀ
   Accumulator<> key_scores_;  // K Kᵀ
 };

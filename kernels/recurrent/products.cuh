@@ -1,4 +1,4 @@
-// Products of whole tiles with wgmma.
+// Products of whole tiles with wgmma, and of one warp's blocks with mma.
 #pragma once
 
 #include "kernels/recurrent/fragments.cuh"
@@ -74,6 +74,31 @@ template <int kPending = 0, class... Registers>
 STRETTO_DEVICE void finish(Registers&... registers) {
   wgmma_wait<kPending>();
   (registers.fence(), ...);
+}
+
+/// Adds a product of 16 x 16 and 16 x 8, whose first eight rows go to `upper`.
+template <DType kDType>
+STRETTO_DEVICE void add_warp_product(float2& upper, float2& lower, uint4 a, unsigned b_first,
+                                     unsigned b_second) {
+#define STRETTO_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(upper.x), "+f"(upper.y), "+f"(lower.x), "+f"(lower.y)           \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_first), "r"(b_second))
+  if constexpr (kDType == kBFloat16) {
+    STRETTO_MMA("bf16");
+  } else {
+    STRETTO_MMA("f16");
+  }
+#undef STRETTO_MMA
+}
+
+/// Adds `a` `b`ᵀ to the four pairs of a block.
+STRETTO_DEVICE void add_block_product(float2 (&sum)[4], const Block& a, const Block& b) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    add_warp_product<kBFloat16>(sum[2 * half], sum[2 * half + 1], {a.at[0], a.at[1], a.at[2], a.at[3]},
+                                b.at[half], b.at[half + 2]);
 }
 
 }  // namespace stretto::device::recurrent

@@ -10,6 +10,8 @@
 namespace stretto::abi::recurrent {
 
 constexpr int kThreads = 128;
+/// It is added to a query's or a key's sum of squares.
+constexpr float kNormEps = 1e-6F;
 
 template <class Work>
 struct ForEach {

@@ -17,6 +17,13 @@ STRETTO_DEVICE bool is_whole_run(const abi::View& view, abi::Index offset, DType
          (reinterpret_cast<abi::Index>(view.data) + offset * size_of(dtype)) % 16 == 0;
 }
 
+STRETTO_DEVICE void load_run(const abi::View& view, abi::Index offset, float (&values)[kCopiedColumns]) {
+  if (is_whole_run(view, offset, DType::Float32)) return load<DType::Float32>(view.data, offset, values);
+  if (is_whole_run(view, offset, DType::BFloat16)) return load<DType::BFloat16>(view.data, offset, values);
+#pragma unroll
+  for (int i = 0; i < kCopiedColumns; ++i) values[i] = load_element(view, offset + i * view.column_stride);
+}
+
 STRETTO_DEVICE void copy_tensor(const abi::recurrent::CopyParams& params) {
   wait_for_earlier_kernels();
   abi::Index rest = abi::Index{blockIdx.x} * kThreads + threadIdx.x;
@@ -29,20 +36,16 @@ STRETTO_DEVICE void copy_tensor(const abi::recurrent::CopyParams& params) {
   const int column = take(params.sizes[2] / kCopiedColumns) * kCopiedColumns;
   const int third = take(params.sizes[1]);
   const int second = take(params.sizes[0]);
-  const abi::Index from = params.from.offset(static_cast<int>(rest), second, third, column);
+  const abi::Index from = params.from.offset(static_cast<int>(rest), second, third * params.parts, column);
   const abi::Index to = params.to.offset(static_cast<int>(rest), second, third, column);
 
   float values[kCopiedColumns] = {};
-  if (params.from.data != nullptr) {
-    if (is_whole_run(params.from, from, DType::Float32)) {
-      load<DType::Float32>(params.from.data, from, values);
-    } else if (is_whole_run(params.from, from, DType::BFloat16)) {
-      load<DType::BFloat16>(params.from.data, from, values);
-    } else {
+#pragma unroll 1
+  for (int part = 0; part < params.parts && params.from.data != nullptr; ++part) {
+    float more[kCopiedColumns];
+    load_run(params.from, from + part * params.from.row_stride, more);
 #pragma unroll
-      for (int i = 0; i < kCopiedColumns; ++i)
-        values[i] = load_element(params.from, from + i * params.from.column_stride);
-    }
+    for (int i = 0; i < kCopiedColumns; ++i) values[i] += more[i];
   }
   if (is_whole_run(params.to, to, DType::Float32)) {
     store<DType::Float32, Store::Overwrite>(params.to.data, to, values);

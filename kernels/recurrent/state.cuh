@@ -15,10 +15,12 @@ namespace stretto::device::recurrent {
 struct ChunkOperands {
   const Panel* queries;
   const Panel* keys;
+  const Panel* written_keys;
   Panel* values;
   const Panel* mixing;
   const Panel* inverse;
   const Factors& factors;
+  const ChannelDecays& channel_decays;
 };
 
 /// Where the state goes before a chunk changes it.
@@ -27,7 +29,7 @@ struct StateTarget {
   KeyTile* record;
 };
 
-template <bool kIsDeltaRule>
+template <Rule kRule>
 class State {
  public:
   /// Calls `visit(own, in_memory)` for each element that the thread and the tensor `view` both have.
@@ -53,7 +55,7 @@ class State {
 
   STRETTO_DEVICE void advance_with_outputs(const ChunkOperands& chunk) {
     const Factors& factors = chunk.factors;
-    Rounded rounded = round_and_decay(factors);
+    Rounded rounded = round_and_decay(chunk);
     Accumulator<> known;
     Accumulator<> out;
     if constexpr (kIsDeltaRule) start_product<kKeySize>(known, rounded, AlongRows(chunk.keys));
@@ -69,13 +71,13 @@ class State {
       start_adding(out, values, AlongRows(chunk.mixing));
       finish<1>(residuals);
       Operand<> written = with_columns_scaled(residuals, factors.write);
-      start_adding(state_, written, DownColumns(chunk.keys));
+      start_adding(state_, written, DownColumns(chunk.written_keys));
       finish<1>(out, values);
       Operand<>::rounded(out).store_transposed(chunk.values);
       finish(state_, written);
     } else {
       Operand<> written = with_columns_scaled(values, factors.write);
-      start_adding(state_, written, DownColumns(chunk.keys));
+      start_adding(state_, written, DownColumns(chunk.written_keys));
       finish<1>(out, rounded);
       scale_columns(out, factors.query);
       start_adding(out, values, AlongRows(chunk.mixing));
@@ -87,7 +89,7 @@ class State {
   /// With the delta rule, the result is Z.
   STRETTO_DEVICE void advance(const ChunkOperands& chunk, StateTarget target) {
     const Factors& factors = chunk.factors;
-    Rounded rounded = round_and_decay(factors);
+    Rounded rounded = round_and_decay(chunk);
     Accumulator<> known;
     if constexpr (kIsDeltaRule) start_product<kKeySize>(known, rounded, AlongRows(chunk.keys));
     save(rounded, target);
@@ -99,12 +101,12 @@ class State {
       start_product(residuals, values, AlongRows(chunk.inverse));
       finish(residuals, values);
       Operand<> written = with_columns_scaled(residuals, factors.write);
-      start_adding(state_, written, DownColumns(chunk.keys));
+      start_adding(state_, written, DownColumns(chunk.written_keys));
       Operand<>::rounded(residuals).store_transposed(chunk.values);
       finish(state_, written);
     } else {
       Operand<> written = with_columns_scaled(values, factors.write);
-      start_adding(state_, written, DownColumns(chunk.keys));
+      start_adding(state_, written, DownColumns(chunk.written_keys));
       finish(state_, written);
     }
   }
@@ -112,9 +114,9 @@ class State {
   /// The state is a gradient here, the values are dO, and the result is dV.
   STRETTO_DEVICE void retreat(const ChunkOperands& chunk, StateTarget target) {
     const Factors& factors = chunk.factors;
-    Rounded rounded = round_and_decay(factors);
+    Rounded rounded = round_and_decay(chunk);
     Accumulator<> from_later;
-    start_product<kKeySize>(from_later, rounded, AlongRows(chunk.keys));
+    start_product<kKeySize>(from_later, rounded, AlongRows(chunk.written_keys));
     save(rounded, target);
     Operand<> grad_out = Operand<>::load_transposed(chunk.values);
     Operand<> read = with_columns_scaled(grad_out, factors.query);
@@ -143,6 +145,7 @@ class State {
   }
 
  private:
+  static constexpr bool kIsDeltaRule = kRule != Rule::Plain;
   using Rounded = Operand<kKeySize>;
 
   template <class Matrix>
@@ -163,10 +166,13 @@ class State {
     store_record(rounded, target.staging, target.record);
   }
   /// Returns the state as it was. If the decay came under a running wgmma, the compiler would wait for that.
-  STRETTO_DEVICE Rounded round_and_decay(const Factors& factors) {
+  STRETTO_DEVICE Rounded round_and_decay(const ChunkOperands& chunk) {
     const Rounded rounded = Rounded::rounded(state_);
-    const float decay = factors.decay;
-    state_.assign([&](int pair) { return times(state_[pair], decay); });
+    state_.assign([&](int pair) {
+      if constexpr (kRule == Rule::DeltaByChannel)
+        return times(state_[pair], at_columns(chunk.channel_decays.at, pair));
+      return times(state_[pair], chunk.factors.decay);
+    });
     state_.fence();
     return rounded;
   }

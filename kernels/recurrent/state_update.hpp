@@ -24,15 +24,21 @@ struct UpdateState {
   View state;
   View out;
 
+  [[nodiscard]] float step_size(float biased) const {
+    constexpr float kLinearAbove = 20;
+    return dt_softplus && biased <= kLinearAbove ? log1pf(expf(biased)) : biased;
+  }
+  [[nodiscard]] float gated(float total, float gate) const {
+    return z.data != nullptr ? total * gate / (1 + expf(-gate)) : total;
+  }
+
   template <class Elements>
   void at(Index index) const {
     using Io = Optional<Elements>;
-    constexpr float kLinearAbove = 20;
     const auto column = static_cast<int>(index % value_size);
     const auto head = static_cast<int>(index / value_size % heads);
     const auto batch = static_cast<int>(index / value_size / heads);
-    float step = Io::load(dt, batch, head, column) + Io::load(dt_bias, head, column);
-    if (dt_softplus && step <= kLinearAbove) step = log1pf(expf(step));
+    const float step = step_size(Io::load(dt, batch, head, column) + Io::load(dt_bias, head, column));
     const float input = Io::load(x, batch, head, column);
     float total = Io::load(d, head, column) * input;
     for (int i = 0; i < key_size; ++i) {
@@ -42,8 +48,7 @@ struct UpdateState {
       Io::store(element, state, batch, head, column, i);
       total += element * Io::load(c, batch, head / group, i);
     }
-    const float gate = Io::load(z, batch, head, column);
-    Io::store(z.data != nullptr ? total * gate / (1 + expf(-gate)) : total, out, batch, head, column);
+    Io::store(gated(total, Io::load(z, batch, head, column)), out, batch, head, column);
   }
 };
 

@@ -101,7 +101,6 @@ class TokenLoop {
 
  private:
   using Io = Optional<Team>;
-  static constexpr float kNormEps = 1e-6F;
 
   static float dot(const float* x, Index x_stride, const float* y, int count) {
     float sum = 0;

@@ -1,4 +1,4 @@
-// Asynchronous copies of a chunk's rows and of its records.
+// Moves a chunk's rows and its records to and from global memory.
 #pragma once
 
 #include "kernels/recurrent/fragments.cuh"
@@ -38,23 +38,21 @@ STRETTO_DEVICE void load_records(const Record* from, int count, void* to, Barrie
       : "memory");
 }
 
-/// Waits until the warp's earlier `store_record` calls have read their staging memory.
+/// Waits until the warp's earlier `store_staged` calls have read their staging memory.
 STRETTO_DEVICE void wait_for_staging() {
   cute::tma_store_wait<0>();
   __syncwarp();
 }
 
-/// Each warp stores its own rows, through the same rows of `staging`. Call `wait_for_staging` before those
-/// are used again, and before the block ends.
-template <int kColumns>
-STRETTO_DEVICE void store_record(const Operand<kColumns>& values, Panel* staging,
-                                 Tile<kColumns / kPanelSize>* to) {
+/// Each warp stores the rows that it has written to `staging`. Call `wait_for_staging` before those are used
+/// again, and before the block ends.
+template <int kPanels>
+STRETTO_DEVICE void store_staged(const Panel* staging, Tile<kPanels>* to) {
   constexpr int kWarpBytes = kBlock * abi::kSwizzleBytes;
-  values.store(staging);
   fence_shared_memory();
   __syncwarp();
 #pragma unroll
-  for (int panel = 0; panel < kColumns / kPanelSize; ++panel) {
+  for (int panel = 0; panel < kPanels; ++panel) {
     const int offset = panel * kPanelBytes + warp_in_group() * kWarpBytes;
     asm volatile(
         "{\n.reg .pred first;\nelect.sync _|first, 0xffffffff;\n"
@@ -63,6 +61,26 @@ STRETTO_DEVICE void store_record(const Operand<kColumns>& values, Panel* staging
         : "memory");
   }
   cute::tma_store_arrive();
+}
+
+template <int kColumns>
+STRETTO_DEVICE void store_record(const Operand<kColumns>& values, Panel* staging,
+                                 Tile<kColumns / kPanelSize>* to) {
+  values.store(staging);
+  store_staged(staging, to);
+}
+
+// Predicated accesses to global memory. With branches, each would wait for the one before.
+STRETTO_DEVICE float load_if(bool condition, const float* address) {
+  float value = 0;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.s32 p, %1, 0;\n@p ld.global.f32 %0, [%2];\n}"
+               : "+f"(value)
+               : "r"(int{condition}), "l"(address));
+  return value;
+}
+STRETTO_DEVICE void store_if(bool condition, float* address, float value) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.s32 p, %0, 0;\n@p st.global.f32 [%1], %2;\n}" ::"r"(int{condition}),
+               "l"(address), "f"(value));
 }
 
 /// One lane arrives for the whole warp. A branch would make the compiler treat the loop as divergent.

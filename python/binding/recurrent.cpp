@@ -41,6 +41,26 @@ void upstream(Fields& fields, RecurrenceUpstream& d) {
   fields.tensor("d_final_state", d.final_state, kAnyShape);
 }
 
+void gate_arguments(Fields& fields, DecayGate& call) {
+  fields.tensor("x", call.x, kByToken);
+  fields.tensor("rate", call.rate, kVector);
+  fields.tensor("bias", call.bias, kVector);
+  fields.option("lower_bound", call.lower_bound);
+}
+
+void gate_outputs(Fields& fields, DecayGateOutputs& outputs) {
+  fields.tensor("log_decay", outputs.log_decay, kByToken);
+}
+void gate_upstream(Fields& fields, Matrix& d_log_decay) {
+  fields.tensor("d_log_decay", d_log_decay, kByToken);
+}
+
+void gate_gradients(Fields& fields, DecayGateGradients& d) {
+  fields.tensor("d_x", d.x, kByToken);
+  fields.tensor("d_rate", d.rate, kVector);
+  fields.tensor("d_bias", d.bias, kVector);
+}
+
 void conv_arguments(Fields& fields, CausalConv& call) {
   fields.tensor("x", call.x, kAnyShape);
   fields.tensor("weight", call.weight, kAnyShape);
@@ -110,6 +130,8 @@ void update_outputs(Fields& fields, StateUpdateOutputs& outputs) {
 void bind(nb::module_& /*module*/) {
   define("recurrence", forward, recurrence_arguments, outputs);
   define("recurrence_backward", backward, recurrence_arguments, upstream, recurrence_gradients);
+  define("decay_gate", forward, gate_arguments, gate_outputs);
+  define("decay_gate_backward", backward, gate_arguments, gate_upstream, gate_gradients);
   define("causal_conv", forward, conv_arguments, outputs);
   define("causal_conv_backward", backward, conv_arguments, upstream, conv_gradients);
   define("running_angle", forward, angle_arguments, outputs);

@@ -25,7 +25,16 @@ struct RecurrentWorkParams {
   int64_t count;
 };
 
-/// The chunked kernels. Their `launch` either runs them, or returns why the token loop must run instead.
+// The decoding kernels. Their `launch` returns whether it took the call.
+struct RecurrenceStepParams {
+  abi::recurrent::TokenLoopParams token;  // Each sequence has one, and they are not packed.
+};
+
+struct StateUpdateParams {
+  abi::recurrent::ForEach<abi::recurrent::UpdateState> update;
+};
+
+// The chunked kernels. Their `launch` either runs them, or returns why the token loop must run instead.
 struct ChunkedForwardParams {
   Recurrence call;
   abi::recurrent::Sequences sequences;
@@ -49,6 +58,8 @@ struct GeneralRecurrenceParams {
 
 namespace stretto::cuda {
 void launch(Launcher& launcher, const detail::RecurrentWorkParams& params);
+bool launch(Launcher& launcher, const detail::RecurrenceStepParams& step);
+bool launch(Launcher& launcher, const detail::StateUpdateParams& params);
 std::optional<std::string> launch(Launcher& launcher, const detail::ChunkedForwardParams& params);
 std::optional<std::string> launch(Launcher& launcher, const detail::ChunkedBackwardParams& params);
 void launch(Launcher& launcher, const detail::GeneralRecurrenceParams& general);
@@ -56,6 +67,8 @@ void launch(Launcher& launcher, const detail::GeneralRecurrenceParams& general);
 
 namespace stretto::cpu {
 void launch(Host host, const detail::RecurrentWorkParams& params);
+bool launch(Host host, const detail::RecurrenceStepParams& step);
+bool launch(Host host, const detail::StateUpdateParams& params);
 std::optional<std::string> launch(Host host, const detail::ChunkedForwardParams& params);
 std::optional<std::string> launch(Host host, const detail::ChunkedBackwardParams& params);
 void launch(Host host, const detail::GeneralRecurrenceParams& general);

@@ -33,6 +33,9 @@ void launch(Host /*host*/, const detail::RecurrentWorkParams& params) {
       params.work);
 }
 
+bool launch(Host /*host*/, const detail::RecurrenceStepParams& /*step*/) { return false; }
+bool launch(Host /*host*/, const detail::StateUpdateParams& /*params*/) { return false; }
+
 std::optional<std::string> launch(Host /*host*/, const detail::ChunkedForwardParams& /*params*/) {
   return kHasNoChunks;
 }

@@ -14,9 +14,9 @@ namespace {
 using namespace abi::recurrent;
 using detail::view_of;
 
-template <class Tensors>
-GateViews gates_of(const Tensors& each) {
-  return {view_of(each.log_decay), view_of(each.beta), view_of(each.own_beta), view_of(each.skip)};
+Rule rule_of(const Recurrence& call) {
+  if (!call.is_delta_rule) return Rule::Plain;
+  return call.log_decay.sizes[3] > 1 ? Rule::DeltaByChannel : Rule::Delta;
 }
 
 /// The kernels of one pass, and the scratch memory that they share.
@@ -25,6 +25,7 @@ class ChunkedCall {
   ChunkedCall(Launcher& launcher, const Recurrence& call, const Sequences& sequences)
       : launcher_(launcher),
         call_(call),
+        rule_(rule_of(call)),
         problem_{.sequences = sequences,
                  .heads = static_cast<int>(call.value.sizes[2]),
                  .group = static_cast<int>(call.value.sizes[2] / call.key.sizes[2]),
@@ -36,7 +37,9 @@ class ChunkedCall {
                                : sequences.count * ceil_div(int64_t{sequences.tokens}, kChunkTokens)),
         query_(Staged::input(launcher, Form::Rows, call.query, call.query)),
         key_(Staged::input(launcher, Form::Rows, call.key, call.key)),
-        value_(Staged::input(launcher, Form::Rows, call.value, call.value)) {}
+        value_(Staged::input(launcher, Form::Rows, call.value, call.value)),
+        log_decay_(is_by_channel() ? Staged::input(launcher, Form::Floats, call.log_decay, call.log_decay)
+                                   : Staged{}) {}
 
   void forward(const RecurrenceOutputs& outputs) {
     const std::vector<detail::Buffer> matrices = prepare();
@@ -60,11 +63,13 @@ class ChunkedCall {
     grad_value.write_back(launcher_);
     matrices.clear();
 
-    const Staged grad_query = Staged::output(launcher_, Form::Rows, gradients.query, call_.query);
-    const Staged grad_key = Staged::output(launcher_, Form::Rows, gradients.key, call_.key);
-    const int64_t blocks = std::min<int64_t>(slots_ * problem_.key_heads(), launcher_.sm_count());
-    launch(gradients_source(call_.is_delta_rule), "each chunk of each group of heads, in parallel", blocks,
-           [&] {
+    const int parts = is_by_channel() ? problem_.group : 1;
+    const Staged grad_query = Staged::output(launcher_, Form::Rows, gradients.query, call_.query, parts);
+    const Staged grad_key = Staged::output(launcher_, Form::Rows, gradients.key, call_.key, parts);
+    const Staged grad_decay = staged_output(is_by_channel() ? gradients.log_decay : std::nullopt);
+    const int items = problem_.key_heads() * parts;
+    launch(gradients_source(rule_), "all chunks in parallel",
+           std::min<int64_t>(slots_ * items, launcher_.sm_count()), [&] {
              return GradientParams{.query = map(query_),
                                    .key = map(key_),
                                    .residual = map(residual),
@@ -74,17 +79,31 @@ class ChunkedCall {
                                    .grad_key = map(grad_key),
                                    .problem = problem_,
                                    .slots = static_cast<int>(slots_),
+                                   .items_of_slot = items,
+                                   .log_decay = log_decay_.view(),
                                    .records = records_,
-                                   .gradients = gates_of(gradients),
+                                   .gradients = gates_of(gradients, grad_decay),
                                    .has_own_beta = call_.own_beta.has_value()};
            });
-    grad_query.write_back(launcher_);
-    grad_key.write_back(launcher_);
+    for (const Staged* gradient : {&grad_query, &grad_key, &grad_decay}) gradient->write_back(launcher_);
     clear_outside({gradients.query, gradients.key, gradients.value, gradients.log_decay, gradients.beta,
                    gradients.own_beta, gradients.skip});
   }
 
  private:
+  [[nodiscard]] bool is_by_channel() const { return rule_ == Rule::DeltaByChannel; }
+
+  template <class Tensors>
+  [[nodiscard]] GateViews gates_of(const Tensors& each, const Staged& channel_decays) const {
+    return {is_by_channel() ? channel_decays.view() : view_of(each.log_decay), view_of(each.beta),
+            view_of(each.own_beta), view_of(each.skip)};
+  }
+
+  /// An fp32 result that the kernel skips if it is absent.
+  Staged staged_output(const std::optional<Tensor>& tensor) {
+    return tensor ? Staged::output(launcher_, Form::Floats, tensor, *tensor) : Staged{};
+  }
+
   [[nodiscard]] abi::TensorMap map(const Staged& tensor) const {
     return tensor.map(call_.cu_seqlens.has_value());
   }
@@ -113,9 +132,13 @@ class ChunkedCall {
   std::vector<detail::Buffer> prepare() {
     std::vector buffers = {allocate(records_.factors), allocate(records_.mixing)};
     if (call_.is_delta_rule) buffers.push_back(allocate(records_.inverse));
-    launch(prepare_source(call_.is_delta_rule), "a block for each chunk and up to four heads",
-           slots_ * problem_.key_heads() * abi::ceil_div(problem_.group, kPreparedHeads), [&] {
-             return PrepareParams{map(query_), map(key_), problem_, gates_of(call_), records_};
+    if (is_by_channel()) {
+      buffers.push_back(allocate(records_.channel_decays));
+      buffers.push_back(allocate(records_.decayed_keys));
+    }
+    launch(prepare_source(rule_), "all chunks in parallel",
+           slots_ * problem_.key_heads() * abi::ceil_div(problem_.group, prepared_heads(rule_)), [&] {
+             return PrepareParams{map(query_), map(key_), problem_, gates_of(call_, log_decay_), records_};
            });
     return buffers;
   }
@@ -123,10 +146,9 @@ class ChunkedCall {
   void run_mainloop(Pass pass, const Staged& values, const Staged& results,
                     const std::optional<Tensor>& first_state, const std::optional<Tensor>& last_state) {
     const Staged first =
-        first_state ? Staged::input(launcher_, Form::State, first_state, *first_state) : Staged{};
-    const Staged last =
-        last_state ? Staged::output(launcher_, Form::State, last_state, *last_state) : Staged{};
-    const MainloopPlan& plan = plan_mainloop(launcher_, problem_, pass, call_.is_delta_rule);
+        first_state ? Staged::input(launcher_, Form::Floats, first_state, *first_state) : Staged{};
+    const Staged last = staged_output(last_state);
+    const MainloopPlan& plan = plan_mainloop(launcher_, problem_, pass, rule_);
     const int64_t panels = int64_t{problem_.sequences.count} * problem_.heads * problem_.value_panels();
     launch(plan.source, plan.description, panels / plan.config.groups, [&] {
       return MainloopParams{map(query_), map(key_), map(values),  map(results),
@@ -154,11 +176,13 @@ class ChunkedCall {
 
   Launcher& launcher_;
   const Recurrence& call_;
+  Rule rule_;
   ChunkedProblem problem_;
   int64_t slots_;
   Staged query_;
   Staged key_;
   Staged value_;
+  Staged log_decay_;  // Only with a decay for each channel.
   Records records_{};
 };
 

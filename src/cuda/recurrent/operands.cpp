@@ -22,7 +22,7 @@ bool has_form(const Tensor& tensor, Form form) {
   const auto fits = [](int64_t stride) {
     return stride >= 0 && stride < kMaxStride && stride * kElementBytes % kAlignment == 0;
   };
-  return form == Form::State ||
+  return form == Form::Floats ||
          (reinterpret_cast<uintptr_t>(view.data) % kAlignment == 0 && view.column_stride == 1 &&
           fits(view.batch_stride) && fits(view.head_stride) && fits(view.row_stride));
 }
@@ -31,10 +31,14 @@ void copy(Launcher& launcher, const std::optional<Tensor>& from, const Tensor& t
   static const KernelSource source = source_calling(
       "recurrent_copy", "recurrent/side_passes", "recurrent::CopyParams", "recurrent::copy_tensor", kThreads);
   const auto size = [&](int axis) { return static_cast<int>(to.sizes.at(axis)); };
+  const int parts = from ? static_cast<int>(from->sizes[2] / to.sizes[2]) : 1;
   const int64_t runs = to.elements() / kCopiedColumns;
-  launcher.launch(source, "for a tensor of another dtype, or whose rows are not contiguous and aligned",
-                  {ceil_div(runs, kThreads)},
-                  CopyParams{detail::view_of(from), detail::view_of(to), {size(1), size(2), size(3)}, runs});
+  launcher.launch(
+      source,
+      parts > 1 ? "sums the heads of each group"
+                : "for a tensor of another dtype, or whose rows are not contiguous and aligned",
+      {ceil_div(runs, kThreads)},
+      CopyParams{detail::view_of(from), detail::view_of(to), {size(1), size(2), size(3)}, parts, runs});
 }
 
 }  // namespace
@@ -45,16 +49,16 @@ Staged Staged::input(Launcher& launcher, Form form, const std::optional<Tensor>&
   return staged;
 }
 
-Staged Staged::output(Launcher& launcher, Form form, const std::optional<Tensor>& tensor,
-                      const Tensor& like) {
+Staged Staged::output(Launcher& launcher, Form form, const std::optional<Tensor>& tensor, const Tensor& like,
+                      int parts) {
   Staged staged;
-  if (tensor && has_form(*tensor, form)) {
+  if (parts == 1 && tensor && has_form(*tensor, form)) {
     staged.tensor_ = *tensor;
     return staged;
   }
   const auto& [first, second, third, columns] = like.sizes;
-  const detail::Buffer buffer = launcher.allocate(dtype_of(form), first * second * third, columns);
-  staged.tensor_ = Tensor::contiguous(buffer.data, dtype_of(form), {first, second, third, columns});
+  const detail::Buffer buffer = launcher.allocate(dtype_of(form), first * second * third * parts, columns);
+  staged.tensor_ = Tensor::contiguous(buffer.data, dtype_of(form), {first, second, third * parts, columns});
   staged.scratch_ = buffer.owner;
   staged.target_ = tensor;
   staged.is_scratch_ = true;

@@ -11,8 +11,8 @@
 namespace stretto::cuda::recurrent {
 
 enum class Form {
-  Rows,   // bf16, in rows that TMA can move.
-  State,  // fp32, with any strides.
+  Rows,    // bf16, in rows that TMA can move.
+  Floats,  // fp32, with any strides.
 };
 
 /// A tensor itself if it has the form, and otherwise scratch memory that stands in for it.
@@ -21,8 +21,9 @@ class Staged {
   /// An absent tensor gives zeros in the shape of `like`.
   static Staged input(Launcher& launcher, Form form, const std::optional<Tensor>& tensor, const Tensor& like);
   /// An absent tensor gives scratch memory in the shape of `like`. Call `write_back` after the kernel.
-  static Staged output(Launcher& launcher, Form form, const std::optional<Tensor>& tensor,
-                       const Tensor& like);
+  /// The kernel may write several `parts` of each head, which are then summed.
+  static Staged output(Launcher& launcher, Form form, const std::optional<Tensor>& tensor, const Tensor& like,
+                       int parts = 1);
 
   void write_back(Launcher& launcher) const;
 

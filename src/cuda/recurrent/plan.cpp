@@ -12,7 +12,10 @@ using namespace abi::recurrent;
 
 constexpr int kMinSize = 32;
 
-const char* truth(bool value) { return value ? "true" : "false"; }
+const char* name_of(Rule rule) {
+  constexpr std::array kNames = {"Rule::Plain", "Rule::Delta", "Rule::DeltaByChannel"};
+  return kNames.at(static_cast<size_t>(rule));
+}
 
 /// A kernel that calls `<type>::run`. At least `resident` of its blocks fit an SM's registers.
 KernelSource source_of(const char* name, const char* header, const char* params_type, const std::string& type,
@@ -28,15 +31,14 @@ KernelSource source_of(const char* name, const char* header, const char* params_
           .kind = "recurrent"};
 }
 
-MainloopConfig config_for(const Launcher& launcher, const ChunkedProblem& problem, Pass pass,
-                          bool is_delta_rule) {
+MainloopConfig config_for(const Launcher& launcher, const ChunkedProblem& problem, Pass pass, Rule rule) {
   // Two warp groups share the loads of Q and K, but each runs faster on an SM of its own.
   const int64_t panels = int64_t{problem.sequences.count} * problem.heads * problem.value_panels();
   if (panels > launcher.sm_count()) {
-    if (problem.value_panels() % 2 == 0) return {pass, is_delta_rule, 2, 1};
-    if (problem.group % 2 == 0) return {pass, is_delta_rule, 2, 2};
+    if (problem.value_panels() % 2 == 0) return {pass, rule, 2, 1};
+    if (problem.group % 2 == 0 && rule != Rule::DeltaByChannel) return {pass, rule, 2, 2};
   }
-  return {pass, is_delta_rule, 1, 1};
+  return {pass, rule, 1, 1};
 }
 
 }  // namespace
@@ -46,7 +48,8 @@ std::optional<std::string> fallback_reason(const Launcher& launcher, const Recur
   if (launcher.architecture() != kHopper)
     return text("the GPU is sm_", launcher.architecture(), ", not Hopper");
   if (call.value.dtype != DType::BFloat16) return text("the values are ", call.value.dtype, ", not bfloat16");
-  if (call.log_decay.sizes[3] > 1) return "each key channel has its own decay";
+  if (call.log_decay.sizes[3] > 1 && !call.is_delta_rule)
+    return "each key channel has its own decay, but there is no delta rule";
   if (call.rank > 1) return text("the rank is ", call.rank, ", not 1");
   if (const int64_t size = call.key.sizes[3]; size % 8 != 0 || size < kMinSize || size > kKeySize)
     return text("the key size ", size, " is not a multiple of 8 from ", kMinSize, " to ", kKeySize);
@@ -58,20 +61,19 @@ std::optional<std::string> fallback_reason(const Launcher& launcher, const Recur
 }
 
 const MainloopPlan& plan_mainloop(const Launcher& launcher, const ChunkedProblem& problem, Pass pass,
-                                  bool is_delta_rule) {
+                                  Rule rule) {
   static Memo<MainloopPlan> plans;
-  const MainloopConfig config = config_for(launcher, problem, pass, is_delta_rule);
+  const MainloopConfig config = config_for(launcher, problem, pass, rule);
   std::string key;
-  add_to_key(key, pass, is_delta_rule, config.groups, config.heads);
+  add_to_key(key, pass, rule, config.groups, config.heads);
   return plans.get(key, [&]() -> MainloopPlan {
     constexpr std::array kNames = {"outputs", "states", "reverse"};
     constexpr std::array kEnumerators = {"Outputs", "States", "Reverse"};
     const auto index = static_cast<size_t>(pass);
     int stages = 4;
     while (config.shared_bytes(stages) > kMaxSharedBytes) --stages;
-    const std::string type =
-        text("Mainloop<MainloopConfig{Pass::", kEnumerators.at(index), ", ", truth(is_delta_rule), ", ",
-             config.groups, ", ", config.heads, "}, ", stages, '>');
+    const std::string type = text("Mainloop<MainloopConfig{Pass::", kEnumerators.at(index), ", ",
+                                  name_of(rule), ", ", config.groups, ", ", config.heads, "}, ", stages, '>');
     return {config,
             source_of(kNames.at(index), "mainloop", "MainloopParams", type, config.threads(), 1,
                       config.shared_bytes(stages)),
@@ -81,22 +83,25 @@ const MainloopPlan& plan_mainloop(const Launcher& launcher, const ChunkedProblem
   });
 }
 
-const KernelSource& prepare_source(bool is_delta_rule) {
-  const auto source = [](bool inverts) {
-    return source_of("prepare", "prepare", "PrepareParams", text("Prepare<", truth(inverts), '>'),
-                     abi::kWarpGroupThreads, inverts ? 3 : 4, sizeof(PrepareStorage));
+const KernelSource& prepare_source(Rule rule) {
+  const auto source = [](Rule each, int resident, int shared_bytes) {
+    return source_of("prepare", "prepare", "PrepareParams", text("Prepare<", name_of(each), '>'),
+                     abi::kWarpGroupThreads, resident, shared_bytes);
   };
-  static const std::array sources = {source(false), source(true)};
-  return sources.at(is_delta_rule ? 1 : 0);
+  constexpr int kScalarBytes = sizeof(PrepareStorage<prepared_heads(Rule::Delta)>);
+  static const std::array sources = {source(Rule::Plain, 4, kScalarBytes),
+                                     source(Rule::Delta, 3, kScalarBytes),
+                                     source(Rule::DeltaByChannel, 2, sizeof(ChannelPrepareStorage))};
+  return sources.at(static_cast<size_t>(rule));
 }
 
-const KernelSource& gradients_source(bool is_delta_rule) {
-  const auto source = [](bool keys_read) {
-    return source_of("gradients", "gradients", "GradientParams", text("Gradients<", truth(keys_read), '>'),
+const KernelSource& gradients_source(Rule rule) {
+  const auto source = [](Rule each) {
+    return source_of("gradients", "gradients", "GradientParams", text("Gradients<", name_of(each), '>'),
                      kGradientThreads, 1, kGradientSharedBytes);
   };
-  static const std::array sources = {source(false), source(true)};
-  return sources.at(is_delta_rule ? 1 : 0);
+  static const std::array sources = {source(Rule::Plain), source(Rule::Delta), source(Rule::DeltaByChannel)};
+  return sources.at(static_cast<size_t>(rule));
 }
 
 }  // namespace stretto::cuda::recurrent

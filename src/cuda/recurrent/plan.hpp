@@ -21,9 +21,9 @@ struct MainloopPlan {
 
 /// All plans give the same bits.
 const MainloopPlan& plan_mainloop(const Launcher& launcher, const abi::recurrent::ChunkedProblem& problem,
-                                  abi::recurrent::Pass pass, bool is_delta_rule);
+                                  abi::recurrent::Pass pass, abi::recurrent::Rule rule);
 
-const KernelSource& prepare_source(bool is_delta_rule);
-const KernelSource& gradients_source(bool is_delta_rule);
+const KernelSource& prepare_source(abi::recurrent::Rule rule);
+const KernelSource& gradients_source(abi::recurrent::Rule rule);
 
 }  // namespace stretto::cuda::recurrent

@@ -83,12 +83,13 @@ void forward(const Context& context, const Recurrence& call, const RecurrenceOut
   detail::Engine engine(context);
   const detail::CheckedSequences checked =
       detail::check_sequences(engine, call.cu_seqlens, call.beta.sizes[0], call.beta.sizes[1], true);
-  if (const auto reason = engine.launch(detail::ChunkedForwardParams{call, checked.sequences, outputs})) {
-    TokenLoopParams params = params_of(call, checked.sequences);
-    params.out = view_of(outputs.out);
-    params.final_state = view_of(outputs.final_state);
+  TokenLoopParams params = params_of(call, checked.sequences);
+  params.out = view_of(outputs.out);
+  params.final_state = view_of(outputs.final_state);
+  const bool is_step = call.beta.sizes[1] == 1 && !call.cu_seqlens;
+  if (is_step && engine.launch(detail::RecurrenceStepParams{params})) return;
+  if (const auto reason = engine.launch(detail::ChunkedForwardParams{call, checked.sequences, outputs}))
     engine.launch(detail::GeneralRecurrenceParams{params, *reason});
-  }
   detail::throw_cpu_fault();
 }
 

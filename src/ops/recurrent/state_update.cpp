@@ -41,7 +41,9 @@ void forward(const Context& context, const StateUpdate& call, const StateUpdateO
                                          .dt_bias = view_of(call.dt_bias),
                                          .state = view_of(outputs.state),
                                          .out = view_of(outputs.out)};
-  detail::Engine(context).launch(detail::RecurrentWorkParams{work, call.x.elements()});
+  detail::Engine engine(context);
+  if (!engine.launch(detail::StateUpdateParams{{work, call.x.elements()}}))
+    engine.launch(detail::RecurrentWorkParams{work, call.x.elements()});
 }
 
 }  // namespace stretto

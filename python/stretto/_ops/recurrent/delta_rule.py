@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stretto._core.arguments import as_number
 from stretto._ops.recurrent.arguments import check, check_boundaries, check_if_given, ignore_tuning
+from stretto._ops.recurrent.decay_gate import log_decay
 from stretto._ops.recurrent.operation import count_sequences, recurrence
 
 Results = tuple[Tensor, Tensor | None]
@@ -86,7 +86,7 @@ def chunk_gated_delta_rule(
         "query": q,
         "key": k,
         "value": v,
-        "log_decay": _log_decay(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g,
+        "log_decay": log_decay(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g,
         "beta": beta.float().sigmoid() * (2 if allow_neg_eigval else 1)
         if use_beta_sigmoid_in_kernel
         else beta,
@@ -101,24 +101,6 @@ def chunk_gated_delta_rule(
 
 
 chunk_kda = chunk_gated_delta_rule
-
-
-def _log_decay(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> Tensor:
-    """`g` has four dimensions."""
-    g, (heads, channels) = g.float(), g.shape[2:]
-    if dt_bias is not None:
-        check("dt_bias", dt_bias.flatten(), g, [heads * channels], "one for each head and each of its decays")
-        g = g + dt_bias.float().reshape(heads, channels)
-    if A_log is None:
-        rate: Any = 1.0
-    else:
-        check("A_log", A_log.flatten(), g, [heads], "one for each value head")
-        rate = A_log.float().exp().reshape(heads, 1)
-    return (
-        -rate * F.softplus(g)
-        if lower_bound is None
-        else as_number("lower_bound", lower_bound) * (rate * g).sigmoid()
-    )
 
 
 def fused_recurrent_kda(

@@ -1,0 +1,182 @@
+// Decoding steps. Each reads and writes the state once, in fp32 and without the tensor cores.
+#pragma once
+
+#include "kernels/common/launch.cuh"
+#include "kernels/common/view.cuh"
+#include "kernels/recurrent/step_abi.hpp"
+
+namespace stretto::device::recurrent {
+
+using namespace abi::recurrent;
+
+STRETTO_DEVICE float load_or_zero(const abi::View& view, int first, int second, int third = 0,
+                                  int fourth = 0) {
+  return view.data != nullptr ? load_element(view, view.offset(first, second, third, fourth)) : 0.0F;
+}
+
+/// Four adjacent columns of an fp32 state. `kIsWhole` says that they can move as one.
+template <bool kIsWhole>
+STRETTO_DEVICE float4 load_columns(const float* first, abi::Index stride) {
+  if constexpr (kIsWhole) return *reinterpret_cast<const float4*>(first);
+  return {first[0], first[stride], first[2 * stride], first[3 * stride]};
+}
+
+STRETTO_DEVICE void add_multiple(float4& sum, float factor, float4 x) {
+  sum = {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
+         fmaf(factor, x.w, sum.w)};
+}
+
+/// One token of a Recurrence. A block takes 64 columns of one state, and a thread four columns of eight rows.
+template <bool kIsWhole>
+STRETTO_DEVICE void step(const StepParams& params) {
+  constexpr int kLanesInRow = kStepColumns / 4;
+  constexpr int kRowsApart = kStepThreads / kLanesInRow;
+  constexpr int kRows = kMaxStepKeySize / kRowsApart;
+  constexpr int kWarps = kStepThreads / abi::kWarpLanes;
+  constexpr int kKeyWarps = kMaxStepKeySize / abi::kWarpLanes;
+  __shared__ float4 channels[kMaxStepKeySize];  // The query, the key and the decay.
+  __shared__ float4 dots[kKeyWarps];            // q q, k k and q k.
+  __shared__ float4 readings[2][kWarps][kLanesInRow];
+
+  const RecurrenceViews& in = params.in;
+  const int thread = static_cast<int>(threadIdx.x);
+  const unsigned parts = abi::ceil_div(params.value_size, kStepColumns);
+  const int batch = static_cast<int>(blockIdx.x / parts / params.heads);
+  const int head = static_cast<int>(blockIdx.x / parts % params.heads);
+  const int column = static_cast<int>(blockIdx.x % parts) * kStepColumns + thread % kLanesInRow * 4;
+  const int first_row = thread / kLanesInRow;
+  const int rows = column < params.value_size ? params.key_size : 0;
+  wait_for_earlier_kernels();
+
+  float4 state[kRows] = {};
+  const float* from = static_cast<const float*>(in.initial_state.data) +
+                      in.initial_state.offset(batch, head, first_row, column);
+#pragma unroll
+  for (int i = 0; i < kRows; ++i, from += kRowsApart * in.initial_state.row_stride) {
+    if (first_row + i * kRowsApart < rows && in.initial_state.data != nullptr)
+      state[i] = load_columns<kIsWhole>(from, in.initial_state.column_stride);
+  }
+  const float beta = load_or_zero(in.beta, batch, 0, head);
+  const float own_beta = in.own_beta.data != nullptr ? load_or_zero(in.own_beta, batch, 0, head) : beta;
+  const float skip = load_or_zero(in.skip, batch, 0, head);
+  const auto value = [&](int i) {
+    return rows > 0 ? load_or_zero(in.value, batch, 0, head, column + i) : 0.0F;
+  };
+  float4 residual = {value(0), value(1), value(2), value(3)};
+  if (thread < kMaxStepKeySize) {
+    const auto load = [&](const abi::View& view, int of_head) {
+      return thread < params.key_size ? load_or_zero(view, batch, 0, of_head, thread) : 0.0F;
+    };
+    const auto sum = [](float own) { return combine_lanes<Combine::Sum, 1, abi::kWarpLanes>(own); };
+    const float query = load(in.query, head / params.group);
+    const float key = load(in.key, head / params.group);
+    channels[thread] = {query, key, expf(load(in.log_decay, head)), 0};
+    const float4 sums = {sum(query * query), sum(key * key), sum(query * key), 0};
+    if (thread % abi::kWarpLanes == 0) dots[thread / abi::kWarpLanes] = sums;
+  }
+  __syncthreads();
+
+  float4 read[2] = {};  // By the query and by the key.
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const float4 channel = channels[first_row + i * kRowsApart];
+    float4 decayed = {};
+    if (channel.z != 0) add_multiple(decayed, channel.z, state[i]);  // A decay of zero clears even a NaN.
+    state[i] = decayed;
+    add_multiple(read[0], channel.x, decayed);
+    add_multiple(read[1], channel.y, decayed);
+  }
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const auto sum = [](float own) { return combine_lanes<Combine::Sum, kLanesInRow, abi::kWarpLanes>(own); };
+    const float4 sums = {sum(read[side].x), sum(read[side].y), sum(read[side].z), sum(read[side].w)};
+    if (thread % abi::kWarpLanes < kLanesInRow)
+      readings[side][thread / abi::kWarpLanes][thread % kLanesInRow] = sums;
+  }
+  __syncthreads();
+
+  const auto reading = [&](int side) {
+    float4 total = {};
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp)
+      add_multiple(total, 1, readings[side][warp][thread % kLanesInRow]);
+    return total;
+  };
+  float4 dot = {};
+#pragma unroll
+  for (int warp = 0; warp < kKeyWarps; ++warp) add_multiple(dot, 1, dots[warp]);
+  const float query_norm = params.normalizes ? rsqrtf(dot.x + kNormEps) : 1.0F;
+  const float key_norm = params.normalizes ? rsqrtf(dot.y + kNormEps) : 1.0F;
+  if (params.is_delta_rule) add_multiple(residual, -key_norm, reading(1));
+
+  float* to = static_cast<float*>(params.final_state.data) +
+              params.final_state.offset(batch, head, first_row, column);
+#pragma unroll
+  for (int i = 0; i < kRows; ++i, to += kRowsApart * params.final_state.row_stride) {
+    add_multiple(state[i], beta * key_norm * channels[first_row + i * kRowsApart].y, residual);
+    if (first_row + i * kRowsApart < rows && params.final_state.data != nullptr)
+      *reinterpret_cast<float4*>(to) = state[i];
+  }
+  if (first_row > 0 || rows == 0) return;
+  float4 out = {};
+  add_multiple(out, params.scale * query_norm, reading(0));
+  add_multiple(out, params.scale * query_norm * own_beta * key_norm * dot.z + skip, residual);
+  const float outputs[4] = {out.x, out.y, out.z, out.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    store_element(params.out, params.out.offset(batch, 0, head, column + i), outputs[i]);
+}
+
+/// A StateUpdate with one rate for each value channel, as in Mamba-2. A warp takes 32 rows of one state, and
+/// a lane four of their columns and all else of one of them.
+STRETTO_DEVICE void update_state(const ForEach<UpdateState>& params) {
+  constexpr int kRowsAtOnce = 8;
+  const UpdateState& call = params.work;
+  const int lane = static_cast<int>(threadIdx.x % abi::kWarpLanes);
+  const abi::Index index = abi::Index{blockIdx.x} * kThreads + threadIdx.x;
+  const int row = static_cast<int>(index % call.value_size);
+  const int head = static_cast<int>(index / call.value_size % call.heads);
+  const int batch = static_cast<int>(index / call.value_size / call.heads);
+  wait_for_earlier_kernels();
+  if (index >= params.count) return;
+
+  const bool has_columns = 4 * lane < call.key_size;
+  const auto columns_of = [&](const abi::View& view) {
+    const auto at = [&](int i) {
+      return has_columns ? load_or_zero(view, batch, head / call.group, 4 * lane + i) : 0.0F;
+    };
+    return float4{at(0), at(1), at(2), at(3)};
+  };
+  const float4 b = columns_of(call.b);
+  const float4 c = columns_of(call.c);
+  const float input = load_or_zero(call.x, batch, head, row);
+  const float step =
+      call.step_size(load_or_zero(call.dt, batch, head, row) + load_or_zero(call.dt_bias, head, row));
+  const float decay = expf(step * load_or_zero(call.a, head, row));
+  float total = load_or_zero(call.d, head, row) * input;
+
+  float* first = static_cast<float*>(call.state.data) + call.state.offset(batch, head, row - lane, 4 * lane);
+  const auto at_row = [&](int i) { return reinterpret_cast<float4*>(first + i * call.state.row_stride); };
+#pragma unroll 1
+  for (int done = 0; done < abi::kWarpLanes; done += kRowsAtOnce) {
+    float4 before[kRowsAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i) {
+      if (has_columns) before[i] = *at_row(done + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i) {
+      float4 after = {};
+      add_multiple(after, __shfl_sync(kAllLanes, decay, done + i), before[i]);
+      add_multiple(after, __shfl_sync(kAllLanes, step * input, done + i), b);
+      if (has_columns) *at_row(done + i) = after;
+      const float own = after.x * c.x + after.y * c.y + after.z * c.z + after.w * c.w;
+      const float read = combine_lanes<Combine::Sum, 1, abi::kWarpLanes>(has_columns ? own : 0.0F);
+      if (lane == done + i) total += read;
+    }
+  }
+  store_element(call.out, call.out.offset(batch, head, row),
+                call.gated(total, load_or_zero(call.z, batch, head, row)));
+}
+
+}  // namespace stretto::device::recurrent
