@@ -26,9 +26,7 @@ class ChannelGradient {
  public:
   STRETTO_DEVICE ChannelGradient(const GradientParams& params, const Chunk& chunk, int head, int panel)
       : params_(params), chunk_(chunk), head_(head), panel_(panel) {
-    for_each_token(params.log_decay, [&](int i, const float* address, bool exists) {
-      exponents_.at[i] = load_if(exists, address);
-    });
+    prefetch_log_decays();
     of_query_.clear();
     of_reading_.clear();
     of_writing_.clear();
@@ -52,9 +50,14 @@ class ChannelGradient {
   STRETTO_DEVICE void finish_and_store(KeyStage& stage, const Gates& gates, Panel* scores,
                                        ChannelSums& sums) {
     share_grad_scores(gates, scores, sums);
+    for_each_token(params_.log_decay, [&](int i, const float* address, bool exists) {
+      exponents_.at[i] = load_if(exists, address);
+    });
+    wait_for_both_groups();
     const Inputs inputs{stage.queries + panel_, stage.keys + panel_, scores, sums.weights};
     sum_exponents();
     add_paths_of_states(inputs, gates);
+    fence_sums();
     add_spans<32>(inputs, 0);
 #pragma unroll
     for (int block = 0; block < kPanelBlocks; block += 2) add_spans<16>(inputs, block);
@@ -100,6 +103,17 @@ class ChannelGradient {
     }
   }
 
+  /// There are no registers for them yet. Each thread asks for 32 channels of one token.
+  STRETTO_DEVICE void prefetch_log_decays() const {
+    const abi::View& view = params_.log_decay;
+    const int token = static_cast<int>(threadIdx.x % kChunkTokens);
+    const int channel = panel_ * kPanelSize + warp_in_group() / 2 * 32;
+    if (token < chunk_.tokens() && channel < params_.problem.key_size)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(
+          static_cast<const float*>(view.data) +
+          view.offset(chunk_.span.batch, chunk_.first + token, head_, channel)));
+  }
+
   /// Replaces each element by `first` plus the elements before it in its row.
   static STRETTO_DEVICE void sum_earlier(Accumulator<>& matrix, float first_row, float second_row) {
     float carried[2] = {first_row, second_row};
@@ -131,7 +145,6 @@ class ChannelGradient {
     Operand<>::of([&](int pair) {
       return times(grad_scores_[pair], factors[pair % 2]);
     }).store(scores + panel_);
-    wait_for_both_groups();
   }
 
   /// Turns the log decays into G.
@@ -142,9 +155,12 @@ class ChannelGradient {
       is_clamped_ |= exponents_.at[i] < kMinLogDecay ? 1U << i : 0;
       exponents_.at[i] = exponent_of(exponents_.at[i]);
     }
+    cute::warpgroup_fence_operand(is_clamped_);
     const Accumulator<> steps = exponents_;
     sum_earlier(exponents_, 0, 0);
     exponents_.assign([&](int pair) { return plus(exponents_[pair], steps[pair]); });
+    exponents_.fence();
+    __syncwarp();
   }
 
   /// The paths that start at S or end at S'.
@@ -152,10 +168,15 @@ class ChannelGradient {
     constexpr int kLast = Accumulator<>::kPairs - 2;
     const float totals[2] = {from_lane_in_row(exponents_[kLast].y, 3),
                              from_lane_in_row(exponents_[kLast + 1].y, 3)};
-    const Operand<> queries = Operand<>::load_transposed(inputs.queries);
-    const Operand<> keys = Operand<>::load_transposed(inputs.keys);
     float from_state[2] = {};
+    Block queries;
+    Block keys;
     leaving_.assign([&](int pair) {
+      if (pair % 4 == 0) {
+        __syncwarp();  // Otherwise the compiler loads all at once.
+        queries = Block::load_transposed(inputs.queries, pair / 4);
+        keys = Block::load_transposed(inputs.keys, pair / 4);
+      }
       const float2 from_start = power_of_two(exponents_[pair]);
       const float2 to_end = power_of_two(minus({totals[pair % 2], totals[pair % 2]}, exponents_[pair]));
       const float2 query_factors = times(at_columns(gates.query_norm, pair), params_.problem.scale);
@@ -163,13 +184,16 @@ class ChannelGradient {
       of_reading_.set(
           pair, times(times(of_reading_[pair], -1), times(from_start, at_columns(gates.key_norm, pair))));
       of_writing_.set(pair, times(of_writing_[pair], to_end));
-      const float2 ending = plus(times(queries[pair], of_query_[pair]), times(keys[pair], of_reading_[pair]));
+      const float2 ending =
+          plus(times(queries[pair % 4], of_query_[pair]), times(keys[pair % 4], of_reading_[pair]));
       from_state[pair % 2] += ending.x + ending.y;
-      return minus(times(times(keys[pair], at_columns(inputs.weights, pair)), of_writing_[pair]), ending);
+      return minus(times(times(keys[pair % 4], at_columns(inputs.weights, pair)), of_writing_[pair]), ending);
     });
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       from_state_[half] = sum_over_row(from_state[half]) + past_chunk_[half] * exp2f(totals[half]);
+    cute::warpgroup_fence_operand(from_state_[0]);
+    cute::warpgroup_fence_operand(from_state_[1]);
   }
 
   /// Whether the `step`-th token of a pair lies in the later one of its two spans.
@@ -233,6 +257,9 @@ class ChannelGradient {
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
+      // It is cheaper to find these again than to keep so many.
+      if constexpr (kBlocks > 1)
+        decays[block].assign([&](int i) { return split_decays<kSize>(4 * (first + block) + i); });
       float2 of_query[4] = {};
       float2 of_key[4] = {};
 #pragma unroll
@@ -269,7 +296,17 @@ class ChannelGradient {
             pair, by_span<kSize>(pair, plus(leaving_[pair], paths),
                                  minus(minus(leaving_[pair], paths), times(queries[block][i], of_query[i]))));
       }
+      fence_sums();
     }
+  }
+
+  /// Otherwise the compiler puts off all additions, and spills their terms.
+  STRETTO_DEVICE void fence_sums() {
+    of_query_.fence();
+    of_reading_.fence();
+    of_writing_.fence();
+    leaving_.fence();
+    __syncwarp();
   }
 
   STRETTO_DEVICE void store_decay_gradients() {

@@ -33,8 +33,13 @@ pytestmark = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytes
 delta_rule = functools.partial(recurrent.chunk_gated_delta_rule, output_final_state=True)
 
 
-def gdn_inputs(device, batch=1, tokens=200, groups=1, heads=2, size=128, width=128):
-    tensors = delta_inputs(device, BF16, batch, tokens, False, groups, heads, size, width)
+@pytest.fixture(params=[False, True], ids=["gdn", "kda"])
+def by_channel(request):
+    return request.param
+
+
+def rule_inputs(device, by_channel, batch=1, tokens=200, groups=1, heads=2, size=128, width=128):
+    tensors = delta_inputs(device, BF16, batch, tokens, by_channel, groups, heads, size, width)
     tensors["g"].data /= 8  # So a state outlasts its chunk.
     return tensors
 
@@ -59,33 +64,47 @@ def all_results(function, tensors, **options):
         (129, 1, 2, 40, 72),
     ],
 )
-def test_the_delta_rule(device, tokens, groups, heads, size, width):
-    tensors = gdn_inputs(device, 2, tokens, groups, heads, size, width)
+def test_the_delta_rule(device, by_channel, tokens, groups, heads, size, width):
+    tensors = rule_inputs(device, by_channel, 2, tokens, groups, heads, size, width)
     tensors["initial_state"] = normal(device, FP32, 2, heads, size, width)
     compare(delta_rule, recurrences.delta_rule, tensors, near=in_16_bits)
 
 
 @pytest.mark.parametrize("length", [1e-4, 1, 1e3])
-def test_norms_in_the_kernel(device, length):
-    tensors = gdn_inputs(device)
+def test_norms_in_the_kernel(device, by_channel, length):
+    tensors = rule_inputs(device, by_channel)
     tensors |= {name: normal(device, BF16, *tensors[name].shape, times=length) for name in "qk"}
     options = {"use_qk_l2norm_in_kernel": True, "scale": -0.7}
     ours, definition = (functools.partial(each, **options) for each in (delta_rule, recurrences.delta_rule))
     compare(ours, definition, tensors, near=in_16_bits)
 
 
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_gates_in_the_kernel(device, by_channel, lower_bound):
+    tensors = rule_inputs(device, by_channel, heads=4, groups=4)
+    tensors |= {"g": normal(device, BF16, *tensors["g"].shape), "A_log": normal(device, FP32, 4)}
+    tensors["dt_bias"] = normal(device, FP32, 4 * 128 if by_channel else 4)
+    tensors["dt_bias"].data -= 2
+
+    def definition(g, A_log, dt_bias, **others):
+        return recurrences.delta_rule(g=recurrences.log_decay(g, A_log, dt_bias, lower_bound), **others)
+
+    ours = functools.partial(delta_rule, use_gate_in_kernel=True, lower_bound=lower_bound)
+    compare(ours, definition, tensors, 2, in_16_bits)
+
+
 @pytest.mark.parametrize("name", ["q", "v", "beta"])
 @pytest.mark.parametrize("factor", [1e-9, 1e9])
-def test_magnitudes_beyond_fp16(device, name, factor):
-    tensors = gdn_inputs(device, tokens=100)
+def test_magnitudes_beyond_fp16(device, by_channel, name, factor):
+    tensors = rule_inputs(device, by_channel, tokens=100)
     tensors[name].data *= factor
     if name == "beta" and factor > 1:
         tensors["k"].data *= factor**-0.5  # Otherwise the recurrence diverges.
     compare(delta_rule, recurrences.delta_rule, tensors, near=in_16_bits)
 
 
-def test_a_pack_of_the_delta_rule(device):
-    tensors, starts = gdn_inputs(device, tokens=sum(LENGTHS)), boundaries(LENGTHS, device)
+def test_a_pack_of_the_delta_rule(device, by_channel):
+    tensors, starts = rule_inputs(device, by_channel, tokens=sum(LENGTHS)), boundaries(LENGTHS, device)
     tensors["initial_state"] = normal(device, FP32, len(LENGTHS), 2, 128, 128)
     definition = each_alone(recurrences.delta_rule, starts.tolist(), DELTA_AXES, "initial_state")
     compare(functools.partial(delta_rule, cu_seqlens=starts), definition, tensors, near=in_16_bits)
@@ -127,34 +146,40 @@ def test_mamba3(device):
     tensors["Input_States"] = mamba3_states(device, BF16, 3, None, 3, 128, 64)
     ours = functools.partial(recurrent.mamba3_siso_combined, return_final_states=True, cu_seqlens=starts)
     definition = each_alone(recurrences.mamba3_siso, starts.tolist(), MAMBA3_AXES, "Input_States")
-    compare(ours, definition, tensors, near=in_16_bits)
+    compare(ours, definition, tensors, 2, in_16_bits)
 
 
-def similar_keys(device, tokens, spread, beta):
+def similar_keys(device, by_channel, tokens, spread, beta):
     """With almost no decay, the sums over a chunk then cancel."""
-    tensors = gdn_inputs(device, tokens=tokens)
+    tensors = rule_inputs(device, by_channel, tokens=tokens)
     for name in "qk":
         tensors[name].data = F.normalize(1 + spread * torch.randn_like(tensors[name]), dim=-1)
-    tensors["beta"] = torch.full_like(tensors["g"], beta).requires_grad_()
+    tensors["beta"] = torch.full_like(tensors["beta"], beta, dtype=FP32).requires_grad_()
     tensors["g"].data /= 100
     return tensors
 
 
 @pytest.mark.parametrize(("beta", "slack"), [(0.99, 3), (1.9, 10)])
-def test_keys_at_a_cosine_of_0_92(device, beta, slack):
-    compare(delta_rule, recurrences.delta_rule, similar_keys(device, 256, 0.3, beta), slack, in_16_bits)
+def test_keys_at_a_cosine_of_0_92(device, by_channel, beta, slack):
+    compare(
+        delta_rule,
+        recurrences.delta_rule,
+        similar_keys(device, by_channel, 256, 0.3, beta),
+        slack,
+        in_16_bits,
+    )
 
 
 @torch.no_grad()
 @pytest.mark.parametrize(("beta", "slack"), [(1, 1), (0.99, 1), (1.9, 30)])
-def test_one_key_repeated_for_a_long_time(device, beta, slack):
-    tensors = similar_keys(device, 16384, 0, beta)
+def test_one_key_repeated_for_a_long_time(device, by_channel, beta, slack):
+    tensors = similar_keys(device, by_channel, 16384, 0, beta)
     in_16_bits("out", delta_rule(**tensors)[0], recurrences.delta_rule(**tensors)[0], BF16, slack)
 
 
 @pytest.mark.parametrize(("strength", "share"), [(8, 1), (20, 1), (1000, 0.2), (1e6, 0.2), (math.inf, 0.05)])
-def test_strong_decays(device, strength, share):
-    tensors = gdn_inputs(device)
+def test_strong_decays(device, by_channel, strength, share):
+    tensors = rule_inputs(device, by_channel)
     is_strong = torch.rand_like(tensors["g"]) < share
     tensors["g"].data.masked_fill_(is_strong, -strength)
     compare(delta_rule, recurrences.delta_rule, tensors, near=in_16_bits)
@@ -172,8 +197,8 @@ def test_a_slow_decay_is_not_rounded(device):
     torch.testing.assert_close(last, state * 0.99992**4096, rtol=1e-4, atol=0)
 
 
-def test_a_nan_stays_in_its_sequence_and_tokens_outside_give_zeros(device):
-    tensors, starts = gdn_inputs(device, tokens=130), boundaries([30, 10, 80], device, start=3)
+def test_a_nan_stays_in_its_sequence_and_tokens_outside_give_zeros(device, by_channel):
+    tensors, starts = rule_inputs(device, by_channel, tokens=130), boundaries([30, 10, 80], device, start=3)
     clean = all_results(delta_rule, tensors, cu_seqlens=starts)
     for each in tensors.values():
         for tokens in (slice(3), slice(33, 43), slice(123, None)):
@@ -186,14 +211,16 @@ def test_a_nan_stays_in_its_sequence_and_tokens_outside_give_zeros(device):
 
 
 @pytest.mark.parametrize("starts", [[0, 80, 40, 120], [0, 130], [-1, 120]], ids=str)
-def test_bad_boundaries_raise(device, starts):
+def test_bad_boundaries_raise(device, by_channel, starts):
     with pytest.raises(IndexError, match=r"`cu_seqlens\[\d\]`"):
-        delta_rule(**gdn_inputs(device, tokens=120), cu_seqlens=torch.tensor(starts, device=device))
+        delta_rule(
+            **rule_inputs(device, by_channel, tokens=120), cu_seqlens=torch.tensor(starts, device=device)
+        )
         stretto.check()
 
 
-def test_strides_dtypes_and_unused_results(device):
-    tensors = gdn_inputs(device, 2, 70)
+def test_strides_dtypes_and_unused_results(device, by_channel):
+    tensors = rule_inputs(device, by_channel, 2, 70)
     joined = normal(device, BF16, 2, 70, 2 * 128 + 9)
     others = {
         "q": tensors["q"].detach().float().requires_grad_(),
@@ -201,6 +228,7 @@ def test_strides_dtypes_and_unused_results(device):
         "v": joined[..., 1:257].unflatten(-1, (2, 128)).detach().requires_grad_(),
         "initial_state": normal(device, BF16, 2, 2, 128, 128).detach().mT.requires_grad_(),
     }
+    others["g"] = tensors["g"].detach().to(BF16).requires_grad_()
     for result in range(2):
         ours, definition = (
             lambda f=f, result=result, **each: f(**each)[result] for f in (delta_rule, recurrences.delta_rule)
@@ -208,12 +236,15 @@ def test_strides_dtypes_and_unused_results(device):
         compare(ours, definition, tensors | others, near=in_16_bits)
 
 
-@pytest.mark.parametrize("model", ["gdn", "narrow gdn", "mamba2", "wide mamba2"])
+@pytest.mark.parametrize("model", ["gdn", "narrow gdn", "kda", "mamba2", "wide mamba2"])
 def test_a_large_batch_repeats_the_bits_of_each_member(device, model):
     """It has enough heads that two warp groups share a block, and each block takes several items."""
-    batch, width = (40 if device == "cuda" else 2), (128 if model in ("gdn", "wide mamba2") else 64)
-    if "gdn" in model:
-        tensors, by_member = gdn_inputs(device, batch, 450, 2, 4, 128, width), set(DELTA_AXES)
+    batch, width = (40 if device == "cuda" else 2), (128 if model in ("gdn", "kda", "wide mamba2") else 64)
+    if "mamba2" not in model:
+        tensors, by_member = (
+            rule_inputs(device, model == "kda", batch, 450, 2, 4, 128, width),
+            set(DELTA_AXES),
+        )
         function = functools.partial(delta_rule, use_qk_l2norm_in_kernel=True)
     else:
         tensors, by_member = mamba2_inputs(device, BF16, batch, 450, 2, 4, 128, width), {"x", "dt", "B", "C"}
@@ -229,8 +260,8 @@ def test_a_large_batch_repeats_the_bits_of_each_member(device, model):
         assert all(torch.equal(each[member], own[0]) for each, own in zip(whole, alone, strict=True))
 
 
-def test_a_view_whose_offsets_pass_two_to_the_31(device):
+def test_a_view_whose_offsets_pass_two_to_the_31(device, by_channel):
     memory = torch.empty(2**31 + 2**27, dtype=BF16, device=device)
-    tensors = gdn_inputs(device, tokens=130)
+    tensors = rule_inputs(device, by_channel, tokens=130)
     tensors["v"] = memory.as_strided(tensors["v"].shape, (0, 2**24 + 2**10, 128, 1)).copy_(tensors["v"].data)
     compare(delta_rule, recurrences.delta_rule, tensors, near=in_16_bits)

@@ -1,0 +1,81 @@
+"""The decoding kernels, which take only states of a usual size, against the definitions in fp64."""
+
+import functools
+import math
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from stretto import recurrent
+from tests.support import recurrences
+from tests.support.recurrent_cases import (
+    assert_near,
+    delta_inputs,
+    mamba2_inputs,
+    mamba3_inputs,
+    mamba3_states,
+)
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+delta_step = functools.partial(recurrent.fused_recurrent_kda, output_final_state=True)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def assert_all_near(found, exact):
+    for number, (each, wanted) in enumerate(zip(tree_leaves(found), tree_leaves(exact), strict=True)):
+        assert_near(number, each, wanted, each.dtype)
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "size", "width", "normalizes"),
+    [(BF16, 128, 128, True), (FP16, 96, 192, False), (FP32, 35, 36, True)],
+)
+@pytest.mark.parametrize("state", ["absent", "plain", "transposed"])
+def test_the_delta_rule(device, by_channel, dtype, size, width, normalizes, state):
+    tensors = delta_inputs(device, dtype, 3, 1, by_channel, 2, 4, size, width)
+    tensors |= {name: each * (3 if normalizes else 1) for name, each in tensors.items() if name in "qk"}
+    if state != "absent":
+        given = torch.randn(3, 4, size, width, device=device)
+        tensors["initial_state"] = given if state == "plain" else given.mT.contiguous().mT
+    options = {"use_qk_l2norm_in_kernel": normalizes, "scale": 0.3}
+    assert_all_near(delta_step(**tensors, **options), recurrences.delta_rule(**tensors, **options))
+
+
+def test_a_decay_of_zero_clears_a_nan(device):
+    tensors = delta_inputs(device, BF16, 1, 1, False, 1, 1, 64, 64)
+    tensors["g"].fill_(-math.inf)
+    state = torch.full((1, 1, 64, 64), math.nan, device=device)
+    assert_all_near(delta_step(**tensors, initial_state=state), recurrences.delta_rule(**tensors))
+
+
+@pytest.mark.parametrize(("size", "width", "is_gated"), [(128, 64, True), (36, 96, False)])
+def test_mamba2(device, size, width, is_gated):
+    tensors = mamba2_inputs(device, BF16, 3, 1, 1, 3, size, width)
+    if not is_gated:
+        del tensors["z"], tensors["D"]
+    state = torch.randn(3, 3, width, size, device=device)
+    out, exact_state = recurrences.mamba2(**tensors, initial_states=state, dt_softplus=True)
+    step = {name: each[:, 0] if each.dim() > 1 else each for name, each in tensors.items()}
+    step |= {
+        name: each[..., None].expand(*each.shape, width)
+        for name, each in step.items()
+        if name in ("dt", "D", "dt_bias")
+    }
+    step["A"] = step["A"][:, None, None].expand(state.shape[1:])
+    found = recurrent.selective_state_update(state, **step, dt_softplus=True)
+    assert_all_near([found, state], [out[:, 0], exact_state])
+
+
+def test_mamba3(device):
+    tensors = mamba3_inputs(device, BF16, None, 2, 1, 2, 4, 128, 64)
+    tensors["Input_States"] = mamba3_states(device, BF16, 2, None, 4, 128, 64)
+    found = recurrent.mamba3_siso_combined(**tensors, return_final_states=True)
+    assert_all_near(found, recurrences.mamba3_siso(**tensors))
