@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/common/view.cuh"
+#include "kernels/recurrent/elements.cuh"
 #include "kernels/recurrent/key_gradients.cuh"
 #include "kernels/recurrent/transfers.cuh"
 

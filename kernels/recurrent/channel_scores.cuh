@@ -5,6 +5,7 @@
 // exceeds one, whatever the gates are. Each warp takes 16 tokens, and only the two largest sizes cross warps.
 #pragma once
 
+#include "kernels/recurrent/elements.cuh"
 #include "kernels/recurrent/products.cuh"
 #include "kernels/recurrent/transfers.cuh"
 

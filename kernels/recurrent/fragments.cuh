@@ -66,21 +66,21 @@ STRETTO_DEVICE float exponent_of(float log_decay) {
   return PreciseMath::maximum(log_decay, kMinLogDecay) * kLog2E;
 }
 
+/// A pair of a diagonal block of 8 x 8, whose entry in the thread's row is `value`.
+STRETTO_DEVICE float2 on_diagonal(float value) {
+  return {select(diagonal_distance() == 0, value, 0.0F), select(diagonal_distance() == 1, value, 0.0F)};
+}
+
+/// Replaces a pair's entries on and above the diagonal by zeros.
 STRETTO_DEVICE float2 below_diagonal(float2 values, int pair) {
   const int distance = row_of(pair) - column_of(pair);
   return {select(distance > 0, values.x, 0.0F), select(distance > 1, values.y, 0.0F)};
 }
 
-/// E for one pair. It is zero on and above the diagonal.
-STRETTO_DEVICE float2 decays_of(const Gates& gates, int pair) {
+/// The exponents of E for one pair.
+STRETTO_DEVICE float2 exponents_between(const Gates& gates, int pair) {
   const float own = gates.exponent[row_of(pair)];
-  return below_diagonal(power_of_two(minus({own, own}, at_columns(gates.exponent, pair))), pair);
-}
-
-/// A pair of the diagonal matrix whose entry in the pair's row is `value`.
-STRETTO_DEVICE float2 on_diagonal(float value, int pair) {
-  const int distance = row_of(pair) - column_of(pair);
-  return {distance == 0 ? value : 0.0F, distance == 1 ? value : 0.0F};
+  return minus({own, own}, at_columns(gates.exponent, pair));
 }
 
 template <int kColumns = kPanelSize>
@@ -118,6 +118,15 @@ struct Accumulator {
     for (int block = 1; block < kPanelBlocks; ++block)
       pair = select(block == warp_in_group(), (*this)[4 * block + 3 * half], pair);
     return select(diagonal_distance() == 0, pair.x, select(diagonal_distance() == 1, pair.y, 0.0F));
+  }
+
+  /// Adds a value to the diagonal's entry in each of the thread's rows.
+  STRETTO_DEVICE void add_to_diagonal(const float (&values)[2]) {
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      if (pair % 4 % 3 == 0 && pair / 4 == warp_in_group())
+        set(pair, plus((*this)[pair], on_diagonal(values[pair % 2])));
+    }
   }
 
   float at[2 * kPairs];

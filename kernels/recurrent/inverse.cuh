@@ -19,6 +19,11 @@ struct TwoBlocks {
 
 STRETTO_DEVICE unsigned pack_half(float2 pair) { return pack<DType::Float16>(pair.x, pair.y); }
 
+STRETTO_DEVICE unsigned add_halves(unsigned x, unsigned y) {
+  asm("add.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
 /// `sum` + `left` `right`, for each of the two.
 STRETTO_DEVICE TwoBlocks multiply_blocks(const TwoBlocks& left, const TwoBlocks& right, TwoBlocks sum = {}) {
   add_warp_product<DType::Float16>(sum.upper, sum.lower, {pack_half(left.upper), 0, 0, pack_half(left.lower)},
@@ -46,8 +51,7 @@ STRETTO_DEVICE HalfMatrix invert_own_block(const HalfMatrix& a) {
     return unpack<DType::Float16>(found);
   };
   const TwoBlocks diagonal{own(0), own(3)};
-  const int distance = diagonal_distance();
-  const float2 identity{distance == 0 ? 1.0F : 0.0F, distance == 1 ? 1.0F : 0.0F};
+  const float2 identity = on_diagonal(1);
   TwoBlocks t = joining(diagonal, 1);
   t = {plus(t.upper, identity), plus(t.lower, identity)};
 #pragma unroll
@@ -78,15 +82,27 @@ STRETTO_DEVICE void double_blocks(HalfMatrix& t, const Panel* a, Panel* workspac
   Accumulator<> product;
   start_product<kPanelSize, ~kEarlier>(product, t, DownColumns(a));
   finish(product, t);
-  HalfMatrix joins = HalfMatrix::of(
-      [&](int pair) { return select((warp_in_group() ^ pair / 4) / kSize == 1, product[pair], {}); });
+  HalfMatrix joins = HalfMatrix::rounded(product);
+  // The last block of rows is the only one with a product that joins nothing.
+#pragma unroll
+  for (int pair = 0; pair < 4 && kSize == 1; ++pair)
+    joins.at[pair] = select(warp_in_group() == 3, 0U, joins.at[pair]);
   start_product<kPanelSize, kEarlier>(product, joins, DownColumns(workspace));
   finish(product, joins);
   // Only the earlier columns get new entries.
 #pragma unroll
   for (int pair = 0; pair < HalfMatrix::kPairs; ++pair) {
-    if (pair / 4 < kPanelBlocks - kSize) t.at[pair] = pack_half(plus(t[pair], product[pair]));
+    if (pair / 4 < kPanelBlocks - kSize) t.at[pair] = add_halves(t.at[pair], pack_half(product[pair]));
   }
+}
+
+STRETTO_DEVICE HalfMatrix without_identity(HalfMatrix t) {
+  const unsigned minus_one = pack_half(on_diagonal(-1));
+#pragma unroll
+  for (int pair = 0; pair < HalfMatrix::kPairs; ++pair) {
+    if (pair % 4 % 3 == 0 && pair / 4 == warp_in_group()) t.at[pair] = add_halves(t.at[pair], minus_one);
+  }
+  return t;
 }
 
 /// `workspace` has three panels. A barrier of the block must come before the next call.

@@ -168,14 +168,15 @@ class KeyGradient {
     float rows[2] = {};
     float2 columns[kPanelSize / 8] = {};
     weights_.assign([&](int pair) {
-      const float2 decayed = times(times(grad_scores_[pair], factors[pair % 2]), decays_of(gates, pair));
+      const float2 decayed = times(times(grad_scores_[pair], factors[pair % 2]),
+                                   below_diagonal(power_of_two(exponents_between(gates, pair)), pair));
       const float2 betas = times(at_columns(gates.beta, pair), at_columns(gates.key_norm, pair));
       const float2 paths = times(decayed, scores_[pair]);
       columns[pair / 2] = pair % 2 == 0 ? paths : plus(columns[pair / 2], paths);
       add_dot(rows[pair % 2], paths, betas);
-      const float2 sum = plus(weights_[pair], times(decayed, betas));
-      return kIsQuery ? plus(sum, on_diagonal(own_weights[pair % 2], pair)) : sum;
+      return plus(weights_[pair], times(decayed, betas));
     });
+    if constexpr (kIsQuery) weights_.add_to_diagonal(own_weights);
     reinterpret_cast<float2*>(reader.to_tokens[warp_in_group()])[lane_index()] = sum_over_columns(columns);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "kernels/common/launch.cuh"
-#include "kernels/common/view.cuh"
 #include "kernels/recurrent/channel_scores.cuh"
+#include "kernels/recurrent/elements.cuh"
 #include "kernels/recurrent/inverse.cuh"
 #include "kernels/recurrent/transfers.cuh"
 
@@ -43,6 +43,7 @@ class Prepare {
       block.multiply();
     }
     if (warp < heads) block.write_gates(own, warp, problem.record(slot, first_head + warp));
+    block.normalize_scores();
     __syncthreads();
 #pragma unroll 1
     for (int head = 0; head < heads; ++head)
@@ -65,10 +66,10 @@ class Prepare {
 
   /// A lane's two adjacent tokens.
   struct LaneGates {
-    float log_decay[2];
-    float beta[2];
-    float own_beta[2];
-    float skip[2];
+    PendingElement log_decay[2];
+    PendingElement beta[2];
+    PendingElement own_beta[2];
+    PendingElement skip[2];
   };
 
   STRETTO_DEVICE explicit Prepare(const PrepareParams& params) : params_(params), shared_(storage()) {}
@@ -96,10 +97,10 @@ class Prepare {
     for (int i = 0; i < 2; ++i) {
       const int token = 2 * lane_index() + i;
       const auto load = [&](const abi::View& view) {
-        if (!exists || token >= chunk.tokens() || view.data == nullptr) return 0.0F;
-        return load_element(view, view.offset(chunk.span.batch, chunk.first + token, head));
+        return PendingElement(view, view.offset(chunk.span.batch, chunk.first + token, head),
+                              exists && token < chunk.tokens());
       };
-      own.log_decay[i] = kIsByChannel ? 0.0F : load(views.log_decay);
+      if constexpr (!kIsByChannel) own.log_decay[i] = load(views.log_decay);
       own.beta[i] = load(views.beta);
       own.own_beta[i] = load(views.own_beta);
       own.skip[i] = load(views.skip);
@@ -129,7 +130,8 @@ class Prepare {
   }
 
   STRETTO_DEVICE void write_gates(const LaneGates& own, int head, abi::Index record) const {
-    const auto step = [&](int i) { return exponent_of(own.log_decay[i]); };
+    const auto log_decay = [&](int i) { return kIsByChannel ? 0.0F : own.log_decay[i].value(); };
+    const auto step = [&](int i) { return exponent_of(log_decay(i)); };
     float through = step(0) + step(1);
 #pragma unroll
     for (int distance = 1; distance < abi::kWarpLanes; distance *= 2) {
@@ -147,84 +149,89 @@ class Prepare {
       const int token = 2 * lane_index() + i;
       const float query_norm = norm_of(shared_.squares[0][token]);
       const float key_norm = norm_of(shared_.squares[1][token]);
+      const float beta = own.beta[i].value();
       const auto write = [&](Gates& gates) {
         gates.exponent[token] = exponents[i];
-        gates.beta[token] = own.beta[i];
-        gates.own_beta[token] = params_.gates.own_beta.data != nullptr ? own.own_beta[i] : own.beta[i];
+        gates.beta[token] = beta;
+        gates.own_beta[token] = params_.gates.own_beta.data != nullptr ? own.own_beta[i].value() : beta;
         gates.query_norm[token] = query_norm;
         gates.key_norm[token] = key_norm;
-        gates.is_clamped[token] = own.log_decay[i] < kMinLogDecay;
+        gates.is_clamped[token] = log_decay(i) < kMinLogDecay;
       };
       write(shared_.gates[head]);
       if (params_.records.gates != nullptr) write(params_.records.gates[record]);
-      shared_.weights[head][token] = own.beta[i] * key_norm;
-      shared_.skips[head][token] = own.skip[i];
+      shared_.weights[head][token] = beta * key_norm;
+      shared_.skips[head][token] = own.skip[i].value();
       factors.query[token] = power_of_two(exponents[i]) * query_norm * params_.problem.scale;
       factors.key[token] = -power_of_two(exponents[i]) * key_norm;
-      factors.write[token] = power_of_two(total - exponents[i]) * own.beta[i] * key_norm;
+      factors.write[token] = power_of_two(total - exponents[i]) * beta * key_norm;
     }
   }
 
-  /// E diag(beta) below the diagonal, with the norm of each column's key.
-  STRETTO_DEVICE float2 weights_of(int head, int pair) const {
-    const float2 weights = at_columns(shared_.weights[head], pair);
-    if constexpr (kIsByChannel) return below_diagonal(weights, pair);
-    return times(decays_of(shared_.gates[head], pair), weights);
-  }
-
-  /// P, with its two rows times `factors` instead of the query's norm and the scale. The diagonal also gets
-  /// the skip.
-  STRETTO_DEVICE Accumulator<> weighted_scores(int head, const float (&factors)[2]) const {
-    const Gates& gates = shared_.gates[head];
-    float own[2];
+  /// Keeps the scores below the diagonal, and gives their rows the factors that all heads share.
+  STRETTO_DEVICE void normalize_scores() {
+    constexpr float kMinSquare = 1e-36F;
+    float key_factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = row_of(half);
-      own[half] = shared_.own_scores[row] * factors[half] * gates.own_beta[row] * gates.key_norm[row] +
-                  shared_.skips[head][row];
+      const float square = shared_.squares[0][row_of(half)];
+      const float whole = norm_of(square) * params_.problem.scale;
+      query_factors_[half] = kRule == Rule::Plain ? whole : rsqrtf(square + kMinSquare);
+      remaining_factors_[half] = FastMath::div(whole, query_factors_[half]);
+      key_factors[half] = -norm_of(shared_.squares[1][row_of(half)]);
     }
-    Accumulator<> weighted;
-    weighted.assign([&](int pair) {
-      return plus(times(times(scores_[pair], factors[pair % 2]), weights_of(head, pair)),
-                  on_diagonal(own[pair % 2], pair));
-    });
-    return weighted;
+    scores_.assign(
+        [&](int pair) { return below_diagonal(times(scores_[pair], query_factors_[pair % 2]), pair); });
+    key_scores_.assign(
+        [&](int pair) { return below_diagonal(times(key_scores_[pair], key_factors[pair % 2]), pair); });
+    scores_.fence();
+    if constexpr (kRule != Rule::Plain) key_scores_.fence();
+  }
+
+  /// (`scores` ∘ E) diag(beta), with the norm of each column's key.
+  STRETTO_DEVICE float2 weighted(const Accumulator<>& scores, int head, int pair) const {
+    const float2 weighed = times(scores[pair], at_columns(shared_.weights[head], pair));
+    if constexpr (kIsByChannel) return weighed;
+    // Above the diagonal, E must only be finite.
+    constexpr float kMaxExponent = 127;
+    const float2 exponents = exponents_between(shared_.gates[head], pair);
+    return times(weighed, power_of_two({fminf(exponents.x, kMaxExponent), fminf(exponents.y, kMaxExponent)}));
+  }
+
+  /// P without `remaining_factors_`. The diagonal also gets the skip.
+  STRETTO_DEVICE Accumulator<> weighted_scores(int head) const {
+    const Gates& gates = shared_.gates[head];
+    const auto own = [&](int half) {
+      const int row = row_of(half);
+      return shared_.own_scores[row] * query_factors_[half] * gates.own_beta[row] * gates.key_norm[row] +
+             shared_.skips[head][row];
+    };
+    Accumulator<> all;
+    all.assign([&](int pair) { return weighted(scores_, head, pair); });
+    all.add_to_diagonal({own(0), own(1)});
+    return all;
   }
 
   STRETTO_DEVICE void write_matrices(int head, abi::Index record) {
-    const Gates& gates = shared_.gates[head];
-    const auto query_factor = [&](int half) {
-      return gates.query_norm[row_of(half)] * params_.problem.scale;
-    };
-    if constexpr (kRule != Rule::Plain) {
-      const HalfMatrix inverse = invert(
-          HalfMatrix::of([&](int pair) {
-            return times(times(key_scores_[pair], -gates.key_norm[row_of(pair)]), weights_of(head, pair));
-          }),
-          shared_.operands);
-      wait_for_staging();
-      store_record(Operand<>::of([&](int pair) { return inverse[pair]; }), shared_.results + 1,
-                   params_.records.inverse + record);
-
-      // M is P + P (T - I), with queries of length one. So whatever is too small for fp16 is also negligible.
-      Panel* strictly_lower = shared_.operands + 3;
-      publish(HalfMatrix::of([&](int pair) { return plus(inverse[pair], on_diagonal(-1, pair)); }),
-              strictly_lower);
-      constexpr float kMinSquare = 1e-36F;
-      const float to_unit[2] = {rsqrtf(shared_.squares[0][row_of(0)] + kMinSquare),
-                                rsqrtf(shared_.squares[0][row_of(1)] + kMinSquare)};
-      Accumulator<> mixing = weighted_scores(head, to_unit);
-      HalfMatrix rounded = HalfMatrix::rounded(mixing);
-      start_adding(mixing, rounded, DownColumns(strictly_lower));
-      const float from_unit[2] = {FastMath::div(query_factor(0), to_unit[0]),
-                                  FastMath::div(query_factor(1), to_unit[1])};
-      finish(mixing, rounded);
-      store_record(Operand<>::of([&](int pair) { return times(mixing[pair], from_unit[pair % 2]); }),
-                   shared_.results, params_.records.mixing + record);
-    } else {
-      const auto mixing = Operand<>::rounded(weighted_scores(head, {query_factor(0), query_factor(1)}));
+    if constexpr (kRule == Rule::Plain) {
+      const auto mixing = Operand<>::rounded(weighted_scores(head));
       wait_for_staging();
       store_record(mixing, shared_.results, params_.records.mixing + record);
+    } else {
+      const HalfMatrix inverse = invert(
+          HalfMatrix::of([&](int pair) { return weighted(key_scores_, head, pair); }), shared_.operands);
+      // M is P + P (T - I), with queries of length one. So whatever is too small for fp16 is also negligible.
+      Panel* strictly_lower = shared_.operands + 3;
+      publish(without_identity(inverse), strictly_lower);
+      wait_for_staging();
+      Operand<>::of([&](int pair) { return inverse[pair]; }).store(shared_.results + 1);
+      Accumulator<> mixing = weighted_scores(head);
+      HalfMatrix rounded = HalfMatrix::rounded(mixing);
+      start_adding(mixing, rounded, DownColumns(strictly_lower));
+      store_staged(shared_.results + 1, params_.records.inverse + record);
+      finish(mixing, rounded);
+      store_record(Operand<>::of([&](int pair) { return times(mixing[pair], remaining_factors_[pair % 2]); }),
+                   shared_.results, params_.records.mixing + record);
     }
   }
 
@@ -232,6 +239,9 @@ class Prepare {
   Storage& shared_;
   Accumulator<> scores_;      // Q Kᵀ
   Accumulator<> key_scores_;  // K Kᵀ
+  // The product of these two is a query's norm times the scale. `scores_` has the first.
+  float query_factors_[2];
+  float remaining_factors_[2];
 };
 
 }  // namespace stretto::device::recurrent

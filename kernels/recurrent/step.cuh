@@ -3,16 +3,12 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/view.cuh"
+#include "kernels/recurrent/elements.cuh"
 #include "kernels/recurrent/step_abi.hpp"
 
 namespace stretto::device::recurrent {
 
 using namespace abi::recurrent;
-
-STRETTO_DEVICE float load_or_zero(const abi::View& view, int first, int second, int third = 0,
-                                  int fourth = 0) {
-  return view.data != nullptr ? load_element(view, view.offset(first, second, third, fourth)) : 0.0F;
-}
 
 /// Four adjacent columns of an fp32 state. `kIsWhole` says that they can move as one.
 template <bool kIsWhole>
@@ -36,6 +32,8 @@ STRETTO_DEVICE void step(const StepParams& params) {
   constexpr int kKeyWarps = kMaxStepKeySize / abi::kWarpLanes;
   __shared__ float4 channels[kMaxStepKeySize];  // The query, the key and the decay.
   __shared__ float4 dots[kKeyWarps];            // q q, k k and q k.
+  alignas(16) __shared__ float values[kStepColumns];
+  __shared__ float numbers[3];  // Beta, the own beta and the skip.
   __shared__ float4 readings[2][kWarps][kLanesInRow];
 
   const RecurrenceViews& in = params.in;
@@ -43,7 +41,8 @@ STRETTO_DEVICE void step(const StepParams& params) {
   const unsigned parts = abi::ceil_div(params.value_size, kStepColumns);
   const int batch = static_cast<int>(blockIdx.x / parts / params.heads);
   const int head = static_cast<int>(blockIdx.x / parts % params.heads);
-  const int column = static_cast<int>(blockIdx.x % parts) * kStepColumns + thread % kLanesInRow * 4;
+  const int first_column = static_cast<int>(blockIdx.x % parts) * kStepColumns;
+  const int column = first_column + thread % kLanesInRow * 4;
   const int first_row = thread / kLanesInRow;
   const int rows = column < params.value_size ? params.key_size : 0;
   wait_for_earlier_kernels();
@@ -56,23 +55,28 @@ STRETTO_DEVICE void step(const StepParams& params) {
     if (first_row + i * kRowsApart < rows && in.initial_state.data != nullptr)
       state[i] = load_columns<kIsWhole>(from, in.initial_state.column_stride);
   }
-  const float beta = load_or_zero(in.beta, batch, 0, head);
-  const float own_beta = in.own_beta.data != nullptr ? load_or_zero(in.own_beta, batch, 0, head) : beta;
-  const float skip = load_or_zero(in.skip, batch, 0, head);
-  const auto value = [&](int i) {
-    return rows > 0 ? load_or_zero(in.value, batch, 0, head, column + i) : 0.0F;
-  };
-  float4 residual = {value(0), value(1), value(2), value(3)};
+  // Each of the first threads loads one channel, and each of the next ones a value or a number of the token.
+  static_assert(kMaxStepKeySize + kStepColumns + 3 <= kStepThreads);
   if (thread < kMaxStepKeySize) {
     const auto load = [&](const abi::View& view, int of_head) {
-      return thread < params.key_size ? load_or_zero(view, batch, 0, of_head, thread) : 0.0F;
+      return PendingElement(view, view.offset(batch, 0, of_head, thread), thread < params.key_size);
     };
+    const PendingElement loads[3] = {load(in.query, head / params.group), load(in.key, head / params.group),
+                                     load(in.log_decay, head)};
     const auto sum = [](float own) { return combine_lanes<Combine::Sum, 1, abi::kWarpLanes>(own); };
-    const float query = load(in.query, head / params.group);
-    const float key = load(in.key, head / params.group);
-    channels[thread] = {query, key, expf(load(in.log_decay, head)), 0};
+    const float query = loads[0].value();
+    const float key = loads[1].value();
+    channels[thread] = {query, key, expf(loads[2].value()), 0};
     const float4 sums = {sum(query * query), sum(key * key), sum(query * key), 0};
     if (thread % abi::kWarpLanes == 0) dots[thread / abi::kWarpLanes] = sums;
+  } else if (const int i = thread - kMaxStepKeySize; i < kStepColumns) {
+    values[i] = PendingElement(in.value, in.value.offset(batch, 0, head, first_column + i),
+                               first_column + i < params.value_size)
+                    .value();
+  } else if (i < kStepColumns + 3) {
+    const abi::View& own_beta = in.own_beta.data != nullptr ? in.own_beta : in.beta;
+    const abi::View& view = i == kStepColumns ? in.beta : (i == kStepColumns + 1 ? own_beta : in.skip);
+    numbers[i - kStepColumns] = PendingElement(view, view.offset(batch, 0, head)).value();
   }
   __syncthreads();
 
@@ -107,6 +111,8 @@ STRETTO_DEVICE void step(const StepParams& params) {
   for (int warp = 0; warp < kKeyWarps; ++warp) add_multiple(dot, 1, dots[warp]);
   const float query_norm = params.normalizes ? rsqrtf(dot.x + kNormEps) : 1.0F;
   const float key_norm = params.normalizes ? rsqrtf(dot.y + kNormEps) : 1.0F;
+  const auto [beta, own_beta, skip] = numbers;
+  float4 residual = reinterpret_cast<const float4*>(values)[thread % kLanesInRow];
   if (params.is_delta_rule) add_multiple(residual, -key_norm, reading(1));
 
   float* to = static_cast<float*>(params.final_state.data) +
@@ -141,19 +147,28 @@ STRETTO_DEVICE void update_state(const ForEach<UpdateState>& params) {
   if (index >= params.count) return;
 
   const bool has_columns = 4 * lane < call.key_size;
+  const auto load = [](const abi::View& view, int first, int second, int third = 0) {
+    return PendingElement(view, view.offset(first, second, third));
+  };
   const auto columns_of = [&](const abi::View& view) {
     const auto at = [&](int i) {
-      return has_columns ? load_or_zero(view, batch, head / call.group, 4 * lane + i) : 0.0F;
+      return PendingElement(view, view.offset(batch, head / call.group, 4 * lane + i), has_columns);
     };
-    return float4{at(0), at(1), at(2), at(3)};
+    const PendingElement loads[4] = {at(0), at(1), at(2), at(3)};
+    return float4{loads[0].value(), loads[1].value(), loads[2].value(), loads[3].value()};
   };
+  const PendingElement x = load(call.x, batch, head, row);
+  const PendingElement z = load(call.z, batch, head, row);
+  const PendingElement dt = load(call.dt, batch, head, row);
+  const PendingElement dt_bias = load(call.dt_bias, head, row);
+  const PendingElement a = load(call.a, head, row);
+  const PendingElement d = load(call.d, head, row);
   const float4 b = columns_of(call.b);
   const float4 c = columns_of(call.c);
-  const float input = load_or_zero(call.x, batch, head, row);
-  const float step =
-      call.step_size(load_or_zero(call.dt, batch, head, row) + load_or_zero(call.dt_bias, head, row));
-  const float decay = expf(step * load_or_zero(call.a, head, row));
-  float total = load_or_zero(call.d, head, row) * input;
+  const float input = x.value();
+  const float step = call.step_size(dt.value() + dt_bias.value());
+  const float decay = expf(step * a.value());
+  float total = d.value() * input;
 
   float* first = static_cast<float*>(call.state.data) + call.state.offset(batch, head, row - lane, 4 * lane);
   const auto at_row = [&](int i) { return reinterpret_cast<float4*>(first + i * call.state.row_stride); };
@@ -175,8 +190,7 @@ STRETTO_DEVICE void update_state(const ForEach<UpdateState>& params) {
       if (lane == done + i) total += read;
     }
   }
-  store_element(call.out, call.out.offset(batch, head, row),
-                call.gated(total, load_or_zero(call.z, batch, head, row)));
+  store_element(call.out, call.out.offset(batch, head, row), call.gated(total, z.value()));
 }
 
 }  // namespace stretto::device::recurrent

@@ -70,19 +70,6 @@ STRETTO_DEVICE void store_record(const Operand<kColumns>& values, Panel* staging
   store_staged(staging, to);
 }
 
-// Predicated accesses to global memory. With branches, each would wait for the one before.
-STRETTO_DEVICE float load_if(bool condition, const float* address) {
-  float value = 0;
-  asm volatile("{\n.reg .pred p;\nsetp.ne.s32 p, %1, 0;\n@p ld.global.f32 %0, [%2];\n}"
-               : "+f"(value)
-               : "r"(int{condition}), "l"(address));
-  return value;
-}
-STRETTO_DEVICE void store_if(bool condition, float* address, float value) {
-  asm volatile("{\n.reg .pred p;\nsetp.ne.s32 p, %0, 0;\n@p st.global.f32 [%1], %2;\n}" ::"r"(int{condition}),
-               "l"(address), "f"(value));
-}
-
 /// One lane arrives for the whole warp. A branch would make the compiler treat the loop as divergent.
 STRETTO_DEVICE void arrive_as_warp(Barrier& barrier) {
   __syncwarp();

@@ -99,6 +99,13 @@ FEATURES = [
     *truths("rows_adjacent"),
     [MAP, ".row_passes = [2-9]"],
     [MAP, ".column_lanes = [1-9]"],
+    *(
+        [kernel, f"Rule::{rule}\\b"]
+        for kernel in ("Prepare<", "Pass::Outputs", "Pass::States", "Pass::Reverse", "Gradients<")
+        for rule in ("Plain", "Delta", "DeltaByChannel")
+    ),
+    ["stretto_recurrent_step"],
+    ["stretto_recurrent_update_state"],
     ["RouteSorter::count"],
     ["RouteSorter::place"],
     *([f"move_rows<{unit}>"] for unit in ("uint4", "unsigned", "unsigned short")),

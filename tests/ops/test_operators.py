@@ -20,6 +20,7 @@ NAMES = [
     "attention_packed",
     "attention_mods",
     "recurrences",
+    "recurrences_chunked",
     "loss",
     "token_logprobs",
     "moe",
@@ -68,7 +69,7 @@ def test_schemas_and_fake_outputs_are_true():
         if named.get("peer_memory"):
             arguments = tuple({**named, "peer_memory": [], "phase": "all", **of_one_rank(named)}.values())
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
-    assert len(recorder.calls) == 34
+    assert len(recorder.calls) == 36
 
 
 def of_one_rank(named):

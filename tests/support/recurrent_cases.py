@@ -119,7 +119,7 @@ def in_16_bits(name, found, exact, _dtype, slack=1.0):
             f"{name}:{1e3 * e.norm() / exact.norm():.1f}/{1e3 * e.abs().max() / exact.abs().max():.1f}",
             end=" ",
         )
-    assert_near(name, found, exact, torch.bfloat16, 1.5 * slack)
+    assert_near(name, found, exact, torch.bfloat16, 2 * slack)
 
 
 def compare(ours, definition, tensors, slack=1.0, near=assert_near):

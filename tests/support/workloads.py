@@ -202,6 +202,65 @@ def recurrences_of_a_layer(device, tokens):
     return Workload(ours, reference, arguments)
 
 
+def chunked_recurrences(device, tokens):
+    """Kimi Delta Attention with its gate, Gated DeltaNet and Mamba-2, on two packed sequences."""
+    tokens = min(tokens, 100)
+    starts = attention_cases.boundaries([tokens // 3, tokens - tokens // 3], device)
+    shapes = *[(1, tokens, 1, 32)] * 2, *[(1, tokens, 2, 32)] * 2, (1, tokens, 2)
+    arguments = [randn(*shape, dtype=BF16, device=device) for shape in shapes]
+    arguments += [randn(size, dtype=torch.float32, device=device) for size in (2, 64)]
+    norms = {"use_qk_l2norm_in_kernel": True}
+
+    def ours(q, k, v, g, steps, rates, bias):
+        steps, gate = steps.float().sigmoid(), {"use_gate_in_kernel": True, "A_log": rates, "dt_bias": bias}
+        return (
+            recurrent.chunk_kda(q, k, v, g, steps, cu_seqlens=starts, **norms, **gate)[0],
+            recurrent.chunk_gated_delta_rule(q, k, v, -steps, steps, cu_seqlens=starts, **norms)[0],
+            recurrent.mamba_chunk_scan_combined(v, steps, -rates.exp(), k, q, D=rates, cu_seqlens=starts),
+        )
+
+    def alone(q, k, v, g, steps, rates, bias):
+        steps = steps.sigmoid()
+        return (
+            recurrences.delta_rule(q, k, v, recurrences.log_decay(g, rates, bias), steps, **norms)[0],
+            recurrences.delta_rule(q, k, v, -steps, steps, **norms)[0],
+            recurrences.mamba2(v, steps, -rates.exp(), k, q, rates)[0],
+        )
+
+    def reference(*tensors):
+        parts = slice(tokens // 3), slice(tokens // 3, None)
+        results = [alone(*(each[:, part] for each in tensors[:5]), *tensors[5:]) for part in parts]
+        return [torch.cat(each, 1) for each in zip(*results, strict=True)]
+
+    return Workload(ours, reference, arguments)
+
+
+def recurrent_steps(device, _tokens):
+    """One decoding step of Gated DeltaNet and one of Mamba-2."""
+    shapes = (3, 1, 1, 40), (3, 1, 2, 32), (3, 1, 2), (3, 2, 32, 40)
+    arguments = [randn(*shape, dtype=torch.float32, device=device, grad=False) for shape in shapes]
+
+    def ours(k, v, steps, state):
+        steps, own = steps.sigmoid(), state.clone()
+        dt, rates = steps[:, 0, :, None].expand(3, 2, 32), steps.new_full((), -1).expand(2, 32, 40)
+        return (
+            *recurrent.fused_recurrent_kda(
+                k, k, v, -steps, steps, initial_state=state.mT, output_final_state=True
+            ),
+            recurrent.selective_state_update(own, v[:, 0], dt, rates, k[:, 0], k[:, 0]).unsqueeze(1),
+            own,
+        )
+
+    def reference(k, v, steps, state):
+        steps = steps.sigmoid()
+        return (
+            *recurrences.delta_rule(k, k, v, -steps, steps, initial_state=state.mT),
+            *recurrences.mamba2(v, steps, -torch.ones(2), k, k, initial_states=state),
+        )
+
+    return Workload(ours, reference, arguments)
+
+
 def head(device, tokens, function):
     """A call of the LM head with two chunks and some ignored tokens."""
     arguments = head_problem(device, BF16, (tokens,), width=264, bias=True)
@@ -340,6 +399,8 @@ WORKLOADS = {
     "attention_mods": functools.partial(attention_mods, size=128),
     "attention_mods_general": functools.partial(attention_mods, size=20),
     "recurrences": recurrences_of_a_layer,
+    "recurrences_chunked": chunked_recurrences,
+    "recurrences_step": recurrent_steps,
     "loss": functools.partial(head, function=early),
     "loss_by_token": functools.partial(head, function=recomputed),
     "token_logprobs": functools.partial(head, function=logprobs),

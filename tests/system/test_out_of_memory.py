@@ -70,7 +70,7 @@ def test_each_allocation_fails_in_turn(device, monkeypatch, name):
     if name == "muon" and device == "cpu":
         pytest.skip("Muon has no outputs, and the CPU's scratch memory is not PyTorch's")
     step = build(name, device, 301 if device == "cuda" else 17).step
-    assert_recovers_at_each_allocation(monkeypatch, step, has_branches=name == "recurrences")
+    assert_recovers_at_each_allocation(monkeypatch, step, has_branches=name.startswith("recurrences"))
 
 
 def test_a_context_of_experts_keeps_no_rows_of_a_failed_call(device, monkeypatch):

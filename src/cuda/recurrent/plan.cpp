@@ -17,20 +17,6 @@ const char* name_of(Rule rule) {
   return kNames.at(static_cast<size_t>(rule));
 }
 
-/// A kernel that calls `<type>::run`. At least `resident` of its blocks fit an SM's registers.
-KernelSource source_of(const char* name, const char* header, const char* params_type, const std::string& type,
-                       int threads, int resident, int shared_bytes) {
-  return {.name = text("stretto_recurrent_", name),
-          .text = text("#include <kernels/recurrent/", header, ".cuh>\n\n",
-                       "using namespace stretto::device::recurrent;\n\n",
-                       "extern \"C\" __global__ void __launch_bounds__(", threads, ", ", resident,
-                       ") stretto_recurrent_", name, "(const __grid_constant__ ", params_type,
-                       " params) {\n  ", type, "::run(params);\n}\n"),
-          .threads = threads,
-          .shared_bytes = shared_bytes,
-          .kind = "recurrent"};
-}
-
 MainloopConfig config_for(const Launcher& launcher, const ChunkedProblem& problem, Pass pass, Rule rule) {
   // Two warp groups share the loads of Q and K, but each runs faster on an SM of its own.
   const int64_t panels = int64_t{problem.sequences.count} * problem.heads * problem.value_panels();
@@ -42,6 +28,19 @@ MainloopConfig config_for(const Launcher& launcher, const ChunkedProblem& proble
 }
 
 }  // namespace
+
+KernelSource source_of(const char* name, const char* header, const char* params_type,
+                       const std::string& function, int threads, int resident, int shared_bytes) {
+  return {.name = text("stretto_recurrent_", name),
+          .text = text("#include <kernels/recurrent/", header, ".cuh>\n\n",
+                       "using namespace stretto::device::recurrent;\n\n",
+                       "extern \"C\" __global__ void __launch_bounds__(", threads, ", ", resident,
+                       ") stretto_recurrent_", name, "(const __grid_constant__ ", params_type,
+                       " params) {\n  ", function, "(params);\n}\n"),
+          .threads = threads,
+          .shared_bytes = shared_bytes,
+          .kind = "recurrent"};
+}
 
 std::optional<std::string> fallback_reason(const Launcher& launcher, const Recurrence& call) {
   if (launcher.context().force_general_path) return "the general path is forced";
@@ -72,10 +71,11 @@ const MainloopPlan& plan_mainloop(const Launcher& launcher, const ChunkedProblem
     const auto index = static_cast<size_t>(pass);
     int stages = 4;
     while (config.shared_bytes(stages) > kMaxSharedBytes) --stages;
-    const std::string type = text("Mainloop<MainloopConfig{Pass::", kEnumerators.at(index), ", ",
-                                  name_of(rule), ", ", config.groups, ", ", config.heads, "}, ", stages, '>');
+    const std::string function =
+        text("Mainloop<MainloopConfig{Pass::", kEnumerators.at(index), ", ", name_of(rule), ", ",
+             config.groups, ", ", config.heads, "}, ", stages, ">::run");
     return {config,
-            source_of(kNames.at(index), "mainloop", "MainloopParams", type, config.threads(), 1,
+            source_of(kNames.at(index), "mainloop", "MainloopParams", function, config.threads(), 1,
                       config.shared_bytes(stages)),
             text("chunks of ", kChunkTokens, " in ", stages, " stages; a block takes ",
                  config.groups / config.heads * kPanelSize, " value channels of ",
@@ -85,7 +85,7 @@ const MainloopPlan& plan_mainloop(const Launcher& launcher, const ChunkedProblem
 
 const KernelSource& prepare_source(Rule rule) {
   const auto source = [](Rule each, int resident, int shared_bytes) {
-    return source_of("prepare", "prepare", "PrepareParams", text("Prepare<", name_of(each), '>'),
+    return source_of("prepare", "prepare", "PrepareParams", text("Prepare<", name_of(each), ">::run"),
                      abi::kWarpGroupThreads, resident, shared_bytes);
   };
   constexpr int kScalarBytes = sizeof(PrepareStorage<prepared_heads(Rule::Delta)>);
@@ -97,7 +97,7 @@ const KernelSource& prepare_source(Rule rule) {
 
 const KernelSource& gradients_source(Rule rule) {
   const auto source = [](Rule each) {
-    return source_of("gradients", "gradients", "GradientParams", text("Gradients<", name_of(each), '>'),
+    return source_of("gradients", "gradients", "GradientParams", text("Gradients<", name_of(each), ">::run"),
                      kGradientThreads, 1, kGradientSharedBytes);
   };
   static const std::array sources = {source(Rule::Plain), source(Rule::Delta), source(Rule::DeltaByChannel)};

@@ -10,6 +10,10 @@
 
 namespace stretto::cuda::recurrent {
 
+/// A kernel that passes its parameter to `function`. At least `resident` of its blocks fit an SM's registers.
+KernelSource source_of(const char* name, const char* header, const char* params_type,
+                       const std::string& function, int threads, int resident, int shared_bytes);
+
 /// Why the call must take the general path, if it must.
 std::optional<std::string> fallback_reason(const Launcher& launcher, const Recurrence& call);
 

@@ -1,6 +1,6 @@
 // Launches the decoding kernels of linear attention, which run on any card.
 #include "backend/recurrent.hpp"
-#include "cuda/launcher.hpp"
+#include "cuda/recurrent/plan.hpp"
 #include "kernels/recurrent/step_abi.hpp"
 #include "support/arithmetic.hpp"
 
@@ -36,11 +36,11 @@ bool launch(Launcher& launcher, const detail::RecurrenceStepParams& step) {
       sequences.count == 0 || params.rank != 1 || !has_whole_columns(params.final_state) ||
       (!is_whole && params.in.initial_state.dtype != DType::Float32))
     return false;
-  static const std::array sources = {
-      source_calling("recurrent_step", "recurrent/step", "recurrent::StepParams", "recurrent::step<false>",
-                     kStepThreads),
-      source_calling("recurrent_step", "recurrent/step", "recurrent::StepParams", "recurrent::step<true>",
-                     kStepThreads)};
+  const auto source = [](const char* function) {
+    constexpr int kResident = 3;
+    return recurrent::source_of("step", "step", "StepParams", function, kStepThreads, kResident, 0);
+  };
+  static const std::array sources = {source("step<false>"), source("step<true>")};
   launcher.launch(sources.at(is_whole ? 1 : 0), "a block for each 64 columns of each state",
                   {params.items() * abi::ceil_div(params.value_size, kStepColumns)}, params);
   return true;

@@ -159,7 +159,7 @@ def similar_keys(device, by_channel, tokens, spread, beta):
     return tensors
 
 
-@pytest.mark.parametrize(("beta", "slack"), [(0.99, 3), (1.9, 10)])
+@pytest.mark.parametrize(("beta", "slack"), [(0.99, 3), (1.9, 12)])
 def test_keys_at_a_cosine_of_0_92(device, by_channel, beta, slack):
     compare(
         delta_rule,

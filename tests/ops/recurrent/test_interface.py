@@ -1,5 +1,7 @@
 """`stretto.recurrent` as users reach it: the Mamba-3 block, torch.compile, autocast and mistakes."""
 
+import re
+
 import pytest
 import torch
 
@@ -75,9 +77,58 @@ def test_under_torch_compile(device, counts):
         )
 
 
-def test_the_listing_says_that_the_general_path_runs():
-    found = stretto.kernels(lambda *each: recurrent.chunk_kda(*each)[0], *delta_inputs("meta", BF16).values())
-    assert "no tuned kernel" in found.forward[0].obstacle and "warning" not in found.forward[0].compiler_log
+def planned(dtype=BF16, by_channel=False, batch=2, size=128, width=128, **options):
+    tensors = delta_inputs("meta", dtype, batch, 70, by_channel, 2, 4, size, width)
+    found = stretto.kernels(lambda *each: recurrent.chunk_kda(*each)[0], *tensors.values(), **options)
+    return found.forward + found.backward
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"dtype": torch.float16}, "the values are float16"),
+        ({"size": 256}, "the key size 256"),
+        ({"size": 36}, "the key size 36"),
+        ({"width": 16}, "the value size 16"),
+        ({"architecture": 80}, "sm_80"),
+    ],
+)
+def test_the_listing_says_why_a_call_takes_the_general_path(options, reason):
+    found = planned(**options)
+    assert all(each.kind == "map" for each in found)
+    assert reason in found[0].obstacle
+
+
+def test_the_general_path_compiles_without_warnings():
+    assert "warning" not in planned(size=12)[0].compiler_log
+
+
+def planned_for_mamba2(batch):
+    tensors = mamba2_inputs("meta", BF16, batch, 70, 2, 4, 128, 64)
+    del tensors["z"]
+    found = stretto.kernels(
+        lambda *each: recurrent.mamba_chunk_scan_combined(**dict(zip(tensors, each, strict=True))),
+        *tensors.values(),
+    )
+    return found.forward + found.backward
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        lambda: planned(batch=64),
+        pytest.param(lambda: planned(batch=64, by_channel=True), marks=pytest.mark.slow),
+        pytest.param(lambda: planned_for_mamba2(64), marks=pytest.mark.slow),
+    ],
+    ids=["gdn", "kda", "mamba2"],
+)
+def test_no_wgmma_is_serialized_and_only_the_gradients_spill(plan):
+    found = [each for each in plan() if each.kind == "recurrent"]
+    names = [each.name.removeprefix("stretto_recurrent_") for each in found]
+    assert names == ["prepare", "outputs", "prepare", "states", "reverse", "gradients"]
+    for name, kernel in zip(names, found, strict=True):
+        assert not re.search("serialized|injected|warning", kernel.compiler_log), kernel.compiler_log
+        assert kernel.spill_bytes <= (768 if name == "gradients" else 0), name
 
 
 def test_the_example_learns_to_recall():
