@@ -10,6 +10,9 @@
 //
 // Z has each token's residual. Without the delta rule, Z and R are V, and M is P. With a decay for each key
 // channel, exp(G) and E(last, j) are applied to copies of Q and K, and E to each term of their products.
+//
+// A few long sequences would leave most SMs idle, so each is then cut into segments. A segment maps its first
+// state S to A S + B. Its summary [B | A] is the last state of a run from [0 | I] on the values [V | 0].
 #pragma once
 
 #include "kernels/recurrent/sequences.hpp"
@@ -95,6 +98,7 @@ struct ChunkedProblem {
   int value_size;
   bool normalizes;
   float scale;
+  int segments;  // Of each sequence.
 
   [[nodiscard]] constexpr int key_heads() const { return heads / group; }
   [[nodiscard]] constexpr int value_panels() const { return ceil_div(value_size, kPanelSize); }
@@ -168,15 +172,25 @@ enum class Pass {
 
 struct MainloopConfig {
   Pass pass;
+  bool summarizes;  // It then stores only the last state. The pass is not `Outputs`.
   Rule rule;
   int groups;  // The warp groups with a state, each of which takes one panel of the values.
   int heads;   // The heads that those panels belong to.
 
   [[nodiscard]] constexpr int threads() const { return (1 + groups) * kWarpGroupThreads; }
   [[nodiscard]] constexpr bool reads_queries() const { return pass != Pass::States; }
-  [[nodiscard]] constexpr bool stores_states() const { return pass != Pass::Outputs; }
-  [[nodiscard]] constexpr bool stores_rows() const { return pass != Pass::States || rule != Rule::Plain; }
+  [[nodiscard]] constexpr bool stores_states() const { return pass != Pass::Outputs && !summarizes; }
+  [[nodiscard]] constexpr bool stores_rows() const {
+    return (pass != Pass::States || rule != Rule::Plain) && !summarizes;
+  }
   [[nodiscard]] constexpr bool is_by_channel() const { return rule == Rule::DeltaByChannel; }
+
+  [[nodiscard]] constexpr int state_panels(const ChunkedProblem& problem) const {
+    return problem.value_panels() + (summarizes ? kKeyPanels : 0);
+  }
+  [[nodiscard]] constexpr Index all_panels(const ChunkedProblem& problem) const {
+    return Index{problem.sequences.count} * problem.segments * problem.heads * state_panels(problem);
+  }
 
   // A stage begins with K and Q, or with DecayedKeys. The values, M and T follow. These count panels.
   [[nodiscard]] constexpr int written_keys_at() const { return is_by_channel() ? kKeyPanels : 0; }
@@ -209,7 +223,20 @@ struct MainloopParams {
   TensorMap out;
   ChunkedProblem problem;
   Records records;
-  View first_state;  // These two are fp32, and may be absent.
+  View first_state;  // These two are fp32, have a state for each segment, and may be absent.
+  View last_state;
+};
+
+constexpr int kChainThreads = 4 * kKeySize;
+constexpr int kChainColumns = 8;
+
+/// All four tensors are fp32 states.
+struct ChainParams {
+  ChunkedProblem problem;
+  bool is_reverse;
+  View summaries;    // Their columns are contiguous, and kKeySize apart.
+  View starts;       // For each segment.
+  View first_state;  // These two are for each sequence, and may be absent.
   View last_state;
 };
 

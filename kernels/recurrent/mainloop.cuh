@@ -1,4 +1,4 @@
-// The part of a recurrence that goes from chunk to chunk. A block takes one sequence, and one or two panels
+// The part of a recurrence that goes from chunk to chunk. A block takes one segment, and one or two panels
 // of the values.
 //
 // One thread loads the chunks into a ring of stages. Each panel has a warp group, which holds its columns of
@@ -61,19 +61,24 @@ class Mainloop {
   static STRETTO_DEVICE Storage& storage() { return *reinterpret_cast<Storage*>(dynamic_shared_memory()); }
 
   STRETTO_DEVICE explicit Mainloop(const MainloopParams& params) : params_(params), problem_(params.problem) {
-    const unsigned across_values = problem_.value_panels() / kPanelsOfHead;
+    const unsigned across_values = kConfig.state_panels(problem_) / kPanelsOfHead;
     const unsigned across_heads = problem_.heads / kConfig.heads;
     first_panel_ = static_cast<int>(blockIdx.x % across_values) * kPanelsOfHead;
     first_head_ = static_cast<int>(blockIdx.x / across_values % across_heads) * kConfig.heads;
-    sequence_ = static_cast<int>(blockIdx.x / across_values / across_heads);
-    span_ = problem_.sequences.span(sequence_);
-    first_slot_ = static_cast<int>(problem_.first_slot(sequence_));
-    chunks_ = abi::ceil_div(span_.end - span_.first, kChunkTokens);
+    segment_ = static_cast<int>(blockIdx.x / across_values / across_heads);
+    span_ = problem_.sequences.span(segment_ / problem_.segments);
+    first_slot_ = static_cast<int>(problem_.first_slot(segment_ / problem_.segments));
+    const int all_chunks = abi::ceil_div(span_.end - span_.first, kChunkTokens);
+    const int step = abi::ceil_div(all_chunks, problem_.segments);
+    first_chunk_ = min(segment_ % problem_.segments * step, all_chunks);
+    chunks_ = min(step, all_chunks - first_chunk_);
   }
 
   STRETTO_DEVICE int head_of(int group) const { return first_head_ + group / kPanelsOfHead; }
   STRETTO_DEVICE int panel_of(int group) const { return first_panel_ + group % kPanelsOfHead; }
-  STRETTO_DEVICE int chunk_at(int step) const { return kIsReverse ? chunks_ - 1 - step : step; }
+  STRETTO_DEVICE int chunk_at(int step) const {
+    return first_chunk_ + (kIsReverse ? chunks_ - 1 - step : step);
+  }
   STRETTO_DEVICE ChunkRows rows_at(int step) const {
     return {problem_.sequences, {span_, span_.first + chunk_at(step) * kChunkTokens}};
   }
@@ -123,10 +128,15 @@ class Mainloop {
 
   STRETTO_DEVICE void consume(int group) const {
     Storage& shared = storage();
-    State<kConfig.rule> state;
-    state.clear();
-    state.for_each_in(params_.first_state, problem_, sequence_, head_of(group), panel_of(group),
-                      [](float& own, const float& in_memory) { own = in_memory; });
+    State<kConfig.rule, kConfig.summarizes> state;
+    const auto for_each_in = [&](const abi::View& view, auto visit) {
+      const int columns =
+          kConfig.summarizes ? kConfig.state_panels(problem_) * kPanelSize : problem_.value_size;
+      state.for_each_in(view, problem_.key_size, columns, segment_, head_of(group), panel_of(group), visit);
+    };
+    state.set_to_identity(kConfig.summarizes ? panel_of(group) - problem_.value_panels() : -1);
+    if constexpr (!kConfig.summarizes)
+      for_each_in(params_.first_state, [](float& own, const float& in_memory) { own = in_memory; });
     const int head = group / kPanelsOfHead;
     const int chunks = __shfl_sync(kAllLanes, chunks_, 0);
     RingPosition<kStages> position;
@@ -153,18 +163,18 @@ class Mainloop {
       fence_shared_memory();
       arrive_as_warp(shared.finished[position.stage]);
     }
-    state.for_each_in(params_.last_state, problem_, sequence_, head_of(group), panel_of(group),
-                      [](float own, float& in_memory) { in_memory = own; });
+    for_each_in(params_.last_state, [](float own, float& in_memory) { in_memory = own; });
     if constexpr (kConfig.stores_states()) wait_for_staging();
   }
 
   const MainloopParams& params_;
   const ChunkedProblem& problem_;
-  int sequence_;
+  int segment_;  // Among those of all sequences.
   int first_head_;
   int first_panel_;
   Span span_;
-  int first_slot_;
+  int first_slot_;  // Of the sequence.
+  int first_chunk_;
   int chunks_;
 };
 

@@ -23,35 +23,41 @@ struct ChunkOperands {
   const ChannelDecays& channel_decays;
 };
 
-/// Where the state goes before a chunk changes it.
+/// Where the state goes before a chunk changes it. A summary stores neither that nor the result.
 struct StateTarget {
   Panel* staging;
   KeyTile* record;
 };
 
-template <Rule kRule>
+template <Rule kRule, bool kSummarizes>
 class State {
  public:
   /// Calls `visit(own, in_memory)` for each element that the thread and the tensor `view` both have.
   template <class Visit>
-  STRETTO_DEVICE void for_each_in(const abi::View& view, const ChunkedProblem& problem, int sequence,
-                                  int head, int panel, Visit visit) {
+  STRETTO_DEVICE void for_each_in(const abi::View& view, int key_size, int columns, int sequence, int head,
+                                  int panel, Visit visit) {
     if (view.data == nullptr) return;
     float* first = static_cast<float*>(view.data) +
                    view.offset(sequence, head, column_of(0), panel * kPanelSize + row_of(0));
-    const int values = problem.value_size - panel * kPanelSize;
+    const int values = columns - panel * kPanelSize;
     // The key size is a multiple of eight.
 #pragma unroll
     for (int key = 0; key < kKeySize; key += 8, first += 8 * view.row_stride) {
       asm volatile("" : "+l"(first));  // Otherwise each address is multiplied out.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (key < problem.key_size && row_of(i / 2) < values)
+        if (key < key_size && row_of(i / 2) < values)
           visit(state_.at[key / 2 + i], first[view.offset(0, 0, i % 2, i / 2 * 8)]);
       }
     }
   }
-  STRETTO_DEVICE void clear() { state_.clear(); }
+  /// Sets the state to one panel of the identity. A negative panel is all zeros.
+  STRETTO_DEVICE void set_to_identity(int panel) {
+    state_.assign([&](int pair) {
+      return select(pair % 4 % 3 == 0 && pair / 4 == panel * kPanelBlocks + warp_in_group(), on_diagonal(1),
+                    {});
+    });
+  }
 
   STRETTO_DEVICE void advance_with_outputs(const ChunkOperands& chunk) {
     const Factors& factors = chunk.factors;
@@ -73,7 +79,7 @@ class State {
       Operand<> written = with_columns_scaled(residuals, factors.write);
       start_adding(state_, written, DownColumns(chunk.written_keys));
       finish<1>(out, values);
-      Operand<>::rounded(out).store_transposed(chunk.values);
+      store_result(out, chunk);
       finish(state_, written);
     } else {
       Operand<> written = with_columns_scaled(values, factors.write);
@@ -82,7 +88,7 @@ class State {
       scale_columns(out, factors.query);
       start_adding(out, values, AlongRows(chunk.mixing));
       finish(out, values, state_, written);
-      Operand<>::rounded(out).store_transposed(chunk.values);
+      store_result(out, chunk);
     }
   }
 
@@ -102,7 +108,7 @@ class State {
       finish(residuals, values);
       Operand<> written = with_columns_scaled(residuals, factors.write);
       start_adding(state_, written, DownColumns(chunk.written_keys));
-      Operand<>::rounded(residuals).store_transposed(chunk.values);
+      store_result(residuals, chunk);
       finish(state_, written);
     } else {
       Operand<> written = with_columns_scaled(values, factors.write);
@@ -132,7 +138,7 @@ class State {
       Operand<> erased = with_columns_scaled(grad_values, factors.key);
       finish(state_, read);
       start_adding(state_, erased, DownColumns(chunk.keys));
-      Operand<>::rounded(grad_values).store_transposed(chunk.values);
+      store_result(grad_values, chunk);
       finish(state_, erased);
     } else {
       start_adding(state_, read, DownColumns(chunk.queries));
@@ -140,7 +146,7 @@ class State {
       scale_columns(from_later, factors.write);
       start_adding(from_later, grad_out, DownColumns(chunk.mixing));
       finish(from_later, grad_out, state_, read);
-      Operand<>::rounded(from_later).store_transposed(chunk.values);
+      store_result(from_later, chunk);
     }
   }
 
@@ -162,8 +168,13 @@ class State {
         [&](int pair) { return plus(values[pair], times(known[pair], at_columns(factors.key, pair))); });
   }
   static STRETTO_DEVICE void save(const Rounded& rounded, StateTarget target) {
-    wait_for_staging();
-    store_record(rounded, target.staging, target.record);
+    if constexpr (!kSummarizes) {
+      wait_for_staging();
+      store_record(rounded, target.staging, target.record);
+    }
+  }
+  static STRETTO_DEVICE void store_result(const Accumulator<>& result, const ChunkOperands& chunk) {
+    if constexpr (!kSummarizes) Operand<>::rounded(result).store_transposed(chunk.values);
   }
   /// Returns the state as it was. If the decay came under a running wgmma, the compiler would wait for that.
   STRETTO_DEVICE Rounded round_and_decay(const ChunkOperands& chunk) {

@@ -235,6 +235,19 @@ def chunked_recurrences(device, tokens):
     return Workload(ours, reference, arguments)
 
 
+def long_recurrence(device, _tokens):
+    """One head of Gated DeltaNet, on so many tokens that they are cut into segments."""
+    shapes = (1, 4096, 1, 32), (1, 4096, 1, 32), (1, 4096, 1)
+    arguments = [randn(*shape, dtype=BF16, device=device, grad=False) for shape in shapes]
+
+    def applied(rule):
+        return lambda k, v, steps: rule(
+            k, k, v, -steps.abs() / 1024, steps.abs() / 64, use_qk_l2norm_in_kernel=True
+        )[0]
+
+    return Workload(applied(recurrent.chunk_gated_delta_rule), applied(recurrences.delta_rule), arguments)
+
+
 def recurrent_steps(device, _tokens):
     """One decoding step of Gated DeltaNet and one of Mamba-2."""
     shapes = (3, 1, 1, 40), (3, 1, 2, 32), (3, 1, 2), (3, 2, 32, 40)
@@ -400,6 +413,7 @@ WORKLOADS = {
     "attention_mods_general": functools.partial(attention_mods, size=20),
     "recurrences": recurrences_of_a_layer,
     "recurrences_chunked": chunked_recurrences,
+    "recurrences_long": long_recurrence,
     "recurrences_step": recurrent_steps,
     "loss": functools.partial(head, function=early),
     "loss_by_token": functools.partial(head, function=recomputed),

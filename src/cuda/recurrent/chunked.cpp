@@ -6,6 +6,7 @@
 #include "cuda/recurrent/operands.hpp"
 #include "cuda/recurrent/plan.hpp"
 #include "support/arithmetic.hpp"
+#include "support/text.hpp"
 
 namespace stretto::cuda {
 namespace recurrent {
@@ -32,7 +33,8 @@ class ChunkedCall {
                  .key_size = static_cast<int>(call.key.sizes[3]),
                  .value_size = static_cast<int>(call.value.sizes[3]),
                  .normalizes = call.normalizes,
-                 .scale = static_cast<float>(call.scale)},
+                 .scale = static_cast<float>(call.scale),
+                 .segments = count_segments(call, sequences.count)},
         slots_(call.cu_seqlens ? int64_t{sequences.tokens} / kChunkTokens + sequences.count
                                : sequences.count * ceil_div(int64_t{sequences.tokens}, kChunkTokens)),
         query_(Staged::input(launcher, Form::Rows, call.query, call.query)),
@@ -143,17 +145,47 @@ class ChunkedCall {
     return buffers;
   }
 
+  struct SegmentStates {
+    detail::Buffer memory;
+    abi::View view;
+  };
+
+  /// A state for each head of each segment, with contiguous columns.
+  SegmentStates segment_states(int columns) {
+    const int64_t count = int64_t{problem_.sequences.count} * problem_.segments;
+    const detail::Buffer memory =
+        launcher_.allocate(DType::Float32, count * problem_.heads * columns, kKeySize);
+    return {memory, view_of(Tensor::contiguous(memory.data, DType::Float32,
+                                               {count, problem_.heads, columns, kKeySize})
+                                .transposed(2, 3))};
+  }
+
   void run_mainloop(Pass pass, const Staged& values, const Staged& results,
                     const std::optional<Tensor>& first_state, const std::optional<Tensor>& last_state) {
     const Staged first =
         first_state ? Staged::input(launcher_, Form::Floats, first_state, *first_state) : Staged{};
     const Staged last = staged_output(last_state);
-    const MainloopPlan& plan = plan_mainloop(launcher_, problem_, pass, rule_);
-    const int64_t panels = int64_t{problem_.sequences.count} * problem_.heads * problem_.value_panels();
-    launch(plan.source, plan.description, panels / plan.config.groups, [&] {
-      return MainloopParams{map(query_), map(key_), map(values),  map(results),
-                            problem_,    records_,  first.view(), last.view()};
-    });
+    const auto run = [&](bool summarizes, const abi::View& from, const abi::View& to) {
+      const MainloopPlan& plan = plan_mainloop(
+          launcher_, problem_, summarizes && pass == Pass::Outputs ? Pass::States : pass, summarizes, rule_);
+      launch(plan.source, plan.description, plan.config.all_panels(problem_) / plan.config.groups, [&] {
+        return MainloopParams{map(query_), map(key_), map(values), map(results),
+                              problem_,    records_,  from,        to};
+      });
+    };
+    if (problem_.segments == 1) {
+      run(false, first.view(), last.view());
+    } else {
+      const SegmentStates summaries = segment_states((problem_.value_panels() + kKeyPanels) * kPanelSize);
+      const SegmentStates starts = segment_states(problem_.value_size);
+      run(true, {}, summaries.view);
+      launcher_.launch(
+          chain_source(), text("finds the first states of ", problem_.segments, " segments"),
+          {int64_t{problem_.sequences.count} * problem_.heads * (problem_.value_size / kChainColumns)},
+          ChainParams{problem_, pass == Pass::Reverse, summaries.view, starts.view, first.view(),
+                      last.view()});
+      run(false, starts.view, {});
+    }
     last.write_back(launcher_);
   }
 

@@ -1,7 +1,9 @@
 #include "cuda/recurrent/plan.hpp"
 
+#include <algorithm>
 #include <array>
 
+#include "support/arithmetic.hpp"
 #include "support/memo.hpp"
 #include "support/text.hpp"
 
@@ -17,14 +19,17 @@ const char* name_of(Rule rule) {
   return kNames.at(static_cast<size_t>(rule));
 }
 
-MainloopConfig config_for(const Launcher& launcher, const ChunkedProblem& problem, Pass pass, Rule rule) {
+MainloopConfig config_for(const Launcher& launcher, const ChunkedProblem& problem, Pass pass, bool summarizes,
+                          Rule rule) {
+  MainloopConfig config{pass, summarizes, rule, 1, 1};
   // Two warp groups share the loads of Q and K, but each runs faster on an SM of its own.
-  const int64_t panels = int64_t{problem.sequences.count} * problem.heads * problem.value_panels();
-  if (panels > launcher.sm_count()) {
-    if (problem.value_panels() % 2 == 0) return {pass, rule, 2, 1};
-    if (problem.group % 2 == 0 && rule != Rule::DeltaByChannel) return {pass, rule, 2, 2};
+  if (config.all_panels(problem) <= launcher.sm_count()) return config;
+  if (config.state_panels(problem) % 2 == 0) {
+    config.groups = 2;
+  } else if (problem.group % 2 == 0 && rule != Rule::DeltaByChannel) {
+    config.groups = config.heads = 2;
   }
-  return {pass, rule, 1, 1};
+  return config;
 }
 
 }  // namespace
@@ -59,12 +64,25 @@ std::optional<std::string> fallback_reason(const Launcher& launcher, const Recur
   return std::nullopt;
 }
 
+int count_segments(const Recurrence& call, int sequences) {
+  // The summaries cost about twice the pass that they speed up. The count changes the rounding, so it does
+  // not depend on the card.
+  constexpr int64_t kMaxPanels = kDefaultSmCount / 4;
+  constexpr int64_t kMinSegments = 4;
+  constexpr int64_t kMinTokens = int64_t{16} * kChunkTokens;
+  const auto& [batch, tokens, heads, value_size] = call.value.sizes;
+  const int64_t panels = sequences * heads * ceil_div(value_size, kPanelSize);
+  const int64_t segments =
+      std::min(2 * int64_t{kDefaultSmCount} / panels, batch * tokens / sequences / kMinTokens);
+  return panels <= kMaxPanels && segments >= kMinSegments ? static_cast<int>(segments) : 1;
+}
+
 const MainloopPlan& plan_mainloop(const Launcher& launcher, const ChunkedProblem& problem, Pass pass,
-                                  Rule rule) {
+                                  bool summarizes, Rule rule) {
   static Memo<MainloopPlan> plans;
-  const MainloopConfig config = config_for(launcher, problem, pass, rule);
+  const MainloopConfig config = config_for(launcher, problem, pass, summarizes, rule);
   std::string key;
-  add_to_key(key, pass, rule, config.groups, config.heads);
+  add_to_key(key, pass, summarizes, rule, config.groups, config.heads);
   return plans.get(key, [&]() -> MainloopPlan {
     constexpr std::array kNames = {"outputs", "states", "reverse"};
     constexpr std::array kEnumerators = {"Outputs", "States", "Reverse"};
@@ -72,11 +90,11 @@ const MainloopPlan& plan_mainloop(const Launcher& launcher, const ChunkedProblem
     int stages = 4;
     while (config.shared_bytes(stages) > kMaxSharedBytes) --stages;
     const std::string function =
-        text("Mainloop<MainloopConfig{Pass::", kEnumerators.at(index), ", ", name_of(rule), ", ",
-             config.groups, ", ", config.heads, "}, ", stages, ">::run");
+        text("Mainloop<MainloopConfig{Pass::", kEnumerators.at(index), summarizes ? ", true, " : ", false, ",
+             name_of(rule), ", ", config.groups, ", ", config.heads, "}, ", stages, ">::run");
     return {config,
-            source_of(kNames.at(index), "mainloop", "MainloopParams", function, config.threads(), 1,
-                      config.shared_bytes(stages)),
+            source_of(summarizes ? "summaries" : kNames.at(index), "mainloop", "MainloopParams", function,
+                      config.threads(), 1, config.shared_bytes(stages)),
             text("chunks of ", kChunkTokens, " in ", stages, " stages; a block takes ",
                  config.groups / config.heads * kPanelSize, " value channels of ",
                  config.heads > 1 ? "two heads" : "one head")};
@@ -93,6 +111,12 @@ const KernelSource& prepare_source(Rule rule) {
                                      source(Rule::Delta, 3, kScalarBytes),
                                      source(Rule::DeltaByChannel, 2, sizeof(ChannelPrepareStorage))};
   return sources.at(static_cast<size_t>(rule));
+}
+
+const KernelSource& chain_source() {
+  static const KernelSource source =
+      source_of("chain", "chain", "ChainParams", "chain_segments", kChainThreads, 1, 0);
+  return source;
 }
 
 const KernelSource& gradients_source(Rule rule) {

@@ -17,6 +17,9 @@ KernelSource source_of(const char* name, const char* header, const char* params_
 /// Why the call must take the general path, if it must.
 std::optional<std::string> fallback_reason(const Launcher& launcher, const Recurrence& call);
 
+/// The segments to cut each sequence into.
+int count_segments(const Recurrence& call, int sequences);
+
 struct MainloopPlan {
   abi::recurrent::MainloopConfig config;
   KernelSource source;
@@ -25,9 +28,10 @@ struct MainloopPlan {
 
 /// All plans give the same bits.
 const MainloopPlan& plan_mainloop(const Launcher& launcher, const abi::recurrent::ChunkedProblem& problem,
-                                  abi::recurrent::Pass pass, abi::recurrent::Rule rule);
+                                  abi::recurrent::Pass pass, bool summarizes, abi::recurrent::Rule rule);
 
 const KernelSource& prepare_source(abi::recurrent::Rule rule);
+const KernelSource& chain_source();
 const KernelSource& gradients_source(abi::recurrent::Rule rule);
 
 }  // namespace stretto::cuda::recurrent

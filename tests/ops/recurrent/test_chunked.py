@@ -44,6 +44,13 @@ def rule_inputs(device, by_channel, batch=1, tokens=200, groups=1, heads=2, size
     return tensors
 
 
+def in_fp32(function):
+    """The general path, which other tests check. On long sequences it is much faster than the definition."""
+    return lambda **tensors: [
+        each.double() for each in function(**{name: each.float() for name, each in tensors.items()})
+    ]
+
+
 def all_results(function, tensors, **options):
     """The results, and then the gradients of half their squares."""
     results = [each for each in function(**tensors, **options) if each is not None]
@@ -108,6 +115,26 @@ def test_a_pack_of_the_delta_rule(device, by_channel):
     tensors["initial_state"] = normal(device, FP32, len(LENGTHS), 2, 128, 128)
     definition = each_alone(recurrences.delta_rule, starts.tolist(), DELTA_AXES, "initial_state")
     compare(functools.partial(delta_rule, cu_seqlens=starts), definition, tensors, near=in_16_bits)
+
+
+@pytest.mark.parametrize(("size", "width"), [(128, 128), (40, 56)])
+def test_long_sequences_in_segments(device, by_channel, size, width):
+    lengths = [12001, 0, 300]
+    tensors = rule_inputs(device, by_channel, 1, sum(lengths), 1, 2, size, width)
+    # So a state outlasts its segment.
+    tensors["g"].data /= 200
+    tensors["beta"].data /= 50
+    tensors["initial_state"] = normal(device, FP32, 3, 2, size, width, times=0.1)
+    ours = functools.partial(delta_rule, cu_seqlens=boundaries(lengths, device))
+    compare(ours, in_fp32(ours), tensors, near=in_16_bits)
+
+
+def test_mamba2_in_segments(device):
+    tensors = mamba2_inputs(device, BF16, 1, 8200, 1, 32 if device == "cuda" else 2, 64, 64)
+    tensors["A"].data /= 2000
+    del tensors["z"]
+    ours = functools.partial(recurrent.mamba_chunk_scan_combined, return_final_states=True, dt_softplus=True)
+    compare(ours, in_fp32(ours), tensors, near=in_16_bits)
 
 
 @pytest.mark.parametrize("form", ["plain", "gated", "packed"])
