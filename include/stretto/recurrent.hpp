@@ -1,8 +1,8 @@
 // Linear attention, and the operations around it in a hybrid model's layer.
 //
-// All results repeat bit for bit, and a sequence's results do not depend on the rest of its batch or pack.
-// Tensors may have any strides and any floating dtype, and the maths runs in fp32. The exception is a
-// Recurrence of bf16 values on Hopper, whose products have 16-bit operands (docs/recurrent.md).
+// All results repeat bit for bit. Tensors may have any strides and any floating dtype. The maths runs in
+// fp32, and a sequence's results do not depend on the rest of its batch or pack. On Hopper, a Recurrence of
+// bf16 values rounds its operands to 16 bits instead, and docs/recurrent.md lists what else then differs.
 //
 // A batch of B has N = B sequences. With `cu_seqlens`, int32 or int64, a batch of one has a sequence between
 // each two boundaries instead, and tokens outside all of them have zero results and gradients. Bad boundaries
@@ -25,7 +25,7 @@ struct Recurrence {
   Tensor query;      // B x (T x rank) x G x K
   Tensor key;        // The same. Head h reads head h / (H / G) of both.
   Tensor value;      // B x (T x rank) x H x V
-  Tensor log_decay;  // B x T x H x (1 or K). Minus infinity clears the state, even of a NaN.
+  Tensor log_decay;  // B x T x H x (1 or K). Minus infinity clears the state.
   Tensor beta;       // B x T x H
   /// B x T x H. It takes the place of `beta` in the token's own output, as in Mamba-3.
   std::optional<Tensor> own_beta = std::nullopt;

@@ -111,14 +111,6 @@ def assert_near(name, found, exact, dtype, slack=1.0):
 
 def in_16_bits(name, found, exact, _dtype, slack=1.0):
     """Allows a few roundings to bf16 on the way, whatever the result's dtype."""
-    import os
-
-    if os.environ.get("SHOW"):
-        e = found.detach().double() - exact.detach()
-        print(
-            f"{name}:{1e3 * e.norm() / exact.norm():.1f}/{1e3 * e.abs().max() / exact.abs().max():.1f}",
-            end=" ",
-        )
     assert_near(name, found, exact, torch.bfloat16, 2 * slack)
 
 

@@ -12,7 +12,7 @@ namespace stretto::cuda {
 namespace recurrent {
 namespace {
 
-using namespace abi::recurrent;
+using namespace abi::recurrent;  // NOLINT(google-build-using-namespace): it is the same component.
 using detail::view_of;
 
 Rule rule_of(const Recurrence& call) {
@@ -195,11 +195,11 @@ class ChunkedCall {
         source_calling("recurrent_clear_outside", "recurrent/side_passes", "recurrent::ClearOutsideParams",
                        "recurrent::clear_outside", kThreads);
     ClearOutsideParams params{problem_.sequences, {}};
-    ClearOutsideParams::Target* next = std::begin(params.targets);
+    size_t count = 0;
     for (const std::optional<Tensor>& tensor : tensors) {
       if (!tensor) continue;
-      *next++ = {view_of(tensor), static_cast<int>(tensor->sizes[2]),
-                 tensor->rank > 3 ? static_cast<int>(tensor->sizes[3]) : 1};
+      params.targets[count++] = {view_of(tensor), static_cast<int>(tensor->sizes[2]),
+                                 tensor->rank > 3 ? static_cast<int>(tensor->sizes[3]) : 1};
     }
     constexpr int64_t kBlocksPerSm = 4;
     launcher_.launch(source, "for the tokens outside all sequences", {kBlocksPerSm * launcher_.sm_count()},

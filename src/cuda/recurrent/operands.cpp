@@ -8,7 +8,7 @@
 namespace stretto::cuda::recurrent {
 namespace {
 
-using namespace abi::recurrent;
+using namespace abi::recurrent;  // NOLINT(google-build-using-namespace): it is the same component.
 
 constexpr int kElementBytes = size_of(DType::BFloat16);
 

@@ -7,7 +7,7 @@
 namespace stretto::cuda {
 namespace {
 
-using namespace abi::recurrent;
+using namespace abi::recurrent;  // NOLINT(google-build-using-namespace): it is the same component.
 
 /// Smaller states would leave most threads idle.
 constexpr int kMinSize = 32;
