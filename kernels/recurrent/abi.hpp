@@ -138,6 +138,7 @@ struct PrepareParams {
   ChunkedProblem problem;
   GateViews gates;
   Records records;
+  int tokens_ahead;  // A block fetches into L2 what the one that is so far ahead will load.
 };
 
 template <int kPreparedHeads>

@@ -23,11 +23,19 @@ struct alignas(16) ChannelSums {
   float weights[kChunkTokens];        // Beta times the key's norm.
 };
 
+/// G for one warp group, in the order of an accumulator's registers. It has no room in those.
+struct ChannelExponents {
+  float2 at[Accumulator<>::kPairs][kWarpGroupThreads];
+};
+
 class ChannelGradient {
  public:
-  STRETTO_DEVICE ChannelGradient(const GradientParams& params, const Chunk& chunk, int head, int panel)
-      : params_(params), chunk_(chunk), head_(head), panel_(panel) {
-    prefetch_log_decays();
+  STRETTO_DEVICE ChannelGradient(const GradientParams& params, const Chunk& chunk, int head, int panel,
+                                 ChannelExponents& exponents)
+      : params_(params), chunk_(chunk), head_(head), panel_(panel), exponents_(exponents) {
+    for_each_token(params.log_decay, [&](int i, const float* address, bool exists) {
+      start_copy_if(exists, address, &exponents_at(i / 2).x + i % 2);
+    });
     of_query_.clear();
     of_reading_.clear();
     of_writing_.clear();
@@ -51,12 +59,9 @@ class ChannelGradient {
   STRETTO_DEVICE void finish_and_store(KeyStage& stage, const Gates& gates, Panel* scores,
                                        ChannelSums& sums) {
     share_grad_scores(gates, scores, sums);
-    for_each_token(params_.log_decay, [&](int i, const float* address, bool exists) {
-      exponents_.at[i] = load_if(exists, address);
-    });
+    sum_exponents();
     wait_for_both_groups();
     const Inputs inputs{stage.queries + panel_, stage.keys + panel_, scores, sums.weights};
-    sum_exponents();
     add_paths_of_states(inputs, gates);
     fence_sums();
     add_spans<32>(inputs, 0);
@@ -82,9 +87,6 @@ class ChannelGradient {
   };
 
   static STRETTO_DEVICE void wait_for_both_groups() { named_barrier_sync(1, 2 * kWarpGroupThreads); }
-  static STRETTO_DEVICE float from_lane_in_row(float value, int lane) {
-    return __shfl_sync(kAllLanes, value, lane, 4);
-  }
 
   /// Calls `visit(index, address, exists)` for each of the thread's elements in an fp32 tensor.
   template <class Visit>
@@ -104,15 +106,9 @@ class ChannelGradient {
     }
   }
 
-  /// There are no registers for them yet. Each thread asks for 32 channels of one token.
-  STRETTO_DEVICE void prefetch_log_decays() const {
-    const abi::View& view = params_.log_decay;
-    const int token = static_cast<int>(threadIdx.x % kChunkTokens);
-    const int channel = panel_ * kPanelSize + warp_in_group() / 2 * 32;
-    if (token < chunk_.tokens() && channel < params_.problem.key_size)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(
-          static_cast<const float*>(view.data) +
-          view.offset(chunk_.span.batch, chunk_.first + token, head_, channel)));
+  /// A pair of the thread, or of another `lane` of the four that share its rows.
+  STRETTO_DEVICE float2& exponents_at(int pair, int lane = lane_index() % 4) const {
+    return exponents_.at[pair][threadIdx.x % kWarpGroupThreads / 4 * 4 + lane];
   }
 
   /// Replaces each element by `first` plus the elements before it in its row.
@@ -150,25 +146,27 @@ class ChannelGradient {
 
   /// Turns the log decays into G.
   STRETTO_DEVICE void sum_exponents() {
+    wait_for_copies();
     is_clamped_ = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * Accumulator<>::kPairs; ++i) {
-      is_clamped_ |= exponents_.at[i] < kMinLogDecay ? 1U << i : 0;
-      exponents_.at[i] = exponent_of(exponents_.at[i]);
-    }
+    Accumulator<> steps;
+    steps.assign([&](int pair) {
+      const float2 own = exponents_at(pair);
+      is_clamped_ |= (own.x < kMinLogDecay ? 1U : 0U) << 2 * pair | (own.y < kMinLogDecay ? 2U : 0U)
+                                                                        << 2 * pair;
+      return float2{exponent_of(own.x), exponent_of(own.y)};
+    });
     cute::warpgroup_fence_operand(is_clamped_);
-    const Accumulator<> steps = exponents_;
-    sum_earlier(exponents_, 0, 0);
-    exponents_.assign([&](int pair) { return plus(exponents_[pair], steps[pair]); });
-    exponents_.fence();
-    __syncwarp();
+    Accumulator<> before = steps;
+    sum_earlier(before, 0, 0);
+#pragma unroll
+    for (int pair = 0; pair < Accumulator<>::kPairs; ++pair)
+      exponents_at(pair) = plus(before[pair], steps[pair]);
   }
 
   /// The paths that start at S or end at S'.
   STRETTO_DEVICE void add_paths_of_states(const Inputs& inputs, const Gates& gates) {
     constexpr int kLast = Accumulator<>::kPairs - 2;
-    const float totals[2] = {from_lane_in_row(exponents_[kLast].y, 3),
-                             from_lane_in_row(exponents_[kLast + 1].y, 3)};
+    const float totals[2] = {exponents_at(kLast, 3).y, exponents_at(kLast + 1, 3).y};
     float from_state[2] = {};
     Block queries;
     Block keys;
@@ -178,8 +176,8 @@ class ChannelGradient {
         queries = Block::load_transposed(inputs.queries, pair / 4);
         keys = Block::load_transposed(inputs.keys, pair / 4);
       }
-      const float2 from_start = power_of_two(exponents_[pair]);
-      const float2 to_end = power_of_two(minus({totals[pair % 2], totals[pair % 2]}, exponents_[pair]));
+      const float2 from_start = power_of_two(exponents_at(pair));
+      const float2 to_end = power_of_two(minus({totals[pair % 2], totals[pair % 2]}, exponents_at(pair)));
       const float2 query_factors = times(at_columns(gates.query_norm, pair), params_.problem.scale);
       of_query_.set(pair, times(of_query_[pair], times(from_start, query_factors)));
       of_reading_.set(
@@ -212,13 +210,12 @@ class ChannelGradient {
   /// The decays between a pair's tokens and the last token of the earlier span.
   template <int kSize>
   STRETTO_DEVICE float2 split_decays(int pair) const {
-    const float2 own = exponents_[pair];
+    const float2 own = exponents_at(pair);
     if constexpr (kSize == 1) return {1, power_of_two(own.y - own.x)};
     constexpr int kPairsOfSpan = kSize < 8 ? 1 : kSize / 4;
     const int holder =
         kSize < 8 ? pair : pair / (2 * kPairsOfSpan) * 2 * kPairsOfSpan + kPairsOfSpan - 2 + pair % 2;
-    const float split =
-        from_lane_in_row(exponents_[holder].y, kSize == 2 ? lane_index() & 2 : (kSize == 4 ? 1 : 3));
+    const float split = exponents_at(holder, kSize == 2 ? lane_index() & 2 : (kSize == 4 ? 1 : 3)).y;
     return power_of_two(times(minus(own, {split, split}), is_later<kSize>(pair, 0) ? 1.0F : -1.0F));
   }
 
@@ -256,6 +253,7 @@ class ChannelGradient {
         return by_span<kSize>(pairs + i, times(decayed, at_columns(inputs.weights, pairs + i)), decayed);
       });
     }
+    if constexpr (kBlocks > 1) fence_sums();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       // It is cheaper to find these again than to keep so many.
@@ -393,7 +391,7 @@ class ChannelGradient {
   int head_;
   int panel_;
 
-  Accumulator<> exponents_;
+  ChannelExponents& exponents_;
   unsigned is_clamped_;  // A bit for each of those.
   // These three treat the norms as constants, and the last lacks the weights.
   Accumulator<> of_query_;

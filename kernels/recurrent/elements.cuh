@@ -19,6 +19,20 @@ STRETTO_DEVICE void store_if(bool condition, float* address, float value) {
                "l"(address), "f"(value));
 }
 
+/// Starts copying an element to shared memory, or else a zero.
+STRETTO_DEVICE void start_copy_if(bool condition, const float* from, float* to) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+                   static_cast<unsigned>(__cvta_generic_to_shared(to))),
+               "l"(from), "r"(condition ? 4 : 0)
+               : "memory");
+}
+STRETTO_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Starts loading the line of 128 bytes around an address into L2.
+STRETTO_DEVICE void prefetch(const float* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// An element of any floating dtype, whose load nothing waits for until `value` is called.
 class PendingElement {
  public:

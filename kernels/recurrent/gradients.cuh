@@ -19,8 +19,8 @@ template <Rule kRule>
 class Gradients {
  public:
   static STRETTO_DEVICE void run(const GradientParams& params) {
-    constexpr int kProducerRegisters = 40;
-    constexpr int kConsumerRegisters = 232;
+    constexpr int kProducerRegisters = kIsDeltaRule ? 40 : 56;
+    constexpr int kConsumerRegisters = kIsDeltaRule ? 232 : 224;
     Storage& shared = storage();
     const int warp = uniform_warp_index();
     if (threadIdx.x == 0) shared.init();
@@ -49,16 +49,20 @@ class Gradients {
  private:
   static constexpr bool kIsDeltaRule = kRule != Rule::Plain;
   static constexpr bool kIsByChannel = kRule == Rule::DeltaByChannel;
-  static constexpr int kKeyStages = 2;
+  static constexpr int kKeyStages = kIsByChannel ? 1 : 2;
   static constexpr int kValueStages = 2;
   static constexpr int kHeadStages = 4;
+
+  struct ChannelWorkspace : ChannelSums {
+    ChannelExponents exponents[kKeyPanels];
+  };
 
   struct Storage {
     KeyStage keys[kKeyStages];
     ValueStage values[kValueStages];
     Panel weights[2];
     Gates gates[kHeadStages];
-    cute::conditional_t<kIsByChannel, ChannelSums, HeadSums[kHeadStages]> sums;
+    cute::conditional_t<kIsByChannel, ChannelWorkspace, HeadSums[kHeadStages]> sums;
     Barrier keys_loaded[kKeyStages];
     Barrier keys_finished[kKeyStages];
     Barrier values_loaded[kValueStages];
@@ -168,6 +172,14 @@ class Gradients {
           load_records(params.records.grad_states + tile, 1, stage.grad_state, full);
         }
       }
+      if constexpr (kIsByChannel) {
+        // These have no second stage, so they wait in L2.
+        rows.prefetch_keys(params.query, items.key_head());
+        rows.prefetch_keys(params.key, items.key_head());
+#pragma unroll 1
+        for (int token = 0; token < kChunkTokens; ++token)
+          prefetch_log_decays(params.log_decay, problem.key_size, items.chunk(), token, items.first_head());
+      }
     }
   }
 
@@ -194,7 +206,8 @@ class Gradients {
     RingPosition<kValueStages> of_panel;
     for (Items items(params); __shfl_sync(kAllLanes, int{items.next()}, 0) != 0;
          of_item.step(), of_head.step()) {
-      ChannelGradient gradient(params, items.chunk(), items.first_head(), key_panel);
+      ChannelGradient gradient(params, items.chunk(), items.first_head(), key_panel,
+                               shared.sums.exponents[key_panel]);
 #pragma unroll 1
       for (int panel = 0; panel < params.problem.value_panels(); ++panel, of_panel.step()) {
         shared.values_loaded[of_panel.stage].wait(of_panel.parity);

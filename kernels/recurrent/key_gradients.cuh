@@ -33,11 +33,8 @@ template <bool kIsDeltaRule, bool kIsQuery>
 class KeyGradient {
  public:
   STRETTO_DEVICE KeyGradient(KeyStage& stage, float scale) : stage_(stage), scale_(kIsQuery ? scale : -1.0F) {
-    if constexpr (kReads) {
-      start_product<kKeySize>(scores_, AlongRows(own_panels()), AlongRows(stage.keys));
-      finish(scores_);
-      weights_.clear();
-    }
+    if constexpr (kReads && !kIsDeltaRule) find_scores();
+    if constexpr (kReads) weights_.clear();
 #pragma unroll
     for (int panel = 0; panel < kKeyPanels; ++panel) total_[panel].clear();
   }
@@ -69,6 +66,8 @@ class KeyGradient {
   }
 
   STRETTO_DEVICE void end_head(const Gates& gates, HeadSums& sums) {
+    // The delta rule has no registers to keep the scores in.
+    if constexpr (kIsDeltaRule) find_scores();
     if constexpr (kReads) add_weights(gates, sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -127,6 +126,11 @@ class KeyGradient {
     return power_of_two(gates.exponent[row_of(half)]) * norm_of(gates, half) * scale_;
   }
   STRETTO_DEVICE Panel* own_panels() const { return kIsQuery ? stage_.queries : stage_.keys; }
+
+  STRETTO_DEVICE void find_scores() {
+    start_product<kKeySize>(scores_, AlongRows(own_panels()), AlongRows(stage_.keys));
+    finish(scores_);
+  }
 
   /// Adds the thread's part of each row's dot product with X to `dots`.
   STRETTO_DEVICE void add_dots(const Accumulator<>& matrix, int panel, float (&dots)[2]) const {

@@ -32,6 +32,7 @@ class Prepare {
     // Each warp takes the gates of one head.
     const int warp = uniform_warp_index();
     const LaneGates own = block.load_gates(chunk, first_head + warp, warp < heads);
+    block.prefetch_ahead(chunk, key_head, first_head, in_group == 0);
     if constexpr (kIsByChannel) {
       const abi::Index record = problem.record(slot, first_head);
       ChannelScores scores(*reinterpret_cast<ChannelPrepareStorage*>(dynamic_shared_memory()));
@@ -88,6 +89,19 @@ class Prepare {
       rows.load_keys(params_.key, key_head, keys(), loaded());
     }
     __syncthreads();
+  }
+
+  STRETTO_DEVICE void prefetch_ahead(const Chunk& chunk, int key_head, int head, bool takes_keys) const {
+    if (params_.tokens_ahead >= chunk.tokens()) return;
+    const Chunk ahead{chunk.span, chunk.first + params_.tokens_ahead};
+    const int token = static_cast<int>(threadIdx.x) - kChunkTokens;
+    if (kIsByChannel && token >= 0)
+      prefetch_log_decays(params_.gates.log_decay, params_.problem.key_size, ahead, token, head);
+    if (takes_keys && threadIdx.x == abi::kWarpLanes) {
+      const ChunkRows rows(params_.problem.sequences, ahead);
+      rows.prefetch_keys(params_.query, key_head);
+      rows.prefetch_keys(params_.key, key_head);
+    }
   }
 
   STRETTO_DEVICE LaneGates load_gates(const Chunk& chunk, int head, bool exists) const {

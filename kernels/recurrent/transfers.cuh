@@ -1,6 +1,7 @@
 // Moves a chunk's rows and its records to and from global memory.
 #pragma once
 
+#include "kernels/recurrent/elements.cuh"
 #include "kernels/recurrent/fragments.cuh"
 #include "kernels/sm90/tma.cuh"
 
@@ -23,11 +24,27 @@ class ChunkRows {
   STRETTO_DEVICE void load_keys(const abi::TensorMap& map, int head, Panel* to, Barrier& full) const {
     for (int panel = 0; panel < kKeyPanels; ++panel) load(map, head, panel, to + panel, full);
   }
+  STRETTO_DEVICE void prefetch_keys(const abi::TensorMap& map, int head) const {
+    for (int panel = 0; panel < kKeyPanels; ++panel)
+      tma_prefetch(map, panel * kPanelSize, row_, head, outer_);
+  }
 
  private:
   int row_;
   int outer_;
 };
+
+/// Starts loading one token's log decays into L2, if the chunk has that token.
+STRETTO_DEVICE void prefetch_log_decays(const abi::View& view, int key_size, const Chunk& chunk, int token,
+                                        int head) {
+  constexpr int kLineChannels = 32;
+  const float* first =
+      static_cast<const float*>(view.data) + view.offset(chunk.span.batch, chunk.first + token, head);
+#pragma unroll
+  for (int channel = 0; channel < kKeySize; channel += kLineChannels) {
+    if (token < chunk.tokens() && channel < key_size) prefetch(first + channel * view.column_stride);
+  }
+}
 
 template <class Record>
 STRETTO_DEVICE void load_records(const Record* from, int count, void* to, Barrier& full) {

@@ -138,10 +138,13 @@ class ChunkedCall {
       buffers.push_back(allocate(records_.channel_decays));
       buffers.push_back(allocate(records_.decayed_keys));
     }
-    launch(prepare_source(rule_), "all chunks in parallel",
-           slots_ * problem_.key_heads() * abi::ceil_div(problem_.group, prepared_heads(rule_)), [&] {
-             return PrepareParams{map(query_), map(key_), problem_, gates_of(call_, log_decay_), records_};
-           });
+    const int blocks_of_slot = problem_.key_heads() * abi::ceil_div(problem_.group, prepared_heads(rule_));
+    // That is about one wave of blocks.
+    const int tokens_ahead = abi::ceil_div(2 * launcher_.sm_count(), blocks_of_slot) * kChunkTokens;
+    launch(prepare_source(rule_), "all chunks in parallel", slots_ * blocks_of_slot, [&] {
+      return PrepareParams{map(query_), map(key_),   problem_, gates_of(call_, log_decay_),
+                           records_,    tokens_ahead};
+    });
     return buffers;
   }
 
