@@ -39,6 +39,8 @@ _SETTINGS = {
     "suppress_errors": False,
     "recompile_limit": _NO_LIMIT,
     "accumulated_recompile_limit": _NO_LIMIT,
+    # Filling this cache makes a trace with symbolic sizes a quarter slower, and the next trace cannot use it.
+    "fake_tensor_cache_enabled": False,
     # The graph is never compiled, so DDP's hooks fire as usual and it need not be split.
     "optimize_ddp": False,
 }
