@@ -32,8 +32,11 @@ def isolated(monkeypatch):
     """Trainers report their use to the Hub, and leave settings in the environment and in a singleton."""
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    # They also collect garbage several times, which would visit all that earlier tests have left.
+    gc.freeze()
     with mock.patch.dict(os.environ):
         yield
+    gc.unfreeze()
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
