@@ -24,6 +24,7 @@ from bench.models import families, floor, random_models
 from bench.ops.layer import unfused
 from stretto._cli.steps import sharing_parameters
 from tests.support.bench_cases import LLAMA, TINY, CpuHarness
+from tests.support.slow import slow_but
 
 QWEN3 = dataclasses.replace(LLAMA, family="qwen3")
 LATER_KERNELS = [
@@ -83,8 +84,11 @@ def test_qwen3():
     assert module_of("step").measure(CpuHarness(), QWEN3)[0]["largest gradient difference"] > 0
 
 
-@pytest.mark.parametrize("workload", families.WORKLOADS.values(), ids=list(families.WORKLOADS))
-def test_every_family_and_way_to_fine_tune(workload):
+@pytest.mark.parametrize(
+    "name", slow_but(["gemma3-1b", "llama-1b-lora", "llama-1b-autocast"], families.WORKLOADS)
+)
+def test_every_family_and_way_to_fine_tune(name):
+    workload = families.WORKLOADS[name]
     tiny = dataclasses.replace(LLAMA, family=workload.model.family, options=workload.model.options)
     (row,) = families.measure(CpuHarness(), dataclasses.replace(workload, model=tiny))
     assert row["speed-up over compiled"] == row["compiled ms"] / row["stretto ms"]

@@ -25,7 +25,8 @@ from stretto import _native
 from stretto._cli import batches, compare, differences, info, main, steps, timing
 from stretto._patching.state import patch_of
 from stretto.hf import _logit_forms
-from tests.support.models import FAMILIES, llama
+from tests.support.models import FAMILIES, gemma3, llama
+from tests.support.slow import slow_but
 
 SIZES = {"hidden_size": 64, "intermediate_size": 136, "vocab_size": 200, "num_hidden_layers": 2}
 CONFIG = {"model_type": "llama", "num_attention_heads": 2, **SIZES}
@@ -210,7 +211,7 @@ def test_compare_in_16_bits(run, config, operations, dtype):
         assert rounding / 20 < together <= worst < 4 * rounding, row
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda each: each.__name__)
+@pytest.mark.parametrize("family", slow_but([llama, gemma3], FAMILIES), ids=lambda each: each.__name__)
 def test_compare_cuts_every_family(run, tmp_path, family):
     family(**SIZES).save_pretrained(tmp_path)
     status, output, _ = run("compare", tmp_path, *SMALL, "--layers", 1)

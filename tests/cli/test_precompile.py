@@ -15,6 +15,7 @@ from stretto._cli.steps import PRECISIONS
 from stretto._core import kernel_listing, runtime
 from stretto._core.arguments import on_meta
 from tests.support.models import gemma3, llama, mixtral, qwen3_moe, tokens
+from tests.support.slow import slow
 
 SMALL = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 128, "vocab_size": 256}
 
@@ -38,12 +39,13 @@ def config_of(family, folder):
     ("family", "dtype", "options"),
     [
         (llama, "bf16", {}),
-        (gemma3, "autocast", {"recompute": "mlp"}),
-        (qwen3_moe, "autocast", {}),
+        (llama, "autocast", {"recompute": "mlp"}),
+        slow(gemma3, "autocast", {"recompute": "mlp"}),
+        slow(qwen3_moe, "autocast", {}),
         (mixtral, "bf16", {"precision": "fp8"}),
-        pytest.param(llama, "fp16", {}, marks=pytest.mark.slow),
-        pytest.param(llama, "autocast", {"precision": "fp8"}, marks=pytest.mark.slow),
-        pytest.param(qwen3_moe, "bf16", {"recompute": "mlp"}, marks=pytest.mark.slow),
+        slow(llama, "fp16", {}),
+        slow(llama, "autocast", {"precision": "fp8"}),
+        slow(qwen3_moe, "bf16", {"recompute": "mlp"}),
     ],
 )
 def test_it_asks_for_the_kernels_of_real_calls(monkeypatch, tmp_path, family, dtype, options):

@@ -17,6 +17,7 @@ from stretto import _native
 from stretto._core import kernel_listing
 from stretto._core.parallel_compile import compile_sources
 from tests.support.models import gemma3, llama, loss_and_gradients, olmo2, tokens, with_lora
+from tests.support.slow import slow
 
 SOURCE = 'extern "C" __global__ void fill(float* out) { out[0] = 1; }'
 # Loads the extension alone, because importing PyTorch in each process would be most of this file's time.
@@ -217,7 +218,9 @@ SHAPES = [(1 + count % 3, count // (1 + count % 3)) for count in range(1003, 890
 WARM_UP = (2, 501)
 
 
-@pytest.mark.parametrize(("share", "family"), list(enumerate([llama, gemma3, olmo2, llama_with_lora])))
+@pytest.mark.parametrize(
+    ("share", "family"), [(0, llama), slow(1, gemma3), (2, olmo2), slow(3, llama_with_lora)]
+)
 def test_a_model_plans_no_kernel_for_a_new_token_count(share, family):
     model = stretto.patch(family("meta", torch.bfloat16))
 

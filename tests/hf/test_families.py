@@ -13,13 +13,17 @@ from tests.support.models import (
     gemma3,
     llama,
     loss_and_gradients,
+    olmo2,
+    qwen3,
     tokens,
 )
+from tests.support.slow import slow_but
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
-@pytest.fixture(params=FAMILIES)
+# The layers of the other families are like those of one of these.
+@pytest.fixture(params=slow_but([llama, qwen3, gemma3, olmo2], FAMILIES))
 def family(request):
     return request.param
 
@@ -28,6 +32,7 @@ def assert_layers_were_fused(operations, calls=1):
     assert operations.count("before_attention") == operations.count("after_attention") == 2 * calls
 
 
+@pytest.mark.parametrize("family", FAMILIES)
 def test_padding_masks_positions_and_ignored_labels(pair, operations):
     ids = tokens()
     mask = torch.arange(67) >= torch.tensor([[0], [5], [40]])

@@ -12,6 +12,7 @@ from transformers.integrations import hub_kernels
 
 import stretto
 from tests.support.models import assert_same_training, gemma2, llama, qwen3, tokens
+from tests.support.slow import slow
 
 kernels = pytest.importorskip("kernels")
 pytestmark = pytest.mark.filterwarnings("error::stretto.FusionWarning")
@@ -65,7 +66,7 @@ def loaded(unpatched, folder, kind=AutoModelForCausalLM):
     )
 
 
-@pytest.mark.parametrize("family", [llama, qwen3, gemma2])
+@pytest.mark.parametrize("family", [llama, slow(qwen3), gemma2])
 def test_everything_stays_fused_across_switches_of_mode(mapping, family, tmp_path, operations):
     unpatched = family()
     model = loaded(unpatched, tmp_path)

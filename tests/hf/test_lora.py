@@ -9,7 +9,18 @@ from torch import nn
 
 import stretto
 from stretto._ops.layer import projections
-from tests.support.models import FAMILIES, assert_same_training, llama, loss_and_gradients, tokens, with_lora
+from tests.support.models import (
+    FAMILIES,
+    assert_same_training,
+    gemma3,
+    llama,
+    loss_and_gradients,
+    olmo2,
+    qwen3,
+    tokens,
+    with_lora,
+)
+from tests.support.slow import slow, slow_but
 
 peft = pytest.importorskip("peft")
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -26,7 +37,7 @@ def assert_fused_and_same(pair, operations, **options):
     assert operations.count("after_attention_backward") == 2
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_but([llama, qwen3, gemma3, olmo2], FAMILIES))
 def test_every_family(family, operations):
     assert_fused_and_same(lora_pair(family), operations)
 
@@ -66,7 +77,7 @@ def same_draws():
     yield
 
 
-@pytest.mark.parametrize("way", ["plain", "recompute", "checkpoint", "reentrant", "one without"])
+@pytest.mark.parametrize("way", ["plain", "recompute", "checkpoint", slow("reentrant"), "one without"])
 def test_dropout(operations, way):
     pair = lora_pair(lora_dropout=0.3)
     stretto.patch(pair[0], recompute="mlp" if way == "recompute" else None)

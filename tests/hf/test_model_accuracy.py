@@ -23,6 +23,7 @@ from tests.support.models import (
     tokens,
     with_lora,
 )
+from tests.support.slow import slow
 
 BF16 = torch.bfloat16
 TIED = {"tie_word_embeddings": True}
@@ -67,12 +68,14 @@ CASES = [("bf16", {}), ("bf16", TIED), ("bf16", BIASES), ("fp16", {}), ("autocas
 @pytest.mark.parametrize(
     ("family", "precision", "changes"),
     [
-        *[(family, *case) for family in (llama, qwen3) for case in CASES],
-        *[(family, "bf16", {}) for family in (mistral, qwen2, gemma2, gemma3, olmo2)],
+        *[(llama, *case) for case in CASES],
+        *[slow(qwen3, *case) for case in CASES[1:]],
+        *[(family, "bf16", {}) for family in (qwen2, qwen3, gemma2, gemma3, olmo2)],
+        slow(mistral, "bf16", {}),
         *[(family, "autocast", {}) for family in (gemma3, olmo2)],
-        *[pytest.param(family, "fp16", {}, marks=pytest.mark.slow) for family in (gemma3, olmo2)],
+        *[slow(family, "fp16", {}) for family in (gemma3, olmo2)],
         (gemma2, "bf16", WIDE_HEADS),
-        (gemma3, "bf16", {**WIDE_HEADS, "attention_bias": True}),
+        slow(gemma3, "bf16", {**WIDE_HEADS, "attention_bias": True}),
         (olmo2, "bf16", {"attention_bias": True}),
     ],
     ids=name_of,
@@ -83,7 +86,7 @@ def test_full_fine_tuning(device, operations, family, precision, changes):
 
 @pytest.mark.parametrize(
     ("family", "precision"),
-    [(llama, "bf16"), pytest.param(gemma3, "fp16", marks=pytest.mark.slow), (olmo2, "bf16")],
+    [(llama, "bf16"), slow(gemma3, "fp16"), (olmo2, "bf16")],
 )
 def test_recomputing_the_mlp(device, operations, family, precision):
     assert_as_accurate_as_unpatched(build(family, device, precision), precision, operations, recompute="mlp")
@@ -92,12 +95,13 @@ def test_recomputing_the_mlp(device, operations, family, precision):
 @pytest.mark.parametrize(
     ("family", "precision", "options"),
     [
-        *[(llama, each, {}) for each in ("bf16", "fp16", "autocast")],
+        *[(llama, each, {}) for each in ("bf16", "autocast")],
+        slow(llama, "fp16", {}),
         (qwen3, "bf16", {"r": 5, "rank_pattern": {"k_proj": 70}}),
         (qwen2, "bf16", {"target_modules": ["q_proj", "v_proj", "up_proj"]}),
-        (gemma3, "bf16", {}),
+        slow(gemma3, "bf16", {}),
         (llama, "bf16", {"lora_dropout": 0.25}),
-        (olmo2, "bf16", {"lora_dropout": 0.25}),
+        slow(olmo2, "bf16", {"lora_dropout": 0.25}),
     ],
     ids=name_of,
 )

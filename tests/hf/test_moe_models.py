@@ -20,11 +20,12 @@ from tests.support.models import (
     tokens,
     with_lora,
 )
+from tests.support.slow import slow
 
 BF16 = torch.bfloat16
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 BALANCED = {"output_router_logits": True}
-slow = pytest.mark.slow
+mostly_mixtral = pytest.mark.parametrize("family", [mixtral, slow(qwen3_moe)])
 
 
 @pytest.fixture(params=MIXTURES)
@@ -59,6 +60,7 @@ def test_the_balancing_loss_and_router_gradients(pair, operations):
     assert all(gradient.norm() > 0.01 for gradient in results[0][2])
 
 
+@mostly_mixtral
 @pytest.mark.parametrize("in_config", [False, True])
 def test_outputs_have_the_unpatched_fields_in_the_unpatched_order(family, in_config):
     unpatched, ids = family(output_router_logits=in_config), tokens(shape=(2, 9))
@@ -73,6 +75,7 @@ def test_outputs_have_the_unpatched_fields_in_the_unpatched_order(family, in_con
     assert len(found) == len(wanted) == (4 if in_config else 2)
 
 
+@mostly_mixtral
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(pair, operations, reentrant):
     # Reentrant checkpointing cuts the routers' logits off the graph, in the unpatched model too.
@@ -99,6 +102,7 @@ def test_options_of_the_config(family, changes, operations):
     assert_fused(unpatched, operations)
 
 
+@mostly_mixtral
 def test_generate_with_a_cache(device, family, operations):
     unpatched = family(device).eval()
     patched, prompt = stretto.patch(copy.deepcopy(unpatched)), tokens(device, (2, 21))
@@ -217,9 +221,7 @@ def test_explain_tells_dense_layers_from_sparse_ones_and_names_the_general_path(
     ]
 
 
-@pytest.mark.parametrize(
-    ("family", "backend"), [(mixtral, "aot_eager"), pytest.param(qwen3_moe, "inductor", marks=slow)]
-)
+@pytest.mark.parametrize(("family", "backend"), [(mixtral, "aot_eager"), slow(qwen3_moe, "inductor")])
 def test_compiled_layers(device, operations, family, backend):
     """Inductor would round a router's logits differently in bf16, and so choose other experts."""
     torch.compiler.reset()
@@ -258,8 +260,8 @@ def replaying(routes, monkeypatch):
         (mixtral, "bf16"),
         (qwen3_moe, "bf16"),
         (qwen3_moe, "autocast"),
-        pytest.param(mixtral, "autocast", marks=slow),
-        pytest.param(mixtral, "fp16", marks=slow),
+        slow(mixtral, "autocast"),
+        slow(mixtral, "fp16"),
     ],
 )
 def test_as_accurate_as_unpatched(device, operations, monkeypatch, family, precision):

@@ -14,12 +14,13 @@ from transformers.models.llama import modeling_llama
 
 import stretto
 from tests.support.models import assert_same_training, llama, qwen3, tokens
+from tests.support.slow import slow
 from tests.support.training import watching_logits
 
 BF16 = torch.bfloat16
 
 
-@pytest.fixture(params=[llama, qwen3])
+@pytest.fixture(params=[llama, slow(qwen3)])
 def family(request):
     return request.param
 

@@ -97,7 +97,9 @@ def repeatable_attention():
         yield
 
 
-@cases("family, precision", both=[(qwen3_moe, "fp8")], cpu=[(llama, "fp8"), (qwen3_moe, "mxfp8")])
+@cases(
+    "family, precision", both=[(qwen3_moe, "fp8")], cpu=[(llama, "fp8")], slow_on_cpu=[(qwen3_moe, "mxfp8")]
+)
 def test_checkpointing_and_recomputing_change_no_bit(device, repeatable_attention, family, precision):
     model, ids = stretto.patch(family(device, BF16, **EVEN), precision=precision), tokens(device, (1, 17))
     wanted = loss_and_gradients(model, ids)

@@ -142,6 +142,7 @@ def test_the_main_job_with_default_arguments(checkpoint, tmp_path, operations, m
     assert counts == [2 * len(patched.model.layers), 2, 2]
 
 
+@pytest.mark.slow
 def test_fine_tuning_follows_the_unpatched_model(checkpoint, operations):
     model, tokens = checkpoint
     ids = tokens[200:248].view(2, -1)

@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import stretto
 from stretto._core.arguments import autocast_dtype
 from tests.support.models import gemma2, llama, mixtral, with_lora
+from tests.support.slow import slow
 from tests.support.training import VOCABULARY, examples, tiny, trainer_options, watching_logits
 
 accelerate = pytest.importorskip("accelerate")
@@ -178,7 +179,7 @@ def sft_trainer(trl, model, folder, peft_config=None, **changes):
     )
 
 
-@pytest.mark.parametrize("case", ["plain", "softcap and dft", "lora"])
+@pytest.mark.parametrize("case", ["plain", slow("softcap and dft"), "lora"])
 def test_sft_trainer(trl, tmp_path, operations, case):
     def run(prepare):
         options = {"eval_strategy": "steps", "eval_steps": 4}
@@ -255,7 +256,7 @@ def kto_trainer(trl, model, folder):
     return trl.KTOTrainer(model, args=arguments, train_dataset=data, processing_class=tokenizer())
 
 
-@pytest.mark.parametrize("trainer", [grpo_trainer, kto_trainer])
+@pytest.mark.parametrize("trainer", [grpo_trainer, slow(kto_trainer)])
 def test_grpo_and_kto(trl, tmp_path, operations, trainer):
     def run(prepare):
         return trained(trainer(trl, prepare(with_lora(tiny(), task_type="CAUSAL_LM")), tmp_path))
@@ -283,7 +284,7 @@ def saved_and_loaded(folder, family=llama):
     [
         ("trainer", llama, None, {"bf16": False}),
         ("trainer", llama, "fp8", {"bf16": True}),
-        ("trainer", gemma2, None, {"bf16": False, "use_weighting": True}),
+        slow("trainer", gemma2, None, {"bf16": False, "use_weighting": True}),
         ("model", llama, "fp8", {"bf16": False}),
         ("model", llama, "fp8", {"bf16": False, "precompute_ref_log_probs": True}),
     ],
@@ -304,7 +305,7 @@ def test_dpo_starts_with_no_reward(trl, device, tmp_path, operations, patched, f
     assert trainer.ref_model is None or all_fused(trainer.ref_model)
 
 
-@pytest.mark.parametrize("trainer", [grpo_trainer, kto_trainer])
+@pytest.mark.parametrize("trainer", [slow(grpo_trainer), kto_trainer])
 def test_grpo_and_kto_start_with_no_divergence(trl, tmp_path, trainer):
     run = trained(stretto.patch(trainer(trl, saved_and_loaded(tmp_path), tmp_path), precision="fp8"))
     assert figures(run)[0]["kl"] == 0 and all_fused(run.ref_model)

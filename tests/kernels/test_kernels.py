@@ -24,6 +24,7 @@ from tests.support.planned_kernels import (
     llama_1b_layer,
     meta,
 )
+from tests.support.slow import slow_but
 
 
 @pytest.mark.parametrize("variant", ["bf16", "fp16 with biases", "autocast"])
@@ -47,7 +48,7 @@ def test_the_layer(variant, monkeypatch):
         assert max(kernel.spill_bytes for kernel in kernels) <= 64
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", slow_but(["llama-1b", "qwen3-0.6b"], MODELS))
 def test_the_default_tiles_of_the_benchmark_models(model):
     shape = MODELS[model]
     layer = RandomLayer(Harness("meta"), shape).kernels(_native.Tuning())

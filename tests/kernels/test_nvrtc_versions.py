@@ -16,8 +16,10 @@ import stretto
 from stretto import _native
 from tests.support import machine_code
 from tests.support.planned_kernels import kernels_of, llama_1b_layer
+from tests.support.slow import slow_but
 from tests.support.workloads import WORKLOADS, planned, planned_in_forced_tiles
 
+VERSIONS = ["12.6", "12.8", "12.9"]
 # It loads the extension alone, so that PyTorch's own NVRTC is not found first.
 SCRIPT = """
 import importlib.util, pickle, sys
@@ -30,7 +32,7 @@ pickle.dump((native.nvrtc_version(), results), sys.stdout.buffer)
 """
 
 
-@pytest.fixture(params=["12.6", "12.8", "12.9"])
+@pytest.fixture(params=VERSIONS)
 def compile_with(request):
     """A function that gives each kernel's log and code."""
     folders = list(Path(sys.prefix).glob(f"nvrtc/{request.param}.*/nvidia/cuda_nvrtc/lib"))
@@ -64,6 +66,8 @@ def mainloop_of(kernel):
     return "ping-pong" in kernel.configuration, kernel.configuration.partition("columns")[2]
 
 
+# Other tests compile these kernels with NVRTC 13, so CI has the oldest and the newest.
+@pytest.mark.parametrize("compile_with", slow_but(["12.6"], VERSIONS), indirect=True)
 def test_each_kind_of_mainloop_and_every_other_kernel_family(compile_with):
     kernels = one_of_each([kernel for name in WORKLOADS for kernel in planned(name)], mainloop_of)
     assert len(kernels) > 15

@@ -23,6 +23,7 @@ from tests.support.models import (
     tokens,
     with_lora,
 )
+from tests.support.slow import slow
 
 BF16 = torch.bfloat16
 SCALE = 2.0
@@ -165,9 +166,10 @@ def lora(*place):
 @pytest.mark.parametrize(
     ("family", "backend"),
     [
-        *[(family, "inductor") for family in (llama, qwen3)],
-        *[(family, "aot_eager") for family in (gemma3, lora)],
-        *[pytest.param(family, "aot_eager", marks=pytest.mark.slow) for family in (qwen2, gemma2, olmo2)],
+        (llama, "inductor"),
+        slow(qwen3, "inductor"),
+        (lora, "aot_eager"),
+        *[slow(family, "aot_eager") for family in (qwen2, gemma2, gemma3, olmo2)],
     ],
 )
 def test_patched_layers(device, operations, family, backend):

@@ -43,7 +43,8 @@ def test_the_demo_learns_the_same_as_unpatched(tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("precision", ["fp8", pytest.param("mxfp8", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp8", "mxfp8"])
 def test_the_demo_in_a_low_precision(tmp_path, monkeypatch, capsys, operations, precision):
     options = ["--steps", "30", "--precision", precision, "--plot", str(tmp_path / "curves.png")]
     monkeypatch.setattr(sys, "argv", ["demo.py", *options])

@@ -12,6 +12,7 @@ import stretto
 from tests.support.accuracy import DTYPES, randn
 from tests.support.attention_cases import assert_close, boundaries, check, operands, reference, with_gradients
 from tests.support.devices import cases
+from tests.support.slow import slow
 
 BF16 = torch.bfloat16
 # One for each tuned kernel, with and without padding.
@@ -131,7 +132,7 @@ def test_a_narrow_window_with_grouped_heads(device, size, is_packed):
     check(*tensors, window=(130, 10), cu_seqlens=boundaries([700, 200], device) if is_packed else None)
 
 
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, slow(128), slow(256)])
 @pytest.mark.parametrize("source", ["out", "lse"])
 def test_packed_rows_without_a_gradient(device, size, source):
     """The sequences have a gradient at the start, nowhere, in one late row of one head, and everywhere."""

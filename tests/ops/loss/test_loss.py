@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import stretto
 from tests.support.accuracy import DTYPES, compare
 from tests.support.loss_cases import eager_loss, problem
+from tests.support.slow import slow
 
 BF16 = torch.bfloat16
 
@@ -47,7 +48,8 @@ def test_options(device, dtype, options):
         {"tokens": (1,)},
         {"vocabulary": 1},
         {"width": 37},
-        {"tokens": (700,), "width": 264, "vocabulary": 20011},
+        {"tokens": (300,), "width": 136, "vocabulary": 4099},
+        slow({"tokens": (700,), "width": 264, "vocabulary": 20011}),
         {"ignore_index": 7},
     ],
     ids=str,
