@@ -1,6 +1,8 @@
 """A quantized model as the contents of a file, and back."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +72,23 @@ def _check_fit(contents: Contents, plain: dict[str, Tensor], weights: dict[str, 
 def _own_tables(model: nn.Module, contents: Contents) -> dict[str, Tensor]:
     """The model's buffers that follow from its configuration, such as RoPE's, where the file's differ."""
     tables, is_same_rope = {}, has_same_rope(model, contents.configs)
+    for path, table in _tables_in(model):
+        stored = contents.tensors.get(path)
+        if not isinstance(stored, Tensor):
+            continue
+        chosen = _chosen_table(path, table, stored, is_same_rope)
+        if chosen is not stored and not _is_rounding_of(stored, chosen):
+            tables[path] = chosen
+    return tables
+
+
+class _Table(NamedTuple):
+    rebuilt: Callable[[], Tensor]  # Gives it as the configuration does.
+    held: Tensor | None  # As the model has it, if that looks like a table.
+    is_filled: bool  # Whether `held` is known not to be leftover memory.
+
+
+def _tables_in(model: nn.Module) -> Iterator[tuple[str, _Table]]:
     for prefix, module in model.named_modules():
         names = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
         if not names or not hasattr(module, "config") or any(True for _ in module.parameters()):
@@ -81,22 +100,24 @@ def _own_tables(model: nn.Module, contents: Contents) -> dict[str, Tensor]:
         # counts only beside one that fits the configuration, such as `original_inv_freq`.
         is_filled = any(_is_rounding_of(each, getattr(rebuilt, name)) for name, each in held.items())
         for name in names:
-            path, own = f"{prefix}.{name}".lstrip("."), held.get(name)
-            stored = contents.tensors.get(path)
-            if not isinstance(stored, Tensor):
-                continue
-            if own is None or not is_filled:
-                if own is not None and not _is_rounding_of(stored, own):
-                    raise ValueError(
-                        f"`model` has a table {path} that neither its configuration nor the file gives. "
-                        "If you changed it, do so after loading. If it comes from `to_empty`, leave that out."
-                    )
-                if is_same_rope or (is_same_rope is None and own is not None):
-                    continue
-                own = getattr(rebuilt, name)
-            if not _is_rounding_of(stored, own):
-                tables[path] = own
-    return tables
+            yield (
+                f"{prefix}.{name}".lstrip("."),
+                _Table(functools.partial(getattr, rebuilt, name), held.get(name), is_filled),
+            )
+
+
+def _chosen_table(path: str, table: _Table, stored: Tensor, is_same_rope: bool | None) -> Tensor:
+    """`is_same_rope` is None if the file holds no configuration."""
+    if table.held is None:
+        return stored if is_same_rope else table.rebuilt()
+    if table.is_filled:
+        return table.held
+    if not _is_rounding_of(stored, table.held):
+        raise ValueError(
+            f"`model` has a table {path} that neither its configuration nor the file gives. "
+            "If you changed it, do so after loading. If it comes from `to_empty`, leave that out."
+        )
+    return table.rebuilt() if is_same_rope is False else stored
 
 
 def _holds_frequencies(table: Tensor) -> bool:
