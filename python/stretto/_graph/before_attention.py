@@ -7,15 +7,13 @@ import torch
 from torch.fx import Node
 
 from stretto._graph import calls
+from stretto._graph.heads import Heads, after_swap, layout_of, table_of
 from stretto._graph.nodes import (
-    cast_input,
-    changes_mode,
     dtype_of,
     is_reshape_of,
     is_same,
     name_of,
     only_user,
-    operands_of,
     shape_of,
     value_of,
     width_of,
@@ -25,32 +23,17 @@ from stretto._graph.options import Options
 from stretto._graph.products import Product, described, parts_of, product_from, siblings_of
 from stretto._graph.rewrite import replace
 from stretto._graph.rope import Rope, is_same_table, ropes_after
-from stretto._graph.strides import KEEP_STRIDES, allow_other_strides, escapes
-
-
-class _Heads(NamedTuple):
-    node: Node
-    axis: int  # That of the heads: -2, or -3 once they are swapped with the tokens.
+from stretto._graph.strides import allow_other_strides
 
 
 class _Branch(NamedTuple):
     """What follows one projection. `output` is after its norm and its RoPE, where it has those."""
 
     product: Product
-    output: _Heads
+    output: Heads
     norm: Norm | None = None
     norms_each_head: bool = True
     rope: Rope | None = None
-
-
-def _after_swap(heads: _Heads) -> _Heads:
-    user, rank = only_user(heads.node), len(shape_of(heads.node))
-    found = operands_of(user, "transpose", 3)
-    is_swap = found is not None and {each % rank - rank for each in found[1:] if type(each) is int} == {
-        -3,
-        -2,
-    }
-    return _Heads(user, -5 - heads.axis) if user and is_swap else heads
 
 
 def _stages(product: Product) -> Iterator[_Branch]:
@@ -62,10 +45,10 @@ def _stages(product: Product) -> Iterator[_Branch]:
         return
     if not width_of(view):
         return
-    yield (branch := _Branch(product, _after_swap(_Heads(view, -2)), norm, norm is None))
+    yield (branch := _Branch(product, after_swap(Heads(view, -2)), norm, norm is None))
     if norm is None and (norm := norm_after(branch.output.node)) is not None:
         yield (
-            branch := branch._replace(output=_after_swap(branch.output._replace(node=norm.output)), norm=norm)
+            branch := branch._replace(output=after_swap(branch.output._replace(node=norm.output)), norm=norm)
         )
     for rope in ropes_after(*branch.output):
         yield branch._replace(output=branch.output._replace(node=rope.output), rope=rope)
@@ -87,37 +70,6 @@ def _are_alike(q: _Branch, k: _Branch) -> bool:
     return True
 
 
-def _only_feeds_attention(node: Node) -> bool:
-    """Whether autocast will round it to 16 bits before anything else can see its dtype."""
-
-    def rounds(user: Node) -> bool:
-        name = name_of(user)
-        if name in (*KEEP_STRIDES, "expand", "contiguous"):
-            return dtype_of(user) != torch.float32 if cast_input(user) else _only_feeds_attention(user)
-        is_outside = name is None and user.op == "call_function"
-        return is_outside or name in ("scaled_dot_product_attention", "matmul")
-
-    return all(map(rounds, node.users)) and not any(map(changes_mode, node.graph.nodes))
-
-
-def _layout(heads: _Heads) -> tuple[Any, ...] | None:
-    """As `calls.before_attention` takes it, or None if strides that it cannot give are needed."""
-    value, is_swapped = value_of(heads.node), heads.axis == -3
-    dense = {"before": value.transpose(-3, -2) if is_swapped else value, "after": value}
-    choices: list[Any] = (
-        [when for when, each in dense.items() if each.is_contiguous()] if escapes(heads.node) else [None]
-    )
-    return (is_swapped, choices[0], value.dtype, _only_feeds_attention(heads.node)) if choices else None
-
-
-def _table(table: Node, head_axis: int) -> tuple[Node, int | None]:
-    """A table, and the axis that it has for the heads, if it has one."""
-    rank, found = len(shape_of(table)), operands_of(table, "unsqueeze")
-    if found is not None and found[1] in (head_axis, rank + head_axis):
-        return found[0], None
-    return table, head_axis if rank >= -head_axis else None
-
-
 def _fuse(branches: tuple[_Branch, _Branch, _Branch], norm: Norm | None, options: Options) -> bool:
     q, k, _ = branches
     norms = [each for each in (norm, q.norm, k.norm) if each is not None]
@@ -126,7 +78,7 @@ def _fuse(branches: tuple[_Branch, _Branch, _Branch], norm: Norm | None, options
         return False
     outputs, layouts = (
         [each.output.node for each in branches],
-        tuple(_layout(each.output) for each in branches),
+        tuple(layout_of(each.output) for each in branches),
     )
     if (
         not (norms or q.rope)
@@ -135,7 +87,11 @@ def _fuse(branches: tuple[_Branch, _Branch, _Branch], norm: Norm | None, options
         or not all(each.users for each in outputs)
     ):
         return False
-    rope: Any = q.rope and (_table(q.rope.cos, q.output.axis), _table(q.rope.sin, q.output.axis), *q.rope[3:])
+    rope: Any = q.rope and (
+        table_of(q.rope.cos, q.output.axis),
+        table_of(q.rope.sin, q.output.axis),
+        *q.rope[3:],
+    )
     keeps_gradients = value_of(x).requires_grad and value_of(q.product.node).requires_grad
     results = replace(
         outputs,

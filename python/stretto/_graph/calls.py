@@ -53,7 +53,7 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _rope_table(
+def rope_table(
     part: int, table: Tensor, head_axis: int | None, is_interleaved: bool, has_entry_per_pair: bool
 ) -> Tensor:
     """`part` is 0 for the cosines and 1 for the sines, both of which a complex table holds."""
@@ -64,7 +64,7 @@ def _rope_table(
     return torch.stack([table, table], -1).flatten(-2) if is_interleaved else torch.cat([table, table], -1)
 
 
-def _laid_out(
+def laid_out(
     heads: Tensor, swaps: bool, is_contiguous: str | None, dtype: torch.dtype, is_rounded: bool
 ) -> Tensor:
     """`swaps` puts the heads before the tokens. It may have to be contiguous "before" or "after" that."""
@@ -88,9 +88,7 @@ def before_attention(
     precision: str | None,
 ) -> tuple[Tensor, ...]:
     """Returns q, k, v and x."""
-    cos, sin = (
-        (None, None) if rope is None else (_rope_table(part, *rope[part], *rope[2:]) for part in (0, 1))
-    )
+    cos, sin = (None, None) if rope is None else (rope_table(part, *rope[part], *rope[2:]) for part in (0, 1))
     *heads, residual = first_half(
         x,
         gains[0],
@@ -104,7 +102,7 @@ def before_attention(
         norms_each_head=norms_each_head,
         precision=precision,
     )
-    return *[_laid_out(each, *layout) for each, layout in zip(heads, layouts, strict=True)], residual
+    return *[laid_out(each, *layout) for each, layout in zip(heads, layouts, strict=True)], residual
 
 
 @in_graph

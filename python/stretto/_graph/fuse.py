@@ -15,6 +15,7 @@ from stretto._graph.nodes import dtype_of, is_floating, is_residual_sum, name_of
 from stretto._graph.norms import fuse_norm
 from stretto._graph.options import Options
 from stretto._graph.products import plain_product, product_from
+from stretto._graph.rotated_tail import fuse_rotated_tail
 from stretto._graph.simplify import simplify
 
 OptionsOf = Callable[[Node], Options | None]  # None for a node that is to stay as it is.
@@ -68,7 +69,7 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
             stock.add(last)
     for node, _ in _chosen(graph, options_of):
         fuse_loss(node)
-    for rule in (fuse_dense_experts, fuse_before_attention, fuse_after_attention):
+    for rule in (fuse_dense_experts, fuse_before_attention, fuse_rotated_tail, fuse_after_attention):
         for node, options in _chosen(graph, options_of):
             if node not in stock:
                 rule(node, options)

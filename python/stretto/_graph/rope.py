@@ -4,6 +4,7 @@ Each value between a head and its rotation is followed symbolically. An element 
 is a column of the head, perhaps times a column of a table.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -40,6 +41,12 @@ class Rope(NamedTuple):
     sin: Node
     is_interleaved: bool
     has_entry_per_pair: bool  # Otherwise the tables have one for each rotated column.
+
+
+class TailRope(NamedTuple):
+    rope: Rope
+    size: int
+    separates_pairs: bool  # If so, the tail's even columns move before its odd ones, and `rope` follows that.
 
 
 class _Term(NamedTuple):
@@ -196,16 +203,39 @@ def _as_rope(output: Node, sums: list[tuple[_Term, ...]]) -> Rope | None:
     return Rope(output, cos, sin, is_interleaved, is_per_pair)
 
 
-def ropes_after(head: Node, head_axis: int) -> Iterator[Rope]:
-    """Each node that is the rotation of `head`, of [..., head size]. `head_axis` counts from the end."""
+def _heads_after(head: Node, head_axis: int) -> Iterator[tuple[Node, list[tuple[_Term, ...]]]]:
+    """Each node of the shape of `head` that can be followed from it, and what its columns hold."""
     follower, pending = _Follower(head, head_axis), set(head.users)
     while pending:
         pending.remove(node := min(pending))
         if follower.follow(node):
             pending |= {*node.users}
-            is_head = is_floating(node) and is_same(shape_of(node), shape_of(head))
-            if is_head and (found := _as_rope(node, follower.sums_of(node))) is not None:
-                yield found
+            if is_floating(node) and is_same(shape_of(node), shape_of(head)):
+                yield node, follower.sums_of(node)
+
+
+def ropes_after(head: Node, head_axis: int) -> Iterator[Rope]:
+    """Each node that is the rotation of `head`, of [..., head size]. `head_axis` counts from the end."""
+    return filter(None, itertools.starmap(_as_rope, _heads_after(head, head_axis)))
+
+
+def tail_ropes_after(head: Node, head_axis: int) -> Iterator[TailRope]:
+    """As `ropes_after`, where only the last columns are rotated."""
+    for node, sums in _heads_after(head, head_axis):
+        size = sum(len(each) == 2 for each in sums)
+        start = len(sums) - size
+        if not (start and size) or sums[:start] != [(_Term(column),) for column in range(start)]:
+            continue
+        for separates_pairs in (False, True):
+            columns = range(start, len(sums))
+            order = [*columns[::2], *columns[1::2]] if separates_pairs else columns
+            places = {column: place for place, column in enumerate(order)}
+            tail = [
+                tuple(term._replace(column=places.get(term.column, -1)) for term in each)
+                for each in sums[start:]
+            ]
+            if (rope := _as_rope(node, tail)) is not None:
+                yield TailRope(rope, size, separates_pairs)
 
 
 def is_same_table(first: Node, second: Node) -> bool:

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 from stretto._graph import calls, epilogues
 from stretto._graph.nodes import name_of
 from stretto._graph.products import plain_product
+from stretto._graph.rotated_tail import product_with_rotated_tail
 
 _ORDER = ("norms", "projections", "RoPE", "gated MLP", "MLP", "experts", "residuals", "epilogues", "loss")
 
@@ -26,6 +27,7 @@ def _work_of(node: Node) -> set[str]:
         return {"gated MLP" if len(args[1][1]) == 3 else "MLP"}
     simple: dict[Any, str] = {
         epilogues.product_with_epilogue: "epilogues",
+        product_with_rotated_tail: "RoPE",
         calls.norm: "norms",
         calls.experts: "experts",
         calls.cross_entropy: "loss",
