@@ -72,6 +72,12 @@ def test_a_change_of_code_for_the_whole_process(called_pair, monkeypatch, operat
     assert "attention_backward" in operations and len({*operations}) > 4
 
 
+def test_a_decorator_of_pytorchs_on_the_forward_of_the_head(called_pair, monkeypatch):
+    monkeypatch.setattr(nn.Linear, "forward", torch.no_grad()(nn.Linear.forward))
+    ids = torch.randint(3, called_pair[1].config.vocab_size, (2, 9))
+    assert [model(ids, labels=ids).loss.requires_grad for model in called_pair] == [False, False]
+
+
 def test_a_cast_to_a_narrower_dtype_is_kept(called_pair, monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", rounding_norm)
     x = torch.randn(64, 32)

@@ -5,7 +5,7 @@ it checks in every call that they are still stock.
 """
 
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -36,10 +36,25 @@ def has_own_forward(module: nn.Module, slot: str = "forward") -> bool:
 
 
 @torch.compiler.assume_constant_result
-def is_replaced(owner: Any, name: str) -> bool:
-    """Whether someone has patched a function of a class or module for the whole process, as Liger does."""
-    function = getattr(owner, name)
-    # PyTorch and transformers have decorators, so a function of theirs may wrap one of the user's.
+def _has_forward_as_written(kind: type) -> bool:
+    """Whether a class's forward is the function in its source, with nothing around it."""
+    owner = next(each for each in kind.__mro__ if "forward" in vars(each))
+    function = vars(owner)["forward"]
+    return (
+        type(function) is FunctionType
+        and function.__code__.co_qualname == f"{owner.__qualname__}.forward"
+        and function.__globals__["__name__"] == owner.__module__
+    )
+
+
+@torch.compiler.assume_constant_result
+def has_foreign_forward(kind: type) -> bool:
+    """Whether a class of transformers has a forward from elsewhere, as after Liger's patches.
+
+    Its stock forward has decorators, and this cannot tell those from further ones of the same libraries. So
+    it must not decide whether a forward is skipped.
+    """
+    function = kind.forward  # type: ignore[attr-defined]
     while True:
         home = (
             function.__globals__["__name__"]
@@ -50,12 +65,11 @@ def is_replaced(owner: Any, name: str) -> bool:
             return True
         if (function := getattr(function, "__wrapped__", None)) is None:
             break
-    own = [each.__module__ for each in owner.__mro__] if isinstance(owner, type) else [owner.__name__]
-    return home.startswith("transformers.models.") and home not in own
+    return home.startswith("transformers.models.") and home not in [each.__module__ for each in kind.__mro__]
 
 
 def class_obstacle(module: nn.Module) -> Obstacle | None:
-    if is_replaced(type(module), "forward"):
+    if has_foreign_forward(type(module)):
         return Obstacle(f"{type(module).__name__}.forward is not the stock one", _UNDO_PATCH)
     return None
 
@@ -109,7 +123,7 @@ def module_obstacle(
         if problem is not None:
             return Obstacle(f"{name}.{problem.reason}", problem.remedy)
     slot = forward_slot(module) if is_called else "forward"
-    if has_own_forward(module, slot) or is_replaced(type(module), "forward"):
+    if has_own_forward(module, slot) or not _has_forward_as_written(type(module)):
         return Obstacle(
             f"{name} has a replaced forward",
             "Restore its forward. If a `device_map` replaced it, load the model onto one device.",

@@ -14,7 +14,7 @@ from stretto._core.kernel_listing import architecture_of
 from stretto._core.precision import FLOATING
 from stretto._core.runtime import HOPPER
 from stretto._patching.methods import forward_slot
-from stretto._patching.obstacles import has_own_forward, is_replaced
+from stretto._patching.obstacles import has_foreign_forward, has_own_forward
 
 IMPLEMENTATION = "stretto"
 _ATTRIBUTE = "_stretto_attention"
@@ -83,7 +83,7 @@ def _is_stock(layer: nn.Module) -> bool:
     """Only transformers' own code is sure to pass on a mask that is no tensor."""
     takers = [each for each in layer.modules() if "layer_idx" in vars(each) or each is layer]
     return not any(
-        is_replaced(type(each), "forward") or has_own_forward(each, forward_slot(each)) for each in takers
+        has_foreign_forward(type(each)) or has_own_forward(each, forward_slot(each)) for each in takers
     )
 
 
