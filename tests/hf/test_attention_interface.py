@@ -226,6 +226,7 @@ def test_each_model_whose_sdpa_is_replaced_takes_padding_packing_and_a_cache(ope
     found, wanted = (model(ids, attention_mask=mask).logits[mask.bool()] for model in pair)
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
     assert ("attention" in operations) == (model_type != "gemma2")  # Its soft cap keeps it on `sdpa`.
+    assert ("Attention is Stretto's" in str(stretto.explain(pair[0]))) == ("attention" in operations)
     packed = {"position_ids": (torch.arange(12) % 7).expand(2, -1), "use_cache": False}
     torch.testing.assert_close(*(model(ids, **packed).logits for model in pair), rtol=1e-3, atol=1e-4)
     options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
