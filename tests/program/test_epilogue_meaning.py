@@ -225,6 +225,11 @@ def test_a_function_of_a_captured_tensor_under_saving_hooks(around):
     compare(ours, eager, arguments_for("cpu", torch.float32), torch.float32)
 
 
+def test_rounding_to_decimals_names_the_way_out():
+    with pytest.raises(stretto.EpilogueError, match=r"no `decimals`.*10\*\*decimals"):
+        stretto.linear(torch.ones(2, 8), torch.ones(8, 8), lambda z: z.round(decimals=1))
+
+
 def test_rounding(device):
     x = torch.tensor([-2.5, -1.5, -0.5, -0.25, 0, 0.5, 1.5, 2.75], device=device, dtype=BF16).diag()
 

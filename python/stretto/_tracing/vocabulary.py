@@ -57,6 +57,15 @@ def _binary(name: str, rule: int) -> Function:
     return lambda input, other: record(name, (input, other), rule)
 
 
+def _round(input: Any, *, decimals: int = 0) -> Any:
+    if decimals != 0:
+        raise unsupported(
+            "`round` takes no `decimals` in an epilogue.",
+            "Write `(x * 10**decimals).round() / 10**decimals`.",
+        )
+    return record("round", (input,), SAME)
+
+
 def _activation(name: str) -> Function:
     def apply(input: Any, inplace: bool = False) -> Any:
         is_whole = name == "relu" and is_integer(input.dtype)
@@ -351,7 +360,7 @@ FUNCTIONS: dict[str, Function] = {
     "square": lambda input: record("mul", (input, input), SAME if is_integer(input.dtype) else AUTOCAST_FP32),
     "floor": _unary("floor", SAME),
     "ceil": lambda input: -record("floor", (-input,)),
-    "round": _unary("round", SAME),
+    "round": _round,
     "trunc": truncated,
     "sign": sign,
     "floor_divide": lambda input, other: _of_integers("floor_divide", input, other),
