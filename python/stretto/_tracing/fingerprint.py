@@ -1,4 +1,4 @@
-"""Decides when an epilogue is certain to give the same trace again, so that eager calls can skip tracing.
+"""Decides when an epilogue or a mod is certain to give the same trace again, so that calls can skip tracing.
 
 That is certain if all that the epilogue reads from outside is constants, functions known to have no state,
 and tensors whose values only the kernel reads. The bytecode lists those reads. On every call they are looked
@@ -10,7 +10,7 @@ import builtins
 import dataclasses
 import dis
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -216,8 +216,16 @@ class ValueWatch(TorchFunctionMode):
 
     has_seen_work = False
 
+    def watching(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            with self:
+                return function(*arguments)
+
+        return call
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        if name not in _ABOUT_LAYOUT and not any(isinstance(each, Traced) for each in args):
+        given = args[1] if name == "__getitem__" and type(args[1]) is tuple else args
+        if name not in _ABOUT_LAYOUT and not any(isinstance(each, Traced) for each in given):
             self.has_seen_work = True
         return function(*args, **(kwargs or {}))

@@ -12,7 +12,8 @@ from stretto._core.operation import InPlaceOperation
 from stretto._core.runtime import Arguments
 from stretto._ops.attention.mods import Mod, check_mod, options_of
 from stretto._tracing import compiled, compiled_mods
-from stretto._tracing.mods import TracedMod, trace_mod
+from stretto._tracing.known_mods import known_or_traced
+from stretto._tracing.mods import TracedMod
 
 _PARTIAL, _FULL = 1, 2  # As in stretto::BlockKinds.
 
@@ -74,15 +75,14 @@ def create_block_mask(
             lambda: _end_in_graph(like, sizes, compiled_mods.call_mod("mask_mod", mask_mod, like))
         )
     else:
-        kinds = _classified(like, sizes, trace_mod("mask_mod", mask_mod, like))
+        kinds = _classified(like, sizes, known_or_traced("mask_mod", mask_mod, like))
+    # The partial and the full blocks are listed together, since these small kernels cost mostly host time.
+    is_listed = torch.stack([kinds == _PARTIAL, kinds == _FULL] if separate_full_blocks else [kinds != 0])
     lists: dict[str, Any] = {}
-    partial, full = (kinds == _PARTIAL, kinds == _FULL) if separate_full_blocks else (kinds != 0, None)
-    for prefix, is_listed in (("", partial), ("full_", full)):
-        for axis in ("kv", "q"):
-            found = (
-                (None, None) if is_listed is None else _listed(is_listed if axis == "kv" else is_listed.mT)
-            )
-            lists[f"{prefix}{axis}_num_blocks"], lists[f"{prefix}{axis}_indices"] = found
+    for axis, by_rows in (("kv", is_listed), ("q", is_listed.mT)):
+        for name, found in zip(("num_blocks", "indices"), _listed(by_rows), strict=True):
+            lists[f"{axis}_{name}"] = found[0]
+            lists[f"full_{axis}_{name}"] = found[1] if separate_full_blocks else None
     return BlockMask(seq_lengths=(Q_LEN, KV_LEN), **lists, BLOCK_SIZE=(sides[0], sides[1]), mask_mod=mask_mod)
 
 

@@ -12,7 +12,8 @@ from stretto._core.autograd import call
 from stretto._core.runtime import Arguments
 from stretto._ops.attention.operation import ATTENTION
 from stretto._tracing import compiled, compiled_mods
-from stretto._tracing.mods import TracedMod, trace_mod
+from stretto._tracing.known_mods import known_or_traced
+from stretto._tracing.mods import TracedMod
 
 Mod = Callable[..., Any]
 
@@ -53,7 +54,7 @@ def attend(tensors: Arguments, options: Arguments, mods: dict[str, Mod]) -> tupl
     """`mods` has the functions by their arguments' names."""
     query = tensors["query"]
     if not torch.compiler.is_dynamo_compiling():
-        return _run(tensors, options, {name: trace_mod(name, mod, query) for name, mod in mods.items()})
+        return _run(tensors, options, {name: known_or_traced(name, mod, query) for name, mod in mods.items()})
 
     def body() -> Any:
         called = {name: compiled_mods.call_mod(name, mod, query) for name, mod in mods.items()}

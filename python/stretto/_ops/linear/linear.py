@@ -163,7 +163,7 @@ def _first_call(
         return _call_in_graph(x, weights, epilogue, w_out, operands, out_dtype, precision)
     watch = ValueWatch() if memo is not None and memo[1] else None
     traced = trace_epilogue(
-        epilogue if watch is None else _watched(epilogue, watch),
+        epilogue if watch is None else watch.watching(epilogue),
         _product_inputs(x, weights),
         [x, *weights],
         operands,
@@ -223,14 +223,6 @@ def _product_inputs(x: Tensor, weights: Sequence[Any]) -> list[Input]:
 
 def _tensors_among(operands: Sequence[Any]) -> list[Tensor]:
     return [each for each in operands if isinstance(each, Tensor)]
-
-
-def _watched(epilogue: Callable[..., Any], watch: ValueWatch) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
-        with watch:
-            return epilogue(*arguments)
-
-    return call
 
 
 def _positions_among(captured: list[Tensor], operands: Sequence[Any], bound: list[Any]) -> list[Any] | None:
