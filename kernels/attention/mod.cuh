@@ -88,6 +88,13 @@ STRETTO_DEVICE int floor_divide(int x, int y) {
   return x / y - (x % y != 0 && (x < 0) != (y < 0) ? 1 : 0);
 }
 
+/// The same for a positive `y`. It has no branch, so the compiler can share it between scores.
+STRETTO_DEVICE int floor_divide(int x, int y, unsigned reciprocal) {
+  const int sign = x >> 31;
+  return static_cast<int>(__umulhi(static_cast<unsigned>(x ^ sign) << 1, reciprocal) >> (32 - __clz(y - 1))) ^
+         sign;
+}
+
 STRETTO_DEVICE BadIndex either(BadIndex first, BadIndex second) {
   return first.source != BadIndex::None ? first : second;
 }

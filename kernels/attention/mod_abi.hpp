@@ -34,6 +34,9 @@ struct ModArguments {
   ModTable tables[kMaxTables];
   float numbers[kMaxNumbers];
   Index integers[kMaxIntegers];
+  /// For each integer d that is positive and fits an int, 2^(31 + s) / d rounded up, where 2^s is the first
+  /// power of two from d on. It turns a division by d into a product and a shift.
+  unsigned reciprocals[kMaxIntegers];
 };
 
 /// Where a score lies.

@@ -1,6 +1,7 @@
 #include "backend/mod_plan.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -145,6 +146,12 @@ void plan_load(const ModStep& step, const Tensor& table, const RangeAnalysis& ra
   planned.has_wide_offsets = std::max(span, static_cast<double>(table.elements())) >= kEndOfInt;
 }
 
+unsigned reciprocal_of(int64_t divisor) {
+  if (divisor < 1 || divisor > std::numeric_limits<int>::max()) return 0;
+  const auto own = static_cast<uint64_t>(divisor);
+  return static_cast<unsigned>(((std::bit_ceil(own) << 31) + own - 1) / own);
+}
+
 }  // namespace
 
 bool ModPlan::loads_by_position() const {
@@ -158,7 +165,8 @@ std::string ModPlan::key() const {
   std::string key;
   add_to_key(key, &code);
   for (const StepPlan& step : steps)
-    add_to_key(key, step.is_wide, step.is_small, step.checked_axes, step.has_wide_offsets);
+    add_to_key(key, step.is_wide, step.is_small, step.has_reciprocal, step.checked_axes,
+               step.has_wide_offsets);
   for (const Tensor& table : bound.tables) add_to_key(key, table.dtype);
   return key;
 }
@@ -172,6 +180,9 @@ ModPlan plan_mod(const BoundMod& bound, const Problem& problem, std::optional<un
     StepPlan planned;
     planned.is_wide = step.is_integer && !ranges[count_of(plan.steps)].is_within(-kEndOfInt, kEndOfInt);
     planned.is_small = step.is(IntegerOp::ToFloat) && ranges[step.argument[0]].is_within(-kSmall, kSmall);
+    planned.has_reciprocal = step.is(IntegerOp::FloorDivide) && !plan.steps[step.argument[0]].is_wide &&
+                             plan.code.steps[step.argument[1]].op == Op::IndexNumber &&
+                             ranges[step.argument[1]].is_within(1, kEndOfInt);
     if (step.loads()) plan_load(step, bound.tables[step.index], ranges, planned);
     planned.can_fail = planned.checked_axes != 0;
     planned.varies_in_block = step.is(ModInput::Query) || step.is(ModInput::Key);
@@ -199,6 +210,7 @@ abi::attention::ModArguments arguments_of(const BoundMod& bound) {
   std::ranges::transform(bound.numbers, arguments.numbers,
                          [](double each) { return static_cast<float>(each); });
   std::ranges::copy(bound.integers, arguments.integers);
+  std::ranges::transform(bound.integers, arguments.reciprocals, reciprocal_of);
   return arguments;
 }
 

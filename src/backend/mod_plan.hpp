@@ -12,6 +12,7 @@ namespace stretto::detail {
 struct StepPlan {
   bool is_wide = false;           // An integer that may not fit 32 bits.
   bool is_small = false;          // The conversion to float of an integer below kSmallInteger.
+  bool has_reciprocal = false;    // A division of an int by a positive number. See ModArguments.
   unsigned checked_axes = 0;      // Of a load, a bit for each index that may be negative or too large.
   bool has_wide_offsets = false;  // Of a load.
   bool can_fail = false;          // It depends on a checked load.

@@ -107,6 +107,9 @@ class Body {
     if (step.is(IntegerOp::Less)) return text(x, " < ", y);
     if (step.is(IntegerOp::Equal)) return text(x, " == ", y);
     if (step.is(IntegerOp::ToFloat)) return plan_.steps[number].is_small ? call("small_to_float", step) : x;
+    if (plan_.steps[number].has_reciprocal)
+      return text("floor_divide(", x, ", ", y, ", arguments.reciprocals[",
+                  code_.steps[step.argument[1]].index, "])");
     if (step.is(IntegerOp::FloorDivide) && !is_wide(number) &&
         std::ranges::none_of(step.arguments(), is_wide))
       return call("floor_divide", step);

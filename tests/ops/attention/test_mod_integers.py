@@ -130,3 +130,21 @@ def check_expression(seed: int) -> None:
 def test_random_integer_expressions() -> None:
     for seed in range(200):
         check_expression(seed)
+
+
+def test_division_by_a_number_is_exact_for_every_int(device):
+    """A GPU divides by a product with the reciprocal, which would err first beside large multiples."""
+    rng, query = random.Random(0), torch.zeros(1, 1, 64, 8, device=device)
+    edges = [each + step for each in EDGES[1:-4] for step in (0, 1)]
+    for divisor in [*edges, 2**31 - 1, -3, *[rng.randrange(1, 2 ** rng.randint(2, 31)) for _ in range(20)]]:
+        largest = (2**31 - 1) // abs(divisor) * abs(divisor)
+        dividends = [-(2**31), 2**31 - 1, largest, largest - 1, -largest, -largest - 1, 0, -1]
+        dividends += [rng.randrange(-(2**31), 2**31) for _ in range(56)]
+        x = torch.tensor(dividends, dtype=torch.int32, device=device)
+        wanted = torch.tensor([each // divisor for each in dividends], device=device)
+
+        def is_right(b, h, i, j):
+            return x[i].long() // divisor == wanted[i]  # noqa: B023
+
+        _, lse = stretto.attention(query, query, query, mask_mod=is_right, return_lse=True)
+        assert lse.isfinite().all(), divisor
