@@ -107,11 +107,6 @@ struct BackwardStorage {
   MaskedItem masked_items[kQueueStages];
   ModdedStep modded_steps[kConfig.query_stages];
 
-  /// The place of a step among all blocks of queries.
-  STRETTO_DEVICE StepPlace resolved(const BackwardItem& item, StepPlace place) const {
-    if constexpr (kConfig.variant.has_mask_mod) place.block = masked(item).list[place.block].block;
-    return place;
-  }
   STRETTO_DEVICE const MaskedItem& masked(const BackwardItem& item) const {
     return masked_items[&item - items];
   }
@@ -162,6 +157,11 @@ class BackwardLoader {
   static constexpr BackwardConfig kConfig = P::kConfig;
   static constexpr int kQueries = kConfig.block_queries;
   static constexpr int kKeys = kConfig.block_keys;
+
+  struct MaskedStep {
+    int slots[kBackwardGroups];
+    bool is_last;
+  };
 
   static STRETTO_DEVICE Storage& shared() { return shared_storage<Storage>(); }
 
@@ -217,7 +217,8 @@ class BackwardLoader {
     StepPlace place = item.first_place(group);
 #pragma unroll 1
     for (int step = 0; step < item.steps; ++step, place = item.after(place, group)) {
-      const StepPlace own = shared().resolved(item, place);
+      StepPlace own = place;
+      if constexpr (kConfig.variant.has_mask_mod) own.block = shared().masked(item).list[place.block].block;
       load_step(item, place, item.index_of(own, group), item.kv_head * group + own.head,
                 own.block * kQueries);
       // The last item's keys and values are in use for longer than its queries, so these come second.
@@ -241,11 +242,13 @@ class BackwardLoader {
     const MapOrigin origin = MapOrigin::of_queries(params_.problem, item.sequence);
     const int stage = query_position_.stage;
     const float* statistics = params_.blocks.statistics + abi::Index{index} * kConfig.statistics();
+    // These are read before the wait, so that their latency does not hold back the load of dO.
+    const MaskedStep masked = read_mask(item, place, row);
     Barrier& loaded = shared().query_ring.acquire(query_position_);
     shared().query[stage].load(params_.query, origin, head, row, loaded);
     load_bytes(shared().statistics[stage], statistics, kStatisticsBytes, loaded);
     describe(item, head, row, shared().steps[stage]);
-    describe_mods(item, place, head, row, stage);
+    describe_mods(item, masked, head, row, stage);
     loaded.arrive_expecting(Storage::QueryTile::kBytes + kStatisticsBytes);
     query_position_.step();
 
@@ -272,7 +275,18 @@ class BackwardLoader {
       step.head_hash = params_.problem.dropout.head_hash(sequence.batch, head);
   }
 
-  STRETTO_DEVICE void describe_mods(const BackwardItem& item, StepPlace place, int head, int row,
+  STRETTO_DEVICE MaskedStep read_mask(const BackwardItem& item, StepPlace place, int row) const {
+    if constexpr (kConfig.variant.has_mask_mod) {
+      const MaskedItem& masked = shared().masked(item);
+      const int* slot = masked.slots + place.head * masked.head_stride + row / kQueries;
+      return {{*slot, masked.has_two_rows ? slot[mods_of(params_).mask.columns] : SequenceCells::kEmpty},
+              masked.list[place.block].is_last != 0};
+    } else {
+      return {};
+    }
+  }
+
+  STRETTO_DEVICE void describe_mods(const BackwardItem& item, MaskedStep masked, int head, int row,
                                     int stage) const {
     ModdedStep& modded = shared().modded_steps[stage];
     BackwardStep& step = shared().steps[stage];
@@ -282,15 +296,11 @@ class BackwardLoader {
       if (step.queries < kQueries) step.flags |= BackwardStep::kIsMasked;
     }
     if constexpr (kConfig.variant.has_mask_mod) {
-      const MaskedItem& masked = shared().masked(item);
-      const int* slot = masked.slots + place.head * masked.head_stride + row / kQueries;
-      const int first = modded.slots[0] = *slot;
-      const int second = modded.slots[1] =
-          masked.has_two_rows ? slot[mods_of(params_).mask.columns] : SequenceCells::kEmpty;
+      const int first = modded.slots[0] = masked.slots[0];
+      const int second = modded.slots[1] = masked.slots[1];
       const bool is_full =
           first == SequenceCells::kFull && (kConfig.is_wide() || second == SequenceCells::kFull);
-      step.flags = (is_full ? 0 : BackwardStep::kIsMasked) |
-                   (masked.list[place.block].is_last != 0 ? BackwardStep::kFinishes : 0);
+      step.flags = (is_full ? 0 : BackwardStep::kIsMasked) | (masked.is_last ? BackwardStep::kFinishes : 0);
     }
   }
 

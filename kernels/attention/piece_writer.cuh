@@ -36,12 +36,15 @@ class PieceWriter {
     const int heads = params_.problem.group;
     StepPlace place = item.first_place(heads);
     admitted_ = 0;
+    // The consumers wait for this thread, so it reads each entry of a list one step ahead.
+    ListedQueries next = item.steps > 0 ? listed_at(item, place) : ListedQueries{};
 #pragma unroll 1
     for (int left = item.steps; left > 0; --left, place = item.after(place, heads)) {
-      const StepPlace own = shared().resolved(item, place);
-      const int step = item.index_of(own, heads);
-      const int row = own.block * kConfig.block_queries;
-      const Interval contributors = contributors_of(item, place, row);
+      const ListedQueries listed = kConfig.variant.has_mask_mod ? next : listed_at(item, place);
+      if (left > 1) next = listed_at(item, item.after(place, heads));
+      const int step = item.index_of({listed.block, place.head}, heads);
+      const int row = listed.block * kConfig.block_queries;
+      const Interval contributors = contributors_of(item, listed, row);
       const int rank = item.key_block - contributors.first;
 #pragma unroll 1
       for (int piece = group_; piece < kConfig.pieces(); piece += kBackwardGroups) {
@@ -51,20 +54,30 @@ class PieceWriter {
         }
         order_finish(item, step, piece, rank, place.head, row);
         // The next step most likely finishes too, and then this saves it the wait for its counter.
-        if (is_last_of_step(piece) && left > 1)
-          admitted_ =
-              read(counter_of(item.index_of(shared().resolved(item, item.after(place, heads)), heads)));
+        if (is_last_of_step(piece) && left > 1) {
+          StepPlace after = item.after(place, heads);
+          if constexpr (kConfig.variant.has_mask_mod) after.block = next.block;
+          admitted_ = read(counter_of(item.index_of(after, heads)));
+        }
         wait_for_consumers();
       }
     }
     admit_successor(written_);
   }
 
+  /// Without a `mask_mod`, only its block is valid.
+  static STRETTO_DEVICE ListedQueries listed_at(const BackwardItem& item, StepPlace place) {
+    if constexpr (kConfig.variant.has_mask_mod) {
+      return shared().masked(item).list[place.block];
+    } else {
+      return {place.block};
+    }
+  }
+
   /// The key blocks that add to a step's dQ. Under a `mask_mod` they have gaps, which this interval closes:
   /// it is right only in how many come before the item's own, and in whether any follows.
-  static STRETTO_DEVICE Interval contributors_of(const BackwardItem& item, StepPlace place, int row) {
+  static STRETTO_DEVICE Interval contributors_of(const BackwardItem& item, ListedQueries listed, int row) {
     if constexpr (kConfig.variant.has_mask_mod) {
-      const ListedQueries listed = shared().masked(item).list[place.block];
       return {item.key_block - listed.rank, item.key_block + (listed.is_last != 0 ? 0 : 1)};
     } else {
       return item.sequence.keys_of(row, kConfig.block_queries).blocks(kConfig.block_keys);
