@@ -64,6 +64,7 @@ class Harness:
     def sm_cycles_per_ms(self, work: Work) -> float:
         """Of all SMs together, at the clock rate to which a window of `work` brings the card."""
         cycles = 1_000_000
+        torch.cuda._sleep(1)  # Its first call loads the kernel, which must not be timed.
         for _ in range(int(self.window_ms / self.milliseconds(work, 1)) + 1):
             work()
         spun = self.milliseconds(lambda: torch.cuda._sleep(cycles), 1)

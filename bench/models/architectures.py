@@ -49,6 +49,22 @@ def _with_stock_recurrence(model: Any) -> contextlib.AbstractContextManager[Any]
     )
 
 
+def _build(harness: Harness, workload: Workload) -> Any:
+    """The default random weights give such sharp attention and routing that rounding to bf16 alone changes
+    some stock models' gradients by more than their size. Smaller ones let the results be checked.
+    """
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    options = {"use_cache": False, "initializer_range": 0.005, **workload.changes}
+    with torch.device(harness.device):
+        config = AutoConfig.for_model(workload.model_type, **options)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if name.endswith("q_norm.weight"):
+            parameter.detach().mul_(len(parameter) ** -0.5)
+    return model
+
+
 def _steps(harness: Harness, workload: Workload, model: Any) -> dict[str, Step]:
     stock, patched = sharing_parameters(model), sharing_parameters(model)
     if workload.has_sinks:
@@ -76,11 +92,7 @@ def _gradient_difference(steps: dict[str, Step]) -> float:
 
 
 def measure(harness: Harness, workload: Workload) -> list[Row]:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(workload.model_type, use_cache=False, **workload.changes)
-    with torch.device(harness.device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = _build(harness, workload)
     with _with_stock_recurrence(model):
         steps = _steps(harness, workload, model)
         difference = _gradient_difference(steps)

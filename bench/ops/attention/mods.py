@@ -52,6 +52,9 @@ def measure(harness: Harness, shape: Workload) -> list[Row]:
         functools.partial(each, score_mod=variant.score_mod, block_mask=mask)
         for each in (flex_attention, harness.compile(torch_flex.flex_attention))
     )
+    if variant.parameters:
+        # With its default of three stages, Flex's backward pass then needs more shared memory than there is.
+        peer = functools.partial(peer, kernel_options={"bwd_num_stages": 2})
     compile_tuned(harness, ours, inputs)
 
     def step(attend: Callable[..., Tensor]) -> tuple[Tensor, ...]:
