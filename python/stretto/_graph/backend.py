@@ -22,7 +22,7 @@ def backend(
     settings = {**torch._inductor.list_mode_options(mode or "default"), **(options or {})}
     precision = settings.pop("precision", None)
     check_precision(precision, TRAINING_FORMATS)
-    chosen = Options(precision, is_for_inductor=True, has_head=precision is not None)
+    chosen = Options(precision, is_for_inductor=True, has_head=precision is not None, takes_attention=True)
     fuse(module, lambda _: chosen)
     compiled: Callable[..., Any] = torch._inductor.compile(module, list(inputs), options=settings)
     return compiled

@@ -6,10 +6,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from stretto._graph.after_attention import fuse_after_attention
+from stretto._graph.attention import fuse_attention
 from stretto._graph.before_attention import fuse_before_attention
 from stretto._graph.dense_experts import fuse_dense_experts
 from stretto._graph.epilogues import fuse_epilogue
 from stretto._graph.gated_heads import divide_gated_heads
+from stretto._graph.latent_heads import fuse_latent_heads
 from stretto._graph.loss import fuse_loss
 from stretto._graph.nodes import dtype_of, is_floating, is_residual_sum, name_of, value_of
 from stretto._graph.norms import fuse_norm
@@ -62,10 +64,13 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
     simplify(graph)
     for node, _ in _chosen(graph, options_of):
         divide_gated_heads(node)
+    for node, options in _chosen(graph, options_of):
+        if not (options.is_for_inductor or options.precision):
+            fuse_latent_heads(node)
     stock = _routers(graph) | _adapters(graph)
     for last in [each for each in graph.nodes if plain_product(each) and each not in stock][-1:]:
-        options = options_of(last)
-        if options and options.precision and options.has_head and not _joins_a_residual(last):
+        own = options_of(last)
+        if own and own.precision and own.has_head and not _joins_a_residual(last):
             stock.add(last)
     for node, _ in _chosen(graph, options_of):
         fuse_loss(node)
@@ -79,6 +84,8 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
     for node, options in _chosen(graph, options_of):
         if not options.is_for_inductor:
             fuse_norm(node)
+        elif options.takes_attention:
+            fuse_attention(node)
 
 
 def _checkpointed(module: GraphModule) -> list[GraphModule]:

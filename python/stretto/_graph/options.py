@@ -10,3 +10,5 @@ class Options(NamedTuple):
     is_for_inductor: bool = False
     # The graph is a whole model, so its last product is the head, which keeps its precision.
     has_head: bool = False
+    # Whether a call of `scaled_dot_product_attention` may go to Stretto's attention.
+    takes_attention: bool = False

@@ -121,7 +121,7 @@ def product_from(node: Node) -> Product | None:
     return product._replace(output=rounded if rounded and is_rounded else total, adapter=adapter)
 
 
-def _column_range(node: Node, whole: Node) -> tuple[int, int] | None:
+def column_range(node: Node, whole: Node) -> tuple[int, int] | None:
     index = node.args[1] if name_of(node) == "getitem" else None
     if not isinstance(index, tuple) or not index or not isinstance(columns := index[-1], slice):
         return None
@@ -141,7 +141,7 @@ def parts_along_columns(whole: Node) -> list[Node] | None:
         count = len(value_of(cut))
         is_whole = len(cut.users) == count and {*by_index} == {*range(count)}
         return [by_index[index] for index in range(count)] if is_whole and is_last_axis(axis, whole) else None
-    ranges = [(_column_range(each, whole), each) for each in whole.users]
+    ranges = [(column_range(each, whole), each) for each in whole.users]
     ordered = sorted((found, each) for found, each in ranges if found is not None)
     starts, ends = ([found[side] for found, _ in ordered] for side in (0, 1))
     is_whole = len(ordered) == len(ranges) > 1 and [0, *ends] == [*starts, width_of(whole)]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from stretto._graph import calls, epilogues
+from stretto._graph.latent_heads import keys_and_values
 from stretto._graph.nodes import name_of
 from stretto._graph.products import plain_product
 from stretto._graph.rotated_tail import product_with_rotated_tail
@@ -29,6 +30,7 @@ def _work_of(node: Node) -> set[str]:
         epilogues.product_with_epilogue: "epilogues",
         product_with_rotated_tail: "RoPE",
         calls.norm: "norms",
+        keys_and_values: "projections",
         calls.experts: "experts",
         calls.cross_entropy: "loss",
     }
