@@ -8,8 +8,8 @@
 
 #include "backend/launch.hpp"
 #include "backend/view.hpp"
-#include "kernels/recurrent/convolution.hpp"
 #include "kernels/recurrent/running_angle.hpp"
+#include "kernels/recurrent/short_convolution_abi.hpp"
 #include "kernels/recurrent/state_update.hpp"
 #include "kernels/recurrent/token_loop.hpp"
 #include "stretto/recurrent.hpp"
@@ -23,6 +23,8 @@ struct RecurrentWorkParams {
                abi::recurrent::SumTaps, abi::recurrent::SumAngles, abi::recurrent::UpdateState>
       work;
   int64_t count;
+  /// Why a tuned kernel does not do this work, if there is one that could.
+  std::string reason = {};  // NOLINT(*-member-init)
 };
 
 // The decoding kernels. Their `launch` returns whether it took the call.
@@ -48,6 +50,15 @@ struct ChunkedBackwardParams {
   RecurrenceGradients gradients;
 };
 
+/// The tuned convolution. Its `launch` either runs it, or returns why the general path must run instead.
+struct ShortConvolution {
+  abi::recurrent::ShortConvolutionParams params;
+  bool is_backward;
+  bool has_state;
+  /// If the weight or the bias needs a gradient. The device gives it its partial sums.
+  std::optional<abi::recurrent::SumTaps> sum_taps;
+};
+
 /// The device chooses the token loop's teams, and gives them their scratch memory.
 struct GeneralRecurrenceParams {
   abi::recurrent::TokenLoopParams loop;
@@ -62,6 +73,7 @@ bool launch(Launcher& launcher, const detail::RecurrenceStepParams& step);
 bool launch(Launcher& launcher, const detail::StateUpdateParams& params);
 std::optional<std::string> launch(Launcher& launcher, const detail::ChunkedForwardParams& params);
 std::optional<std::string> launch(Launcher& launcher, const detail::ChunkedBackwardParams& params);
+std::optional<std::string> launch(Launcher& launcher, const detail::ShortConvolution& call);
 void launch(Launcher& launcher, const detail::GeneralRecurrenceParams& general);
 }  // namespace stretto::cuda
 
@@ -71,5 +83,6 @@ bool launch(Host host, const detail::RecurrenceStepParams& step);
 bool launch(Host host, const detail::StateUpdateParams& params);
 std::optional<std::string> launch(Host host, const detail::ChunkedForwardParams& params);
 std::optional<std::string> launch(Host host, const detail::ChunkedBackwardParams& params);
+std::optional<std::string> launch(Host host, const detail::ShortConvolution& call);
 void launch(Host host, const detail::GeneralRecurrenceParams& general);
 }  // namespace stretto::cpu

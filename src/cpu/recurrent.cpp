@@ -44,6 +44,10 @@ std::optional<std::string> launch(Host /*host*/, const detail::ChunkedBackwardPa
   return kHasNoChunks;
 }
 
+std::optional<std::string> launch(Host /*host*/, const detail::ShortConvolution& /*call*/) {
+  return "the CPU has only the general path";
+}
+
 void launch(Host /*host*/, const detail::GeneralRecurrenceParams& general) {
   abi::recurrent::TokenLoopParams params = general.loop;
   std::vector<float> scratch(params.team_floats());

@@ -235,6 +235,22 @@ def chunked_recurrences(device, tokens):
     return Workload(ours, reference, arguments)
 
 
+def short_convolution(device, tokens):
+    """Two packed sequences."""
+    tokens = min(tokens, 700)
+    lengths = [tokens // 3, tokens - tokens // 3]
+    starts = attention_cases.boundaries(lengths, device)
+
+    def ours(x, taps, bias):
+        return recurrent.causal_conv1d(x, taps, bias, activation="silu", cu_seqlens=starts)[0]
+
+    def reference(x, taps, bias):
+        return torch.cat([recurrences.causal_conv(each, taps, bias)[0] for each in x.split(lengths, 1)], 1)
+
+    shapes = (1, tokens, 40), (40, 4), (40,)
+    return Workload(ours, reference, [randn(*shape, dtype=BF16, device=device) for shape in shapes])
+
+
 def long_recurrence(device, _tokens):
     """One head of Gated DeltaNet, on so many tokens that they are cut into segments."""
     shapes = (1, 4096, 1, 32), (1, 4096, 1, 32), (1, 4096, 1)
@@ -413,6 +429,7 @@ WORKLOADS = {
     "attention_mods_general": functools.partial(attention_mods, size=20),
     "recurrences": recurrences_of_a_layer,
     "recurrences_chunked": chunked_recurrences,
+    "recurrences_convolution": short_convolution,
     "recurrences_long": long_recurrence,
     "recurrences_step": recurrent_steps,
     "loss": functools.partial(head, function=early),

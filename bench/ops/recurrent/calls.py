@@ -80,6 +80,18 @@ def bounded_kda(harness: Harness, shape: Workload) -> Call:
     return call._replace(options=call.options | {"safe_gate": True, "lower_bound": -5.0})
 
 
+def convolution(harness: Harness, shape: Workload) -> Call:
+    """It has four taps, and runs over the queries, the keys and the values of a delta rule."""
+    channels = 2 * shape.key_heads * shape.key_size + shape.heads * shape.value_size
+    tensors = {"x": harness.randn(shape.batch, shape.length, channels), "weight": harness.weight(channels, 4)}
+    return Call("causal_conv1d", "fla.modules.convolution", tensors, {"activation": "silu"})
+
+
+def gated_norm(harness: Harness, shape: Workload) -> Call:
+    tensors = {"x": harness.randn(*shape.values), "z": harness.randn(*shape.values)}
+    return Call("gated_rms_norm", None, tensors | {"weight": harness.gain(shape.value_size)}, {})
+
+
 def mamba2(harness: Harness, shape: Workload) -> Call:
     tensors = {
         "x": harness.randn(*shape.values),

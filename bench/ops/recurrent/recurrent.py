@@ -24,6 +24,8 @@ WORKLOADS = {
     "mamba2-train": Workload(calls.mamba2, 4, 4096, 8, 128, value_size=64),
     "mamba3-train": Workload(calls.mamba3, 8, 2048, 1, 64, value_size=64),
     "mamba3-mimo": Workload(calls.mamba3_mimo, 8, 2048, 1, 64, value_size=64),
+    "gdn-convolution": Workload(calls.convolution, 8, 4096, 16, 32),
+    "gdn-norm": Workload(calls.gated_norm, 8, 4096, 16, 32),
     "gdn-decode": Workload(calls.gated_delta_net, 128, 1, 16, 32),
     "mamba2-decode": Workload(calls.mamba2, 128, 1, 8, 128, value_size=64),
 }
@@ -67,7 +69,8 @@ def _decode(harness: Harness, call: Call, functions: dict[str, Callable[..., Any
     return {**times.columns(), "time over floor": times.speed("floor", over="stretto"), "noise": times.noise}
 
 
-def _train(harness: Harness, call: Call, functions: dict[str, Callable[..., Any]], upstream: Tensor) -> Row:
+def _train(harness: Harness, call: Call, functions: dict[str, Callable[..., Any]]) -> Row:
+    upstream = torch.randn_like(_forward(functions["stretto"], call)[0])
     for each in call.tensors.values():
         each.requires_grad_()
     steps = {name: functools.partial(_both_passes, each, call, upstream) for name, each in functions.items()}
@@ -100,4 +103,4 @@ def measure(harness: Harness, shape: Workload) -> list[Row]:
     functions = {name: getattr(module, call.function) for name, module in modules.items() if module}
     if shape.length == 1:
         return [_decode(harness, call, functions)]
-    return [_train(harness, call, functions, harness.randn(*shape.values))]
+    return [_train(harness, call, functions)]

@@ -8,8 +8,19 @@
 #include "support/text.hpp"
 
 namespace stretto::cuda {
+namespace {
 
 using abi::recurrent::kThreads;
+
+/// In a dry run, says why the last kernel took the place of a tuned one.
+void report_reason(const Launcher& launcher, const std::string& reason) {
+  if (!launcher.is_dry_run() || reason.empty()) return;
+  detail::KernelReport& report = detail::reports_of(launcher.context())->back();
+  report.configuration += " (general path: " + reason + ")";
+  report.fallback_reason = reason;
+}
+
+}  // namespace
 
 void launch(Launcher& launcher, const detail::RecurrentWorkParams& params) {
   constexpr int64_t kMaxBlocks = 1 << 20;
@@ -23,6 +34,7 @@ void launch(Launcher& launcher, const detail::RecurrentWorkParams& params) {
         launcher.launch(source, "a thread for each element",
                         {std::min(ceil_div(params.count, kThreads), kMaxBlocks)},
                         abi::recurrent::ForEach<Work>{work, params.count});
+        report_reason(launcher, params.reason);
       },
       params.work);
 }
@@ -41,9 +53,8 @@ void launch(Launcher& launcher, const detail::GeneralRecurrenceParams& general) 
   static const KernelSource source =
       source_calling("recurrent_token_loop", "recurrent/general", "recurrent::TokenLoopParams",
                      "recurrent::token_loop", kThreads);
-  const std::string& reason = general.reason;
-  launcher.launch(source, "one token after another, in fp32 (general path: " + reason + ")", {teams}, params);
-  if (launcher.is_dry_run()) detail::reports_of(launcher.context())->back().fallback_reason = reason;
+  launcher.launch(source, "one token after another, in fp32", {teams}, params);
+  report_reason(launcher, general.reason);
 }
 
 }  // namespace stretto::cuda

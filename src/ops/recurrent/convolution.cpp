@@ -7,6 +7,7 @@ namespace stretto {
 namespace {
 
 using abi::recurrent::Convolution;
+using abi::recurrent::SumTaps;
 using detail::RecurrentWorkParams;
 using detail::require_sizes;
 using detail::view_of;
@@ -46,17 +47,21 @@ Convolution work_of(const CausalConv& call, const abi::recurrent::Sequences& seq
           .grad_sums = nullptr};
 }
 
-void find_grad_taps(detail::Engine& engine, const Convolution& work, const CausalConvGradients& gradients) {
+/// It has no partial sums yet, and is absent if neither the weight nor the bias needs a gradient.
+std::optional<SumTaps> sum_taps_for(const Convolution& work, const CausalConvGradients& gradients) {
+  if (!gradients.weight && !gradients.bias) return std::nullopt;
+  return SumTaps{nullptr, 0, work.channels, work.taps, view_of(gradients.weight), view_of(gradients.bias)};
+}
+
+void find_grad_taps(detail::Engine& engine, const Convolution& work, SumTaps sum) {
   using abi::recurrent::GradTaps;
-  const int64_t runs = ceil_div(int64_t{work.batch} * work.sequences.tokens, GradTaps::kRun);
+  sum.runs = ceil_div(int64_t{work.batch} * work.sequences.tokens, GradTaps::kRun);
   const int64_t sums = (work.taps + int64_t{1}) * work.channels;
-  const detail::Buffer memory = engine.allocate(DType::Float32, runs * sums, 1);
+  const detail::Buffer memory = engine.allocate(DType::Float32, sum.runs * sums, 1);
   auto* partial_sums = static_cast<float*>(memory.data);
-  engine.launch(RecurrentWorkParams{GradTaps{work, partial_sums}, runs * sums});
-  engine.launch(
-      RecurrentWorkParams{abi::recurrent::SumTaps{partial_sums, runs, work.channels, work.taps,
-                                                  view_of(gradients.weight), view_of(gradients.bias)},
-                          sums});
+  sum.partial_sums = partial_sums;
+  engine.launch(RecurrentWorkParams{GradTaps{work, partial_sums}, sum.runs * sums});
+  engine.launch(RecurrentWorkParams{sum, sums});
 }
 
 }  // namespace
@@ -71,7 +76,10 @@ void forward(const Context& context, const CausalConv& call, const RecurrenceOut
   const detail::CheckedSequences checked =
       detail::check_sequences(engine, call.cu_seqlens, call.x.sizes[0], call.x.sizes[1], true);
   const Convolution work = work_of(call, checked.sequences, outputs.out, outputs.final_state);
-  engine.launch(RecurrentWorkParams{abi::recurrent::ConvolveToken{work}, call.x.elements()});
+  const detail::ShortConvolution tuned{
+      {work, {}, nullptr}, false, call.initial_state.has_value(), std::nullopt};
+  if (const std::optional<std::string> reason = engine.launch(tuned))
+    engine.launch(RecurrentWorkParams{abi::recurrent::ConvolveToken{work}, call.x.elements(), *reason});
   if (outputs.final_state)
     engine.launch(
         RecurrentWorkParams{abi::recurrent::ConvolveState{work, {}}, outputs.final_state->elements()});
@@ -90,16 +98,22 @@ void backward(const Context& context, const CausalConv& call, const RecurrenceUp
   const detail::CheckedSequences checked =
       detail::check_sequences(engine, call.cu_seqlens, call.x.sizes[0], call.x.sizes[1], false);
   Convolution work = work_of(call, checked.sequences, upstream.out, upstream.final_state);
+  const detail::ShortConvolution tuned{{work, view_of(gradients.x), nullptr},
+                                       true,
+                                       call.initial_state || upstream.final_state,
+                                       sum_taps_for(work, gradients)};
+  const std::optional<std::string> reason = engine.launch(tuned);
+  if (!reason) return;
   const detail::Buffer grad_sums = engine.allocate(DType::Float32, call.x.elements(), 1);
   work.grad_sums = static_cast<float*>(grad_sums.data);
-  engine.launch(RecurrentWorkParams{abi::recurrent::ConvolveToken{work}, call.x.elements()});
+  engine.launch(RecurrentWorkParams{abi::recurrent::ConvolveToken{work}, call.x.elements(), *reason});
   if (gradients.x)
     engine.launch(
         RecurrentWorkParams{abi::recurrent::GradInput{work, view_of(gradients.x)}, call.x.elements()});
   if (const std::optional<Tensor>& state = gradients.initial_state)
     engine.launch(
         RecurrentWorkParams{abi::recurrent::ConvolveState{work, view_of(state)}, state->elements()});
-  if (gradients.weight || gradients.bias) find_grad_taps(engine, work, gradients);
+  if (tuned.sum_taps) find_grad_taps(engine, work, *tuned.sum_taps);
 }
 
 }  // namespace stretto
