@@ -1,5 +1,6 @@
 """Tables as the compiler sees them, and on a GPU."""
 
+import dataclasses
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import stretto
 from stretto import _native
-from stretto._schedule.compiling import OPTIONS, planned, using_tables, with_tables
+from stretto._schedule.compiling import OPTIONS, planned, using_tables, written_out
 from stretto._schedule.kernels import COSTS, HEAD_SIZES, KERNELS, Kernel
 from tests.support import machine_code
 from tests.support.attention_cases import boundaries, operands
@@ -31,8 +32,8 @@ def waits_in(compiled):
 
 def test_changing_only_the_table_changes_the_compiled_loop():
     kernel = Kernel("forward", "128")
-    hand, serial = (with_tables(kernel, kernel.tables(name)) for name in ("hand", "serial"))
-    assert (hand.source, serial.source) == (planned(kernel, "").source, planned(kernel, "serial").source)
+    hand, serial = (planned(kernel, written_out(kernel, kernel.tables(name))) for name in ("hand", "serial"))
+    assert (hand.source, serial.source) == (planned(kernel, "hand").source, planned(kernel, "serial").source)
     assert sorted(waits_in(hand)) == [0, 0, 0, 0, 1, 1] and waits_in(serial) == [0] * 6
     assert "BAR.ARV" in machine_code.listing(hand) and "BAR.ARV" not in machine_code.listing(serial)
 
@@ -48,8 +49,11 @@ def test_a_broken_table_does_not_compile():
     kernel = Kernel("forward", "64")
     (table,) = kernel.tables("hand")
     broken = table._replace(body=table.body.replace("wait(scores) maxima", "maxima wait(scores)"))
+    with pytest.raises(ValueError, match="The table is refused"):
+        planned(kernel, written_out(kernel, [broken]))
+    legal = planned(kernel, "hand")
     with pytest.raises(RuntimeError, match="the table does not compute what its loop means"):
-        _ = with_tables(kernel, [broken]).compiler_log
+        _ = dataclasses.replace(legal, source=legal.source.replace(table.body, broken.body)).compiler_log
 
 
 @pytest.mark.parametrize(
@@ -74,6 +78,12 @@ def test_no_table_is_serialized_or_gains_a_spill(kernel, name):
 def test_a_call_names_an_unknown_schedule():
     with using_tables("fast"), pytest.raises(ValueError, match="no schedule named 'fast'"):
         stretto.kernels(stretto.attention, *operands("meta", torch.bfloat16), enable_gqa=True)
+
+
+def test_a_kernel_with_two_roles_needs_two_tables():
+    kernel = Kernel("backward", "256")
+    with pytest.raises(ValueError, match="takes 2 tables, not 1"):
+        planned(kernel, written_out(kernel, kernel.tables("hand")[:1]))
 
 
 @pytest.mark.hopper

@@ -11,11 +11,12 @@ from bench.harness.harness import Harness
 from bench.harness.sections import SECTIONS
 from bench.harness.workloads import Gemm, Mixture, Model
 from bench.models import architectures, batches, families, small
-from bench.ops.attention import attention, masks, mods, schedules
+from bench.ops.attention import attention, masks, mods, proposals, schedules
 from bench.ops.linear import beside_nccl, latency, nvfp4
 from bench.ops.muon import convergence, polar
 from bench.ops.recurrent import calls
 from examples import attention_variants, demo, nanogpt
+from stretto._schedule.kernels import Kernel
 
 LLAMA = Model(
     width=64,
@@ -41,6 +42,7 @@ TINY = {
     "attention-mods": mods.Workload(attention_variants.relative_bias, 1, 24, 2, 16),
     "attention-masks": mods.Workload(masks.causal_alone, 1, 24, 2, 16),
     "schedules": schedules.Workload("64", "heavy", length=24, heads=2),
+    "proposals": proposals.Workload(Kernel("forward", "64"), 1, (proposals.Shape(1, 2, 1, 24, True),)),
     "recurrent": calls.Workload(calls.gated_delta_net, 1, 12, 1, 2, 8, 16),
     "batches": batches.Workload(LLAMA, ((5, 11),), (8, 3)),
     "families": families.Workload(LLAMA, autocast=True),

@@ -8,7 +8,8 @@ from stretto import _native
 from stretto._cli.errors import CommandError
 from stretto._schedule.attention_costs import loop_of
 from stretto._schedule.attention_tables import steady_steps, tables_of
-from stretto._schedule.generate import choose, entry_of, header_of
+from stretto._schedule.compiling import planned, written_out
+from stretto._schedule.generate import entry_of, header_of, winner
 from stretto._schedule.kernels import COSTS, HEAD_SIZES, KERNELS, PASSES, Kernel
 from stretto._schedule.loop_file import read_loop
 from stretto._schedule.search import Solution, predict, solve
@@ -77,7 +78,8 @@ def _solve_all(output: Path | None, effort: float) -> None:
     print("|---" * (len(others) + 5) + "|")
     entries = []
     for kernel in KERNELS:
-        proposal, spilled = choose(kernel, effort)
+        proposal = winner(kernel, effort)
+        spilled = planned(kernel, written_out(kernel, proposal.tables)).spill_bytes
         entries.append(entry_of(proposal))
         loop, solution = loop_of(kernel), proposal.solution
         predicted = [predict(loop, steady_steps(kernel, kernel.tables(name)), effort) for name in others]

@@ -10,6 +10,15 @@ from stretto._schedule.timing import Step, Timing, steps_of
 
 # The assembler would move a wait above these. The backward pass's arithmetic has branches that prevent it.
 _NEED_FENCE = ("low_exponentials", "high_exponentials", "round", "rescale")
+_FIRST = (
+    "open_query scores open_grad_out grad_probabilities load_statistics wait(scores) probabilities "
+    "wait(grad_probabilities) grad_scores publish_grad_scores"
+)
+_BEFORE_LAST = "open_grad_scores piece wait(piece) release_grad_scores open_sum write_piece"
+_LAST = (
+    "publish_grad_scores grad_value open_grad_scores piece grad_key wait(grad_value) wait(piece) "
+    "release_keys release_grad_out release_grad_scores open_sum write_piece wait(grad_key) release_query"
+)
 
 
 def _with_ends_of_tiles(steps: list[Step], loop: _native.ScheduledLoop) -> list[Step]:
@@ -33,6 +42,29 @@ def _with_ends_of_tiles(steps: list[Step], loop: _native.ScheduledLoop) -> list[
     return steps
 
 
+def _with_ends_of_items(table: Table, loop: _native.ScheduledLoop) -> Table:
+    """The model has no first or last iteration, so a fully pipelined backward loop gets the same ones always.
+
+    An item's first S does not wait for dO. Its last piece of dQ comes before its last dK, so that the next
+    item's keys are loaded under that product.
+    """
+    stages = {each.operation: each.stage for each in loop.steady(table) if each.verb == "run"}
+    if [stages.get(name) for name in ("scores", "grad_value", "grad_key", "piece")] != [0, 1, 1, 2]:
+        return table
+    stages["release_keys"] = 1
+
+    def kept(steps: str, stage: int) -> list[str]:
+        """The steps that are left for the iteration that lies `stage` from the end, or that is the first."""
+        own = {step: stages[step.removeprefix("wait(").removesuffix(")")] for step in steps.split()}
+        return [
+            step if stage == 0 or step.startswith("wait") else f"{step}@{stage}"
+            for step, lag in own.items()
+            if (lag >= stage if stage else lag == 0)
+        ]
+
+    return Table(table.body, " ".join(kept(_FIRST, 0)), " ".join(kept(_BEFORE_LAST, 2) + kept(_LAST, 1)))
+
+
 def tables_of(kernel: Kernel, timing: Timing) -> list[Table]:
     """The releases are left out, since C++ puts each as early as it can."""
     tables = []
@@ -45,7 +77,8 @@ def tables_of(kernel: Kernel, timing: Timing) -> list[Table]:
                 steps.append(Step("fence"))
             if name not in releases:
                 steps.append(dataclasses.replace(step, operation=name))
-        tables.append(Table(" ".join(map(str, _with_ends_of_tiles(steps, loop)))))
+        table = Table(" ".join(map(str, _with_ends_of_tiles(steps, loop))))
+        tables.append(_with_ends_of_items(table, loop))
     return tables
 
 

@@ -1,8 +1,6 @@
 """Compiles an attention kernel for Hopper with given tables, which needs no GPU."""
 
 import contextlib
-import dataclasses
-import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -39,10 +37,6 @@ def planned(kernel: Kernel, name: str) -> kernel_listing.Kernel:
     return found
 
 
-def with_tables(kernel: Kernel, tables: Sequence[Table]) -> kernel_listing.Kernel:
-    """The kernel in bf16, with tables that the library need not have."""
-    default = planned(kernel, "")
-    listed = "".join('      {"' + '", "'.join(table) + '"},\n' for table in tables)
-    source, count = re.subn(r"(?<=kTables\[\] = \{\n).*?(?=  \};)", listed, default.source, flags=re.DOTALL)
-    assert count == 1, "the generated source has changed its form"
-    return dataclasses.replace(default, source=source)
+def written_out(kernel: Kernel, tables: Sequence[Table]) -> str:
+    """What stands for the name of tables that the library need not have. Simulate them before they run."""
+    return ";".join([kernel.direction, *(part for table in tables for part in table)])

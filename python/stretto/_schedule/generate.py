@@ -1,4 +1,4 @@
-"""Chooses among the solver's schedules by compiling them, and writes src/cuda/attention/solved_tables.hpp."""
+"""Proposes several schedules for each kernel, and writes src/cuda/attention/solved_tables.hpp."""
 
 import dataclasses
 import itertools
@@ -7,14 +7,21 @@ from collections.abc import Iterable
 
 from stretto._schedule.attention_costs import loop_of
 from stretto._schedule.attention_tables import tables_of
-from stretto._schedule.compiling import with_tables
 from stretto._schedule.kernels import Kernel, Table
-from stretto._schedule.loop import EFFORT, ScheduleError
+from stretto._schedule.loop import EFFORT
 from stretto._schedule.search import MAX_SLACK, Solution, solve
 from stretto._schedule.simulation import simulate_short_runs
 
-# For each proposal: the most slack that counts, whether it is cautious with registers, and the solver's seed.
-_PROPOSALS = list(itertools.product((MAX_SLACK, MAX_SLACK // 3), (False, True), range(6)))
+# For each proposal: the solver's seed, the most slack that counts, and whether it is cautious with registers.
+_PROPOSALS = list(itertools.product(range(4), (MAX_SLACK, MAX_SLACK // 3), (False, True)))
+# The proposal that won `make bench ARGS=proposals`, unless that was the first.
+_WINNERS = {
+    "forward:64:heavy": 1,
+    "backward:64:light": 2,
+    "backward:128:none": 1,
+    "backward:128:heavy": 3,
+    "backward:256:heavy": 1,
+}
 _SIMULATIONS = 12
 _HEAD = """\
 // The orders that the solver derives for the attention kernels. `make schedules` writes this file.
@@ -47,7 +54,7 @@ class Proposal:
 
 def propose(kernel: Kernel, number: int, effort: float = EFFORT) -> Proposal:
     """One of the solver's schedules, which has passed the checker and the simulation."""
-    max_slack, is_cautious, seed = _PROPOSALS[number]
+    seed, max_slack, is_cautious = _PROPOSALS[number]
     solution = solve(loop_of(kernel, is_cautious=is_cautious), effort, seed, max_slack)
     tables = tables_of(kernel, solution.timing)
     for loop, table in zip(kernel.loops, tables, strict=True):
@@ -56,32 +63,25 @@ def propose(kernel: Kernel, number: int, effort: float = EFFORT) -> Proposal:
     return Proposal(kernel, number, solution, tables)
 
 
-def choose(kernel: Kernel, effort: float = EFFORT) -> tuple[Proposal, int]:
-    """The fastest of the proposals that spill least, and the bytes that it spills."""
-    usable, cycles = [], []
-    for number in range(len(_PROPOSALS)):
-        proposal = propose(kernel, number, effort)
-        compiled = with_tables(kernel, proposal.tables)
-        cycles.append(proposal.solution.timing.cycles)
-        if "serialized" not in compiled.compiler_log:
-            usable.append((proposal, compiled.spill_bytes))
-            if compiled.spill_bytes == 0 and cycles[-1] == min(cycles):
-                break
-    if not usable:
-        raise ScheduleError(f"The compiler serializes the wgmmas of every schedule for {kernel}.")
-    return min(usable, key=lambda each: (each[1], each[0].solution.timing.cycles))
+def winner(kernel: Kernel, effort: float = EFFORT) -> Proposal:
+    return propose(kernel, _WINNERS.get(str(kernel), 0), effort)
+
+
+def _in_source(table: Table) -> str:
+    parts = ['"' + ' "\n       "'.join(textwrap.wrap(part, 98)) + '"' for part in table if part]
+    return "{" + ",\n       ".join(parts) + "}"
 
 
 def entry_of(proposal: Proposal) -> str:
     kernel, solution = proposal.kernel, proposal.solution
     names = ("head_size", "value_size", "block_queries", "block_keys")
     key = [str(kernel.direction == "backward").lower(), *(str(kernel.sizes[name]) for name in names)]
-    listed = '",\n      "'.join(' "\n      "'.join(textwrap.wrap(each.body, 98)) for each in proposal.tables)
+    listed = ",\n      ".join(map(_in_source, proposal.tables))
     return (
         f"    // {kernel}, proposal {proposal.number}, takes {solution.timing.cycles} cycles, and "
         f"{solution.verdict}.\n"
         f"    {{{{{', '.join(key)}, ScoreCost::{kernel.cost.capitalize()}}},\n"
-        f'     {{"{listed}"}}}},\n'
+        f"     {{{listed}}}}},\n"
     )
 
 

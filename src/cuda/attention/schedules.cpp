@@ -1,9 +1,11 @@
 #include "cuda/attention/schedules.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "cuda/attention/hand_tables.hpp"
 #include "cuda/attention/solved_tables.hpp"
+#include "support/memo.hpp"
 #include "support/text.hpp"
 
 namespace stretto::cuda::attention {
@@ -18,11 +20,29 @@ std::vector<Table> solved_tables(const SolvedFor& key) {
   const auto* found = std::ranges::find(tables::kSolved, key, &SolvedTables::key);
   require(found != std::end(tables::kSolved), "The solver has no table for this attention kernel's tile of ",
           key.block_queries, " x ", key.block_keys, ". Run `make schedules`.");
-  std::vector<Table> listed;
-  for (const char* body : found->bodies) {
-    if (body != nullptr) listed.push_back({body});
+  return {found->tables, found->tables + (*found->tables[1].body != '\0' ? 2 : 1)};
+}
+
+/// Tables that are written out as "PASS;BODY;PROLOGUE;DRAIN", with three more parts for a second table.
+struct GivenTables {
+  std::vector<std::string> parts;
+
+  [[nodiscard]] std::vector<Table> tables() const {
+    std::vector<Table> listed;
+    for (size_t i = 1; i + 2 < parts.size(); i += 3)
+      listed.push_back({parts[i].c_str(), parts[i + 1].c_str(), parts[i + 2].c_str()});
+    return listed;
   }
-  return listed;
+};
+
+const GivenTables& given_tables(std::string_view written) {
+  static Memo<GivenTables> known;
+  return known.get(std::string(written), [&] {
+    GivenTables given;
+    for (const auto& part : std::views::split(written, ';'))
+      given.parts.emplace_back(part.begin(), part.end());
+    return given;
+  });
 }
 
 std::vector<Table> unchecked_tables(const ForwardConfig& config, ScoreCost cost, std::string_view name) {
@@ -55,11 +75,15 @@ std::vector<Table> unchecked_tables(const BackwardConfig& config, ScoreCost cost
 
 template <class Config>
 std::vector<Table> checked_tables(const Config& config, ScoreCost cost, std::string_view name) {
-  if (name.empty()) name = kScheduleNames.front();
-  require(std::ranges::find(kScheduleNames, name) != kScheduleNames.end(),
+  const bool is_given = name.starts_with(std::is_same_v<Config, ForwardConfig> ? "forward;" : "backward;");
+  if (!is_given && (name.empty() || name.starts_with("forward;") || name.starts_with("backward;")))
+    name = kScheduleNames.front();
+  require(is_given || std::ranges::find(kScheduleNames, name) != kScheduleNames.end(),
           "Attention has no schedule named '", name, "'. Choose 'hand', 'fa3', 'serial' or 'solved'.");
-  std::vector<Table> found = unchecked_tables(config, cost, name);
+  std::vector<Table> found = is_given ? given_tables(name).tables() : unchecked_tables(config, cost, name);
   const std::vector<Loop> loops = loops_of(config);
+  require(found.size() == loops.size(), "This attention kernel takes ", loops.size(), " tables, not ",
+          found.size(), ".");
   for (size_t index = 0; index < loops.size(); ++index) require_legal({loops[index], found.at(index)});
   return found;
 }

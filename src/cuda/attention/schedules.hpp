@@ -34,7 +34,7 @@ struct SolvedFor {
 
 struct SolvedTables {
   SolvedFor key;
-  const char* bodies[kBackwardGroups];  // The second is null if all groups run the first.
+  Table tables[kBackwardGroups];  // The second is empty if all groups run the first.
 };
 
 /// The kinds of table. The first is the default.
@@ -42,6 +42,7 @@ constexpr std::array<std::string_view, 4> kScheduleNames = {"hand", "fa3", "seri
 
 /// The tables of that name for a kernel, already checked. An empty name gives the default. The backward pass
 /// of wide heads has a table for each consumer group, and every other kernel has one for all.
+/// For a race, the name may be one pass's tables themselves, and the other pass then gets the default.
 std::vector<Table> tables_for(const ForwardConfig& config, ScoreCost cost, std::string_view name);
 std::vector<Table> tables_for(const BackwardConfig& config, ScoreCost cost, std::string_view name);
 
