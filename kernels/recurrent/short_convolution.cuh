@@ -3,7 +3,7 @@
 
 #include "kernels/common/elements.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/common/view.cuh"
+#include "kernels/recurrent/elements.cuh"
 #include "kernels/recurrent/short_convolution_abi.hpp"
 
 namespace stretto::device::recurrent {
@@ -40,14 +40,17 @@ class ShortConvolution {
     member_ = run / runs;
     first_ = run % runs * kConfig.run_tokens();
     end_ = min(first_ + kConfig.run_tokens(), params.sequences.tokens);
+    load_channels(params.bias, 0, bias_);
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      bias_[i] =
-          params.bias.data != nullptr ? load_element(params.bias, params.bias.offset(channel + i, 0, 0)) : 0;
+    for (int tap = 0; tap < kTaps; ++tap) load_channels(params.weight, tap, weights_[tap]);
+  }
+
+  STRETTO_DEVICE void load_channels(const abi::View& view, int tap, float (&values)[kChannels]) const {
+    PendingElement pending[kChannels];
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap)
-        weights_[tap][i] = load_element(params.weight, params.weight.offset(channel + i, tap, 0));
-    }
+    for (int i = 0; i < kChannels; ++i) pending[i] = {view, view.offset(channel_ + i, tap, 0)};
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) values[i] = pending[i].value();
   }
 
   STRETTO_DEVICE Packed* address(const abi::View& view, int token) const {
