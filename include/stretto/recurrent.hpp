@@ -127,25 +127,53 @@ void forward(const Context& context, const CausalConv& call, const RecurrenceOut
 void backward(const Context& context, const CausalConv& call, const RecurrenceUpstream& upstream,
               const CausalConvGradients& gradients);
 
-/// The angles by which Mamba-3 turns its queries and keys: the sum of the steps so far, modulo 2 pi. It is
-/// summed in fp64.
-struct RunningAngle {
-  Tensor steps;                                        // B x T x H x P
-  std::optional<Tensor> initial_state = std::nullopt;  // N x H x P
+/// Mamba-3's queries and keys. Each head adds its bias to those of its group, and turns the first P pairs of
+/// channels by the sum of `pi * tanh(rates) * steps` so far. That sum is in fp64.
+struct Rotation {
+  Tensor query;       // B x (T x rank) x G x K
+  Tensor key;         // The same.
+  Tensor query_bias;  // H x rank x K
+  Tensor key_bias;    // The same.
+  Tensor rates;       // B x T x H x P
+  Tensor steps;       // B x T x H
+  /// N x H x P: the angles before each sequence. They are zero if absent.
+  std::optional<Tensor> initial_state = std::nullopt;
   std::optional<Tensor> cu_seqlens = std::nullopt;
+
+  /// A pair is the channels 2i and 2i + 1, or else i and i + K / 2.
+  bool pairs_are_adjacent = true;
+  DType out_dtype = DType::Float32;
   bool returns_final_state = false;
 };
 
-struct RunningAngleGradients {
+struct RotationOutputs {
+  Tensor query;  // B x (T x rank) x H x K
+  Tensor key;
+  /// The last angles, modulo 2 pi and in fp32.
+  std::optional<Tensor> final_state = std::nullopt;
+};
+
+/// An absent gradient is zero.
+struct RotationUpstream {
+  std::optional<Tensor> query = std::nullopt;
+  std::optional<Tensor> key = std::nullopt;
+  std::optional<Tensor> final_state = std::nullopt;
+};
+
+struct RotationGradients {
+  std::optional<Tensor> query = std::nullopt;
+  std::optional<Tensor> key = std::nullopt;
+  std::optional<Tensor> query_bias = std::nullopt;
+  std::optional<Tensor> key_bias = std::nullopt;
+  std::optional<Tensor> rates = std::nullopt;
   std::optional<Tensor> steps = std::nullopt;
   std::optional<Tensor> initial_state = std::nullopt;
 };
 
-/// Both outputs are fp32.
-RecurrenceOutputs allocate_outputs(const RunningAngle& call, const Allocator& allocate);
-void forward(const Context& context, const RunningAngle& call, const RecurrenceOutputs& outputs);
-void backward(const Context& context, const RunningAngle& call, const RecurrenceUpstream& upstream,
-              const RunningAngleGradients& gradients);
+RotationOutputs allocate_outputs(const Rotation& call, const Allocator& allocate);
+void forward(const Context& context, const Rotation& call, const RotationOutputs& outputs);
+void backward(const Context& context, const Rotation& call, const RotationUpstream& upstream,
+              const RotationGradients& gradients);
 
 enum class Gate { Silu, Sigmoid };
 

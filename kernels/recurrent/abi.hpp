@@ -20,7 +20,6 @@
 
 namespace stretto::abi::recurrent {
 
-constexpr int kChunkTokens = 64;
 /// A panel has 64 rows of 64 values in 16 bits, under the 128-byte swizzle.
 constexpr int kPanelSize = 64;
 /// Narrower keys are padded with zeros.
@@ -82,14 +81,6 @@ struct Records {
   KeyTile* grad_states;  // The gradient of S'.
 };
 
-/// Some tokens of a sequence, from `first` on. A slot that no chunk uses has none.
-struct Chunk {
-  Span span;
-  int first;
-
-  [[nodiscard]] constexpr int tokens() const { return span.end - first; }
-};
-
 struct ChunkedProblem {
   Sequences sequences;
   int heads;
@@ -103,21 +94,6 @@ struct ChunkedProblem {
   [[nodiscard]] constexpr int key_heads() const { return heads / group; }
   [[nodiscard]] constexpr int value_panels() const { return ceil_div(value_size, kPanelSize); }
 
-  /// A sequence's chunks have adjacent slots. In a pack, each sequence may leave one unused.
-  [[nodiscard]] constexpr Index first_slot(int sequence) const {
-    if (sequences.starts != nullptr) return Index{sequences.starts[sequence] / kChunkTokens} + sequence;
-    return Index{sequence} * ceil_div(sequences.tokens, kChunkTokens);
-  }
-  [[nodiscard]] constexpr Chunk chunk_in(int slot) const {
-    int sequence = sequences.starts != nullptr ? 0 : slot / ceil_div(sequences.tokens, kChunkTokens);
-    for (int high = sequences.starts != nullptr ? sequences.count : 0; high - sequence > 1;) {
-      const int middle = sequence + (high - sequence) / 2;
-      (first_slot(middle) <= slot ? sequence : high) = middle;
-    }
-    const Span span = sequences.span(sequence);
-    const Index first = span.first + (slot - first_slot(sequence)) * kChunkTokens;
-    return {span, first >= span.first && first < span.end ? static_cast<int>(first) : span.end};
-  }
   [[nodiscard]] constexpr Index record(Index slot, int head) const { return slot * heads + head; }
 };
 

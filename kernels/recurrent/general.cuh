@@ -2,9 +2,9 @@
 #pragma once
 
 #include "kernels/common/launch.cuh"
-#include "kernels/common/view.cuh"
 #include "kernels/recurrent/convolution.hpp"
-#include "kernels/recurrent/running_angle.hpp"
+#include "kernels/recurrent/rotation_gradients.hpp"
+#include "kernels/recurrent/runs.cuh"
 #include "kernels/recurrent/state_update.hpp"
 #include "kernels/recurrent/token_loop.hpp"
 
@@ -17,6 +17,16 @@ struct BlockTeam {
   }
   static STRETTO_DEVICE void store(const abi::View& view, abi::Index offset, float value) {
     store_element(view, offset, value);
+  }
+  template <int kCount>
+  static STRETTO_DEVICE void load(const abi::View& view, abi::Index offset, int count,
+                                  float (&values)[kCount]) {
+    load_run(view, offset, count, values);
+  }
+  template <int kCount>
+  static STRETTO_DEVICE void store(const abi::View& view, abi::Index offset, int count,
+                                   const float (&values)[kCount]) {
+    store_run(view, offset, count, values);
   }
   template <class Function>
   static STRETTO_DEVICE void for_each(int count, Function function) {

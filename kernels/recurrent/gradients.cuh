@@ -98,7 +98,7 @@ class Gradients {
       do {
         index_ += static_cast<int>(gridDim.x);
         if (slot() >= params_.slots) return false;
-        chunk_ = params_.problem.chunk_in(slot());
+        chunk_ = params_.problem.sequences.chunk_in(slot());
       } while (chunk_.tokens() == 0);
       return true;
     }

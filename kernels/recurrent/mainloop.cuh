@@ -67,7 +67,7 @@ class Mainloop {
     first_head_ = static_cast<int>(blockIdx.x / across_values % across_heads) * kConfig.heads;
     segment_ = static_cast<int>(blockIdx.x / across_values / across_heads);
     span_ = problem_.sequences.span(segment_ / problem_.segments);
-    first_slot_ = static_cast<int>(problem_.first_slot(segment_ / problem_.segments));
+    first_slot_ = static_cast<int>(problem_.sequences.first_slot(segment_ / problem_.segments));
     const int all_chunks = abi::ceil_div(span_.end - span_.first, kChunkTokens);
     const int step = abi::ceil_div(all_chunks, problem_.segments);
     first_chunk_ = min(segment_ % problem_.segments * step, all_chunks);

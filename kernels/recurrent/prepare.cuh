@@ -24,7 +24,7 @@ class Prepare {
     const int in_group = static_cast<int>(blockIdx.x % parts) * kPreparedHeads;
     const int heads = min(problem.group - in_group, kPreparedHeads);
     const int first_head = key_head * problem.group + in_group;
-    const Chunk chunk = problem.chunk_in(slot);
+    const Chunk chunk = problem.sequences.chunk_in(slot);
     if (chunk.tokens() == 0) return;
 
     Prepare block(params);

@@ -2,7 +2,8 @@
 //
 // The general path of this family is written once, for the host and the device. A piece of work is a struct
 // with `at<Elements>(index)`, which a kernel calls in one thread for each index. `Elements` loads and stores
-// the elements of a View, whose axes here are [batch, token, head, column].
+// the elements of a View, singly or in runs of adjacent columns. A View's axes here are [batch, token, head,
+// column].
 #pragma once
 
 #include "kernels/common/view.hpp"
@@ -10,6 +11,7 @@
 namespace stretto::abi::recurrent {
 
 constexpr int kThreads = 128;
+constexpr int kChunkTokens = 64;
 /// It is added to a query's or a key's sum of squares.
 constexpr float kNormEps = 1e-6F;
 
@@ -24,6 +26,14 @@ struct Span {
   int batch;
   int first;
   int end;
+};
+
+/// Some tokens of a sequence, from `first` on. A slot that no chunk uses has none.
+struct Chunk {
+  Span span;
+  int first;
+
+  [[nodiscard]] constexpr int tokens() const { return span.end - first; }
 };
 
 struct Sequences {
@@ -52,6 +62,25 @@ struct Sequences {
       (starts[middle] <= token ? low : high) = middle;
     }
     return low;
+  }
+
+  /// A sequence's chunks have adjacent slots. In a pack, each sequence may leave one unused.
+  [[nodiscard]] constexpr Index slots(bool is_packed) const {
+    return is_packed ? Index{tokens / kChunkTokens} + count : Index{count} * ceil_div(tokens, kChunkTokens);
+  }
+  [[nodiscard]] constexpr Index first_slot(int sequence) const {
+    if (starts != nullptr) return Index{starts[sequence] / kChunkTokens} + sequence;
+    return Index{sequence} * ceil_div(tokens, kChunkTokens);
+  }
+  [[nodiscard]] constexpr Chunk chunk_in(int slot) const {
+    int sequence = starts != nullptr ? 0 : slot / ceil_div(tokens, kChunkTokens);
+    for (int high = starts != nullptr ? count : 0; high - sequence > 1;) {
+      const int middle = sequence + (high - sequence) / 2;
+      (first_slot(middle) <= slot ? sequence : high) = middle;
+    }
+    const Span own = span(sequence);
+    const Index first = own.first + (slot - first_slot(sequence)) * kChunkTokens;
+    return {own, first >= own.first && first < own.end ? static_cast<int>(first) : own.end};
   }
 };
 

@@ -78,17 +78,35 @@ void conv_gradients(Fields& fields, CausalConvGradients& d) {
   fields.tensor("d_initial_state", d.initial_state, kAnyShape);
 }
 
-void angle_arguments(Fields& fields, RunningAngle& call) {
-  fields.tensor("steps", call.steps, kAnyShape);
-  fields.tensor("initial_state", call.initial_state, kAnyShape);
+template <class Tensors>
+void rotation_tensors(Fields& fields, const char* prefix, Tensors& each) {
+  fields.tensor({prefix, "query"}, each.query, kAnyShape);
+  fields.tensor({prefix, "key"}, each.key, kAnyShape);
+  fields.tensor({prefix, "query_bias"}, each.query_bias, kAnyShape);
+  fields.tensor({prefix, "key_bias"}, each.key_bias, kAnyShape);
+  fields.tensor({prefix, "rates"}, each.rates, kAnyShape);
+  fields.tensor({prefix, "steps"}, each.steps, kAnyShape);
+  fields.tensor({prefix, "initial_state"}, each.initial_state, kAnyShape);
+}
+
+void rotation_arguments(Fields& fields, Rotation& call) {
+  rotation_tensors(fields, "", call);
   fields.tensor("cu_seqlens", call.cu_seqlens, kAnyShape);
+  fields.option("pairs_are_adjacent", call.pairs_are_adjacent);
+  fields.dtype("out_dtype", call.out_dtype);
   fields.option("returns_final_state", call.returns_final_state);
 }
 
-void angle_gradients(Fields& fields, RunningAngleGradients& d) {
-  fields.tensor("d_steps", d.steps, kAnyShape);
-  fields.tensor("d_initial_state", d.initial_state, kAnyShape);
+template <class Tensors>
+void rotation_results(Fields& fields, const char* prefix, Tensors& each) {
+  fields.tensor({prefix, "turned_query"}, each.query, kAnyShape);
+  fields.tensor({prefix, "turned_key"}, each.key, kAnyShape);
+  fields.tensor({prefix, "final_state"}, each.final_state, kAnyShape);
 }
+
+void rotation_outputs(Fields& fields, RotationOutputs& outputs) { rotation_results(fields, "", outputs); }
+void rotation_upstream(Fields& fields, RotationUpstream& d) { rotation_results(fields, "d_", d); }
+void rotation_gradients(Fields& fields, RotationGradients& d) { rotation_tensors(fields, "d_", d); }
 
 void norm_arguments(Fields& fields, GatedNorm& call) {
   constexpr std::array kGates = {std::pair("silu", Gate::Silu), std::pair("sigmoid", Gate::Sigmoid)};
@@ -134,8 +152,8 @@ void bind(nb::module_& /*module*/) {
   define("decay_gate_backward", backward, gate_arguments, gate_upstream, gate_gradients);
   define("causal_conv", forward, conv_arguments, outputs);
   define("causal_conv_backward", backward, conv_arguments, upstream, conv_gradients);
-  define("running_angle", forward, angle_arguments, outputs);
-  define("running_angle_backward", backward, angle_arguments, upstream, angle_gradients);
+  define("rotation", forward, rotation_arguments, rotation_outputs);
+  define("rotation_backward", backward, rotation_arguments, rotation_upstream, rotation_gradients);
   define("gated_norm", forward, norm_arguments, norm_outputs);
   define("gated_norm_backward", backward, norm_arguments, norm_upstream, norm_gradients);
   define("state_update", forward, update_arguments, update_outputs);

@@ -8,7 +8,7 @@
 
 #include "backend/launch.hpp"
 #include "backend/view.hpp"
-#include "kernels/recurrent/running_angle.hpp"
+#include "kernels/recurrent/rotation_gradients.hpp"
 #include "kernels/recurrent/short_convolution_abi.hpp"
 #include "kernels/recurrent/state_update.hpp"
 #include "kernels/recurrent/token_loop.hpp"
@@ -20,7 +20,10 @@ namespace stretto::detail {
 struct RecurrentWorkParams {
   std::variant<abi::recurrent::CheckBoundaries, abi::recurrent::SumHeads, abi::recurrent::ConvolveToken,
                abi::recurrent::ConvolveState, abi::recurrent::GradInput, abi::recurrent::GradTaps,
-               abi::recurrent::SumTaps, abi::recurrent::SumAngles, abi::recurrent::UpdateState>
+               abi::recurrent::SumTaps, abi::recurrent::SumTurns, abi::recurrent::ScanChunks,
+               abi::recurrent::Turn, abi::recurrent::GradAngles, abi::recurrent::GradRates,
+               abi::recurrent::GradSteps, abi::recurrent::GradRows, abi::recurrent::GradBias,
+               abi::recurrent::ZeroOutside, abi::recurrent::UpdateState>
       work;
   int64_t count;
   /// Why a tuned kernel does not do this work, if there is one that could.

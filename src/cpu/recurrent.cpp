@@ -17,6 +17,14 @@ struct OneThread {
   static void store(const abi::View& view, abi::Index offset, float value) {
     SingleElements::store(view.data, view.dtype, offset, value);
   }
+  template <int kCount>
+  static void load(const abi::View& view, abi::Index offset, int count, float (&values)[kCount]) {
+    for (int i = 0; i < kCount; ++i) values[i] = i < count ? load(view, offset + i * view.column_stride) : 0;
+  }
+  template <int kCount>
+  static void store(const abi::View& view, abi::Index offset, int count, const float (&values)[kCount]) {
+    for (int i = 0; i < kCount && i < count; ++i) store(view, offset + i * view.column_stride, values[i]);
+  }
   template <class Function>
   static void for_each(int count, const Function& function) {
     for (int index = 0; index < count; ++index) function(index);

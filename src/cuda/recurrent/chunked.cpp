@@ -35,8 +35,7 @@ class ChunkedCall {
                  .normalizes = call.normalizes,
                  .scale = static_cast<float>(call.scale),
                  .segments = count_segments(call, sequences.count)},
-        slots_(call.cu_seqlens ? int64_t{sequences.tokens} / kChunkTokens + sequences.count
-                               : sequences.count * ceil_div(int64_t{sequences.tokens}, kChunkTokens)),
+        slots_(sequences.slots(call.cu_seqlens.has_value())),
         query_(Staged::input(launcher, Form::Rows, call.query, call.query)),
         key_(Staged::input(launcher, Form::Rows, call.key, call.key)),
         value_(Staged::input(launcher, Form::Rows, call.value, call.value)),

@@ -36,15 +36,16 @@ int64_t count_sequences(const std::optional<Tensor>& cu_seqlens, int64_t batch) 
   return cu_seqlens->sizes[0] - 1;
 }
 
+Tensor with_memory(const char* name, Tensor shape, const Allocator& allocator) {
+  int64_t rows = 1;
+  for (int axis = 0; axis < shape.rank - 1; ++axis) rows *= shape.sizes.at(axis);
+  shape.data = allocator({name, std::nullopt, shape.dtype, rows, shape.sizes.at(shape.rank - 1), 0, 0});
+  return shape;
+}
+
 RecurrenceOutputs OutputShapes::allocate(bool has_final_state, const Allocator& allocator) const {
-  const auto with_memory = [&](const char* name, Tensor shape) {
-    int64_t rows = 1;
-    for (int axis = 0; axis < shape.rank - 1; ++axis) rows *= shape.sizes.at(axis);
-    shape.data = allocator({name, std::nullopt, shape.dtype, rows, shape.sizes.at(shape.rank - 1), 0, 0});
-    return shape;
-  };
-  return {with_memory("out", out),
-          has_final_state ? std::optional(with_memory("final_state", final_state)) : std::nullopt};
+  return {with_memory("out", out, allocator),
+          has_final_state ? std::optional(with_memory("final_state", final_state, allocator)) : std::nullopt};
 }
 
 void OutputShapes::check(const RecurrenceOutputs& outputs) const {

@@ -20,12 +20,14 @@ void require_gradient_of(const char* name, const std::optional<Tensor>& gradient
 /// Checks the form of `cu_seqlens`, and returns the number of sequences.
 int64_t count_sequences(const std::optional<Tensor>& cu_seqlens, int64_t batch);
 
+/// The allocator sees the last size as the columns.
+Tensor with_memory(const char* name, Tensor shape, const Allocator& allocator);
+
 /// The outputs of a call without their memory, whether or not it asks for the final state.
 struct OutputShapes {
   Tensor out;
   Tensor final_state;
 
-  /// The allocator sees each output's last size as its columns.
   [[nodiscard]] RecurrenceOutputs allocate(bool has_final_state, const Allocator& allocator) const;
   void check(const RecurrenceOutputs& outputs) const;
   void check(const RecurrenceUpstream& upstream) const;

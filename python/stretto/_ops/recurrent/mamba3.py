@@ -1,6 +1,5 @@
 """Mamba-3's scan and decoding step, in its SISO and MIMO forms, under the names of mamba-ssm."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto._core.autograd import call
+from stretto._core.precision import DTYPE_NAMES
 from stretto._ops.recurrent.arguments import check, check_boundaries, check_if_given, ignore_tuning
-from stretto._ops.recurrent.operation import RUNNING_ANGLE, count_sequences, recurrence
+from stretto._ops.recurrent.operation import ROTATION, count_sequences, recurrence
 from stretto._ops.recurrent.packing import Sequences
 
 _STATE_NAMES = ("angle", "matrix", "last key", "last value")
@@ -133,7 +133,7 @@ def mamba3_siso_combined(
     )
     out, states = _scan(*operands, given, cu_seqlens, None, return_final_states)
     out = out.squeeze(2)
-    out = (out if Z is None else out * F.silu(Z.float())).to(V.dtype)
+    out = (out if Z is None else out * F.silu(Z.to(out.dtype))).to(V.dtype)
     return (out, *states[:2], states[2].squeeze(1), states[3]) if return_final_states else out
 
 
@@ -255,15 +255,6 @@ def _check(
         check(f"Input_States[{position}]", states[position], Q, sizes, f"each sequence's {name}")
 
 
-def _rotated(x: Tensor, bias: Tensor, cos: Tensor, sin: Tensor, are_adjacent: bool) -> Tensor:
-    """Adds each head's bias to its group's [B, T, R, G, K], and turns the pairs of channels."""
-    x = (x.unsqueeze(4).float() + bias.transpose(0, 1).unflatten(1, (x.shape[3], -1))).flatten(3, 4)
-    first, second = x.unflatten(-1, (-1, 2)).unbind(-1) if are_adjacent else x.chunk(2, -1)
-    return torch.stack(
-        [first * cos - second * sin, first * sin + second * cos], -1 if are_adjacent else -2
-    ).flatten(-2)
-
-
 def _scan(
     Q: Tensor,
     K: Tensor,
@@ -280,23 +271,32 @@ def _scan(
     up: Tensor | None,
     wants_states: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Returns [B, T, R, H, V] in float32. `up` is [R, H, V], and None for the SISO form.
+    """Returns [B, T, R, H, V]. `up` is [R, H, V], and None for the SISO form.
 
     A token's key and value enter the state once, with their share of both its own step and the next.
     """
     sequences, rank = Sequences(V, cu_seqlens), Q.shape[2]
     steps, share = DT.mT.float(), Trap.mT.float()
     own, of_previous = share.sigmoid() * steps, (-share).sigmoid() * steps
-    turns = math.pi * Angles.float().tanh() * steps.unsqueeze(-1)
+    # The chunked kernels take and give bf16, so more bits would only cost time and memory.
+    is_chunked = V.dtype == torch.bfloat16 and not V.is_cpu and up is None and V.shape[1] > 1
+    dtype = torch.bfloat16 if is_chunked else torch.float32
     turning = {
-        "steps": turns,
+        "query": Q.flatten(1, 2),
+        "key": K.flatten(1, 2),
+        "query_bias": Q_bias,
+        "key_bias": K_bias,
+        "rates": Angles,
+        "steps": steps,
         "initial_state": None if states is None else states[0],
         "cu_seqlens": cu_seqlens,
     }
-    angles, last_angle = call(RUNNING_ANGLE, turning, {"returns_final_state": True})
-    padded = F.pad(angles, (0, Q.shape[4] // 2 - angles.shape[3])).unsqueeze(2)
-    cos, sin = padded.cos(), padded.sin()
-    queries, keys = (_rotated(x, bias, cos, sin, up is None) for x, bias in ((Q, Q_bias), (K, K_bias)))
+    options = {
+        "pairs_are_adjacent": up is None,
+        "out_dtype": DTYPE_NAMES[dtype],
+        "returns_final_state": bool(wants_states),
+    }
+    queries, keys, *last_angle = call(ROTATION, turning, options)
 
     def widened(values: Tensor) -> Tensor:
         return values.unsqueeze(-3) if up is None else values.unsqueeze(-3) * up
@@ -306,8 +306,8 @@ def _scan(
         last = (states[2].float().unsqueeze(-1) * widened(states[3]).unsqueeze(-2)).sum(1)
         initial = states[1].mT + sequences.first(of_previous)[..., None, None] * last
     tensors = {
-        "query": queries.flatten(1, 2),
-        "key": keys.flatten(1, 2),
+        "query": queries,
+        "key": keys,
         "value": values.flatten(1, 2),
         "log_decay": ADT.mT.unsqueeze(-1),
         "beta": own + sequences.following(of_previous),
@@ -316,9 +316,10 @@ def _scan(
         "initial_state": initial,
         "cu_seqlens": cu_seqlens,
     }
-    out, matrix = recurrence(tensors, torch.float32, wants_states, is_delta_rule=False, rank=rank)
+    out, matrix = recurrence(tensors, dtype, wants_states, is_delta_rule=False, rank=rank)
     out = out.view(values.shape)
     if matrix is None:
         return out, []
     key, value = (0.0, 0.0) if states is None else states[2:]
-    return out, [last_angle, matrix.mT.contiguous(), sequences.last(keys, key), sequences.last(V, value)]
+    last_key = sequences.last(keys.unflatten(1, (V.shape[1], rank)), key).float()
+    return out, [*last_angle, matrix.mT.contiguous(), last_key, sequences.last(V, value)]

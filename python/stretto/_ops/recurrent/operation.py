@@ -35,21 +35,31 @@ def _conv_specs(arguments: Arguments) -> Specs:
     return _with_state(arguments, x, x.dtype, (*arguments["weight"].shape, x.dtype))
 
 
-def _angle_specs(arguments: Arguments) -> Specs:
-    steps = arguments["steps"]
-    return _with_state(arguments, steps, torch.float32, (*steps.shape[2:], torch.float32))
+def _rotation_specs(arguments: Arguments) -> Specs:
+    query, (heads, angles) = arguments["query"], arguments["rates"].shape[2:]
+    turned = (*query.shape[:2], heads, query.shape[3]), DTYPES_BY_NAME[arguments["out_dtype"]]
+    specs: Specs = {"turned_query": turned, "turned_key": turned}
+    if arguments["returns_final_state"]:
+        specs["final_state"] = (
+            (count_sequences(query, arguments.get("cu_seqlens")), heads, angles),
+            torch.float32,
+        )
+    return specs
 
 
-def _differentiable(name: str, operation: Operation) -> Differentiable:
+def _differentiable(name: str, operation: Operation, results: Collection[str] = ("out",)) -> Differentiable:
     def forward(arguments: Arguments, _: Collection[str]) -> tuple[tuple[Tensor, ...], Arguments]:
         return tuple([each for each in operation(arguments).values() if each is not None]), {}
 
     backward = BackwardOperation(f"{operation.name}_backward")
-    return Differentiable(name, forward, backward, ["d_out", "d_final_state"], takes_absent_gradients=True)
+    upstream = [f"d_{each}" for each in (*results, "final_state")]
+    return Differentiable(name, forward, backward, upstream, takes_absent_gradients=True)
 
 
 _RECURRENCE = _differentiable("recurrent", Operation("recurrence", specs=_recurrence_specs))
-RUNNING_ANGLE = _differentiable("recurrent", Operation("running_angle", specs=_angle_specs))
+ROTATION = _differentiable(
+    "recurrent", Operation("rotation", specs=_rotation_specs), ["turned_query", "turned_key"]
+)
 CAUSAL_CONV = _differentiable("recurrent.causal_conv1d", Operation("causal_conv", specs=_conv_specs))
 
 
