@@ -18,6 +18,7 @@ from stretto._ops.layer.projections import Adapter, Norms, Projection
 from stretto._ops.linear import linear as gemm
 from stretto._ops.loss.cross_entropy import linear_cross_entropy
 from stretto._ops.moe.moe import moe
+from stretto._ops.recurrent.gated_norm import gated_rms_norm
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -134,6 +135,12 @@ def after_attention(
 def norm(x: Tensor, gain: Tensor | None, eps: float, offset: float, dtype: torch.dtype) -> tuple[Tensor]:
     y = F.rms_norm(x, x.shape[-1:], eps=eps) if gain is None else rms_norm(x, gain, eps, offset)
     return (_as(y, dtype),)
+
+
+@in_graph
+def gated_norm(x: Tensor, z: Tensor, gain: Tensor, options: Any, dtype: torch.dtype) -> tuple[Tensor]:
+    """`options` are those of `gated_rms_norm`, in its order."""
+    return (_as(gated_rms_norm(_as(x, torch.promote_types(x.dtype, dtype)), z, gain, *options), dtype),)
 
 
 def _biases(products: Sequence[Projection]) -> list[Tensor]:

@@ -11,6 +11,7 @@ from stretto._graph.before_attention import fuse_before_attention
 from stretto._graph.dense_experts import fuse_dense_experts
 from stretto._graph.epilogues import fuse_epilogue
 from stretto._graph.gated_heads import divide_gated_heads
+from stretto._graph.gated_norms import fuse_gated_norm
 from stretto._graph.latent_heads import fuse_latent_heads
 from stretto._graph.loss import fuse_loss
 from stretto._graph.nodes import dtype_of, is_floating, is_residual_sum, name_of, value_of
@@ -78,6 +79,9 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
         for node, options in _chosen(graph, options_of):
             if node not in stock:
                 rule(node, options)
+    for node, options in _chosen(graph, options_of):
+        if not options.is_for_inductor:
+            fuse_gated_norm(node)
     for node, options in _chosen(graph, options_of):
         if node not in stock:
             fuse_epilogue(node, stock, options)

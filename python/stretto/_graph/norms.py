@@ -64,7 +64,7 @@ def _under_inverse_root(node: Any) -> Any:
     return found[0] if found and is_number(found[1]) and found[1] == -0.5 else None
 
 
-def _with_gain(norm: Norm, gain: Any) -> Norm | None:
+def with_gain(norm: Norm, gain: Any) -> Norm | None:
     if not is_floating(gain) or not is_same(shape_of(gain), (width_of(norm.x),)):
         return None
     for stored, offset in either_order(before_widening(gain), "add"):
@@ -81,7 +81,7 @@ def _scaling(node: Node) -> Norm | None:
         if len(found[1]) != 1 or not is_number(found[3]) or found[3] <= 0:
             return None
         norm = Norm(node, node, before_widening(found[0]), float(found[3]))
-        return norm if found[2] is None else _with_gain(norm, found[2])
+        return norm if found[2] is None else with_gain(norm, found[2])
     candidates = [(x, _under_inverse_root(before_casts(scale))) for x, scale in either_order(node, "mul")]
     if (quotient := operands_of(node, "div")) and (root := operands_of(before_casts(quotient[1]), "sqrt", 1)):
         candidates.append((quotient[0], root[0]))
@@ -99,7 +99,7 @@ def norm_from(node: Node) -> Norm | None:
     unit = after_casts(node)
     if norm.gain is None and (user := only_user(unit)) is not None:
         for own, gain in either_order(user, "mul"):
-            if own is unit and (gained := _with_gain(norm, gain)) is not None:
+            if own is unit and (gained := with_gain(norm, gain)) is not None:
                 return gained._replace(output=after_casts(user))
     return norm._replace(output=unit)
 

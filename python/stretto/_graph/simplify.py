@@ -29,6 +29,8 @@ _OUT_OF_PLACE = {
 _MAKE_NEW_TENSORS = {"linear", "add", "mul", "silu", "gelu", "relu", "sigmoid"}
 # Unused nodes of other kinds stay, because they may draw random numbers or change something.
 _REMOVABLE = {"size", "getitem", "chunk", "split", "unsqueeze", "transpose", *CASTS, *RESHAPES}
+# Making a module, as each lookup in transformers' table of activations does, leaves the second.
+_WITHOUT_EFFECT = (getattr, torch._C._log_api_usage_once)
 
 
 def _passed_through(node: Node) -> Any:
@@ -101,7 +103,7 @@ def simplify(graph: Graph) -> None:
         if simpler is not None and not any(user.op == "output" for user in node.users):
             _substitute(node, simpler)
     for node in reversed(list(graph.nodes)):
-        if not node.users and (name_of(node) in _REMOVABLE or node.target is getattr):
+        if not node.users and (name_of(node) in _REMOVABLE or node.target in _WITHOUT_EFFECT):
             graph.erase_node(node)
     for node in graph.nodes:
         _make_out_of_place(node)

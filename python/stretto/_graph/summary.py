@@ -30,6 +30,7 @@ def _work_of(node: Node) -> set[str]:
         epilogues.product_with_epilogue: "epilogues",
         product_with_rotated_tail: "RoPE",
         calls.norm: "norms",
+        calls.gated_norm: "norms",
         keys_and_values: "projections",
         calls.experts: "experts",
         calls.cross_entropy: "loss",
