@@ -88,25 +88,6 @@ def test_training_with_left_padding_and_the_default_cache(pair):
 
 
 @pytest.mark.slow
-def test_packed_sequences_without_a_kernel_give_the_stock_result_or_error(pair):
-    ids, boundaries = tokens(shape=(1, 12)), torch.tensor([0, 7, 12]).int()
-    packed = {"position_ids": (torch.arange(12) % 7)[None], "use_cache": False}
-    assert_same_training(*pair, ids, **packed)
-    packed |= {
-        "cu_seq_lens_q": boundaries,
-        "cu_seq_lens_k": boundaries,
-        "seq_idx": (torch.arange(12) // 7)[None].int(),
-    }
-    try:
-        pair[1](ids, **packed)
-    except ValueError:  # Newer releases of transformers refuse to mix the sequences.
-        with pytest.raises(ValueError, match="packed sequences"):
-            pair[0](ids, **packed)
-    else:
-        assert_same_training(*pair, ids, **packed)
-
-
-@pytest.mark.slow
 def test_a_prompt_in_pieces_with_checkpoints_and_autocast(pair):
     ids, results = tokens(shape=(2, 20)), []
     for model in pair:

@@ -160,7 +160,8 @@ def is_compiled(tensor: Tensor) -> bool:
 def is_traced(tensor: Tensor) -> bool:
     """Whether something is following PyTorch's operators, and would miss a call that went around them."""
     if is_compiled(tensor):
-        return True
+        # While Dynamo is at work, `is_compiling` also holds for a dry run that is no part of its trace.
+        return torch.compiler.is_dynamo_compiling() or dry_run.reports is None or type(tensor) is not Tensor
     is_followed = (
         _dispatch_modes() > 0
         or _is_jit_tracing()

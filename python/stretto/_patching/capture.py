@@ -119,14 +119,14 @@ class Capture:
         self._guard = CodeGuard()
 
     def _backend(self, module: GraphModule, _: Any) -> Callable[..., Any]:
-        graph = FusedGraph(module, self._options)
+        graph = FusedGraph(module, self._options, tuple(dict.fromkeys(current.choices)))
         self._guard.watch(current.module)
         return lambda *inputs: _run_graph(graph, *inputs)
 
     def _trace_and_run(self, *arguments: Any) -> Any:
         # Layers then share a graph, though each passes its own index to the cache.
         indices = torch.compiler.config.patch(dynamic_sources=r".*\.layer_idx")  # type: ignore[attr-defined]
-        current.is_tracing = True
+        current.is_tracing, current.choices = True, []
         try:
             with (
                 _collecting_garbage(),

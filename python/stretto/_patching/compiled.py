@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule, Node
-from torch.fx.traceback import annotate
+from torch.fx.traceback import annotate, get_current_meta
 
 from stretto._graph.fuse import fuse
 from stretto._graph.options import Options
@@ -18,6 +18,11 @@ _KEY = "stretto"
 def _options_of(node: Node) -> Options | None:
     found = node.meta.get("custom", {}).get(_KEY)
     return None if found is None else Options(*found)
+
+
+def is_in_patched_layer() -> bool:
+    """Whether that is where the user's torch.compile is in its trace."""
+    return _KEY in get_current_meta().get("custom", ())
 
 
 def _fuse_annotated(module: GraphModule) -> None:

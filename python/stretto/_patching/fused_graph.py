@@ -17,6 +17,7 @@ from stretto._graph.nodes import changes_mode, name_of
 from stretto._graph.options import Options
 from stretto._graph.summary import summary_of
 from stretto._patching import rehearsal
+from stretto._patching.choices import Choice
 from stretto._patching.outside import unknown
 
 
@@ -54,7 +55,8 @@ def _restoring_modes() -> Iterator[None]:
 
 
 class FusedGraph:
-    def __init__(self, module: GraphModule, options: Options) -> None:
+    def __init__(self, module: GraphModule, options: Options, choices: tuple[Choice, ...]) -> None:
+        self.choices = choices
         for node in module.graph.nodes:
             _check(node)
         self._changes_mode = any(map(changes_mode, module.graph.nodes))

@@ -1,10 +1,9 @@
 """Sees each call that Dynamo is about to trace for `patch`, and keeps some out of the graph.
 
 Dynamo's public decorators would change a function for every torch.compile in the process. So this wraps a
-method of its translator, which behaves as before in any other trace.
+method of its translator, which behaves as before outside a patched layer.
 """
 
-import inspect
 from typing import Any
 
 import torch
@@ -13,73 +12,36 @@ from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.tensor import SymNodeVariable
-from torch.fx.immutable_collections import immutable_list
 
-from stretto._patching import recurrences
-from stretto._patching.outside import PLAIN, current, marked
+from stretto._patching import choices, recurrences
+from stretto._patching.compiled import is_in_patched_layer
+from stretto._patching.outside import current, marked
 from stretto._patching.probing import results_of, tensors_in, varies
+from stretto._patching.substitution import as_substitute
+from stretto._patching.variables import NoArgumentError, arguments_of, function_of, unpacked
 
 _MAX_UNROLLED = 32
-# This file of transformers calls either a function of a model or a kernel from a package in its place.
-_CHOOSES_KERNELS = "transformers.integrations.hub_kernels"
 _ENCODER = nn.TransformerEncoder.forward.__code__
 _trace_call: Any = InstructionTranslatorBase.call_function
 
 
-class _NoArgumentError(Exception):
-    """A node cannot take the value."""
-
-
-def _unpacked(value: Any, as_fake: bool) -> Any:
-    """One of Dynamo's variables, as the argument of a node or as its fake value."""
-    value = value.realize()
-    if isinstance(value, variables.TensorVariable | SymNodeVariable):
-        fake = value.as_proxy().node.meta["example_value"]
-        if isinstance(fake, torch.SymInt) or type(fake) is torch._subclasses.FakeTensor:
-            return fake if as_fake else value.as_proxy()
-    elif type(value) is variables.TupleVariable:
-        return tuple(_unpacked(each, as_fake) for each in value.items)
-    elif type(value) is variables.ListVariable:
-        # A node has a copy of the list, so a probe must fail if the function changes it.
-        return immutable_list(_unpacked(each, as_fake) for each in value.items)
-    elif isinstance(value, variables.ConstantVariable) and isinstance(value.value, PLAIN):
-        return value.value
-    raise _NoArgumentError
-
-
-def _arguments(args: Any, kwargs: Any, as_fake: bool) -> tuple[Any, Any]:
-    named = {name: _unpacked(each, as_fake) for name, each in kwargs.items()}
-    return tuple(_unpacked(each, as_fake) for each in args), named
-
-
-def _function_of(callee: Any) -> Any:
-    """The plain function that is called, if guards can find it again."""
-    if type(callee) is variables.UserFunctionVariable:
-        function = callee.fn
-    else:
-        # Dynamo has other kinds of variable for a function that it is told not to trace.
-        function = vars(callee).get("value") or vars(callee).get("wrapper_obj")
-    return function if inspect.isfunction(function) and callee.source is not None else None
-
-
 def _reference_for(translator: Any) -> Any:
     """The model's own function, if the caller is about to call it or a kernel that stands for it."""
-    if translator.f_globals.get("__name__") != _CHOOSES_KERNELS:
+    if translator.f_globals.get("__name__") != choices.CHOOSES_KERNELS:
         return None
     return getattr(getattr(getattr(translator, "funcvar", None), "fn", None), "__wrapped__", None)
 
 
 def _as_one_node(translator: Any, callee: Any, args: Any, kwargs: Any) -> Any:
     """Returns the variable for the call's result, or None if Dynamo is to trace the call."""
-    if (function := _function_of(callee)) is None:
+    if (function := function_of(callee)) is None:
         return None
     reference = _reference_for(translator)
     if reference is None and not recurrences.loops(function):
         return None
     try:
-        fakes = _arguments(args, kwargs, as_fake=True)
-    except _NoArgumentError:
+        fakes = arguments_of(args, kwargs, as_fake=True)
+    except NoArgumentError:
         return None
     tensors: list[Tensor] = tensors_in(*fakes)
     if not tensors:
@@ -92,7 +54,7 @@ def _as_one_node(translator: Any, callee: Any, args: Any, kwargs: Any) -> Any:
     if (results := results_of(probed, *fakes, is_kernel)) is None:
         return None
     install_guard(callee.source.make_guard(GuardBuilder.ID_MATCH))
-    arguments = recurrences.number_of(function), tuple(results), *_arguments(args, kwargs, as_fake=False)
+    arguments = recurrences.number_of(function), tuple(results), *arguments_of(args, kwargs, as_fake=False)
     return wrap_fx_proxy(
         translator, translator.output.create_proxy("call_function", recurrences.recurrence, arguments, {})
     )
@@ -101,8 +63,8 @@ def _as_one_node(translator: Any, callee: Any, args: Any, kwargs: Any) -> Any:
 def _is_long(bounds: Any) -> bool:
     """Whether unrolling a range would take long, or would hold for only one length."""
     try:
-        numbers = [_unpacked(each, as_fake=True) for each in bounds]
-    except _NoArgumentError:
+        numbers = [unpacked(each, as_fake=True) for each in bounds]
+    except NoArgumentError:
         return False
     if any(isinstance(each, Tensor) or varies(each) for each in numbers):
         return True
@@ -119,6 +81,10 @@ def _reason_to_stop(translator: Any, callee: Any, args: Any) -> str | None:
 
 
 def _call_function(translator: Any, callee: Any, args: Any, kwargs: Any) -> None:
+    is_ours = current.is_tracing or is_in_patched_layer()
+    if is_ours and (result := as_substitute(translator, callee.realize(), args, kwargs)) is not None:
+        translator.push(result)
+        return
     if current.is_tracing:
         callee = callee.realize()
         if (reason := _reason_to_stop(translator, callee, args)) is not None:

@@ -29,6 +29,7 @@ class _Current(threading.local):
         self.patch: Any = None
         self.modes: Any = ()  # The dispatch modes that the caller had entered.
         self.is_tracing = False
+        self.choices: list[Any] = []  # Whose recurrences the trace in progress has chosen.
 
 
 current = _Current()

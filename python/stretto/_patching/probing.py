@@ -58,7 +58,7 @@ def _probe(function: Callable[..., Any], args: Any, kwargs: Any, sizes: dict[Any
         return int(size.node.expr.subs(sizes)) if isinstance(size, torch.SymInt) else int(size)
 
     def like(tensor: Tensor) -> Tensor:
-        order = sorted(range(tensor.dim()), key=lambda axis: -_hint(tensor.stride(axis)))
+        order = sorted(range(tensor.dim()), key=lambda axis: -hint(tensor.stride(axis)))
         shape = [number(each) for each in tensor.shape]
         made = torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
         return made.zero_()
@@ -68,7 +68,7 @@ def _probe(function: Callable[..., Any], args: Any, kwargs: Any, sizes: dict[Any
     return tensors_in(args, kwargs), function(*args, **kwargs)
 
 
-def _hint(size: Any) -> int:
+def hint(size: Any) -> int:
     return int(size.node.hint if hasattr(size, "node") else size)
 
 

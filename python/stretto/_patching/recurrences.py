@@ -31,16 +31,16 @@ def home_of(function: Any) -> str:
     return str(function.__globals__.get("__name__", ""))
 
 
-def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
     """Comprehensions and inner functions have code of their own."""
     yield code
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
-            yield from _codes_in(each)
+            yield from codes_in(each)
 
 
 def _values_named_by(function: Any) -> list[Any]:
-    names = {name for each in _codes_in(function.__code__) for name in each.co_names}
+    names = {name for each in codes_in(function.__code__) for name in each.co_names}
     captured = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
@@ -48,7 +48,7 @@ def _values_named_by(function: Any) -> list[Any]:
     return [*captured, *(function.__globals__[name] for name in names & function.__globals__.keys())]
 
 
-def _reached_from(roots: list[Any], owner: type | None = None) -> Iterator[Any]:
+def reached_from(roots: list[Any], owner: type | None = None) -> Iterator[Any]:
     """The functions that may run, through globals, decorators and the methods of `owner`."""
     seen, pending = set(), [*roots]
     while pending:
@@ -67,13 +67,13 @@ def _reached_from(roots: list[Any], owner: type | None = None) -> Iterator[Any]:
 def loops(function: Any) -> bool:
     """Whether its own code loops over a range."""
     is_library = home_of(function).startswith(_LIBRARIES)
-    return not is_library and any("range" in each.co_names for each in _codes_in(function.__code__))
+    return not is_library and any("range" in each.co_names for each in codes_in(function.__code__))
 
 
 @functools.cache
 def _reaches_a_loop(kind: type, forward: Any) -> bool:
     homes = {each.__module__ for each in kind.__mro__[:2]}
-    return any(loops(each) and home_of(each) in homes for each in _reached_from([forward], kind))
+    return any(loops(each) and home_of(each) in homes for each in reached_from([forward], kind))
 
 
 def has_loop(module: nn.Module) -> bool:
@@ -90,7 +90,7 @@ def _is_stateless(value: Any) -> bool:
 
 
 def _changes_state(function: Any) -> bool:
-    steps = [step for code in _codes_in(function.__code__) for step in dis.get_instructions(code)]
+    steps = [step for code in codes_in(function.__code__) for step in dis.get_instructions(code)]
     return not all(map(_is_stateless, [*_values_named_by(function), *(function.__defaults__ or ())])) or any(
         step.opname in _STORES
         or (step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars)
@@ -101,7 +101,7 @@ def _changes_state(function: Any) -> bool:
 
 def only_computes(function: Any) -> bool:
     """Whether nothing would notice a call that only finds out the shapes of its results."""
-    reached = _reached_from([function])
+    reached = reached_from([function])
     return not any(_changes_state(each) for each in reached if not home_of(each).startswith("transformers."))
 
 

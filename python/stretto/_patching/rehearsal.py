@@ -120,7 +120,8 @@ def rehearse_apart(
         # The real call compiles whatever is missing, and raises any error in terms of the real tensors.
         with in_mode(mode), contextlib.suppress(Exception):
             found = kernels(rehearse, *arguments, architecture=architecture)
-            obstacles = [each.obstacle for each in found.forward + found.backward if each.obstacle]
+            launches = [each for each in found.forward + found.backward if "_recurrent_" not in each.name]
+            obstacles = [each.obstacle for each in launches if each.obstacle]
             if compiles:
                 compile_all(found.forward + found.backward)
         return obstacles

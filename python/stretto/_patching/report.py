@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class Report:
     parts: list[Part]
     # Where Stretto's attention runs, or None if the model has another implementation.
     attention: str | None = None
+    # Whose recurrences and convolutions run, as sentences without their full stops.
+    recurrences: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if not self.parts:
@@ -36,6 +39,7 @@ class Report:
             lines.append(f"  {span} ({work}): {'fused' if fused else 'stock'}, {detail}")
         if self.attention is not None:
             lines.append(f"  Attention {self.attention}.")
+        lines += [f"  {each}." for each in self.recurrences]
         lines.append("  All else is the model's own.")
         return "\n".join(lines)
 
@@ -128,6 +132,18 @@ def _parts(
     return [Part(name, target.work, True, where + last_call)]
 
 
+def _recurrences(model: nn.Module, rehearsed: dict[str, Patch]) -> tuple[str, ...]:
+    """A rehearsal has neither a cache nor packed sequences, so the last call may have chosen otherwise."""
+    first = next(model.parameters(), torch.empty(0))
+
+    def sentences(patches: Iterable[Patch | None]) -> list[str]:
+        made = [choice for each in patches if each and each.graph for choice in each.graph.choices]
+        return list(dict.fromkeys(each.on(first).describe(first.is_cpu) for each in made))
+
+    usual, last = sentences(rehearsed.values()), sentences(map(patch_of, model.modules()))
+    return (*usual, *(f"In the last call, {each}" for each in last if each not in usual))
+
+
 def report_on(model: nn.Module, integration: Integration) -> Report:
     sharded, found = sharded_parameters(model), integration.targets_in(model)
     is_patched = any(patch_of(module) for _, module, _ in found)
@@ -137,6 +153,7 @@ def report_on(model: nn.Module, integration: Integration) -> Report:
         for name, module, target in found
         for part in _parts(name, module, target, sharded, rehearsed.get(name), integration)
     ]
+    parts += integration.further_parts(model)
     return Report(
-        type(model).__name__, parts + integration.further_parts(model), integration.attention_of(model)
+        type(model).__name__, parts, integration.attention_of(model), _recurrences(model, rehearsed)
     )

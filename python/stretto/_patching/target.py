@@ -27,6 +27,7 @@ class Target:
     has_layer_gemms: bool = False
     is_traced: bool = False
     has_head: bool = False
+    has_scan: bool = False  # It has a recurrence for which Stretto has a substitute.
     is_demanded: bool = False  # If so, a call that cannot be fused raises an error.
     is_part: bool = False  # Of a layer that runs as written.
 

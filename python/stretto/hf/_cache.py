@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, LinearAttentionCacheLayerMixin
 
 from stretto._graph.calls import in_graph
 from stretto._patching.outside import (
@@ -42,9 +42,23 @@ def _update(cache: str, is_empty: bool, keys: Tensor, values: Tensor, args: Any,
 
 @torch.compiler.assume_constant_result
 def _can_be_traced(index: int) -> bool:
-    """A cache for CUDA graphs marks its tensors as it makes them, which it would skip in a trace."""
+    """A cache for CUDA graphs marks its tensors as it makes them, which it would skip in a trace.
+
+    The backbone of a layer with a scan makes up for that, with `mark_static`.
+    """
     cache = current.objects[index].real
-    return isinstance(cache, DynamicCache) and not (cache.is_compileable or cache.offloading)
+    if not isinstance(cache, DynamicCache) or cache.offloading:
+        return False
+    return current.patch.target.has_scan or not cache.is_compileable
+
+
+def mark_static(cache: Any) -> None:
+    """Tells torch.compile that the states keep their addresses, as they do in a model without attention."""
+    if isinstance(cache, DynamicCache) and cache.is_compileable:
+        held = [each for layer in cache.layers for each in vars(layer).values()]
+        for tensor in [state for each in held for state in (each.values() if type(each) is dict else [each])]:
+            if isinstance(tensor, Tensor) and not hasattr(tensor, "_dynamo_static_input_type"):
+                torch._dynamo.mark_static_address(tensor)
 
 
 class _Layers:
@@ -62,13 +76,26 @@ class _Layers:
         return self._stand_in.own
 
 
+def _last_recurrent(cache: Any, own: Any) -> Any:
+    is_recurrent = isinstance(own, LinearAttentionCacheLayerMixin)
+    if not is_recurrent or type(cache).has_previous_state is not Cache.has_previous_state:
+        return None
+    return next(each for each in reversed(cache.layers) if isinstance(each, LinearAttentionCacheLayerMixin))
+
+
 class _StandIn:
     """A layer that first reads its cache, as a recurrent one does, has all its work on the cache traced."""
 
     is_empty: bool
 
     def __init__(self, real: Any, layer_idx: int, own: Any) -> None:
-        vars(self).update(real=real, layer_idx=layer_idx, own=own)
+        vars(self).update(real=real, layer_idx=layer_idx, own=own, last_recurrent=_last_recurrent(real, own))
+
+    def has_previous_state(self, *args: Any, **kwargs: Any) -> Any:
+        """Without an index, the cache answers for its last recurrent layer, which may be another."""
+        if args or kwargs or self.last_recurrent is None:
+            return type(self.real).has_previous_state(self, *args, **kwargs)
+        return all(self.last_recurrent.has_previous_state.values())
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():

@@ -11,6 +11,7 @@ from stretto._patching.methods import forward_slot
 from stretto._patching.obstacles import Obstacle
 from stretto._patching.state import Patch, patch_of
 from stretto._patching.target import Target
+from stretto.hf._backbone import handing_down, would_lose_packing
 from stretto.hf._lazy_logits import lazy_logits
 from stretto.hf._lm_head import head_obstacle, head_of, operands_of, stand_in_operands
 from stretto.hf._logit_forms import fused_cross_entropy
@@ -95,6 +96,8 @@ def _rehearse_tokens(model: Any, tokens: int) -> Tensor:
 
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if would_lose_packing(self, kwargs):
+        return handing_down(forward, self, args, kwargs)
     named = by_name(parameters_of(type(self).forward), args, kwargs) if len(args) > 1 else kwargs
     patch, has_labels = patch_of(self), named.get("labels") is not None
     # Without labels or training, as in `generate`, the logits themselves are wanted.

@@ -9,9 +9,12 @@ from transformers.cache_utils import Cache
 
 from stretto._patching import layers
 from stretto._patching.outside import PLAIN
+from stretto._patching.packing import PACKING
+from stretto._patching.state import patch_of
 from stretto._patching.target import Target
 from stretto.hf import _outside_calls
 from stretto.hf._cache import stand_in_for
+from stretto.hf._mixing import report_mixing
 
 _outside_calls.install()
 _NO_OBJECTS = (*PLAIN, tuple, list, dict)
@@ -31,7 +34,14 @@ def _prepare(
 
 
 def _call(module: nn.Module, function: Any, kwargs: dict[str, Any], *args: Any) -> Any:
-    return layers.call(module, function, args, kwargs, _prepare)
+    patch = patch_of(module)
+    has_scan = patch is not None and patch.target.has_scan
+    if not has_scan and PACKING in kwargs:
+        kwargs = {name: each for name, each in kwargs.items() if name != PACKING}
+    result = layers.call(module, function, args, kwargs, _prepare)
+    if has_scan and not torch.compiler.is_compiling():
+        report_mixing(module, kwargs)
+    return result
 
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +52,7 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         not checkpoints
         or getattr(function, "__code__", forward.__code__).co_name != "forward_with_checkpointing"
     ):
-        return layers.call(self, function, args, kwargs, _prepare)
+        return _call(self, function, kwargs, *args)
     if kwargs.get("use_cache"):
         kwargs["use_cache"] = False
     if not self._can_checkpoint_with_cache:

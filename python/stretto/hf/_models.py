@@ -8,13 +8,13 @@ from transformers import PreTrainedModel
 from stretto._patching.fsdp import Sharded
 from stretto._patching.install import patch_models, patches_in, reclaim_from_hub_kernels
 from stretto._patching.integration import Integration, Targets
-from stretto._patching.methods import override
-from stretto._patching.obstacles import Obstacle
+from stretto._patching.methods import bind, forward_slot, override
+from stretto._patching.obstacles import Obstacle, has_own_forward
 from stretto._patching.parts import Part
 from stretto._patching.state import Options, Patch, patch_of
 from stretto._patching.target import Target
 from stretto._patching.wrappers import reaches
-from stretto.hf import _attention, _trl
+from stretto.hf import _attention, _backbone, _trl
 from stretto.hf._attention_choice import replace_sdpa, restore_sdpa
 from stretto.hf._causal_lm import HEAD
 from stretto.hf._experts import INTERFACE, uses_interface
@@ -38,6 +38,12 @@ def _reach_obstacle(module: nn.Module, patch: Patch) -> Obstacle | None:
             "Turn off whatever replaces it, such as `use_liger_kernel`.",
         )
     return patch.obstacle
+
+
+def _has_scans(module: nn.Module) -> bool:
+    """Whether it is a backbone, some of whose layers have a recurrence."""
+    stacks = filter(is_stack, module.children()) if isinstance(module, PreTrainedModel) else ()
+    return any(patch.target.has_scan for stack in stacks for _, patch in patches_in(stack))
 
 
 def _reclaim(model: nn.Module) -> list[tuple[nn.Module, Patch]]:
@@ -93,6 +99,8 @@ class _Transformers(Integration):
             if options.replaces_sdpa and isinstance(module, PreTrainedModel):
                 stacks = filter(is_stack, module.children())
                 replace_sdpa(module, [layer for stack in stacks for layer in stack.children()])
+            if patch is None and _has_scans(module) and not has_own_forward(module, forward_slot(module)):
+                bind(module, forward_slot(module), _backbone.forward)
         for owner in filter(patches_in, outermost_models(model)):
             for function in (train, set_use_kernels, reset_kernels):
                 override(owner, function)

@@ -9,9 +9,11 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from stretto._patching.choices import has_scan
 from stretto._patching.fsdp import Sharded, as_gathered, sharded_parameters
 from stretto._patching.integration import Targets
 from stretto._patching.layers import is_worth_capturing
+from stretto._patching.target import Target
 from stretto.hf._causal_lm import HEAD
 from stretto.hf._experts import EXPERTS, is_experts
 from stretto.hf._layers import LAYER, NORM
@@ -86,12 +88,14 @@ def targets_in(model: nn.Module) -> Targets:
     names, decoders = {module: name for name, module in model.named_modules()}, _of_decoders(model)
     traced = list(_layers_and_norms("", model, sharded_parameters(model)))
     owners = [each for each in names if isinstance(each, PreTrainedModel)]
+    scanning = set(filter(has_scan, {type(each) for each in names}))
+
+    def target_of(layer: nn.Module) -> Target:
+        target = LAYER if layer in decoders else _OTHER_LAYER
+        return dataclasses.replace(target, has_scan=any(type(each) in scanning for each in layer.modules()))
+
     return [
-        *[
-            (name, each, LAYER if each in decoders else _OTHER_LAYER)
-            for name, each, is_layer in traced
-            if is_layer
-        ],
+        *[(name, each, target_of(each)) for name, each, is_layer in traced if is_layer],
         *[(name, each, EXPERTS) for each, name in names.items() if is_experts(each)],
         *[(name, each, NORM) for name, each, is_layer in traced if not is_layer],
         *[
