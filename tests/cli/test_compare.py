@@ -346,6 +346,7 @@ def test_the_speed_up_and_the_saving(run, config, monkeypatch, slowest, verdict)
         ({}, ["--layers", "1.5"], "--layers: '1.5' must be a whole number"),
         ({}, ["--sequence", "1"], "at least 2"),
         ({}, ["--sequence", "7", "--layout", "packed"], "is 7, but must be at least 8 with --layout packed"),
+        ({"model_type": "qwen3_5_text"}, ["--layout", "packed"], "mixes packed documents"),
         ({}, ["--dtype", "int8"], "invalid choice"),
         ({}, ["--precision", "nvfp4"], "invalid choice"),
         ({"model_type": "vit"}, ["--task", "reward"], "cannot be built as a sequence classifier"),

@@ -19,6 +19,7 @@ from stretto._cli.differences import Differences, differences
 from stretto._cli.errors import CommandError, is_out_of_memory, summary_of
 from stretto._cli.steps import PRECISIONS, Precision, sharing_parameters, step
 from stretto._cli.tasks import Task
+from stretto._patching.choices import has_scan
 
 # The default --batch, --sequence and --dtype.
 _DEFAULTS = {"cuda": (4, 2048, "bf16"), "cpu": (1, 128, "fp32")}
@@ -54,6 +55,14 @@ def _require_room(parameters: int, precision: Precision, device: torch.device) -
         raise CommandError(
             f"The weights and gradients need {needed / 2**30:.0f} GiB, "
             f"but {device} has {present / 2**30:.0f} GiB. Keep fewer --layers."
+        )
+
+
+def _require_stock_packing(model: Any, layout: str) -> None:
+    if layout == "packed" and any(has_scan(type(each)) for each in model.modules()):
+        raise CommandError(
+            "The stock model mixes packed documents in its recurrences, which the patched one keeps apart. "
+            "So the two cannot be compared. Use --layout full or padded."
         )
 
 
@@ -244,6 +253,7 @@ def compare(
 
     source = loading.find(model, layers, task)
     outline = loading.outline(source, precision.weights)
+    _require_stock_packing(outline, layout)
     if not (report := stretto.explain(outline)).parts:
         print(report)
         return 1
