@@ -1,8 +1,8 @@
 """A whole step against torch.compile, for current architectures that are cut down to a few layers."""
 
-import contextlib
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import torch
@@ -13,8 +13,9 @@ from bench.harness.harness import Harness
 from bench.harness.results import Row
 from bench.harness.timing import benchmark
 from bench.models import compiled
-from bench.models.random_models import MODEL_TOLERANCE, Step, own_loss, stepper
+from bench.models.random_models import MODEL_TOLERANCE, Loss, Step, own_loss, stepper
 from stretto._cli.steps import sharing_parameters
+from stretto._patching.recurrences import reached_from
 
 
 class Workload(NamedTuple):
@@ -24,10 +25,13 @@ class Workload(NamedTuple):
     sequence: int = 2048
     # `sdpa` has no sinks. For such a model each candidate gets the fastest attention that it has.
     has_sinks: bool = False
+    # Gated DeltaNet is either the model's own in both candidates, or fla-core's against Stretto's.
+    recurrence: Literal["stock", "fastest"] | None = None
 
 
 WORKLOADS = {
-    "qwen3.5": Workload("qwen3_5_text", {"num_hidden_layers": 4}),
+    "qwen3.5": Workload("qwen3_5_text", {"num_hidden_layers": 4}, recurrence="stock"),
+    "qwen3.5-fla": Workload("qwen3_5_text", {"num_hidden_layers": 4}, recurrence="fastest"),
     "gemma4": Workload("gemma4_text", {"num_hidden_layers": 6}),
     "gpt-oss": Workload("gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 32}, has_sinks=True),
     "deepseek-v3": Workload(
@@ -36,17 +40,40 @@ WORKLOADS = {
     "phi3": Workload("phi3", {"num_hidden_layers": 8}),
 }
 _RECURRENCE = "torch_chunk_gated_delta_rule"
+_FLA = "fla.ops.gated_delta_rule"
 
 
-def _with_stock_recurrence(model: Any) -> contextlib.AbstractContextManager[Any]:
-    """Keeps torch.compile out of the recurrence, which is then the same for both candidates."""
+def _stock_recurrence(source: Any) -> Callable[..., Any]:
+    """The model's own code, without the decorator that lets a package or Stretto replace it."""
+    functions = reached_from([getattr(source, _RECURRENCE)])
+    return next(each for each in functions if each.__globals__ is vars(source))
+
+
+def _flas_recurrence(harness: Harness) -> Callable[..., Any]:
+    kernel = harness.recurrences(_FLA).chunk_gated_delta_rule
+    names = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
+    return lambda *args, **kwargs: kernel(*args, **{name: kwargs[name] for name in names})
+
+
+def _with_recurrence(source: Any, recurrence: Callable[..., Any], loss_of: Loss) -> Loss:
+    """The function is a global of the model's file, so it is in place only during one forward pass."""
+
+    def loss(ids: torch.Tensor) -> torch.Tensor:
+        with mock.patch.object(source, _RECURRENCE, recurrence):
+            return loss_of(ids)
+
+    return loss
+
+
+def _choose_recurrences(harness: Harness, workload: Workload, model: Any, losses: dict[str, Loss]) -> None:
     source = sys.modules[type(model).__module__]
-    if not hasattr(source, _RECURRENCE):
-        return contextlib.nullcontext()
-    recurrence = getattr(source, _RECURRENCE)
-    return mock.patch.object(
-        source, _RECURRENCE, torch.compiler.disable(lambda *args, **kwargs: recurrence(*args, **kwargs))
-    )
+    stock = _stock_recurrence(source)
+    theirs = _flas_recurrence(harness) if workload.recurrence == "fastest" else stock
+    # torch.compile would unroll the stock function, and does not trace fla's.
+    opaque = torch.compiler.disable(lambda *args, **kwargs: theirs(*args, **kwargs))
+    losses["compiled"] = _with_recurrence(source, opaque, losses["compiled"])
+    if workload.recurrence == "stock":
+        losses["stretto"] = _with_recurrence(source, stock, losses["stretto"])
 
 
 def _build(harness: Harness, workload: Workload) -> Any:
@@ -75,6 +102,8 @@ def _steps(harness: Harness, workload: Workload, model: Any) -> dict[str, Step]:
         "compiled": compiled.VARIANTS[compiled.STRONGEST](harness, stock),
         "stretto": own_loss(stretto.patch(patched)),
     }
+    if workload.recurrence is not None:
+        _choose_recurrences(harness, workload, model, losses)
     ids = torch.randint(model.config.vocab_size, (workload.batch, workload.sequence), device=harness.device)
     return {name: stepper(harness, model, loss_of, ids) for name, loss_of in losses.items()}
 
@@ -92,12 +121,12 @@ def _gradient_difference(steps: dict[str, Step]) -> float:
 
 
 def measure(harness: Harness, workload: Workload) -> list[Row]:
-    model = _build(harness, workload)
-    with _with_stock_recurrence(model):
-        steps = _steps(harness, workload, model)
-        difference = _gradient_difference(steps)
-        times = benchmark(harness, steps, "compiled")
-        peaks = {name: harness.peak_gib(step) for name, step in steps.items()}
+    if workload.recurrence == "fastest" and harness.recurrences(_FLA) is None:
+        return [{"compiled ms": "fla-core is not installed"}]
+    steps = _steps(harness, workload, _build(harness, workload))
+    difference = _gradient_difference(steps)
+    times = benchmark(harness, steps, "compiled")
+    peaks = {name: harness.peak_gib(step) for name, step in steps.items()}
     return [
         {
             **times.columns(),
