@@ -16,10 +16,25 @@ from stretto._schedule.simulation import simulate_short_runs
 _PROPOSALS = list(itertools.product(range(4), (MAX_SLACK, MAX_SLACK // 3), (False, True)))
 # The proposal that won `make bench ARGS=proposals`, unless that was the first.
 _WINNERS = {
-    "forward:64:heavy": 1,
-    "backward:64:light": 2,
-    "backward:128:none": 1,
-    "backward:128:heavy": 3,
+    "forward:64:none": 6,
+    "forward:64:light": 2,
+    "forward:64:heavy": 7,
+    "forward:128:light": 2,
+    "forward:192/128:none": 2,
+    "forward:192/128:light": 2,
+    "forward:192:none": 2,
+    "forward:256:none": 2,
+    "forward:256:heavy": 2,
+    "backward:64:none": 11,
+    "backward:64:light": 4,
+    "backward:64:heavy": 12,
+    "backward:128:none": 9,
+    "backward:128:light": 10,
+    "backward:192/128:none": 4,
+    "backward:192/128:light": 1,
+    "backward:192/128:heavy": 1,
+    "backward:192:heavy": 1,
+    "backward:256:none": 1,
     "backward:256:heavy": 1,
 }
 _SIMULATIONS = 12
