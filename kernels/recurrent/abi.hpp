@@ -26,6 +26,9 @@ constexpr int kPanelSize = 64;
 constexpr int kKeySize = 128;
 constexpr int kKeyPanels = kKeySize / kPanelSize;
 
+/// The length of the axis of tokens in a pack's tensor maps. Every sequence ends where that axis does.
+constexpr int kPackedRows = 1 << 30;
+
 enum class Rule {
   Plain,           // Mamba
   Delta,           // Gated DeltaNet

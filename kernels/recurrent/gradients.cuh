@@ -174,8 +174,8 @@ class Gradients {
       }
       if constexpr (kIsByChannel) {
         // These have no second stage, so they wait in L2.
-        rows.prefetch_keys(params.query, items.key_head());
-        rows.prefetch_keys(params.key, items.key_head());
+        rows.prefetch_keys(params.query, items.key_head(), problem.key_size);
+        rows.prefetch_keys(params.key, items.key_head(), problem.key_size);
 #pragma unroll 1
         for (int token = 0; token < kChunkTokens; ++token)
           prefetch_log_decays(params.log_decay, problem.key_size, items.chunk(), token, items.first_head());

@@ -99,8 +99,8 @@ class Prepare {
       prefetch_log_decays(params_.gates.log_decay, params_.problem.key_size, ahead, token, head);
     if (takes_keys && threadIdx.x == abi::kWarpLanes) {
       const ChunkRows rows(params_.problem.sequences, ahead);
-      rows.prefetch_keys(params_.query, key_head);
-      rows.prefetch_keys(params_.key, key_head);
+      rows.prefetch_keys(params_.query, key_head, params_.problem.key_size);
+      rows.prefetch_keys(params_.key, key_head, params_.problem.key_size);
     }
   }
 

@@ -12,26 +12,28 @@ namespace stretto::device::recurrent {
 class ChunkRows {
  public:
   STRETTO_DEVICE ChunkRows(const Sequences& sequences, const Chunk& chunk)
-      : row_(sequences.tokens - chunk.tokens()),
-        outer_(sequences.starts != nullptr ? chunk.span.end : chunk.span.batch) {}
+      : row_((sequences.starts != nullptr ? kPackedRows : sequences.tokens) - chunk.tokens()),
+        outer_(sequences.starts != nullptr ? chunk.span.end : chunk.span.batch),
+        wrap_(sequences.starts != nullptr ? kPackedRows : 0) {}
 
   STRETTO_DEVICE void load(const abi::TensorMap& map, int head, int panel, Panel* to, Barrier& full) const {
-    tma_load(map, full, to, panel * kPanelSize, row_, head, outer_);
+    tma_load(map, full, to, panel * kPanelSize, row_, head, outer_, wrap_);
   }
   STRETTO_DEVICE void store(const abi::TensorMap& map, int head, int panel, const Panel* from) const {
-    tma_store(map, from, panel * kPanelSize, row_, head, outer_);
+    tma_store(map, from, panel * kPanelSize, row_, head, outer_, wrap_);
   }
   STRETTO_DEVICE void load_keys(const abi::TensorMap& map, int head, Panel* to, Barrier& full) const {
     for (int panel = 0; panel < kKeyPanels; ++panel) load(map, head, panel, to + panel, full);
   }
-  STRETTO_DEVICE void prefetch_keys(const abi::TensorMap& map, int head) const {
-    for (int panel = 0; panel < kKeyPanels; ++panel)
-      tma_prefetch(map, panel * kPanelSize, row_, head, outer_);
+  STRETTO_DEVICE void prefetch_keys(const abi::TensorMap& map, int head, int key_size) const {
+    for (int panel = 0; panel * kPanelSize < key_size; ++panel)
+      tma_prefetch(map, panel * kPanelSize, row_, head, outer_, wrap_);
   }
 
  private:
   int row_;
   int outer_;
+  int wrap_;
 };
 
 /// Starts loading one token's log decays into L2, if the chunk has that token.

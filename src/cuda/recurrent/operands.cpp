@@ -12,11 +12,14 @@ using namespace abi::recurrent;  // NOLINT(google-build-using-namespace): it is 
 
 constexpr int kElementBytes = size_of(DType::BFloat16);
 
+/// In bytes. Its product with kPackedRows is 2 to the 64.
+constexpr int64_t kWrappingPitch = (int64_t{1} << 62) / (kPackedRows / 4);
+
 DType dtype_of(Form form) { return form == Form::Rows ? DType::BFloat16 : DType::Float32; }
 
 bool has_form(const Tensor& tensor, Form form) {
   constexpr int kAlignment = 16;
-  constexpr int64_t kMaxStride = (int64_t{1} << 40) / kElementBytes;  // TMA's limit.
+  constexpr int64_t kMaxStride = kWrappingPitch / kElementBytes;
   if (tensor.dtype != dtype_of(form)) return false;
   const abi::View view = detail::view_of(tensor);
   const auto fits = [](int64_t stride) {
@@ -75,15 +78,18 @@ abi::TensorMap Staged::map(bool is_packed) const {
     return tensor_.sizes.at(axis) > 1 ? tensor_.strides.at(axis) * kElementBytes : 0;
   };
   const auto& [batch, tokens, heads, columns] = tensor_.sizes;
-  const std::array sizes = {wide(columns), wide(tokens), wide(heads), wide(is_packed ? tokens + 1 : batch)};
-  const std::array pitches = {wide(bytes(1)), wide(bytes(2)), wide(bytes(is_packed ? 1 : 0))};
-  // In a pack, a token's two coordinates add up to its position plus the whole length.
-  void* base = static_cast<char*>(tensor_.data) - (is_packed ? tokens * bytes(1) : 0);
-  const std::array<cuuint32_t, 4> box = {kPanelSize, kChunkTokens, 1, 1};
-  const std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
+  // In a pack, a token's position is the sum of its coordinates on the second and the fourth axis, less
+  // kPackedRows. The fifth axis subtracts that, as its offset wraps around at 64 bits. So the map's own
+  // address is the tensor's, and never lies in memory that does not exist.
+  const std::array sizes = {wide(columns), wide(is_packed ? kPackedRows : tokens), wide(heads),
+                            wide(is_packed ? tokens + 1 : batch), wide(is_packed ? kPackedRows + 1 : 1)};
+  const std::array pitches = {wide(bytes(1)), wide(bytes(2)), wide(bytes(is_packed ? 1 : 0)),
+                              wide(kWrappingPitch - bytes(1))};
+  const std::array<cuuint32_t, 5> box = {kPanelSize, kChunkTokens, 1, 1, 1};
+  const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   CUtensorMap map;
   expect(driver().cuTensorMapEncodeTiled(
-             &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, sizes.size(), base, sizes.data(), pitches.data(),
+             &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, sizes.size(), tensor_.data, sizes.data(), pitches.data(),
              box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
          "describe an operand of a recurrence to TMA");

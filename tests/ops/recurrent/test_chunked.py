@@ -292,3 +292,16 @@ def test_a_view_whose_offsets_pass_two_to_the_31(device, by_channel):
     tensors = rule_inputs(device, by_channel, tokens=130)
     tensors["v"] = memory.as_strided(tensors["v"].shape, (0, 2**24 + 2**10, 128, 1)).copy_(tensors["v"].data)
     compare(delta_rule, recurrences.delta_rule, tensors, near=in_16_bits)
+
+
+@pytest.mark.parametrize("size", [40, 128])
+def test_a_pack_touches_no_memory_before_its_tensors(device, by_channel, size):
+    """Their rows are so far apart that a whole length before the first one there is no memory."""
+    lengths, memory = [70, 0, 60], torch.empty(2**31 + 2**27, dtype=BF16, device=device)
+    tensors, starts = rule_inputs(device, by_channel, 1, 130, 1, 2, size, 56), boundaries(lengths, device)
+    for position, name in enumerate("qkv"):
+        shape = tensors[name].shape
+        view = memory.as_strided(shape, (0, 2**24, shape[3], 1), 1024 * position)
+        tensors[name] = view.copy_(tensors[name].data).detach().requires_grad_()
+    definition = each_alone(recurrences.delta_rule, starts.tolist(), DELTA_AXES, "initial_state")
+    compare(functools.partial(delta_rule, cu_seqlens=starts), definition, tensors, near=in_16_bits)

@@ -14,6 +14,7 @@ from stretto._ops.recurrent.operation import ROTATION, count_sequences, recurren
 from stretto._ops.recurrent.packing import Sequences
 
 _STATE_NAMES = ("angle", "matrix", "last key", "last value")
+_MIN_CHUNKED_SIZE = 32
 
 
 def mamba3_mimo_combined(
@@ -279,7 +280,8 @@ def _scan(
     steps, share = DT.mT.float(), Trap.mT.float()
     own, of_previous = share.sigmoid() * steps, (-share).sigmoid() * steps
     # The chunked kernels take and give bf16, so more bits would only cost time and memory.
-    is_chunked = V.dtype == torch.bfloat16 and not V.is_cpu and up is None and V.shape[1] > 1
+    is_large = V.shape[1] > 1 and min(Q.shape[4], V.shape[3]) >= _MIN_CHUNKED_SIZE
+    is_chunked = V.dtype == torch.bfloat16 and not V.is_cpu and up is None and is_large
     dtype = torch.bfloat16 if is_chunked else torch.float32
     turning = {
         "query": Q.flatten(1, 2),
