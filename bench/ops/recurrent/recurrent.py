@@ -47,9 +47,12 @@ def _bytes_of(tensors: Iterable[Tensor]) -> int:
 
 
 def _copy_of(harness: Harness, count: int) -> Work:
-    """A copy that moves `count` bytes, which is the memory floor."""
+    """A copy that moves `count` bytes, which is the memory floor.
+
+    It negates them, because in a CUDA graph a plain copy goes to the slower copy engine.
+    """
     source, target = (harness.randn(count // 4) for _ in range(2))
-    return lambda: target.copy_(source)
+    return lambda: torch.neg(source, out=target)
 
 
 def _decode(harness: Harness, call: Call, functions: dict[str, Callable[..., Any]]) -> Row:
