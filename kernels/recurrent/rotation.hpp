@@ -13,7 +13,7 @@ namespace stretto::abi::recurrent {
 constexpr int kBundle = 4;
 /// The queries and the keys.
 constexpr int kSides = 2;
-constexpr float kPi = 3.14159265358979F;
+constexpr float kPi = 3.14159265358979F;  // NOLINT(modernize-use-std-numbers): NVRTC lacks that header.
 
 using PerPair = float[kBundle];
 
@@ -105,6 +105,7 @@ struct RotationProblem {
     }
   }
 
+  // NOLINTBEGIN(readability-suspicious-call-argument): here a View's tokens come before its heads.
   /// An absent tensor reads as zero.
   template <class Elements>
   [[nodiscard]] Pairs load(const View& view, int member, int row, int head, int pair) const {
@@ -139,6 +140,7 @@ struct RotationProblem {
       Elements::store(view, view.offset(member, row, head, pairs + pair), pairs - pair, values.second);
     }
   }
+  // NOLINTEND(readability-suspicious-call-argument)
 
   /// These two are for a tensor with a value for each angle of each head and token.
   template <class Elements>

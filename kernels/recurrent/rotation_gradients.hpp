@@ -101,6 +101,7 @@ struct GradSteps : RotationBackward {
     float total = 0;
     for (int pair = sequences.find(member, token) < 0 ? angles : 0; pair < angles; pair += kBundle) {
       PerPair shares;
+      // NOLINTNEXTLINE(readability-suspicious-call-argument): here a View's tokens come before its heads.
       Elements::load(grad_angles, grad_angles.offset(member, token, head, pair), angles - pair, shares);
       for (const float share : shares) total += share;
     }
@@ -117,10 +118,11 @@ struct GradRows : RotationBackward {
   template <class Elements>
   void at(Index index) const {
     const int groups = heads / group;
+    const int all_rows = sequences.tokens * rank;
     const auto pair = static_cast<int>(index % bundles()) * kBundle;
     const auto own = static_cast<int>(index / bundles() % groups);
-    const auto row = static_cast<int>(index / bundles() / groups % (sequences.tokens * rank));
-    const auto member = static_cast<int>(index / bundles() / groups / (sequences.tokens * rank));
+    const auto row = static_cast<int>(index / bundles() / groups % all_rows);
+    const auto member = static_cast<int>(index / bundles() / groups / all_rows);
     const int end = sequences.find(member, row / rank) < 0 ? 0 : (own + 1) * group;
     Pairs sums[kSides] = {};
     for (int head = own * group; head < end; ++head) {

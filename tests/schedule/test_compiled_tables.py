@@ -15,8 +15,8 @@ from tests.support.attention_cases import boundaries, operands
 
 OTHERS = _native.SCHEDULE_NAMES[1:]
 # In bytes. With dropout these kernels spill in the default order too. FlashAttention-3's backward order
-# leaves too little room for the half of V that the plain kernel holds in registers. Three of the solver's tables
-# beat proposals that spill less.
+# leaves too little room for the half of V that the plain kernel holds in registers. Three of the solver's
+# tables beat proposals that spill less.
 KNOWN_SPILLS = {
     "forward:64:heavy": {"fa3": 40},
     "backward:64:light": {"solved": 4},

@@ -16,7 +16,7 @@ constexpr int kVector = 8;
 /// Whether each eight channels of a tensor are one aligned vector. That holds for an absent one.
 bool has_vectors(const abi::View& view) {
   if (view.data == nullptr && view.row_stride == 0) return true;
-  return view.row_stride == 1 && reinterpret_cast<uintptr_t>(view.data) % (2 * kVector) == 0 &&
+  return view.row_stride == 1 && reinterpret_cast<uintptr_t>(view.data) % (uintptr_t{2} * kVector) == 0 &&
          view.batch_stride % kVector == 0 && view.head_stride % kVector == 0;
 }
 
@@ -61,7 +61,8 @@ std::optional<std::string> launch(Launcher& launcher, const detail::ShortConvolu
   const detail::Buffer partial_sums =
       call.sum_taps ? launcher.allocate(DType::Float32, runs * sums, 1) : detail::Buffer{};
   params.partial_sums = static_cast<float*>(partial_sums.data);
-  if (const int64_t blocks = runs * ceil_div(int64_t{params.channels}, kThreads * config.thread_channels())) {
+  if (const int64_t blocks =
+          runs * ceil_div(int64_t{params.channels}, int64_t{kThreads} * config.thread_channels())) {
     launcher.launch(
         source_for(config),
         text("a thread for each ", config.thread_channels(), " channels of ", config.run_tokens(), " tokens"),
