@@ -27,6 +27,7 @@ from tests.support.bench_cases import LLAMA, TINY, CpuHarness
 from tests.support.slow import slow_but
 
 QWEN3 = dataclasses.replace(LLAMA, family="qwen3")
+FAMILIES = families.WORKLOADS  # `tiny_workloads` replaces that name while a test runs.
 LATER_KERNELS = [
     "out_residual_norm",
     "gate_up_swiglu",
@@ -84,11 +85,9 @@ def test_qwen3():
     assert module_of("step").measure(CpuHarness(), QWEN3)[0]["largest gradient difference"] > 0
 
 
-@pytest.mark.parametrize(
-    "name", slow_but(["gemma3-1b", "llama-1b-lora", "llama-1b-autocast"], families.WORKLOADS)
-)
+@pytest.mark.parametrize("name", slow_but(["gemma3-1b", "llama-1b-lora", "llama-1b-autocast"], FAMILIES))
 def test_every_family_and_way_to_fine_tune(name):
-    workload = families.WORKLOADS[name]
+    workload = FAMILIES[name]
     tiny = dataclasses.replace(LLAMA, family=workload.model.family, options=workload.model.options)
     (row,) = families.measure(CpuHarness(), dataclasses.replace(workload, model=tiny))
     assert row["speed-up over compiled"] == row["compiled ms"] / row["stretto ms"]
