@@ -1,13 +1,16 @@
 """Each PyTorch operator has named arguments, says what it mutates, and gives true fake outputs."""
 
+import traceback
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import stretto
 from stretto import _native
+from stretto._core import runtime
 from stretto._ops.layer.norm import rms_norm
 from stretto.optim._matrices import Step, Weight
 from tests.support.workloads import WORKLOADS
@@ -83,6 +86,65 @@ def test_an_operator_names_what_it_mutates():
     assert mutated(torch.ops.stretto.muon_step) == ["parameters", "buffers"]
     assert mutated(torch.ops.stretto.moe_into) == ["y", "gate_up", "stack_memory", "stack_state", "records"]
     assert mutated(torch.ops.stretto.cross_entropy) == []
+
+
+def norm_by_operator(x, gain):
+    return torch.ops.stretto.rms_norm(x, gain, 1e-6, 0.0)[0]
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_an_operator_refuses_a_backward_pass(device, backend):
+    x, gain = torch.randn(5, 8, device=device, requires_grad=True), torch.randn(8, device=device)
+    norm = norm_by_operator if backend is None else torch.compile(norm_by_operator, backend=backend)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        (norm(x, gain) + x).sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_an_operator_bumps_the_versions_of_what_it_mutates(device, mode):
+    with Recorder() as recorder:
+        WORKLOADS["muon"](device, 17).step()
+    operator = torch.ops.stretto.muon_step.default
+    arguments = recorder.calls[operator]
+    tensors = [
+        (each, field.is_write)
+        for field, value in zip(operator._schema.arguments, arguments, strict=True)
+        for each in tree_leaves(value)
+        if isinstance(each, torch.Tensor)
+    ]
+    expected = [each._version + is_mutated for each, is_mutated in tensors]
+    with mode():
+        operator(*arguments)
+    assert [each._version for each, _ in tensors] == expected
+    assert {is_mutated for _, is_mutated in tensors} == {True, False}
+
+
+def test_only_a_plain_call_without_gradients_skips_the_kernels_of_custom_op(device, monkeypatch):
+    x, gain = torch.randn(5, 8, device=device, requires_grad=True), torch.randn(8, device=device)
+    launch, in_full = runtime.launch, []
+
+    def noted(*arguments):
+        in_full.append(any(each.filename.endswith("custom_ops.py") for each in traceback.extract_stack()))
+        launch(*arguments)
+
+    monkeypatch.setattr(runtime, "launch", noted)
+    wanted = norm_by_operator(x, gain).detach()
+    with torch.no_grad():
+        plain = norm_by_operator(x, gain)
+        with Recorder() as recorder:
+            norm_by_operator(x, gain)
+        # This view has the same memory as `x`, and only a flag that the dispatcher resolves negates it.
+        negated = norm_by_operator(torch._neg_view(x), gain)
+    assert in_full == [True, False, True, True] and len(recorder.calls) == 1
+    assert torch.equal(plain, wanted) and not plain.requires_grad and torch.equal(negated, -wanted)
+
+
+def test_dynamo_does_not_trace_into_an_operator_that_a_skipped_frame_calls():
+    x, gain, counter = torch.randn(5, 8), torch.randn(8), CompileCounterWithBackend("eager")
+    skipped = torch.compiler.disable(norm_by_operator, recursive=False)
+    with torch.no_grad():
+        found = torch.compile(lambda: skipped(x, gain), backend=counter)()
+    assert counter.frame_count == 0 and torch.equal(found, norm_by_operator(x, gain))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.utils.flop_counter import register_flop_formula
 
 from stretto import _native
@@ -27,6 +28,8 @@ Specs = dict[str, Any]
 Multiplications = Callable[[Arguments], int]
 
 _unquoted = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+_SHORTCUTS = torch.library.Library("stretto", "IMPL")
+_Key = torch.DispatchKey
 
 
 def elements(tensor: Tensor | Packed | None) -> int:
@@ -35,6 +38,28 @@ def elements(tensor: Tensor | Packed | None) -> int:
 
 def rows_of(tensor: Tensor) -> int:
     return math.prod(tensor.shape[:-1])
+
+
+def _add_shortcut(operator: Any, run: Callable[..., Any], device_key: Any, autograd_key: Any) -> None:
+    """Lets a call with ordinary tensors and gradients turned off, as in compiled code, go straight to `run`.
+
+    `custom_op` has a Python kernel for autograd, one for version counters and one for the device, and the
+    dispatcher converts every argument on the way into and out of each. All other calls still go through them.
+    """
+    in_full = torch.library.get_kernel(operator, autograd_key)
+    mutated = [place for place, each in enumerate(operator._schema.arguments) if each.is_write]
+
+    @torch.compiler.disable
+    def kernel(keys: Any, *values: Any) -> Any:
+        below = keys.remove(autograd_key).remove(_Key.ADInplaceOrView)
+        if torch.is_grad_enabled() or below.highestPriorityTypeId() != device_key:
+            return in_full.call_boxed(keys, *values)
+        for place in mutated:
+            tensors = values[place] if type(values[place]) is list else [values[place]]
+            increment_version([each for each in tensors if each is not None])
+        return run(*values)
+
+    _SHORTCUTS.impl(operator, kernel, autograd_key.name, with_keyset=True)
 
 
 class _Operator:
@@ -66,15 +91,18 @@ class _Operator:
         for number, each in enumerate(mutated):
             types[each] = types[each].replace("Tensor", f"Tensor(a{number}!)")
         parameters = ", ".join(f"{kind} {each}" for each, kind in types.items())
+
+        def kernel(*values: Any) -> Any:
+            return run(self._named(values))
+
         operator = torch.library.custom_op(
-            f"stretto::{name}",
-            lambda *values: run(self._named(values)),
-            mutates_args=mutated,
-            schema=f"({parameters}) -> ({returns})",
+            f"stretto::{name}", kernel, mutates_args=mutated, schema=f"({parameters}) -> ({returns})"
         )
         operator.register_fake(lambda *values: describe(self._named(values)))
         packet = getattr(torch.ops.stretto, name)
         self._operator = packet.default
+        _add_shortcut(self._operator, kernel, _Key.CPU, _Key.AutogradCPU)
+        _add_shortcut(self._operator, kernel, _Key.CUDA, _Key.AutogradCUDA)
         if multiplications is not None:
             register_flop_formula(packet, get_raw=True)(
                 lambda *values, **_: 2 * multiplications(self._named(values))
@@ -105,9 +133,10 @@ class _Operator:
         for name in self._programs:
             arguments[name] = arguments[name] and _unquoted(arguments[name])
         for name, is_list in self._quantizable.items():
-            tensors = [*(arguments[name] if is_list else [arguments[name]]), *arguments.pop(f"{name}_scales")]
-            weights = rebuilt(tensors, arguments.pop(f"{name}_layout"))
-            arguments[name] = weights if is_list else weights[0]
+            scales, layout = arguments.pop(f"{name}_scales"), arguments.pop(f"{name}_layout")
+            if layout:
+                weights = rebuilt([*(arguments[name] if is_list else [arguments[name]]), *scales], layout)
+                arguments[name] = weights if is_list else weights[0]
         return arguments
 
 
