@@ -56,7 +56,9 @@ STRETTO_DEVICE Square& square(int index) {
   return squares[index];
 }
 
-STRETTO_DEVICE void fill_square(Square& to, const RowBlock& from, int first_column) {
+/// Here and below, a block of rows is anything with the `columns` and the `at` of a RowBlock.
+template <class Block>
+STRETTO_DEVICE void fill_square(Square& to, const Block& from, int first_column) {
 #pragma unroll 4
   for (int index = static_cast<int>(threadIdx.x); index < kGeneralRows * kGeneralRows;
        index += kGeneralThreads)
@@ -65,7 +67,8 @@ STRETTO_DEVICE void fill_square(Square& to, const RowBlock& from, int first_colu
 }
 
 /// The dot product of each own row with each other row. It has the same bits if the two change places.
-STRETTO_DEVICE void dot_rows(const RowBlock& own, const RowBlock& other, PairValues& dots) {
+template <class Own, class Other>
+STRETTO_DEVICE void dot_rows(const Own& own, const Other& other, PairValues& dots) {
 #pragma unroll
   for (int pair = 0; pair < kEach * kEach; ++pair) dots[pair / kEach][pair % kEach] = 0.0F;
   for (int first = 0; first < own.columns; first += kGeneralRows) {
@@ -85,7 +88,8 @@ STRETTO_DEVICE void dot_rows(const RowBlock& own, const RowBlock& other, PairVal
 }
 
 /// Adds to each own row the other rows times their weights, in the columns from `first_column` on.
-STRETTO_DEVICE void add_weighted_rows(const PairValues& weights, const RowBlock& other, int first_column,
+template <class Other>
+STRETTO_DEVICE void add_weighted_rows(const PairValues& weights, const Other& other, int first_column,
                                       RowSums& sums) {
   __syncthreads();
 #pragma unroll

@@ -89,7 +89,7 @@ class Fields {
       if constexpr (std::is_same_v<View, Matrix>) {
         view = tensors_.matrix(tensor, current(), form);
       } else if constexpr (std::is_same_v<View, Tensor>) {
-        view = tensors_.strided(tensor, current());
+        view = tensors_.strided(tensor, current(), form);
       } else {
         view = tensors_.stack(tensor, current(), form);
       }

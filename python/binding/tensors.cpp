@@ -20,9 +20,11 @@ struct Torch {
     const nb::module_ torch = nb::module_::import_("torch");
     tensor_type = nb::getattr(torch, "Tensor").release();
     for (auto& [dtype, handle] : dtypes) handle = nb::getattr(torch, text(dtype).c_str()).release();
+    e4m3 = nb::getattr(torch, "float8_e4m3fn").release();
   }
 
   nb::handle tensor_type;
+  nb::handle e4m3;
   std::array<std::pair<DType, nb::handle>, 6> dtypes = {{{DType::BFloat16, {}},
                                                          {DType::Float32, {}},
                                                          {DType::Float16, {}},
@@ -49,6 +51,11 @@ DType dtype_of(nb::handle tensor, const char* name, const Form& form) {
   const nb::object found = tensor.attr(torch().dtype);
   for (const auto& [dtype, handle] : torch().dtypes) {
     if (handle.is(found)) return dtype;
+  }
+  if (form.may_be_e4m3) {
+    if (torch().e4m3.is(found)) return DType::Fp8;
+    throw detail::WrongDType(text("`", name, "` is ", nb::str(found).c_str(),
+                                  ", but must be bfloat16, float16, float32 or float8_e4m3fn."));
   }
   detail::require_dtype(form.may_be_bytes && nb::cast<int>(found.attr("itemsize")) == 1, "`", name, "` is ",
                         nb::str(found).c_str(), ", but must be bfloat16, float16 or float32, or for indices ",
@@ -189,7 +196,7 @@ MatrixStack TensorReader::view(nb::handle tensor, const char* name, const Form& 
   return found;
 }
 
-Tensor TensorReader::strided(nb::handle tensor, const char* name) {
+Tensor TensorReader::strided(nb::handle tensor, const char* name, const Form& form) {
   if (const std::optional<ExportedTensor> plain = usual(tensor);
       plain && plain->sizes.size() <= Tensor::kMaxRank) {
     Tensor found{plain->data, plain->dtype, static_cast<int>(plain->sizes.size())};
@@ -202,7 +209,7 @@ Tensor TensorReader::strided(nb::handle tensor, const char* name) {
   const auto sizes = nb::borrow<nb::tuple>(tensor.attr(torch().shape));
   require(sizes.size() <= Tensor::kMaxRank, "`", name, "` has ", sizes.size(),
           " dimensions, which is too many.");
-  Tensor found{nullptr, dtype_of(tensor, name, kAnyShape), static_cast<int>(sizes.size())};
+  Tensor found{nullptr, dtype_of(tensor, name, form), static_cast<int>(sizes.size())};
   for (int axis = 0; axis < found.rank; ++axis) found.sizes.at(axis) = to_size(sizes[axis], true);
   if (mode_ == Mode::Shapes) return found;
 

@@ -25,6 +25,8 @@ struct Form {
   bool may_be_quantized = false;
   /// Any dtype of one byte is read as kByte.
   bool may_be_bytes = false;
+  /// torch.float8_e4m3fn is read as Fp8.
+  bool may_be_e4m3 = false;
 };
 
 constexpr Form kAnyShape{};
@@ -49,7 +51,7 @@ class TensorReader {
   Matrix matrix(nb::handle tensor, const char* name, const Form& form);
   MatrixStack stack(nb::handle tensor, const char* name, const Form& form);
   /// Keeps every dimension. torch.compile may keep any of them symbolic.
-  Tensor strided(nb::handle tensor, const char* name);
+  Tensor strided(nb::handle tensor, const char* name, const Form& form);
 
   /// The token count of the first tensor as a torch.SymInt, or null if that count is a plain number.
   [[nodiscard]] nb::handle symbolic_tokens() const { return symbolic_tokens_; }

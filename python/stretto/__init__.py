@@ -7,6 +7,7 @@ from stretto._core.switches import autotune, general_path
 from stretto._fusion_errors import FusionError, FusionWarning
 from stretto._ops.attention.attention import attention
 from stretto._ops.attention.merge import merge_attention
+from stretto._ops.attention.paged import paged_attention, write_pages
 from stretto._ops.layer.after_attention import after_attention
 from stretto._ops.layer.before_attention import before_attention
 from stretto._ops.linear.linear import linear, mlp
@@ -46,6 +47,7 @@ __all__ = [
     "mlp",
     "moe",
     "optim",
+    "paged_attention",
     "patch",
     "plan_moe",
     "polar",
@@ -57,4 +59,5 @@ __all__ = [
     "save",
     "token_logprobs",
     "unpatch",
+    "write_pages",
 ]

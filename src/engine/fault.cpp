@@ -26,6 +26,7 @@ struct Fault {
   abi::PeerFault peer;
   abi::attention::BoundaryFault boundary;
   abi::attention::BadIndex mod;
+  abi::attention::PageFault page;
 };
 
 thread_local Fault cpu_fault = {};
@@ -78,6 +79,26 @@ std::string describe(const abi::attention::BadIndex& bad, const char* call) {
               ", whose size there is ", bad.size, ". Clamp the index, or make the tensor larger.");
 }
 
+std::string describe(const abi::attention::PageFault& bad, const char* call) {
+  using Source = abi::attention::PageFault::Source;
+  const std::string found = text("]` in ", call, " is ", bad.value, ", but must be ");
+  const std::string range = text("in [", bad.min, ", ", bad.max, "]. ");
+  if (bad.source == Source::QueryStart) {
+    return text("`query_starts[", bad.index, found, range,
+                "It must start at 0, and must not fall or pass the tokens of `q`.");
+  }
+  if (bad.source == Source::Length) {
+    return text("`lengths[", bad.index, found, "0 or ", range,
+                "A length includes the request's queries, and must fit its row of `page_table`.");
+  }
+  if (bad.source == Source::Page) {
+    return text("`page_table[", bad.index, ", ", bad.column, found, range,
+                "Each key that a query sees needs a page of `k_pages`.");
+  }
+  return text("`slots[", bad.index, found, "negative or ", range,
+              "A slot is 64 times a page of `k_pages`, plus the place in it.");
+}
+
 void throw_if_set(Fault& fault, const char* call) {
   const Fault found = std::exchange(fault, {});
   if (found.peer.kind != abi::PeerFault::None) {
@@ -90,6 +111,8 @@ void throw_if_set(Fault& fault, const char* call) {
                                  "]. Boundaries must not fall, or pass the length."));
   }
   if (found.mod.source != 0) throw std::out_of_range(describe(found.mod, call));
+  if (found.page.source != 0)
+    throw std::out_of_range(describe(found.page, &fault == &cpu_fault ? call : "an earlier call"));
   const auto out_of_range = [call](const char* argument, abi::RangeFault range, const std::string& advice) {
     return std::out_of_range(text(argument, " in ", call, " holds ", std::fixed, std::setprecision(0),
                                   range.value, ", but must be in [0, ", range.size, "). ", advice));
@@ -111,6 +134,7 @@ abi::RangeFault* index_fault(const Context& context) { return &fault_of(context)
 abi::RangeFault* expert_fault(const Context& context) { return &fault_of(context).expert; }
 abi::attention::BoundaryFault* boundary_fault(const Context& context) { return &fault_of(context).boundary; }
 abi::attention::BadIndex* mod_fault(const Context& context) { return &fault_of(context).mod; }
+abi::attention::PageFault* page_fault(const Context& context) { return &fault_of(context).page; }
 abi::PeerFault* peer_fault(const Context& context) { return &fault_of(context).peer; }
 
 std::array<Result, 2> results_for(abi::RangeFault* fault, int64_t rows) {
@@ -125,7 +149,7 @@ void throw_device_fault() {
   const volatile Fault* latest = fault;
   if (fault == nullptr ||
       (latest->index.value == 0 && latest->expert.value == 0 && latest->boundary.argument == 0 &&
-       latest->mod.source == 0 && latest->peer.kind == abi::PeerFault::None))
+       latest->mod.source == 0 && latest->page.source == 0 && latest->peer.kind == abi::PeerFault::None))
     return;
   // Wait before clearing the fault. A kernel may still be reporting bad labels, and a queued optimizer step
   // must still see the fault.

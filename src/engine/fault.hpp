@@ -8,6 +8,7 @@
 #include <array>
 
 #include "kernels/attention/mod_abi.hpp"
+#include "kernels/attention/pages.hpp"
 #include "kernels/moe/peer_barrier.hpp"
 #include "kernels/moe/routing.hpp"
 #include "stretto/run.hpp"
@@ -22,6 +23,9 @@ abi::RangeFault* expert_fault(const Context& context);
 abi::attention::BoundaryFault* boundary_fault(const Context& context);
 /// Where an index outside a mod's table, or a bad entry of a BlockMask, is reported.
 abi::attention::BadIndex* mod_fault(const Context& context);
+/// Where a bad entry of a paged cache's tables is reported. It spoils no gradient, so `flag_device_fault`
+/// ignores it.
+abi::attention::PageFault* page_fault(const Context& context);
 
 /// Two per-row results, for the bad value and the size, which write to `fault` wherever they are not zero.
 std::array<Result, 2> results_for(abi::RangeFault* fault, int64_t rows);

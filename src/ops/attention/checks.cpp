@@ -8,8 +8,6 @@
 namespace stretto::detail {
 namespace {
 
-constexpr int64_t kMaxHeadSize = int64_t{1} << 20;
-
 void check_operands(const Attention& call) {
   const auto& [batch, heads, queries, head_size] = call.query.sizes;
   for (const auto& [name, tensor] :
@@ -99,15 +97,19 @@ void check_options(const Attention& call) {
 void check_attention(const Attention& call) {
   check_operands(call);
   check_packing(call);
-  check_options(call);
+  check_softmax(call, "query");
   check_mods(call);
   if (call.attn_mask) check_mask(call, *call.attn_mask);
+}
+
+void check_softmax(const Attention& call, const char* query_name) {
+  check_options(call);
   if (!call.sinks) return;
   require_dtype(is_floating(call.sinks->dtype), "`sinks` is ", call.sinks->dtype,
                 ", but must be floating. Cast it.");
   require(call.sinks->rank == 1 && call.sinks->sizes[0] == call.query.sizes[1], "`sinks` has shape ",
           ShapeOf{*call.sinks}, ", but must have one logit for each of the ", call.query.sizes[1],
-          " heads of `query`.");
+          " heads of `", query_name, "`.");
 }
 
 void check_outputs(const Attention& call, const AttentionOutputs& outputs) {

@@ -254,14 +254,18 @@ def _expanded_mask(mask: Tensor, batch: Sequence[int], query: Tensor, key: Tenso
     return mask.expand(*own[:2], *full[-2:])
 
 
-def _positions(window: Window | None, q_offset: int | str) -> dict[str, Any]:
+def sides_of(window: Window | None) -> Window:
     if window is not None and (not isinstance(window, tuple | list) or len(window) != 2):
         raise TypeError(
             f"`window` is {window!r}, but must be (left, right). A causal window of n keys is (n - 1, 0)."
         )
+    return (None, None) if window is None else window
+
+
+def _positions(window: Window | None, q_offset: int | str) -> dict[str, Any]:
+    left, right = sides_of(window)
     if isinstance(q_offset, str) and q_offset != "end":
         raise ValueError(f'`q_offset` is {q_offset!r}, but must be an integer or "end".')
-    left, right = (None, None) if window is None else window
     aligns_ends = isinstance(q_offset, str)
     return {
         "window_left": left,
