@@ -170,6 +170,30 @@ def attention_mods(device, tokens, size):
     return Workload(ours, reference, [*arguments, randn(4, 150, dtype=BF16, device=device)])
 
 
+def paged_attention(device, tokens, size, page_dtype=BF16, exact=True):
+    """Writes the keys of requests of 150 tokens to their pages, and attends from the last 50 of each."""
+    count = max(tokens // 600, 2)
+    arguments = [each.detach() for each in attention_cases.operands(device, BF16, count, 4, 2, 50, 150, size)]
+    table = torch.randperm(3 * count).view(count, 3)
+    slots = (table[:, torch.arange(150) // 64] * 64 + torch.arange(150) % 64).flatten()
+    tables = table, torch.full((count,), 150), torch.arange(count + 1) * 50
+    slots, *tables = (each.to(device, torch.int32) for each in (slots, *tables))
+
+    def ours(*tensors):
+        q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in tensors)
+        pages = k.new_empty((2, 3 * count, 2, 64, size), dtype=page_dtype)
+        both = k.new_empty(pages.shape[:-1], dtype=torch.float32)
+        scales = {} if page_dtype == BF16 else {"k_scales": both[0], "v_scales": both[1]}
+        stretto.write_pages(k, v, *pages, slots, **scales)
+        out = stretto.paged_attention(q, *pages, *tables, exact=exact, **scales)
+        return out.unflatten(0, (count, 50)).transpose(1, 2)
+
+    def reference(*tensors):
+        return attention_cases.reference(*tensors, is_causal=True, q_offset="end")[0]
+
+    return Workload(ours, reference, arguments, IN_16_BITS if page_dtype == BF16 else IN_8_BITS)
+
+
 def recurrences_of_a_layer(device, tokens):
     """A convolution, the delta rule and a gated norm on two packed sequences, and Mamba-3 beside them."""
     tokens = min(tokens, 40)
@@ -427,6 +451,7 @@ WORKLOADS = {
     "attention_general": functools.partial(attention, size=20, has_bias=True),
     "attention_mods": functools.partial(attention_mods, size=128),
     "attention_mods_general": functools.partial(attention_mods, size=20),
+    "paged_general": functools.partial(paged_attention, size=20),
     "recurrences": recurrences_of_a_layer,
     "recurrences_chunked": chunked_recurrences,
     "recurrences_convolution": short_convolution,
