@@ -41,9 +41,9 @@ target_link_libraries(stretto PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(stretto PRIVATE <algorithm> <array> <cmath> <functional> <map> <memory> <mutex> <optional>
                           <span> <sstream> <string> <vector>)
 stretto_embed_device_headers(src/cuda/jit/headers.cpp)
-# A value must round the same wherever the interpreter computes it.
-set_source_files_properties(src/cpu/elementwise.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno"
-                                                               SKIP_PRECOMPILE_HEADERS ON)
+# A value must round the same wherever the CPU back end computes it.
+set_source_files_properties(src/cpu/elementwise.cpp src/cpu/product.cpp
+                            PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno" SKIP_PRECOMPILE_HEADERS ON)
 
 if(STRETTO_PYTHON)
   execute_process(

@@ -105,11 +105,6 @@ class Backend {
   /// `is_blas_layout`, `out` is row-major, and no size is zero. `a` and `b` share a dtype, and `out` has that
   /// dtype or fp32.
   virtual void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) = 0;
-  /// Like `matmul`, into fp32, for one expert's rows. A row's position depends on the routing, so a back end
-  /// should make its result independent of that position if it can.
-  virtual void matmul_of_a_group(const Matrix& a, const Matrix& b, const Matrix& out) {
-    matmul(a, b, out, Store::Overwrite);
-  }
 
   /// Waits for the device and copies from it to the host. Returns false in a dry run or a graph capture,
   /// where it cannot wait.

@@ -1,11 +1,10 @@
 #include "cpu/blas.hpp"
 
-#include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "backend/backend.hpp"
 #include "cpu/elements.hpp"
-#include "support/arithmetic.hpp"
 #include "support/library.hpp"
 
 namespace stretto::cpu {
@@ -19,13 +18,8 @@ constexpr int kRowMajor = 101;
 constexpr int kNotTransposed = 111;
 constexpr int kTransposed = 112;
 
-// A multiple of the block height of every OpenBLAS kernel. Those sum in a different order at a ragged edge.
-constexpr int64_t kEvenRows = 48;
-constexpr int64_t kStripColumns = 256;
-
-template <class Real>
-using Gemm = void(int order, int a_form, int b_form, int m, int n, int k, Real alpha, const void* a,
-                  int a_pitch, const void* b, int b_pitch, Real beta, void* c, int c_pitch);
+using Gemm = void(int order, int a_form, int b_form, int m, int n, int k, float alpha, const void* a,
+                  int a_pitch, const void* b, int b_pitch, float beta, void* c, int c_pitch);
 
 struct Blas {
   Blas() {
@@ -39,25 +33,12 @@ struct Blas {
 
   Library library{{"libscipy_openblas.so", "libopenblas.so.0", "libcblas.so.3", "libblas.so.3"},
                   "The CPU back end needs it: `pip install scipy-openblas32`, or install OpenBLAS."};
-  Gemm<float>* sgemm = library.function<Gemm<float>>({"scipy_cblas_sgemm", "cblas_sgemm"});
-  Gemm<double>* dgemm = library.function<Gemm<double>>({"scipy_cblas_dgemm", "cblas_dgemm"});
+  Gemm* sgemm = library.function<Gemm>({"scipy_cblas_sgemm", "cblas_sgemm"});
 };
 
 const Blas& blas() {
   static const Blas loaded;
   return loaded;
-}
-
-/// Converts an fp32 matrix to row-major fp64 in `wide`, and pads it with zeros to `rows` rows.
-void widen(const Matrix& matrix, int64_t rows, std::vector<double>& wide) {
-  wide.resize(rows * matrix.columns);
-  auto next = wide.begin();
-  for (int64_t row = 0; row < matrix.rows; ++row) {
-    const auto* values = static_cast<const float*>(matrix.row_range(row, 1).data);
-    for (int64_t column = 0; column < matrix.columns; ++column)
-      *next++ = values[column * matrix.column_stride];
-  }
-  std::fill(next, wide.end(), 0.0);
 }
 
 struct Layout {
@@ -70,7 +51,20 @@ Layout layout_of(const Matrix& matrix) {
   return {kTransposed, row_pitch(matrix.transposed()).value()};
 }
 
-}  // namespace
+/// An fp32 matrix in a layout that BLAS takes. It views the given matrix if that qualifies, and otherwise
+/// holds a copy.
+class Fp32Matrix {
+ public:
+  explicit Fp32Matrix(const Matrix& matrix);
+  Fp32Matrix(const Fp32Matrix&) = delete;
+  Fp32Matrix& operator=(const Fp32Matrix&) = delete;
+
+  [[nodiscard]] const Matrix& view() const { return view_; }
+
+ private:
+  std::vector<float> copy_;
+  Matrix view_;
+};
 
 Fp32Matrix::Fp32Matrix(const Matrix& matrix) : view_(matrix) {
   if (matrix.dtype == DType::Float32 && detail::is_blas_layout(matrix) &&
@@ -88,42 +82,17 @@ Fp32Matrix::Fp32Matrix(const Matrix& matrix) : view_(matrix) {
   view_ = by_columns ? copied.transposed() : copied;
 }
 
-void sgemm(const Matrix& a, const Matrix& b, const Matrix& out, Store store) {
-  const Layout left = layout_of(a);
-  const Layout right = layout_of(b.transposed());
-  blas().sgemm(kRowMajor, left.form, right.form, static_cast<int>(out.rows), static_cast<int>(out.columns),
-               static_cast<int>(a.columns), 1, a.data, static_cast<int>(left.pitch), b.data,
-               static_cast<int>(right.pitch), store == Store::Add ? 1 : 0, out.data,
-               static_cast<int>(row_pitch(out).value()));
-}
+}  // namespace
 
-/// Rows are multiplied in blocks of a fixed size, so BLAS sees the same shapes for any number of rows. In
-/// fp32 that is not enough, because the AVX2 kernel sums in two different orders within one block. So this
-/// works in fp64.
-void add_with_rows_alike(const Matrix& a, const Matrix& b, const Matrix& out) {
-  const auto k = static_cast<int>(a.columns);
-  const bool is_by_rows = row_pitch(b).has_value();
-  std::vector<double> left;
-  std::vector<double> right;
-  std::vector<double> block(kEvenRows * kStripColumns);
-  widen(a, round_up(a.rows, kEvenRows), left);
-  for (int64_t first_column = 0; first_column < b.rows; first_column += kStripColumns) {
-    const int64_t columns = std::min(kStripColumns, b.rows - first_column);
-    const Matrix strip = b.row_range(first_column, columns);
-    const Matrix stored = is_by_rows ? strip : strip.transposed();
-    widen(stored, stored.rows, right);
-    for (int64_t row = 0; row < a.rows; ++row) {
-      if (row % kEvenRows == 0) {
-        blas().dgemm(kRowMajor, kNotTransposed, is_by_rows ? kTransposed : kNotTransposed, kEvenRows,
-                     static_cast<int>(columns), k, 1, &left[row * k], k, right.data(),
-                     static_cast<int>(stored.columns), 0, block.data(), kStripColumns);
-      }
-      float* totals = static_cast<float*>(out.row_range(row, 1).data) + first_column;
-      const double* products = &block[row % kEvenRows * kStripColumns];
-      for (int64_t column = 0; column < columns; ++column)
-        totals[column] += static_cast<float>(products[column]);
-    }
-  }
+void add_with_blas(const Matrix& a, const Matrix& b, const Matrix& out) {
+  const Fp32Matrix wide_a(a);
+  const Fp32Matrix wide_b(b);
+  const Layout left = layout_of(wide_a.view());
+  const Layout right = layout_of(wide_b.view().transposed());
+  blas().sgemm(kRowMajor, left.form, right.form, static_cast<int>(out.rows), static_cast<int>(out.columns),
+               static_cast<int>(a.columns), 1, wide_a.view().data, static_cast<int>(left.pitch),
+               wide_b.view().data, static_cast<int>(right.pitch), 1, out.data,
+               static_cast<int>(row_pitch(out).value()));
 }
 
 }  // namespace stretto::cpu

@@ -8,6 +8,7 @@
 #include "cpu/blas.hpp"
 #include "cpu/elements.hpp"
 #include "cpu/interpreter.hpp"
+#include "cpu/product.hpp"
 #include "support/arithmetic.hpp"
 
 namespace stretto::cpu {
@@ -29,49 +30,47 @@ int64_t tile_width(int head_size) {
   return head_size == detail::kReductionBlock ? head_size : round_up(kTileColumns, std::max(head_size, 1));
 }
 
+bool is_column_major(const Matrix& matrix) { return matrix.row_stride == 1 && matrix.column_stride > 1; }
+
+/// A token's result must not depend on the other tokens, so BLAS gets only the products that sum over tokens,
+/// such as a weight's gradient. Both of their operands are column-major.
+void add_product(const Matrix& a, const Matrix& b, const Matrix& out) {
+  if (a.rows == 0 || b.rows == 0 || a.columns == 0) return;
+  if (is_column_major(a) && is_column_major(b)) return add_with_blas(a, b, out);
+  add_in_fixed_order(a, b, out);
+}
+
 /// Computes a product's accumulators for one block of rows at a time.
 class BlockProduct {
  public:
-  BlockProduct(Product product, int accumulators, int64_t columns)
+  BlockProduct(Product product, int accumulators, Shape shape)
       : product_(std::move(product)),
         accumulators_(accumulators),
-        columns_(columns),
-        values_(accumulators * kBlockRows * columns) {
-    for (const Term& term : product_.terms) {
-      for (const Matrix& b : term.b) weights_.emplace_back(within_k(b));
-    }
-  }
+        block_rows_(std::min(shape.rows, kBlockRows)),
+        columns_(shape.columns),
+        values_(accumulators * block_rows_ * columns_) {}
 
   void multiply(int64_t first_row, int64_t rows) {
     std::fill(values_.begin(), values_.end(), 0.0F);
-    auto weight = weights_.begin();
     for (const Term& term : product_.terms) {
-      const Fp32Matrix a(within_k(term.a).row_range(first_row, rows));
+      const Matrix a = within_k(term.a).row_range(first_row, rows);
+      auto b = term.b.begin();
       for (int accumulator = 0; accumulator < accumulators_; ++accumulator) {
         int64_t column = 0;
-        for (int segment = 0; segment < count_of(term.b) / accumulators_; ++segment) {
-          const Matrix& b = (weight++)->view();
-          const Matrix out{at(accumulator, 0, column), DType::Float32, rows, b.rows, columns_, 1};
-          if (b.rows > 0 && b.columns > 0) add_product(a.view(), b, out);
-          column += b.rows;
+        for (int segment = 0; segment < count_of(term.b) / accumulators_; ++segment, ++b) {
+          add_product(a, within_k(*b),
+                      {at(accumulator, 0, column), DType::Float32, rows, b->rows, columns_, 1});
+          column += b->rows;
         }
       }
     }
   }
 
   float* at(int accumulator, int64_t row_in_block, int64_t column) {
-    return values_.data() + (accumulator * kBlockRows + row_in_block) * columns_ + column;
+    return values_.data() + (accumulator * block_rows_ + row_in_block) * columns_ + column;
   }
 
  private:
-  /// A forward product with a row count has compacted rows. A row's position then depends on the rest of the
-  /// batch, and must not affect its result.
-  void add_product(const Matrix& a, const Matrix& b, const Matrix& out) const {
-    if (product_.row_count && !product_.depth_count && detail::row_pitch(b))
-      return add_with_rows_alike(a, b, out);
-    sgemm(a, b, out, Store::Add);
-  }
-
   [[nodiscard]] Matrix within_k(const Matrix& operand) const {
     return operand.column_range(
         0, live_count(operand.columns, product_.depth_count ? product_.depth_count->data : nullptr));
@@ -79,9 +78,9 @@ class BlockProduct {
 
   Product product_;
   int accumulators_;
+  int64_t block_rows_;
   int64_t columns_;
   std::vector<float> values_;
-  std::vector<Fp32Matrix> weights_;
 };
 
 /// Overwrites the cluster tiles above each result's diagonal with the transposes of those below. This saves
@@ -125,7 +124,7 @@ class CpuBackend final : public detail::Backend {
       const int64_t row_in_product = row % product_rows;
       if (call.product != nullptr && row_in_product == 0)
         product.emplace(detail::product_in_batch(*call.product, batch, row / product_rows),
-                        graph.accumulators, columns);
+                        graph.accumulators, Shape{std::min(rows, product_rows), columns});
       if (product && row_in_product % kBlockRows == 0)
         product->multiply(row_in_product, std::min({kBlockRows, rows - row, product_rows - row_in_product}));
       for (int64_t tile = 0; tile < tiles; ++tile) {
@@ -154,22 +153,15 @@ class CpuBackend final : public detail::Backend {
   }
 
   void matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store store) override {
-    const Fp32Matrix right(b);
     if (out.dtype == DType::Float32) {
-      sgemm(Fp32Matrix(a).view(), right.view(), out, store);
-      return;
+      for (int64_t row = 0; store != Store::Add && row < out.rows; ++row)
+        std::fill_n(static_cast<float*>(out.row_range(row, 1).data), out.columns, 0.0F);
+      return add_product(a, b, out);
     }
     std::vector<float> wide(out.rows * out.columns);
-    sgemm(Fp32Matrix(a).view(), right.view(),
-          Matrix::row_major(wide.data(), DType::Float32, out.rows, out.columns), Store::Overwrite);
+    add_product(a, b, Matrix::row_major(wide.data(), DType::Float32, out.rows, out.columns));
     for (int64_t row = 0; row < out.rows; ++row)
       store_row(out, row, 0, out.columns, &wide[row * out.columns], store);
-  }
-
-  void matmul_of_a_group(const Matrix& a, const Matrix& b, const Matrix& out) override {
-    for (int64_t row = 0; row < out.rows; ++row)
-      std::fill_n(static_cast<float*>(out.row_range(row, 1).data), out.columns, 0.0F);
-    add_with_rows_alike(Fp32Matrix(a).view(), Fp32Matrix(b).view(), out);
   }
 
   bool read(void* to, const void* from, size_t bytes) override {

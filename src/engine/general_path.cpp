@@ -156,7 +156,8 @@ void Engine::run_rows_by_group(const Program& program, const Product& first, con
       const Matrix b = of_group(first.terms.front().b.at(i), grouping, group);
       const Matrix out = accumulators[i].row_range(first_row, rows);
       if (b.rows > 0 && b.columns > 0) {
-        backend_->matmul_of_a_group(in_blas_layout(a.row_range(first_row, rows)), in_blas_layout(b), out);
+        backend_->matmul(in_blas_layout(a.row_range(first_row, rows)), in_blas_layout(b), out,
+                         Store::Overwrite);
       } else {
         copy(0.0, out);
       }

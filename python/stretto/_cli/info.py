@@ -78,6 +78,8 @@ def _try_out(device: torch.device) -> str | None:
         results = [stretto.linear(*on_device, torch.relu)]
         with stretto.general_path():
             results.append(stretto.linear(*on_device, torch.relu))
+            # The CPU uses its library only for column-major operands, as those of a weight's gradient are.
+            results.append(stretto.linear(*(each.T.contiguous().T for each in on_device), torch.relu))
         is_right = all(torch.equal(each.cpu(), (x @ w.T).relu().bfloat16()) for each in results)
     except (RuntimeError, ValueError) as error:
         return summary_of(error)

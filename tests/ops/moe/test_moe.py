@@ -119,7 +119,6 @@ def test_no_tokens(device):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 def test_a_token_keeps_its_bits_wherever_its_rows_lie(dtype):
-    """OpenBLAS's kernels for AVX2 add in an order that depends on a row's place."""
     x, ids, *_ = arguments = problem("cpu", dtype)
     dy = torch.randn_like(x)
     y, dx, *_ = with_gradients(ours, arguments, dy)
