@@ -55,9 +55,10 @@ std::shared_ptr<void> allocate_with(nb::handle allocate, int device, size_t byte
 std::optional<std::vector<KernelReport>> run_operation(std::string_view name, const nb::dict& arguments,
                                                        int device, uintptr_t stream, nb::handle allocate,
                                                        const Settings& settings, bool allow_tf32,
-                                                       DryRunTarget dry_run) {
+                                                       bool is_exact, DryRunTarget dry_run) {
   Diagnostics diagnostics{.tuning = settings.tuning,
                           .tunes = settings.tunes,
+                          .is_exact = is_exact,
                           .attention_schedule = settings.attention_schedule,
                           .architecture = std::get<0>(dry_run),
                           .device_index = std::get<1>(dry_run)};

@@ -106,6 +106,7 @@ def run(
     allocate: Callable[[int, int], torch.Tensor],
     settings: Settings,
     allow_tf32: bool,
+    is_exact: bool,
     dry_run_target: tuple[int, int | None],
     /,
 ) -> list[KernelReport] | None: ...

@@ -50,6 +50,10 @@ struct Diagnostics {
   Tuning tuning;
   /// Benchmarks the candidate tiles of each GEMM that has no saved tuning, and saves the fastest.
   bool tunes = false;
+  /// Makes a GPU give a row the same bits for any number of rows, and whichever results are stored. Plain
+  /// products take the fused GEMM instead of cuBLAS, no saved tuning changes a row's sum, and the compiler
+  /// fuses no multiply-add. The CPU back end needs none of that.
+  bool is_exact = false;
   /// Names the tables that order attention's loops, such as "serial". It is empty for the default.
   std::string attention_schedule = {};  // NOLINT(*-member-init)
   /// Lets a benchmark time an operation's kernels on their real operands. The GemmRun is valid only during
@@ -70,5 +74,9 @@ inline std::vector<KernelReport>* reports_of(const Context& context) {
 }
 
 inline bool is_dry_run(const Context& context) { return reports_of(context) != nullptr; }
+
+inline bool is_exact(const Context& context) {
+  return context.diagnostics != nullptr && context.diagnostics->is_exact;
+}
 
 }  // namespace stretto::detail

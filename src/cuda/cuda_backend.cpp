@@ -38,6 +38,7 @@ class CudaBackend final : public detail::Backend {
     if (context.diagnostics != nullptr) {
       tuning_ = context.diagnostics->tuning;
       tunes_ = context.diagnostics->tunes;
+      is_exact_ = context.diagnostics->is_exact;
     }
   }
 
@@ -98,7 +99,8 @@ class CudaBackend final : public detail::Backend {
   }
 
   Tuning saved_tuning(const KernelCall& call, const GemmPlan& untuned) {
-    if (launcher_.device() == nullptr) return {};
+    // A tuning is saved for a range of M, and a row's sum depends on the width of the tile.
+    if (launcher_.device() == nullptr || (is_exact_ && !call.kernel.partials.empty())) return {};
     SavedTuning& saved = SavedTuning::of(*launcher_.device(), call, untuned);
     if (tunes_ && !saved.get() && can_repeat(call) && launcher_.can_wait() && is_mostly_full(*call.product)) {
       saved.set(find_fastest(
@@ -109,20 +111,21 @@ class CudaBackend final : public detail::Backend {
     return saved.get().value_or(Tuning{});
   }
 
-  static const GemmPlan& gemm_plan(const KernelCall& call, const Tuning& tuning) {
+  [[nodiscard]] const GemmPlan& gemm_plan(const KernelCall& call, const Tuning& tuning) const {
     static Memo<GemmPlan> plans;
     const GemmProblem problem = GemmProblem::of(call, tuning);
     std::string key = key_of(call);
     problem.add_to(key);
-    return plans.get(key, [&] { return plan_gemm(call, problem); });
+    add_to_key(key, is_exact_);
+    return plans.get(key, [&] { return plan_gemm(call, problem, is_exact_); });
   }
 
-  static const MapPlan& map_plan(const KernelCall& call) {
+  [[nodiscard]] const MapPlan& map_plan(const KernelCall& call) const {
     static Memo<MapPlan> plans;
     const MapLayout layout = choose_map_layout(call);
     std::string key = key_of(call);
-    add_to_key(key, layout.lanes, layout.vector, layout.rows_adjacent, layout.column_lanes);
-    return plans.get(key, [&] { return plan_map(call, layout); });
+    add_to_key(key, layout.lanes, layout.vector, layout.rows_adjacent, layout.column_lanes, is_exact_);
+    return plans.get(key, [&] { return plan_map(call, layout, is_exact_); });
   }
 
   std::vector<Buffer> allocate_all_partials(const KernelCall& call, int64_t row_blocks,
@@ -237,6 +240,7 @@ class CudaBackend final : public detail::Backend {
   Launcher launcher_;
   Tuning tuning_;
   bool tunes_ = false;
+  bool is_exact_ = false;
 };
 
 }  // namespace

@@ -60,6 +60,24 @@ class _Scratch(threading.local):
 scratch = _Scratch()
 
 
+class _Exactness(threading.local):
+    """Whether this thread's calls set `Diagnostics::is_exact`."""
+
+    is_on = False
+
+
+exactness = _Exactness()
+
+
+def exactly(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function` so that a GPU gives each row the same bits in a batch of any size."""
+    was_on, exactness.is_on = exactness.is_on, True
+    try:
+        return function(*args)
+    finally:
+        exactness.is_on = was_on
+
+
 def _add_pip_library_folders() -> None:
     folders = {"nvidia": ("cu13/lib", "cuda_nvrtc/lib", "cublas/lib"), "scipy_openblas32": ("lib",)}
     for package, subfolders in folders.items():
@@ -148,7 +166,9 @@ def launch(operation: str, first: Tensor, arguments: Arguments) -> None:
     # This is `torch.backends.cuda.matmul.fp32_precision`, whose cost would show in a small call.
     may_be_fp32 = first.dtype is torch.float32 or operation not in _MULTIPLY_IN_FIRST_DTYPE
     tf32 = may_be_fp32 and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
-    reports = _native.run(operation, arguments, device, stream, _scratch, settings, tf32, dry_run.target)
+    reports = _native.run(
+        operation, arguments, device, stream, _scratch, settings, tf32, exactness.is_on, dry_run.target
+    )
     if reports and dry_run.reports is not None:
         dry_run.reports.extend(reports)
 

@@ -238,7 +238,7 @@ std::string features_of(const abi::GemmConfig& config) {
               config.is_scaled() ? ", fp8" : "");
 }
 
-KernelSource source_of(const KernelCall& call, const abi::GemmConfig& config) {
+KernelSource source_of(const KernelCall& call, const abi::GemmConfig& config, bool is_exact) {
   const std::string name = "stretto_gemm_" + call.kernel.graph.name;
   const std::string program = program_struct("Program", call.kernel.graph, access_of(call),
                                              call.kernel.bit_exact ? Math::Precise : Math::Fast);
@@ -260,12 +260,13 @@ KernelSource source_of(const KernelCall& call, const abi::GemmConfig& config) {
            "    const __grid_constant__ abi::GemmShape shape,\n",
            "    const __grid_constant__ Layout<Plan>::Fp8Operands fp8_operands) {\n",
            "  GemmKernel<Plan>::run(maps, bindings, shape, fp8_operands);\n}\n");
-  return {name,
-          join_source("kernels/gemm/kernel.cuh", {program, plan, entry_point}, call.kernel.bit_exact),
-          config.threads(),
-          config.shared_bytes(),
-          config.cluster,
-          "gemm"};
+  return {
+      name,
+      join_source("kernels/gemm/kernel.cuh", {program, plan, entry_point}, call.kernel.bit_exact || is_exact),
+      config.threads(),
+      config.shared_bytes(),
+      config.cluster,
+      "gemm"};
 }
 
 }  // namespace
@@ -306,7 +307,7 @@ void GemmProblem::add_to(std::string& key) const {
              tuning.ping_pong, tuning.cluster, tuning.stages, tuning.subtile_width);
 }
 
-GemmPlan plan_gemm(const KernelCall& call, const GemmProblem& problem) {
+GemmPlan plan_gemm(const KernelCall& call, const GemmProblem& problem, bool is_exact) {
   const Graph& graph = call.kernel.graph;
   if (problem.terms > abi::kMaxTerms || problem.segments > abi::kMaxSegments) {
     return {text("a product may have ", abi::kMaxTerms, " terms of ", abi::kMaxSegments, " segments")};
@@ -322,7 +323,7 @@ GemmPlan plan_gemm(const KernelCall& call, const GemmProblem& problem) {
                  " and the epilogue's tiles")};
   }
   return {
-      std::nullopt, *config, source_of(call, *config),
+      std::nullopt, *config, source_of(call, *config, is_exact),
       text(abi::kTileRows, 'x', config->tile_width, config->ping_pong ? " ping-pong" : " cooperative",
            ", cluster ", config->cluster, ", ", config->stages, " stages, an epilogue buffer of ",
            config->slots, " x ", config->subtile_width, " columns", features_of(*config),

@@ -53,7 +53,8 @@ struct GemmPlan {
   std::string description = {};  // NOLINT(*-member-init)
 };
 
-GemmPlan plan_gemm(const detail::KernelCall& call, const GemmProblem& problem);
+/// `is_exact` is that of Diagnostics.
+GemmPlan plan_gemm(const detail::KernelCall& call, const GemmProblem& problem, bool is_exact);
 
 /// The number of tiles that clusters will claim.
 int64_t count_tiles(const detail::KernelCall& call, const abi::GemmConfig& config);

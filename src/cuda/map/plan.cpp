@@ -104,7 +104,7 @@ MapLayout choose_map_layout(const KernelCall& call) {
           .column_lanes = column_lanes_for(call, vector)};
 }
 
-MapPlan plan_map(const KernelCall& call, const MapLayout& layout) {
+MapPlan plan_map(const KernelCall& call, const MapLayout& layout, bool is_exact) {
   const Graph& graph = call.kernel.graph;
   const std::vector<int> before = passes_before(graph);
   abi::MapConfig config{.lanes = layout.lanes,
@@ -145,13 +145,15 @@ MapPlan plan_map(const KernelCall& call, const MapLayout& layout) {
                                        "    const __grid_constant__ abi::MapShape shape) {\n",
                                        "  MapKernel<Plan>::run(bindings, shape);\n}\n");
   const int passes = config.row_passes + (column_pass ? 1 : 0);
-  return {config,
-          sides_of(graph),
-          reduces_rows,
-          {name, join_source("kernels/map/kernel.cuh", {program, plan, entry_point}, call.kernel.bit_exact),
-           abi::kMapThreads},
-          text(config.lanes, " threads a row, ", config.vector, " columns a load, ", passes,
-               passes == 1 ? " pass" : " passes")};
+  return {
+      config,
+      sides_of(graph),
+      reduces_rows,
+      {name,
+       join_source("kernels/map/kernel.cuh", {program, plan, entry_point}, call.kernel.bit_exact || is_exact),
+       abi::kMapThreads},
+      text(config.lanes, " threads a row, ", config.vector, " columns a load, ", passes,
+           passes == 1 ? " pass" : " passes")};
 }
 
 }  // namespace stretto::cuda

@@ -25,7 +25,8 @@ struct MapPlan {
 };
 
 MapLayout choose_map_layout(const detail::KernelCall& call);
-MapPlan plan_map(const detail::KernelCall& call, const MapLayout& layout);
+/// `is_exact` is that of Diagnostics.
+MapPlan plan_map(const detail::KernelCall& call, const MapLayout& layout, bool is_exact);
 
 /// For each node, how many passes over the row must be complete before its value is known.
 std::vector<int> passes_before(const detail::Graph& graph);
