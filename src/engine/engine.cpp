@@ -223,7 +223,8 @@ void Engine::matmul(const Matrix& a, const Matrix& b, const Matrix& out, Store s
 
 void Engine::matmul(const Product& product, const Matrix& out) {
   const Term& first = product.terms.front();
-  if (product.terms.size() == 1 && first.b.size() == 1) return matmul(first.a, first.b[0], out);
+  if (product.terms.size() == 1 && first.b.size() == 1 && !is_exact(context()))
+    return matmul(first.a, first.b[0], out);
   run(plain_product(), product, {}, {out});
 }
 

@@ -165,7 +165,7 @@ OwnedProduct project(Engine& engine, const Projections& projections, const Quant
                       place.aligned_ranks_of(*projections.low_rank));
       }
     } else {
-      engine.matmul(input.plain.value(), a, *projections.low_rank);
+      engine.matmul(product(input.plain.value(), {a}), *projections.low_rank);
     }
   }
   return project_again(engine, projections, input);
