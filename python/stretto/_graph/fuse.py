@@ -10,6 +10,7 @@ from stretto._graph.attention import fuse_attention
 from stretto._graph.before_attention import fuse_before_attention
 from stretto._graph.dense_experts import fuse_dense_experts
 from stretto._graph.epilogues import fuse_epilogue
+from stretto._graph.exact import take_activation, take_product
 from stretto._graph.gated_heads import divide_gated_heads
 from stretto._graph.gated_norms import fuse_gated_norm
 from stretto._graph.latent_heads import fuse_latent_heads
@@ -40,9 +41,10 @@ def _routers(graph: Graph) -> set[Node]:
     return found
 
 
-def _adapters(graph: Graph) -> set[Node]:
+def _adapters(graph: Graph) -> dict[Node, torch.dtype]:
+    """The products of the adapters, each with the dtype of its base product."""
     products = filter(None, map(product_from, graph.nodes))
-    return {node for each in products if each.adapter is not None for node in each.adapter.products}
+    return {node: dtype_of(each.node) for each in products if each.adapter for node in each.adapter.products}
 
 
 def _joins_a_residual(node: Node) -> bool:
@@ -66,9 +68,10 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
     for node, _ in _chosen(graph, options_of):
         divide_gated_heads(node)
     for node, options in _chosen(graph, options_of):
-        if not (options.is_for_inductor or options.precision):
+        if not (options.is_for_inductor or options.precision or options.is_exact):
             fuse_latent_heads(node)
-    stock = _routers(graph) | _adapters(graph)
+    adapters = _adapters(graph)
+    stock = _routers(graph) | {*adapters}
     for last in [each for each in graph.nodes if plain_product(each) and each not in stock][-1:]:
         own = options_of(last)
         if own and own.precision and own.has_head and not _joins_a_residual(last):
@@ -90,6 +93,10 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
             fuse_norm(node)
         elif options.takes_attention:
             fuse_attention(node)
+    for node, options in _chosen(graph, options_of):
+        if options.is_exact:
+            take_product(node, adapters.get(node))
+            take_activation(node)
 
 
 def _checkpointed(module: GraphModule) -> list[GraphModule]:

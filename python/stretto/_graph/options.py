@@ -12,3 +12,5 @@ class Options(NamedTuple):
     has_head: bool = False
     # Whether a call of `scaled_dot_product_attention` may go to Stretto's attention.
     takes_attention: bool = False
+    # A token's result must depend neither on the rest of its batch nor on whether gradients are recorded.
+    is_exact: bool = False

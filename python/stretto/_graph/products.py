@@ -55,7 +55,8 @@ def _is_parameter(node: Any) -> bool:
     return isinstance(node, Node) and before_casts(node).op in ("placeholder", "get_attr")
 
 
-def _factors(node: Node) -> tuple[Any, Any, Any, bool] | None:
+def factors_of(node: Node) -> tuple[Any, Any, Any, bool] | None:
+    """The input, the weight, the bias, and whether the weight is [K, N]."""
     name = name_of(node)
     if name == "linear" and (found := arguments_of(node, "input", "weight", bias=None)):
         return found[0], found[1], found[2], False
@@ -71,7 +72,7 @@ def _factors(node: Node) -> tuple[Any, Any, Any, bool] | None:
 
 def plain_product(node: Node) -> Product | None:
     """The product that `node` multiplies, without any adapter."""
-    if (factors := _factors(node)) is None:
+    if (factors := factors_of(node)) is None:
         return None
     x, weight, bias, is_transposed = factors
     if not all(map(is_floating, (node, x, weight))) or len(shape_of(weight)) != 2 or len(shape_of(x)) < 2:

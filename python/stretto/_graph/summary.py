@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from stretto._graph import calls, epilogues
+from stretto._graph import calls, epilogues, exact
 from stretto._graph.latent_heads import keys_and_values
 from stretto._graph.nodes import name_of
 from stretto._graph.products import plain_product
@@ -32,6 +32,7 @@ def _work_of(node: Node) -> set[str]:
         calls.norm: "norms",
         calls.gated_norm: "norms",
         keys_and_values: "projections",
+        exact.product: "projections",
         calls.experts: "experts",
         calls.cross_entropy: "loss",
     }

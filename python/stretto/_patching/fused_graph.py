@@ -1,6 +1,7 @@
 """A graph that Dynamo captured from a module, after the pass. It runs as ordinary Python."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from stretto._core.arguments import autocast_dtype, on_meta
 from stretto._core.kernel_listing import architecture_of
-from stretto._core.runtime import settings
+from stretto._core.runtime import exactly, settings
 from stretto._graph.fuse import fuse
+from stretto._graph.invariance import invariance_of
 from stretto._graph.nodes import changes_mode, name_of
 from stretto._graph.options import Options
 from stretto._graph.summary import summary_of
@@ -62,7 +64,9 @@ class FusedGraph:
         self._changes_mode = any(map(changes_mode, module.graph.nodes))
         fuse(module, lambda _: options)
         _LazyGraphModule.force_recompile(module)  # Otherwise each call would go through `nn.Module.__call__`.
-        self.summary, self._forward = summary_of(module.graph), module.forward
+        self.summary = summary_of(module.graph)
+        self.invariance = invariance_of(module.graph) if options.is_exact else None
+        self._forward = functools.partial(exactly, module.forward) if options.is_exact else module.forward
         self._stand_ins: list[Any] = []
         # Why its GEMMs take the general path, for each architecture and each state of `general_path()`.
         self._obstacles: dict[Any, list[str]] = {}

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from stretto._core.arguments import autocast_dtype, on_meta
 from stretto._core.kernel_listing import architecture_of, compile_all, kernels
-from stretto._core.runtime import is_compiled, settings
+from stretto._core.runtime import exactly, exactness, is_compiled, settings
 from stretto._patching.module_copies import copy_tree
 from stretto._patching.state import Mode, Patch, report
 
@@ -53,7 +53,8 @@ def compile_ahead(patch: Patch, rehearse: Callable[..., Any], module: nn.Module,
     if mode in patch.rehearsed_modes:
         return
     architecture, is_forced = architecture_of(first), settings.force_general_path
-    call = (rehearse, mode, architecture, is_forced, *map(_traits, (*inputs, *module.parameters())))
+    traits = map(_traits, (*inputs, *module.parameters()))
+    call = (rehearse, mode, architecture, is_forced, exactness.is_on, *traits)
     if call not in _rehearsed_calls:
         _rehearsed_calls[call] = rehearse_apart(mode, architecture, True, rehearse, module, *inputs)
     report_general_path(patch, _rehearsed_calls[call])
@@ -128,4 +129,7 @@ def rehearse_apart(
 
     # A new thread has none of the caller's saved-tensor hooks, dispatch modes or stream capture.
     with ThreadPoolExecutor(1) as helper:
-        return helper.submit(work).result()
+        reasons: list[str] = (
+            helper.submit(exactly, work) if exactness.is_on else helper.submit(work)
+        ).result()
+    return reasons

@@ -29,6 +29,8 @@ class Options:
     recomputes_mlp: bool = False
     strict: bool = False
     replaces_sdpa: bool = True
+    # A token's result must not depend on its batch. It is no argument: an exact engine turns it on.
+    is_exact: bool = False
 
 
 # torch.compile runs this while it traces, and leaves it out of the graph.
@@ -81,7 +83,15 @@ class Patch:
 
     @property
     def graph_options(self) -> GraphOptions:
-        return GraphOptions(self.precision, self.recomputes_mlp, has_head=self.target.has_head)
+        return GraphOptions(
+            self.precision, self.recomputes_mlp, has_head=self.target.has_head, is_exact=self.options.is_exact
+        )
+
+    def change_options(self, options: Options) -> None:
+        """Also forgets the graphs and the rehearsals that the old options led to."""
+        self.options, self.capture, self.graph = options, None, None
+        self.traces.clear()
+        self.rehearsed_modes.clear()
 
     def report(self, obstacle: Obstacle) -> None:
         """Warns once for each reason, or raises. Without a remedy, only a lost precision is worth that."""

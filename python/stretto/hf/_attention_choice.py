@@ -53,25 +53,25 @@ MODEL_TYPES = frozenset(
 
 
 class Replacement:
-    """Kept on a backbone whose `sdpa` was replaced by `patch`."""
+    """Kept on a backbone whose attention was replaced by Stretto's."""
 
-    def __init__(self, config: Any) -> None:
-        self.config = config
+    def __init__(self, config: Any, replaced: str = "sdpa") -> None:
+        self.config, self.replaced = config, replaced
 
     def undo(self) -> None:
         if self.config._attn_implementation == IMPLEMENTATION:
-            self.config._attn_implementation = "sdpa"
+            self.config._attn_implementation = self.replaced
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _loaded, (self.config,)
+        return _loaded, (self.config, self.replaced)
 
 
-def _loaded(config: Any) -> Replacement:
+def _loaded(config: Any, replaced: str = "sdpa") -> Replacement:
     """The process that loads a pickled model may not know the implementation yet."""
     from stretto.hf._attention import register
 
     register()
-    return Replacement(config)
+    return Replacement(config, replaced)
 
 
 def sdpa_is_equivalent(config: Any) -> bool:
@@ -92,6 +92,15 @@ def replace_sdpa(backbone: Any, layers: Sequence[nn.Module]) -> None:
     if is_wanted and layers and all(map(_is_stock, layers)):
         backbone.config._attn_implementation = IMPLEMENTATION
         backbone.__dict__[_ATTRIBUTE] = Replacement(backbone.config)
+
+
+def demand_ours(backbone: Any, layers: Sequence[nn.Module]) -> None:
+    """Replaces any of transformers' own implementations, in a model that can take another."""
+    name = backbone.config._attn_implementation
+    is_known = name in ("eager", "sdpa", "flex_attention") or "flash" in (name or "")
+    if is_known and backbone.is_backend_compatible() and all(map(_is_stock, layers)):
+        backbone.config._attn_implementation = IMPLEMENTATION
+        backbone.__dict__[_ATTRIBUTE] = Replacement(backbone.config, name)
 
 
 def restore_sdpa(module: nn.Module) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from stretto._core.arguments import autocast_dtype
-from stretto._core.kernel_listing import architecture_of, kernels, recording
+from stretto._core.kernel_listing import Kernel, architecture_of, kernels, recording
 from stretto._patching.fsdp import Sharded, as_gathered
 from stretto._patching.methods import bind_all
 from stretto._patching.parts import TOKENS, Part, where_it_runs
@@ -36,24 +36,35 @@ def _silence(twin: Any) -> None:
             _silence(twin._modules[name])
 
 
-def rehearsed_patches(model: nn.Module, sharded: Sharded) -> dict[str, Patch]:
-    """Calls the language model of a twin on the meta device, and returns the twin's patches by name."""
+def rehearse_decoder(
+    model: nn.Module, sharded: Sharded, shape: tuple[int, int], has_gradients: bool, training: bool | None
+) -> tuple[dict[str, Patch], list[Kernel]]:
+    """Calls the language model of a twin on the meta device. Returns its patches by name, and its kernels.
+
+    The twin's modules keep their own modes if `training` is None.
+    """
     first = next(model.parameters())
     twin, patches = twin_on_meta(as_gathered(model, sharded)), {}
     failures = Failures()
     for name, module in twin.named_modules():
+        module.training = module.training if training is None else training
         if (patch := patch_of(module)) is not None:
             patches[name] = vars(module)[ATTRIBUTE] = Patch(
                 patch.target, patch.options, None, failures, is_rehearsed=True
             )
     _silence(twin)
-    ids = torch.empty(2, TOKENS, dtype=torch.int64, device="meta")
+    ids = torch.empty(shape, dtype=torch.int64, device="meta")
     # Given a 4-D mask, transformers reads no tensor's values. A model that still does is left unexplained.
-    mask = torch.empty(2, 1, TOKENS, TOKENS, dtype=torch.bool, device="meta")
-    with contextlib.suppress(Exception), recording(), in_mode((True, autocast_dtype(first))):
+    mask = torch.empty(shape[0], 1, shape[1], shape[1], dtype=torch.bool, device="meta")
+    mode = has_gradients, autocast_dtype(first)
+    with recording(architecture_of(first)) as launches, contextlib.suppress(Exception), in_mode(mode):
         owner = next(each for each in twin.modules() if isinstance(each, PreTrainedModel))
         owner.get_decoder()(input_ids=ids, attention_mask=mask, use_cache=False)
-    return patches
+    return patches, launches
+
+
+def rehearsed_patches(model: nn.Module, sharded: Sharded) -> dict[str, Patch]:
+    return rehearse_decoder(model, sharded, (2, TOKENS), True, None)[0]
 
 
 def _rehearse_quantized(dtype: torch.dtype, module: Any, tokens: int) -> torch.Tensor:

@@ -17,6 +17,7 @@ from stretto._patching.wrappers import reaches
 from stretto.hf import _attention, _backbone, _trl
 from stretto.hf._attention_choice import replace_sdpa, restore_sdpa
 from stretto.hf._causal_lm import HEAD
+from stretto.hf._exact_backbone import prepare_backbones, restore_backbone
 from stretto.hf._experts import INTERFACE, uses_interface
 from stretto.hf._explaining import attention_of, quantized_parts, rehearsed_patches
 from stretto.hf._structure import is_stack, outermost_models, targets_in
@@ -101,12 +102,15 @@ class _Transformers(Integration):
                 replace_sdpa(module, [layer for stack in stacks for layer in stack.children()])
             if patch is None and _has_scans(module) and not has_own_forward(module, forward_slot(module)):
                 bind(module, forward_slot(module), _backbone.forward)
+        if options.is_exact:
+            prepare_backbones(model)
         for owner in filter(patches_in, outermost_models(model)):
             for function in (train, set_use_kernels, reset_kernels):
                 override(owner, function)
 
     def finish_unpatch(self, module: nn.Module) -> None:
         restore_sdpa(module)
+        restore_backbone(module)
 
     def patch_in_force(self, module: nn.Module) -> tuple[Patch, Target, Obstacle | None] | None:
         patch = patch_of(module)
