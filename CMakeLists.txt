@@ -4,6 +4,7 @@ project(stretto VERSION 0.1.0 LANGUAGES CXX)
 option(STRETTO_PYTHON "Build the Python extension module" ${SKBUILD})
 option(STRETTO_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(STRETTO_WERROR "Treat compiler warnings as errors" OFF)
+option(STRETTO_UNITY "Compile the library's sources in groups, which speeds up a full build" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -44,6 +45,10 @@ stretto_embed_device_headers(src/cuda/jit/headers.cpp)
 # A value must round the same wherever the CPU back end computes it.
 set_source_files_properties(src/cpu/elementwise.cpp src/cpu/product.cpp
                             PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno" SKIP_PRECOMPILE_HEADERS ON)
+if(STRETTO_UNITY)
+  include(cmake/UnityGroups.cmake)
+  stretto_compile_in_groups(stretto ${sources})
+endif()
 
 if(STRETTO_PYTHON)
   execute_process(

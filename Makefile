@@ -12,8 +12,12 @@ NATIVE := CMakeLists.txt $(shell find cmake include kernels src python/binding -
 CPP = $(shell find examples include kernels src python/binding tests -name '*.[ch]pp' -o -name '*.cuh')
 # From version 22 it skips system headers, which halves its time.
 CLANG_TIDY ?= $(shell command -v clang-tidy-22 || echo clang-tidy)
+# It reads only headers that the compiler of its own release has precompiled.
+CLANG := $(shell command -v $(subst clang-tidy,clang++,$(CLANG_TIDY)))
 # How far its static analyzer follows one function's paths. This is its default.
 ANALYZER_NODES ?= 225000
+# ON compiles the extension's sources in groups, so a full build is faster and one after a small change slower.
+UNITY ?= OFF
 HEADERS := $(abspath $(VENV))/headers
 # The NVRTC of PyTorch's cu126, cu128 and cu129 wheels.
 NVRTC_12 := $(addprefix $(VENV)/nvrtc/,12.6.85 12.8.93 12.9.86)
@@ -60,7 +64,7 @@ nvrtc-12: $(NVRTC_12)
 # Needs GoogleTest from the system.
 test-cpp: $(VENV)/.tools $(lastword $(NVRTC_12))
 	cmake -G Ninja -B build/sanitized -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-g1 $(SANITIZERS)" -DSTRETTO_TESTS=ON \
-		-DSTRETTO_HEADER_PACKAGES=$(HEADERS) -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
+		-DSTRETTO_UNITY=ON -DSTRETTO_HEADER_PACKAGES=$(HEADERS) -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
 	cmake --build build/sanitized --parallel "$$(nproc)" -- --quiet
 	LD_LIBRARY_PATH="$$($(BIN)/python -c 'import scipy_openblas32 as blas; print(blas.get_lib_dir())'):$(lastword $(NVRTC_12))/nvidia/cuda_nvrtc/lib" \
 		build/sanitized/stretto_tests --gtest_brief=1
@@ -86,12 +90,15 @@ lint-python: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# Needs clang-format and clang-tidy from the system. Older ones do not know one of nanobind's flags, and
-# none reads GCC's precompiled header.
-lint-cpp: $(VENV)/.built
+# Needs clang-format, clang-tidy and GoogleTest from the system. Nothing is built in build/lint but precompiled
+# headers. An older clang-tidy does not know one of nanobind's flags.
+lint-cpp: $(VENV)/.tools
 	clang-format --dry-run --Werror $(CPP)
-	sed 's/ -mtls-dialect=gnu2//; s/ -Winvalid-pch -include [^ ]*//' $(BUILD)/compile_commands.json \
-		> build/compile_commands.json
+	cmake --fresh -G Ninja -B build/lint -DSTRETTO_PYTHON=ON -DSTRETTO_TESTS=ON \
+		$(if $(CLANG),-DCMAKE_CXX_COMPILER=$(CLANG)) -DCMAKE_DISABLE_PRECOMPILE_HEADERS=$(if $(CLANG),OFF,ON) \
+		-DSTRETTO_HEADER_PACKAGES=$(HEADERS) -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
+	$(if $(CLANG),ninja -C build/lint --quiet $(foreach each,stretto _native stretto_tests,CMakeFiles/$(each).dir/cmake_pch.hxx.pch))
+	sed 's/ -mtls-dialect=gnu2//' build/lint/compile_commands.json > build/compile_commands.json
 	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build \
 		$(addprefix --extra-arg=,-I$(CURDIR) -I$(CURDIR)/include -I$(CURDIR)/src -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES))
 
@@ -123,6 +130,7 @@ $(VENV)/.built: $(VENV)/.tools $(NATIVE)
 	@echo "Building Stretto. The first time, this takes a few minutes."
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings=build-dir=$(BUILD) \
 		--config-settings=cmake.define.STRETTO_HEADER_PACKAGES=$(HEADERS) \
+		--config-settings=cmake.define.STRETTO_UNITY=$(UNITY) \
 		--config-settings=cmake.define.STRETTO_WERROR=$(if $(CI),ON,OFF) --editable .
 	touch $@
 
