@@ -11,3 +11,5 @@
 #include "stretto/quantize.hpp"
 #include "stretto/recurrent.hpp"
 #include "stretto/run.hpp"
+#include "stretto/sampling.hpp"
+#include "stretto/serve.hpp"

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "backend/diagnostics.hpp"
+#include "binding/call_context.hpp"
 #include "binding/operation.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/jit/compile.hpp"
@@ -19,71 +20,19 @@
 namespace stretto::binding {
 namespace {
 
-using detail::Diagnostics;
 using detail::GemmRun;
 using detail::KernelReport;
 using detail::Tuning;
 
-struct Settings {
-  bool force_general_path = false;
-  Tuning tuning;
-  bool tunes = false;
-  std::string attention_schedule;
-  std::optional<nb::callable> observer;
-};
-
-/// The architecture and the device index of Diagnostics.
-using DryRunTarget = std::tuple<int, std::optional<int>>;
-
-// Where the tensors are, for those that are not on a CUDA device.
-constexpr int kCpu = -1;
-constexpr int kMeta = -2;
-
-/// Scratch memory is a tensor from PyTorch's allocator, which recycles it in stream order.
-std::shared_ptr<void> allocate_with(nb::handle allocate, int device, size_t bytes) {
-  const nb::gil_scoped_acquire interpreter;
-  nb::object tensor = allocate(bytes, device);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives addresses as integers.
-  void* memory = reinterpret_cast<void*>(nb::cast<uintptr_t>(tensor.attr("data_ptr")()));
-  return {memory, [owner = tensor.release()](void* /*memory*/) {
-            const nb::gil_scoped_acquire lock;
-            owner.dec_ref();
-          }};
-}
-
 /// Runs an operation into the outputs that `arguments` names. On meta tensors it reports the kernels instead.
-std::optional<std::vector<KernelReport>> run_operation(std::string_view name, const nb::dict& arguments,
-                                                       int device, uintptr_t stream, nb::handle allocate,
-                                                       const Settings& settings, bool allow_tf32,
-                                                       bool is_exact, DryRunTarget dry_run) {
-  Diagnostics diagnostics{.tuning = settings.tuning,
-                          .tunes = settings.tunes,
-                          .is_exact = is_exact,
-                          .attention_schedule = settings.attention_schedule,
-                          .architecture = std::get<0>(dry_run),
-                          .device_index = std::get<1>(dry_run)};
-  if (device == kMeta) diagnostics.dry_run.emplace();
-  const std::optional<nb::callable> observer = settings.observer;
-  if (observer) {
-    diagnostics.observer = [&observer](const GemmRun& run) {
-      const nb::gil_scoped_acquire interpreter;
-      (*observer)(&run);
-    };
-  }
-  Context context{.device = device == kCpu ? Device::Cpu : Device::Cuda,
-                  .device_index = device,
-                  .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
-                  .force_general_path = settings.force_general_path,
-                  .diagnostics = &diagnostics,
-                  .allow_tf32 = allow_tf32};
-  if (device >= 0)
-    context.allocate = [allocate, device](size_t bytes) { return allocate_with(allocate, device, bytes); };
-
+KernelReports run_operation(std::string_view name, const nb::dict& arguments, int device, uintptr_t stream,
+                            nb::handle allocate, const Settings& settings, bool allow_tf32, bool is_exact,
+                            DryRunTarget dry_run) {
+  CallContext call(device, stream, allocate, settings, allow_tf32, is_exact, dry_run);
   const Definition& definition = definition_of(name);
-  Fields fields(definition.fields, arguments,
-                device == kMeta ? TensorReader::Mode::DryRun : TensorReader::Mode::Run);
-  definition.run(fields, context);
-  return std::move(diagnostics.dry_run);
+  Fields fields(definition.fields, arguments, call.mode());
+  definition.run(fields, call.context());
+  return call.take_reports();
 }
 
 /// Checks an operation's arguments, and returns the shape and dtype of each output that they need.

@@ -14,6 +14,7 @@ MAX_POSITIONS: int
 MAX_ROUTED_ROWS: int
 MAX_POLAR_STEPS: int
 SCHEDULE_NAMES: list[str]
+PAGE_TOKENS: int
 
 class Field:
     """An argument or an output of an operation. `type` is as in a PyTorch schema."""
@@ -93,6 +94,66 @@ class ScheduledKernel:
     loops: list[ScheduledLoop]
     def __init__(self, is_backward: bool, head_size: int, value_size: int, cost: int, /) -> None: ...
     def tables(self, name: str, /) -> list[tuple[str, str, str]]: ...
+
+class EngineSettings:
+    """This and the next classes are the structs of include/stretto/serve.hpp."""
+
+    vocabulary: int
+    max_length: int
+    pages: int
+    step_tokens: int
+    step_requests: int
+    speculate: int
+    small_step_tokens: int
+    pads_small_steps: bool
+
+class Distribution:
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    distribution: Distribution
+    seed: int
+    sample: int
+    stop_token_ids: list[int]
+    logit_bias: dict[int, float]
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    top_logprobs: int
+    scores_prompt: bool
+    adapter: int
+    cache_key: str
+    def __init__(self, other: Request = ..., /) -> None: ...
+    def check(self, settings: EngineSettings, /) -> int:
+        """Returns how many pages it needs by its end."""
+
+# A token, its log-probability, and the same for each alternative.
+Drawn = tuple[int, float, list[tuple[int, float]]]
+# The request, its newly scored and its newly generated tokens, and "stop", "length", "invalid" or None.
+Update = tuple[int, list[Drawn], list[Drawn], str | None]
+# Takes the int32 tables of a batch in one buffer, their sizes, the adapter, and whether the batch is padded.
+# It returns the fields of Logits.
+Model = Callable[
+    [bytearray, tuple[int, ...], int, bool],
+    tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, float, float | None],
+]
+
+class Engine:
+    def __init__(self, settings: EngineSettings, /) -> None: ...
+    def add(self, request: Request, /) -> int: ...
+    def cancel(self, request: int, /) -> None: ...
+    def step(
+        self, model: Model, draft: Model | None, updates: list[Update], /, *as_for_run: Any
+    ) -> list[KernelReport] | None:
+        """Appends to `updates`."""
+
+    def reset_cache(self, pages: int, /) -> None: ...
+    def statistics(self) -> dict[str, int]: ...
 
 def fields(operation: str, /) -> list[Field]: ...
 def output_specs(operation: str, arguments: dict[str, Any], /) -> dict[str, Any]:

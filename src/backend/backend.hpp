@@ -109,6 +109,8 @@ class Backend {
   /// Waits for the device and copies from it to the host. Returns false in a dry run or a graph capture,
   /// where it cannot wait.
   virtual bool read(void* to, const void* from, size_t bytes) = 0;
+  /// Copies from the host to the device, in stream order. `from` may be freed as soon as this returns.
+  virtual void write(void* to, const void* from, size_t bytes) = 0;
   std::optional<int32_t> read_count(const Matrix& count) {
     int32_t value = 0;
     return read(&value, count.data, sizeof(value)) ? std::optional(value) : std::nullopt;

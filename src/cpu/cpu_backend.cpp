@@ -169,6 +169,8 @@ class CpuBackend final : public detail::Backend {
     return true;
   }
 
+  void write(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+
  private:
   static float* element(const Matrix& partials, int64_t position, int64_t block) {
     return static_cast<float*>(partials.data) + position + block * partials.column_stride;

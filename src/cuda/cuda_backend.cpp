@@ -70,9 +70,16 @@ class CudaBackend final : public detail::Backend {
 
   bool read(void* to, const void* from, size_t bytes) override {
     if (!launcher_.can_wait()) return false;
-    expect(driver().cuMemcpyDtoHAsync(to, address_of(from), bytes, launcher_.stream()), "read a count");
-    expect(driver().cuStreamSynchronize(launcher_.stream()), "wait for a count");
+    expect(driver().cuMemcpyDtoHAsync(to, address_of(from), bytes, launcher_.stream()), "read from the GPU");
+    expect(driver().cuStreamSynchronize(launcher_.stream()), "wait for the GPU");
     return true;
+  }
+
+  void write(void* to, const void* from, size_t bytes) override {
+    if (launcher_.is_dry_run()) return;
+    require(launcher_.can_wait(), "A call that copies from the host cannot be captured in a CUDA graph.");
+    // The driver has staged pageable memory by the time that this returns.
+    expect(driver().cuMemcpyHtoDAsync(address_of(to), from, bytes, launcher_.stream()), "copy to the GPU");
   }
 
   [[nodiscard]] int64_t repeat_granularity() const override { return abi::kWgmmaRows; }

@@ -35,6 +35,7 @@ namespace stretto::cuda {
   X(cuMemHostAlloc)                 \
   X(cuMemsetD32Async)               \
   X(cuMemcpyDtoHAsync)              \
+  X(cuMemcpyHtoDAsync)              \
   X(cuEventCreate)                  \
   X(cuEventDestroy)                 \
   X(cuEventRecord)                  \

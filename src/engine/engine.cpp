@@ -105,36 +105,37 @@ void Engine::run(const Program& program, const Product& first, const Grouping& g
   run_k_by_group(program, first, grouping, shape, operands, results.at(0), *fallback_reason);
 }
 
-void Engine::run(const BlockwiseProgram& program, const Product& product,
-                 const std::vector<Operand>& operands, const std::vector<Operand>& later_operands,
-                 const std::vector<Result>& results) {
+std::vector<Buffer> Engine::reduce_blocks(const BlockwiseProgram& program, const Product& product,
+                                          const std::vector<Operand>& operands,
+                                          const std::vector<Result>& tiles) {
   const Shape shape = validate_product(product, program.by_row.accumulators());
-  std::vector<Buffer> one_block(program.by_row.results().size());
+  std::vector<Buffer> one_block(program.by_row.results().size() - tiles.size());
   for (Buffer& reduction : one_block) reduction = allocate(DType::Float32, shape.rows, 1);
-  const std::vector<Result> reductions(one_block.begin(), one_block.end());
-  validate_call(program.by_row, shape, operands, reductions);
+  std::vector<Result> results(one_block.begin(), one_block.end());
+  results.insert(results.end(), tiles.begin(), tiles.end());
+  validate_call(program.by_row, shape, operands, results);
 
   Outcome blocks{{}, fallback_reason_for(shape)};
   if (!blocks.fallback_reason) {
     const KernelSequence& sequence =
-        sequence_for(program.by_head, operands, reductions, Accumulators::InRegisters);
-    blocks = Execution(*backend_, sequence, {shape, operands, reductions, &product}).run_first_kernel();
+        sequence_for(program.by_head, operands, results, Accumulators::InRegisters);
+    blocks = Execution(*backend_, sequence, {shape, operands, results, &product}).run_first_kernel();
   }
-  if (blocks.fallback_reason) {
-    run_general(program.by_row, product, shape, operands, reductions, *blocks.fallback_reason);
-    blocks.partials = one_block;
-  }
+  if (!blocks.fallback_reason) return blocks.partials;
+  run_general(program.by_row, product, shape, operands, results, *blocks.fallback_reason);
+  return one_block;
+}
 
-  const Shape of_blocks{shape.rows, blocks.partials.front().columns};
-  std::vector<Operand> all(blocks.partials.begin(), blocks.partials.end());
+void Engine::combine_blocks(const BlockwiseProgram& program, const std::vector<Buffer>& blocks,
+                            const std::vector<Operand>& later_operands, const std::vector<Result>& results,
+                            const std::optional<Matrix>& row_count) {
+  const Shape shape{blocks.front().rows, blocks.front().columns};
+  std::vector<Operand> all(blocks.begin(), blocks.end());
   all.insert(all.end(), later_operands.begin(), later_operands.end());
-  validate_call(program.combine, of_blocks, all, results);
-  Execution(*backend_, sequence_for(program.combine, all, results, Accumulators::InMemory),
-            {.shape = of_blocks,
-             .operands = all,
-             .results = results,
-             .row_count = product.row_count,
-             .reads_partials = true})
+  validate_call(program.combine, shape, all, results);
+  Execution(
+      *backend_, sequence_for(program.combine, all, results, Accumulators::InMemory),
+      {.shape = shape, .operands = all, .results = results, .row_count = row_count, .reads_partials = true})
       .run();
 }
 

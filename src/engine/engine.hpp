@@ -17,9 +17,9 @@ namespace stretto::detail {
 /// writing the product to memory. Each block of columns is reduced by itself, and a second program combines
 /// the blocks.
 struct BlockwiseProgram {
-  /// These two compute the same reductions, which must be distinct and be their only results. In `by_head` a
-  /// block is a head of kReductionBlock columns, and the last may reach past N. In `by_row`, which the
-  /// general path uses, the block is the whole row.
+  /// These two compute the same reductions, which must be distinct and come before any tile results. In
+  /// `by_head` a block is a head of kReductionBlock columns, and the last may reach past N. In `by_row`,
+  /// which the general path uses, the block is the whole row.
   Program by_head;
   Program by_row;
   /// Its first operands are the blocks' reductions, as tiles with a column for each block.
@@ -45,6 +45,18 @@ class Engine {
     return backend_->allocate(dtype, rows, columns);
   }
 
+  /// Copies values from the host into new scratch memory.
+  template <class Element>
+  Buffer upload(const std::vector<Element>& values) {
+    static_assert(sizeof(Element) % sizeof(float) == 0);
+    const size_t bytes = values.size() * sizeof(Element);
+    Buffer buffer = allocate(DType::Float32, 1, static_cast<int64_t>(bytes / sizeof(float)));
+    if (bytes > 0) backend_->write(buffer.data, values.data(), bytes);
+    return buffer;
+  }
+  /// See Backend::read.
+  bool read(void* to, const void* from, size_t bytes) { return backend_->read(to, from, bytes); }
+
   /// These run a program, as `run` in stretto/run.hpp does.
   void run(const Program& program, const Product& product, const std::vector<Operand>& operands,
            const std::vector<Result>& results);
@@ -56,9 +68,15 @@ class Engine {
   /// one.
   void run(const Program& program, const Product& first, const Grouping& grouping,
            const std::vector<Operand>& operands, const std::vector<Result>& results);
+
+  /// Runs the product, and returns each of its reductions with a column for each block.
+  std::vector<Buffer> reduce_blocks(const BlockwiseProgram& program, const Product& product,
+                                    const std::vector<Operand>& operands,
+                                    const std::vector<Result>& tiles = {});
   /// `later_operands` are the operands of `program.combine` that follow the blocks' reductions.
-  void run(const BlockwiseProgram& program, const Product& product, const std::vector<Operand>& operands,
-           const std::vector<Operand>& later_operands, const std::vector<Result>& results);
+  void combine_blocks(const BlockwiseProgram& program, const std::vector<Buffer>& blocks,
+                      const std::vector<Operand>& later_operands, const std::vector<Result>& results,
+                      const std::optional<Matrix>& row_count = std::nullopt);
 
   /// Computes `a` times the transpose of `b` without an epilogue, with the device's library. Any sizes and
   /// strides are allowed.

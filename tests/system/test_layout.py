@@ -20,6 +20,7 @@ MAY_INCLUDE = {
     "src/cuda/jit": {"support", "cuda"},
     "src/engine": _BELOW_DEVICES | {"engine", "cpu", "cuda"},
     "src/ops": _BELOW_DEVICES | {"ops", "engine"},
+    "src/serve": {"stretto", "support", "serve"},
 }
 SHARED_BY_KERNELS = ["common", "sm90"]  # Each may include those before it.
 
@@ -33,6 +34,7 @@ PYTHON_LEVELS = [
     {"_patching"},
     {"hf"},
     {"_patch", "_quantize_model", "_saving"},
+    {"_serving"},
     {"__init__"},
     {"_cli"},
     {"__main__"},

@@ -173,6 +173,18 @@ def launch(operation: str, first: Tensor, arguments: Arguments) -> None:
         dry_run.reports.extend(reports)
 
 
+def launch_with(function: Callable[..., list[_native.KernelReport] | None], device: torch.device) -> None:
+    """Like `launch`, for a native function that is no operation. It takes the last arguments of `run`."""
+    index, stream = _native.META if device.type == "meta" else _native.CPU, 0
+    if device.type == "cuda":
+        index, stream = device.index, torch.cuda.current_stream(device).cuda_stream
+        _start_using(index)
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    reports = function(index, stream, _scratch, settings, tf32, exactness.is_on, dry_run.target)
+    if reports and dry_run.reports is not None:
+        dry_run.reports.extend(reports)
+
+
 def is_compiled(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(tensor) in _TRACING_TENSORS
 

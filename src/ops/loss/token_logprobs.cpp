@@ -1,15 +1,11 @@
-// The TokenLogprobs operation of stretto/loss.hpp. Its one GEMM stores no logits. Let d_j be the gap from a
-// token's largest logit down to logit j, after the soft cap and the temperature, and let t be the label:
-//
-//     log_total = log(sum of exp(d_j))        mean_gap = sum of p_j d_j
-//     logprob = d_t - log_total               entropy = log_total - mean_gap
-//
-// No gap is positive and the largest logit's 1 is kept out of the sum, so nothing overflows or cancels.
+// The TokenLogprobs operation of stretto/loss.hpp. Its one GEMM stores no logits. softmax_statistics.hpp
+// defines the gaps and the statistics.
 #include <limits>
 
 #include "engine/fault.hpp"
 #include "ops/arguments.hpp"
 #include "ops/loss/lm_head.hpp"
+#include "ops/loss/softmax_statistics.hpp"
 #include "ops/outputs.hpp"
 #include "program/trace.hpp"
 
@@ -20,59 +16,6 @@ namespace {
 // Each token has four statistics, in the compacted order of ChunkedLmHead: its largest logit, d_t, log_total
 // and mean_gap.
 constexpr int kStatistics = 4;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-// A gap is clamped to this. Its exponential is zero, as an infinite gap's is, but it can be multiplied by
-// that zero without giving NaN.
-constexpr double kWidestGap = -1000;
-
-/// Applies the soft cap and the temperature to raw logits. Both keep the order, so the largest logit is found
-/// among the raw ones.
-struct Scaling {
-  [[nodiscard]] Value squash(Value raw) const { return has_softcap ? tanh(raw * inverse_cap) : raw; }
-  [[nodiscard]] Value gap(Value raw, Value largest) const { return (squash(raw) - squash(largest)) * gain; }
-  [[nodiscard]] Value finite_gap(Value raw, Value largest) const {
-    return maximum(gap(raw, largest), kWidestGap);
-  }
-  /// Returns the soft cap's derivative, without the temperature's factor.
-  [[nodiscard]] Value slope(Value raw) const { return has_softcap ? 1 - pow(squash(raw), 2) : Value(1); }
-
-  bool has_softcap;
-  Value inverse_cap;
-  Value gain;
-};
-
-Program trace_blocks(bool has_softcap, Axis block) {
-  return Program::trace("logprobs_blocks", [=](Accumulator product, PerColumn bias, PerRow target,
-                                               Number inverse_cap, PerRow gain) {
-    const Value raw = where(column_index() < column_count(), product + bias, -kInfinity);
-    const Value largest = amax_as_shift(raw, block);
-    const Value is_lower = raw < largest;
-    const Value gap =
-        where(is_lower, Scaling{has_softcap, inverse_cap, gain}.finite_gap(raw, largest), kWidestGap);
-    const Value exponential = exp(gap);
-    return Values{amax_as_shift(largest), amin(where(is_lower, kInfinity, column_index())),
-                  sum(!is_lower),         sum(exponential),
-                  sum(exponential * gap), sum(where(column_index() == target, raw, 0))};
-  });
-}
-
-Program trace_combine(bool has_softcap) {
-  return Program::trace(
-      "logprobs_combine", [=](Tile block_largest, Tile first_largest, Tile ties, Tile lower, Tile lower_gaps,
-                              Tile raw_target, Number inverse_cap, PerRow gain) {
-        const Scaling scaling{has_softcap, inverse_cap, gain};
-        const Value largest = amax_as_shift(block_largest);
-        const Value is_lower = block_largest < largest;
-        const Value gap = scaling.finite_gap(block_largest, largest);
-        const Value weight = exp(gap);
-        const Value others =
-            sum(weight * (lower + where(is_lower, ties, 0))) + (sum(where(is_lower, 0, ties)) - 1);
-        return Values{largest, scaling.gap(sum(raw_target), largest), log1p(others),
-                      sum(weight * (lower_gaps + gap * (lower + ties))) / (1 + others),
-                      amin(where(is_lower, kInfinity, first_largest))};
-      });
-}
 
 Program trace_results() {
   return Program::trace(
@@ -122,8 +65,7 @@ Program trace_gain() {
 
 struct Programs {
   explicit Programs(bool has_softcap)
-      : statistics{trace_blocks(has_softcap, Axis::head(kReductionBlock)),
-                   trace_blocks(has_softcap, Axis::row()), trace_combine(has_softcap)},
+      : statistics(softmax_statistics(has_softcap, false)),
         logit_gradients(trace_logit_gradients(has_softcap)) {}
 
   static const Programs& of(const LmHead& head) {
@@ -159,10 +101,12 @@ class Logprobs {
     chunks_.for_each_chunk([&](const Chunk& chunk) {
       const std::optional<Buffer> gains = gains_of(chunk);
       chunks_.gather_x(chunk);
-      engine_.run(programs_.statistics, chunks_.logits(chunk),
-                  {head_.bias, chunk.target, inverse_cap_, gain(gains)}, {inverse_cap_, gain(gains)},
-                  {chunk.of(largest_), chunk.of(target_gap_), chunk.of(log_total_), chunk.of(mean_gap_),
-                   chunk.of(argmax)});
+      const std::vector<Buffer> blocks = engine_.reduce_blocks(
+          programs_.statistics, chunks_.logits(chunk), {head_.bias, chunk.target, inverse_cap_, gain(gains)});
+      engine_.combine_blocks(programs_.statistics, blocks, {inverse_cap_, gain(gains)},
+                             {chunk.of(largest_), chunk.of(target_gap_), chunk.of(log_total_),
+                              chunk.of(mean_gap_), chunk.of(argmax)},
+                             chunk.count);
     });
     const auto [bad_label, label_range] = results_for(index_fault(engine_.context()), chunks_.tokens());
     engine_.run(programs_.results, Shape{chunks_.tokens(), 1},

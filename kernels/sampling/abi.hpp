@@ -1,0 +1,60 @@
+// What the sampler is told about its rows. stretto/sampling.hpp gives the meaning of the options.
+#pragma once
+
+#include "kernels/common/abi.hpp"
+
+namespace stretto::abi::sampling {
+
+constexpr int kThreads = 1024;
+constexpr int kNoToken = -1;
+
+using Bits = unsigned long long;
+
+struct Adjustment {
+  int token;
+  float bias;
+  float repetition;
+  float penalty;
+};
+
+struct Row {
+  Bits seed;
+  int position;
+  int token;  // It is kNoToken unless the token is given.
+  /// It is zero for a row that takes its likeliest token.
+  float inverse_temperature;
+  int top_k;
+  float top_p;
+  float log_min_p;
+  int first_adjustment;
+  int adjustments;
+  int alternatives;
+};
+
+/// A row-major fp32 matrix.
+struct Floats {
+  float* data;
+  Index pitch;
+
+  [[nodiscard]] constexpr float* row(Index index) const { return data + index * pitch; }
+};
+
+struct Params {
+  const Row* rows;
+  const Adjustment* adjustments;
+  int vocabulary;
+  /// A logit is `factor * tanh(raw * inverse_cap)`, or `factor * raw` if `inverse_cap` is zero.
+  float inverse_cap;
+  float factor;
+  Floats raw;
+  /// Scratch memory of the same shape, for rows with adjustments.
+  Floats adjusted;
+
+  /// These two are columns. A token is exact in fp32.
+  Floats tokens;
+  Floats raw_of_tokens;
+  /// Each alternative is a pair: its token, and its logit minus the largest.
+  Floats alternatives;
+};
+
+}  // namespace stretto::abi::sampling

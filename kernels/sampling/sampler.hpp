@@ -1,0 +1,174 @@
+// Draws one row's token, as the largest of the logits plus Gumbel noise. Host and device code share this
+// file.
+//
+// No filter sorts. Top-k bisects for its threshold. Top-p draws, and if the likelier tokens already have
+// enough probability, it draws again among those. The noise stays the same, so the result is the winner among
+// the tokens that the filter keeps. Every reduction is over integers, so its order does not matter.
+#pragma once
+
+#include "kernels/sampling/philox.hpp"
+
+namespace stretto::abi::sampling {
+
+/// `Team` has the functions `exp`, `log`, `log1p` and `tanh`. Its `for_each`, `sum` and `max` take a count
+/// and a function, divide the calls among the team's threads, and wait for all of them.
+template <class Team>
+class Sampler {
+ public:
+  constexpr Sampler(const Params& params, Index index)
+      : params_(params), row_(params.rows[index]), index_(index), raw_(params.raw.row(index)) {}
+
+  constexpr void run() {
+    list_alternatives();
+    const int token = row_.token == kNoToken ? draw() : row_.token;
+    Team::for_each(1, [&](int /*first*/) {
+      *params_.tokens.row(index_) = static_cast<float>(token);
+      *params_.raw_of_tokens.row(index_) = token == kNoToken ? 0 : raw_[token];
+    });
+  }
+
+ private:
+  static constexpr unsigned kSign = 1U << (kWordBits - 1);
+  static constexpr unsigned kInfinityBits = 0x7F800000U;
+  /// The noise lies between -2.9 and 22.9, so a token this far below the likeliest never wins.
+  static constexpr float kHopelessGap = -26;
+  /// The fixed-point probability of the likeliest token. 2^24 of them still fit 64 bits.
+  static constexpr float kLargestMass = 0x1p39F;
+
+  /// An integer that is ordered as the numbers are. NaN comes last.
+  static constexpr unsigned key_of(float value) {
+    const auto bits = __builtin_bit_cast(unsigned, value);
+    if ((bits & ~kSign) > kInfinityBits) return ~0U;
+    return bits > kSign ? ~bits : bits | kSign;
+  }
+  static constexpr float value_of(unsigned key) {
+    return __builtin_bit_cast(float, key >= kSign ? key & ~kSign : ~key);
+  }
+  static constexpr bool is_finite(float value) {
+    return (__builtin_bit_cast(unsigned, value) & ~kSign) < kInfinityBits;
+  }
+
+  /// An integer that is larger for a larger value, and then for an earlier token. It is never zero.
+  static constexpr Bits rank_of(float value, int token) {
+    return Bits{key_of(value)} << kWordBits | ~static_cast<unsigned>(token);
+  }
+  static constexpr int token_in(Bits rank) { return static_cast<int>(~static_cast<unsigned>(rank)); }
+  static constexpr unsigned key_in(Bits rank) { return static_cast<unsigned>(rank >> kWordBits); }
+
+  [[nodiscard]] constexpr float plain_logit(int token) const {
+    const float raw = raw_[token];
+    return params_.factor * (params_.inverse_cap == 0 ? raw : Team::tanh(raw * params_.inverse_cap));
+  }
+  [[nodiscard]] constexpr float logit(int token) const {
+    return adjusted_ != nullptr ? adjusted_[token] : plain_logit(token);
+  }
+  /// The comparison keeps a fused multiply-add from giving the likeliest token a gap.
+  [[nodiscard]] constexpr float gap_of(float logit) const {
+    return logit == largest_ ? 0 : (logit - largest_) * row_.inverse_temperature;
+  }
+
+  constexpr void list_alternatives() {
+    float* const pairs = params_.alternatives.row(index_);
+    Bits previous = 0;
+    float largest = 0;
+    for (int place = 0; place < row_.alternatives; ++place) {
+      previous = Team::max(params_.vocabulary, [&](int token) {
+        const Bits rank = rank_of(raw_[token], token);
+        return place == 0 || rank < previous ? rank : 0;
+      });
+      const int token = token_in(previous);
+      if (place == 0) largest = plain_logit(token);
+      Team::for_each(1, [&](int /*first*/) {
+        pairs[Index{2} * place] = static_cast<float>(token);
+        pairs[Index{2} * place + 1] = plain_logit(token) == largest ? 0 : plain_logit(token) - largest;
+      });
+    }
+  }
+
+  constexpr void adjust() {
+    float* const adjusted = params_.adjusted.row(index_);
+    Team::for_each(params_.vocabulary, [&](int token) { adjusted[token] = plain_logit(token); });
+    Team::for_each(row_.adjustments, [&](int index) {
+      const Adjustment change = params_.adjustments[row_.first_adjustment + index];
+      const float biased = adjusted[change.token] + change.bias;
+      adjusted[change.token] =
+          (biased > 0 ? biased / change.repetition : biased * change.repetition) - change.penalty;
+    });
+    adjusted_ = adjusted;
+  }
+
+  constexpr int draw() {
+    if (row_.adjustments > 0) adjust();
+    const Bits likeliest =
+        Team::max(params_.vocabulary, [&](int token) { return rank_of(logit(token), token); });
+    largest_ = value_of(key_in(likeliest));
+    if (!is_finite(largest_)) return kNoToken;
+    if (row_.inverse_temperature == 0) return token_in(likeliest);
+
+    const unsigned lowest = lowest_key_of_top_k();
+    int token = winner_from(lowest);
+    if (row_.top_p >= 1) return token;
+    const float enough = row_.top_p * static_cast<float>(mass_from(lowest));
+    while (logit(token) != largest_) {
+      const unsigned above = key_of(logit(token)) + 1;
+      if (static_cast<float>(mass_from(above)) < enough) break;
+      token = winner_from(above);
+    }
+    return token;
+  }
+
+  /// Tokens with a lower key than this are not among the k likeliest, or are hopeless.
+  [[nodiscard]] constexpr unsigned lowest_key_of_top_k() const {
+    if (row_.top_k == 0) return 0;
+    const auto wanted = static_cast<Bits>(row_.top_k);
+    unsigned low = key_of(largest_ + 2 * kHopelessGap / row_.inverse_temperature);
+    unsigned high = key_of(largest_);
+    while (low < high) {
+      const unsigned middle = high - (high - low) / 2;
+      const Bits count = Team::sum(params_.vocabulary,
+                                   [&](int token) -> Bits { return key_of(logit(token)) >= middle ? 1 : 0; });
+      if (count == wanted) return middle;
+      if (count > wanted) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+
+  [[nodiscard]] constexpr Bits mass_from(unsigned lowest) const {
+    return Team::sum(params_.vocabulary, [&](int token) {
+      const float value = logit(token);
+      return key_of(value) >= lowest ? static_cast<Bits>(Team::exp(gap_of(value)) * kLargestMass) : 0;
+    });
+  }
+
+  [[nodiscard]] constexpr int winner_from(unsigned lowest) const {
+    const float min_gap = row_.log_min_p > kHopelessGap ? row_.log_min_p : kHopelessGap;
+    return token_in(Team::max(ceil_div(params_.vocabulary, kPhiloxWords), [&](int group) {
+      const Words random =
+          philox(row_.seed, {{static_cast<unsigned>(group), static_cast<unsigned>(row_.position), 0, 0}});
+      Bits best = 0;
+      for (int word = 0; word < kPhiloxWords; ++word) {
+        const int token = group * kPhiloxWords + word;
+        if (token >= params_.vocabulary) continue;
+        const float value = logit(token);
+        const float gap = gap_of(value);
+        if (key_of(value) < lowest || gap < min_gap) continue;
+        const Bits rank = rank_of(gap - Team::log(-Team::log1p(-open_uniform(random.at[word]))), token);
+        best = rank > best ? rank : best;
+      }
+      return best;
+    }));
+  }
+
+  const Params& params_;
+  Row row_;
+  Index index_;
+  const float* raw_;
+  const float* adjusted_ = nullptr;
+  float largest_ = 0;
+};
+
+}  // namespace stretto::abi::sampling

@@ -1,0 +1,34 @@
+// Packs parts of sequences into a Batch, together with a Draw for each row whose logits are wanted.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "serve/sequence.hpp"
+
+namespace stretto::serve {
+
+class BatchBuilder {
+ public:
+  explicit BatchBuilder(const Settings& settings) : settings_(settings) { batch_.query_starts = {0}; }
+
+  [[nodiscard]] bool is_empty() const { return sequences_.empty(); }
+
+  /// Adds the positions from `first` up to `end` of a sequence whose tokens are followed by `guesses`.
+  void add(const Sequence& sequence, std::span<const Token> guesses, int first, int end);
+  /// Asks for a draw at a position of the sequence that was added last.
+  void draw_at(int position, Draw draw);
+
+  /// Runs the model, and returns the draws' results in order. It can be called only once.
+  std::vector<Drawn> run(const Context& context, Model& model);
+
+ private:
+  void finish();
+
+  const Settings& settings_;
+  Batch batch_;
+  std::vector<const Sequence*> sequences_;
+  std::vector<Draw> draws_;
+};
+
+}  // namespace stretto::serve
