@@ -22,9 +22,13 @@ from stretto._patch import explain, patch, register_attention, register_experts,
 from stretto._quantize_model import quantize_model
 from stretto._quantized import Quantized
 from stretto._saving import load, load_into, save
+from stretto._serving.completions import Completion
+from stretto._serving.engine import Engine
 from stretto._tracing.errors import EpilogueError
 
 __all__ = [
+    "Completion",
+    "Engine",
     "EpilogueError",
     "FusionError",
     "FusionWarning",

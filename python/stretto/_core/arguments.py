@@ -21,6 +21,10 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
+def autocast_on(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
 def check_tensor(name: str, value: object, like: Tensor | None = None) -> None:
     """`like` is the call's first tensor, whose device the others must share."""
     if not isinstance(value, Tensor):

@@ -67,6 +67,12 @@ def _apply(function: MaskFunction, intervals: Intervals, documents: list[Tensor]
     return True
 
 
+def window_of(function: MaskFunction) -> tuple[int | None, int | None] | None:
+    """The window that a mask function amounts to, or None if it is more than a window."""
+    intervals, documents = Intervals(), list[Tensor]()
+    return intervals.window if _apply(function, intervals, documents) and not documents else None
+
+
 def _document_boundaries(documents: Tensor) -> Tensor:
     """`documents` is [B, S], and numbers each token's document in rising order."""
     starts = documents.diff(prepend=documents[:, :1] - 1).flatten() != 0

@@ -1,0 +1,1 @@
+"""`stretto.Engine`. C++ schedules and samples, and this runs the model and handles text."""

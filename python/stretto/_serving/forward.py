@@ -1,0 +1,78 @@
+"""Runs a model's own forward pass on one packed row of tokens, as far as the input of its head."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stretto._patching.methods import bind, forward_slot
+from stretto._patching.state import Patch
+from stretto._serving.attention import Attend, UnsupportedError, attending_with
+from stretto._serving.twin import twin_of
+from stretto.hf._causal_lm import HEAD
+from stretto.hf._lazy_logits import LazyLogits, lazy_logits
+from stretto.hf._lm_head import head_obstacle, head_of, operands_of
+from stretto.hf._logit_values import HeadCall
+
+
+class Logits(NamedTuple):
+    """The struct of include/stretto/sampling.hpp."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    scale: float
+    softcap: float | None
+
+
+class Forward:
+    """A model as it is at this moment, under one dtype of autocast and with one adapter."""
+
+    def __init__(self, model: Any, autocast: torch.dtype | None, adapter: str | None = None) -> None:
+        self.twin, self._autocast = twin_of(model, autocast, adapter), autocast
+        head = head_of(self.twin)
+        if (obstacle := head_obstacle(self.twin)) is not None:
+            raise UnsupportedError(obstacle.reason)
+        bind(head, forward_slot(head), _lazy_head)
+        embedding = self.twin.get_input_embeddings().weight
+        self.device: torch.device = embedding.device
+        self.dtype: torch.dtype = autocast or embedding.dtype
+
+    def __call__(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Attend) -> Logits:
+        """The three are vectors of integers. `outputs` selects the rows of the logits."""
+        ids = tokens.long()[None]
+        autocast = torch.autocast(
+            self.device.type, self._autocast, self._autocast is not None, cache_enabled=False
+        )
+        with torch.no_grad(), autocast, attending_with(attend):
+            # With a mask, transformers does not wait for the device to look for packed sequences.
+            logits = (
+                type(self.twin)
+                .forward(
+                    self.twin,
+                    input_ids=ids,
+                    position_ids=positions.long()[None],
+                    attention_mask=torch.ones_like(ids, dtype=torch.bool),
+                    use_cache=False,
+                    return_dict=True,
+                )
+                .logits
+            )
+            form, call = (logits._form, logits._value.call) if type(logits) is LazyLogits else (None, None)
+            if form is None or call is None or form.factor is not None or form.hidden.shape[:-1] != ids.shape:
+                raise UnsupportedError("it does more to its logits than to scale and cap them")
+            weight, bias = call.parameters
+            scale = form.scale * (form.cap or 1)
+            return Logits(
+                form.hidden[0].index_select(0, outputs),
+                weight[: form.columns].to(form.hidden.dtype),
+                None if bias is None else bias[: form.columns].detach(),
+                1.0 if math.isclose(scale, 1, rel_tol=1e-9) else scale,
+                form.cap,
+            )
+
+
+def _lazy_head(head: Any, hidden: Tensor) -> Tensor:
+    operands = operands_of(head, hidden)
+    return lazy_logits(HeadCall(Patch(HEAD, is_rehearsed=True), head, operands), operands.hidden)

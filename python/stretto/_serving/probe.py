@@ -1,0 +1,116 @@
+"""Finds out by running a model whether the engine can serve it, and what its cache looks like.
+
+The engine packs requests into one row, and keeps nothing between steps but keys and values. That is right only
+if tokens meet nowhere but in attention, and if `position_ids` alone say where a token is. So the probe's
+attention passes on each token's own value. Then NaN in some rows must reach no other, and rows with the same token
+and position must agree.
+"""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto._serving.attention import Call, UnsupportedError
+from stretto._serving.cache import LayerShape
+from stretto._serving.forward import Forward
+
+_ROWS = 64
+_TOLERANCE = 0.02  # A library's GEMM may round the same row differently in two places.
+_DEFAULT_LENGTH = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    layers: list[LayerShape]  # In the order in which they attend.
+    vocabulary: int
+    max_length: int
+    why_max_length: str
+    # Whether its forward pass waits for the GPU, which no CUDA graph can.
+    waits: bool
+
+
+def _length_limit(config: Any) -> tuple[int, str]:
+    limit = getattr(config, "max_position_embeddings", None) or _DEFAULT_LENGTH
+    found = [(limit, "its config's `max_position_embeddings`")]
+    tables = getattr(config, "rope_parameters", None) or {}
+    for table in [tables] if "rope_type" in tables else filter(None, tables.values()):
+        original = table.get("original_max_position_embeddings", limit)
+        if table.get("rope_type") == "yarn":
+            found[0] = max(found[0], (int(original * (table.get("factor") or 1)), "the reach of its YaRN"))
+        elif table.get("rope_type") in ("longrope", "dynamic"):
+            longest = original if table["rope_type"] == "longrope" else limit
+            found.append((longest, "beyond which its RoPE changes with the longest sequence of a batch"))
+    return min(reversed(found), key=lambda each: each[0])
+
+
+def _check_adapters(model: Any) -> None:
+    for name, config in getattr(model, "peft_config", {}).items():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise UnsupportedError(f"its adapter {name!r} depends on the prompt as a whole")
+
+
+def _poison_ends(_: Any, __: Any, embedded: Tensor) -> Tensor:
+    poisoned = embedded.clone()
+    poisoned[..., :: _ROWS - 1, :] = torch.nan
+    return poisoned
+
+
+def _waits(run: Any) -> bool:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(each.message) for each in caught)
+
+
+def _run(model: Any, autocast: torch.dtype | None) -> Structure:
+    _check_adapters(model)
+    forward = Forward(model, autocast)
+    embedding = forward.twin.get_input_embeddings()
+    embedding._forward_hooks = {**embedding._forward_hooks, -1: _poison_ends}
+    max_length, why = _length_limit(model.config.get_text_config())
+    tokens = torch.full((_ROWS,), embedding.weight.shape[0] // 2, device=forward.device)
+    positions = torch.full_like(tokens, max_length - 1)
+    rows = torch.arange(1, _ROWS - 1, device=forward.device)
+    calls: list[Call] = []
+
+    def attend(call: Call) -> Tensor:
+        calls.append(call)
+        return call.v.repeat_interleave(call.q.shape[1] // call.v.shape[1], 1).to(forward.dtype)
+
+    logits = forward(tokens, positions, rows, attend)
+    layers = [LayerShape(*call.k.shape[1:], call.v.shape[2]) for call in calls]
+    if not layers:
+        raise UnsupportedError("none of its layers calls transformers' attention interface")
+    if any(len(call.q) != _ROWS for call in calls):
+        raise UnsupportedError("it adds tokens of its own to the input")
+    for each in [logits.x, *(part[rows] for call in calls for part in (call.q, call.k))]:
+        values = each.flatten(1).float()
+        if values.isnan().any():
+            raise UnsupportedError(
+                "its tokens also meet outside attention, as in a recurrence or a convolution, or its weights hold NaN"
+            )
+        if ((values - values[0]).norm(dim=1) > _TOLERANCE * values[0].norm()).any():
+            raise UnsupportedError("it does not take its positions from `position_ids` alone")
+    waits = forward.device.type == "cuda" and _waits(lambda: forward(tokens, positions, rows, attend))
+    return Structure(layers, len(logits.weight), max_length, why, waits)
+
+
+def structure_of(model: Any, autocast: torch.dtype | None) -> Structure:
+    """Raises UnsupportedError with the reason if the model cannot be served."""
+    try:
+        return _run(model, autocast)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        first_line = str(error).partition("\n")[0]
+        raise UnsupportedError(
+            f"its forward pass does not run on packed tokens with paged attention ({first_line})"
+        ) from error

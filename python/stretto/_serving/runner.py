@@ -1,0 +1,110 @@
+"""A model as the native engine calls it: on a batch's tables, with its pages, and in CUDA graphs where it can."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stretto._ops.attention.paged import paged_attention, write_pages
+from stretto._serving.attention import Call
+from stretto._serving.cache import Pages
+from stretto._serving.forward import Forward, Logits
+
+Sizes = tuple[int, ...]
+
+
+class _Tables(NamedTuple):
+    """The fields of Batch in include/stretto/serve.hpp."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    query_starts: Tensor
+    lengths: Tensor
+    page_table: Tensor
+    outputs: Tensor
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    tables: Tensor
+    logits: Logits
+
+
+class Runner:
+    def __init__(self, forward: Forward, is_exact: bool) -> None:
+        self.forward, self._is_exact = forward, is_exact
+        self._cache: list[Pages] = []
+        # None stands for a shape that has run once, which has compiled and loaded its kernels.
+        self._graphs: dict[Sizes, _Graph | None] = {}
+        self._pool: tuple[int, int] | None = None
+
+    def use(self, cache: list[Pages]) -> None:
+        """Graphs hold the addresses of the pages."""
+        if cache is not self._cache:
+            self._cache, self._graphs, self._pool = cache, {}, None
+
+    def __call__(self, tables: Tensor, sizes: Sizes, is_padded: bool) -> Logits:
+        """`tables` is on the host."""
+        device = self.forward.device
+        if not (is_padded and device.type == "cuda"):
+            return self._run(tables.to(device, non_blocking=True), sizes)
+        if sizes not in self._graphs:
+            logits = self._run(tables.to(device, non_blocking=True), sizes)
+            self._graphs[sizes] = None
+            return logits
+        with torch.cuda.device(device):
+            if (graph := self._graphs[sizes]) is None:
+                on_device = tables.to(device)
+                graph = self._graphs[sizes] = self._capture(lambda: self._run(on_device, sizes), on_device)
+            graph.tables.copy_(tables, non_blocking=True)
+            graph.graph.replay()
+        return graph.logits
+
+    def _capture(self, run: Callable[[], Logits], tables: Tensor) -> _Graph:
+        """The graphs share their memory, as each one's logits are read before the next runs."""
+        graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream(self.forward.device)
+        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+            logits = run()
+        self._pool = graph.pool()
+        return _Graph(graph, tables, logits)
+
+    def _run(self, joined: Tensor, sizes: Sizes) -> Logits:
+        tables = _Tables(*joined.split_with_sizes(sizes))
+        tables = tables._replace(page_table=tables.page_table.view(len(tables.lengths), -1))
+        layers = iter(self._cache)
+        logits = self.forward(
+            tables.tokens, tables.positions, tables.outputs, lambda call: self._attend(call, tables, layers)
+        )
+        if next(layers, None) is not None:
+            raise _changed()
+        return logits
+
+    def _attend(self, call: Call, tables: _Tables, layers: Iterator[Pages]) -> Tensor:
+        if (pages := next(layers, None)) is None:
+            raise _changed()
+        q, k, v = (each.to(self.forward.dtype) for each in (call.q, call.k, call.v))
+        write_pages(k, v, pages.k, pages.v, tables.slots, pages.k_scales, pages.v_scales)
+        return paged_attention(
+            q,
+            pages.k,
+            pages.v,
+            tables.page_table,
+            tables.lengths,
+            tables.query_starts,
+            call.scale,
+            call.window,
+            call.softcap,
+            call.sinks,
+            pages.k_scales,
+            pages.v_scales,
+            self._is_exact,
+        )
+
+
+def _changed() -> RuntimeError:
+    return RuntimeError(
+        "The model's attention layers have changed since its Engine was made. Make a new Engine."
+    )

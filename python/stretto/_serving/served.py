@@ -1,0 +1,180 @@
+"""Sets up the models of an Engine, and gives each call the variant of them that it is to run."""
+
+import dataclasses
+import threading
+from typing import Any
+
+import torch
+
+from stretto import _native
+from stretto._core.arguments import autocast_on
+from stretto._patch import unpatch
+from stretto._serving import cache, loading
+from stretto._serving.attention import UnsupportedError
+from stretto._serving.forward import Forward
+from stretto._serving.loop import CachePlan, Loop, Variant
+from stretto._serving.probe import Structure, structure_of
+from stretto._serving.requests import integer
+from stretto._serving.runner import Runner
+from stretto._serving.twin import adapters_of
+from stretto.hf._exactness import make_exact, why_not_exact
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """The arguments of `Engine`."""
+
+    max_length: int | None
+    cache_bytes: int | None
+    cache_dtype: Any
+    exact: bool
+    speculate: int
+    frozen: bool
+
+
+def _prepared(given: Any, argument: str, is_exact: bool) -> tuple[Any, Structure]:
+    """A stock model that is refused stays stock."""
+    model = loading.language_model_in(
+        loading.load_model(given) if loading.is_name(given) else given, argument
+    )
+    was_stock = loading.ensure_patched(model)
+    try:
+        structure = structure_of(model, autocast_on(model.device))
+    except UnsupportedError as error:
+        if was_stock:
+            unpatch(model)
+        raise ValueError(
+            f"Engine cannot serve {type(model).__name__}, because {error}. Use the model's own `generate`."
+        ) from error.__cause__
+    if is_exact:
+        make_exact(model)
+    return model, structure
+
+
+def _cache_dtype(given: Any) -> torch.dtype | None:
+    if given is not None and given not in ("fp8", cache.FP8):
+        raise ValueError(
+            f'`cache_dtype` is {given!r}, but must be "fp8", or None for the dtype of the model.'
+        )
+    return None if given is None else cache.FP8
+
+
+class Served:
+    def __init__(self, model: Any, draft: Any, choices: Choices) -> None:
+        self._choices, self._cache_dtype = choices, _cache_dtype(choices.cache_dtype)
+        if choices.cache_bytes is not None and integer("cache_bytes", choices.cache_bytes) <= 0:
+            raise ValueError(f"`cache_bytes` is {choices.cache_bytes}, but must be positive.")
+        if draft is not None and choices.speculate == 0:
+            raise ValueError(
+                "`draft` is given, but `speculate` is 0. Set it to the number of guesses, such as 4."
+            )
+        self.model, self.structure = _prepared(model, "model_or_name", choices.exact)
+        self._draft, self._structures = None, [self.structure]
+        if draft is not None:
+            self._draft, of_draft = _prepared(draft, "draft", is_exact=False)
+            self._structures.append(of_draft)
+            self._check_draft(self._draft, of_draft)
+        layers = [each.layers for each in self._structures]
+        self.loop = Loop(
+            self._settings(), CachePlan(layers, choices.cache_bytes, self._cache_dtype, choices.frozen)
+        )
+        self._variants: dict[tuple[torch.dtype | None, str | None], Variant] = {}
+        self._lock = threading.Lock()
+
+    def _check_draft(self, draft: Any, structure: Structure) -> None:
+        if (draft.device, structure.vocabulary) != (self.model.device, self.structure.vocabulary):
+            raise ValueError(
+                f"`draft` has {structure.vocabulary} tokens and is on {draft.device}, but the model has "
+                f"{self.structure.vocabulary} and is on {self.model.device}. They must agree."
+            )
+
+    def _settings(self) -> _native.EngineSettings:
+        settings, shortest = _native.EngineSettings(), min(self._structures, key=lambda each: each.max_length)
+        settings.vocabulary = self.structure.vocabulary
+        settings.max_length = min(shortest.max_length, _native.MAX_POSITIONS)
+        if self._choices.max_length is not None:
+            settings.max_length = integer("max_length", self._choices.max_length)
+        if settings.max_length > shortest.max_length:
+            whose = "the model" if shortest is self.structure else "the draft model"
+            raise ValueError(
+                f"`max_length` is {settings.max_length}, but {whose} takes at most {shortest.max_length} tokens, "
+                f"{shortest.why_max_length}. Lower it."
+            )
+        settings.speculate = integer("speculate", self._choices.speculate)
+        settings.pads_small_steps = self.model.device.type == "cuda" and self._why_no_graphs() is None
+        return settings
+
+    def _why_no_graphs(self) -> str | None:
+        return "the forward pass waits for the GPU" if any(each.waits for each in self._structures) else None
+
+    def check_is_trained_by(self, trainer: Any) -> None:
+        if self._choices.frozen or not any(each is self.model for each in trainer.model.modules()):
+            raise ValueError(
+                "The engine does not follow the trainer's weights, so its rollouts would be stale. Load the model "
+                "yourself, pass that one object to both, and leave out `frozen`."
+            )
+
+    def check_adapter(self, adapter: str | None) -> None:
+        if adapter is None:
+            return
+        if adapter not in (known := adapters_of(self.model)):
+            raise ValueError(
+                f"`adapter` is {adapter!r}, but the model's adapters are {known}. Load it with PEFT."
+            )
+        if any(vars(each).get("merged_adapters") for each in self.model.modules()):
+            raise ValueError(
+                f"`adapter` is {adapter!r}, but one is merged into the weights. Unmerge it first."
+            )
+
+    def variant(self, autocast: torch.dtype | None, adapter: str | None) -> Variant:
+        """Unless the models are frozen, it is a new one, because nothing reports every change of a weight."""
+        self.check_adapter(adapter)
+        if not self._choices.frozen:
+            return self._new_variant(autocast, adapter)
+        with self._lock:
+            if (autocast, adapter) not in self._variants:
+                self._variants[autocast, adapter] = self._new_variant(autocast, adapter)
+            return self._variants[autocast, adapter]
+
+    def _new_variant(self, autocast: torch.dtype | None, adapter: str | None) -> Variant:
+        try:
+            with torch.inference_mode(False):
+                runners = [Runner(Forward(self.model, autocast, adapter), self._choices.exact)]
+                if self._draft is not None:
+                    runners.append(Runner(Forward(self._draft, autocast), is_exact=False))
+        except UnsupportedError as error:
+            raise ValueError(
+                f"Engine can no longer serve {type(self.model).__name__}, because {error}."
+            ) from None
+        return Variant(runners)
+
+    def why_not_exact(self) -> list[str]:
+        if not self._choices.exact:
+            return ["The engine was made with exact=False."]
+        own = ["The cache rounds keys and values to FP8."] if self._cache_dtype is not None else []
+        return [*own, *why_not_exact(self.model)]
+
+    def describe(self) -> str:
+        choices, layers = self._choices, self.structure.layers
+        dtype = self._cache_dtype or autocast_on(self.model.device) or self.model.dtype
+        per_token = cache.page_bytes(layers, dtype) // _native.PAGE_TOKENS
+        guesser = "repeats within each request" if self._draft is None else f"a {type(self._draft).__name__}"
+        lines = [
+            f"{type(self.model).__name__} on {self.model.device}, up to {self.loop.settings.max_length} tokens a request",
+            f"Cache: {len(layers)} layers in {str(dtype).removeprefix('torch.')}, {per_token / 1024:g} KiB a token, "
+            + ("kept between calls" if choices.frozen else "freed and forgotten after each call"),
+            f"Speculation: {choices.speculate} guesses from {guesser}"
+            if choices.speculate
+            else "Speculation: off",
+        ]
+        if self.model.device.type == "cuda":
+            reason = self._why_no_graphs()
+            lines.append("CUDA graphs: on" if reason is None else f"CUDA graphs: off, because {reason}")
+        if reasons := self.why_not_exact():
+            lines += [
+                "Not exact: log-probabilities may differ from the training pass's.",
+                *(f"  {each}" for each in reasons),
+            ]
+        else:
+            lines.append("Exact: log-probabilities equal the training pass's bit for bit.")
+        return "\n".join(lines)
