@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "backend/diagnostics.hpp"
 #include "backend/sampling.hpp"
 #include "engine/fault.hpp"
 #include "ops/arguments.hpp"
