@@ -20,7 +20,7 @@ ModelOrName = nn.Module | str | os.PathLike[str]
 class Engine:
     """Generates from a causal language model of transformers, many requests at a time.
 
-    It runs on the model's own weights, and patches the model unless that has been done. Any thread may call it.
+    It runs on the model's own weights, and patches a stock model. Any thread may call it.
 
     Args:
         model_or_name: a model, which keeps its device and its mode, or a name or a folder to load one from.
@@ -28,13 +28,13 @@ class Engine:
         max_length: the most tokens of a prompt and its completion together. By default, the model's limit.
         cache_bytes: the most memory for keys and values. By default, 85% of what is free on the GPU.
         cache_dtype: "fp8" halves that memory, and is not exact.
-        exact: makes each log-probability equal the patched training pass's bit for bit, whatever the batch. To
-            that end it also changes how the model trains. `explain` names any case that is not exact.
+        exact: makes each log-probability equal the patched training pass's bit for bit, whatever the batch.
+            To that end it also changes how the model trains. `explain` names any case that is not exact.
         speculate: how many tokens to guess ahead. The results stay the same.
         group: must be None, as an engine runs on one device.
-        draft: a smaller model or its name, to make the guesses. Without one they come from repeats in the text.
-        frozen: a promise that the model will not change, which lets the engine keep its cache between calls and
-            batch separate calls together. By default it holds only for a model that is loaded by name.
+        draft: a smaller model or its name, to make the guesses. Otherwise they come from repeats.
+        frozen: a promise that the model will not change, which lets the engine keep its cache between calls
+            and batch separate calls together. By default it holds only for a model that is loaded by name.
     """
 
     def __init__(
@@ -68,8 +68,8 @@ class Engine:
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor has one inside.
         if self.tokenizer is not None and not hasattr(self.tokenizer, "backend_tokenizer"):
             raise TypeError(
-                f"`tokenizer` is a {type(tokenizer).__name__}, but must be one of transformers that is backed by the "
-                "tokenizers library. Load it with AutoTokenizer."
+                f"`tokenizer` is a {type(tokenizer).__name__}, but must be one of transformers that is "
+                "backed by the tokenizers library. Load it with AutoTokenizer."
             )
         self._served = Served(
             model_or_name, draft, Choices(max_length, cache_bytes, cache_dtype, exact, speculate, frozen)
@@ -89,7 +89,7 @@ class Engine:
         seed: int | None = None,
         **options: Any,
     ) -> list[Completion]:
-        """Returns `n` completions for each prompt, in one flat list. docs/serving.md lists the further options.
+        """Returns `n` completions for each prompt, in one flat list. docs/serving.md lists the options.
 
         A prompt is a text, token ids or the messages of a chat. If any is refused, nothing is generated.
         """

@@ -27,8 +27,8 @@ def load_model(name: Any) -> Any:
     model, missing = loaded[0], sorted(loaded[1]["missing_keys"])
     if missing:
         raise ValueError(
-            f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}. Name a causal "
-            "language model."
+            f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}. Name a "
+            "causal language model."
         )
     if torch.cuda.is_available():
         for parameter in model.parameters() if model.dtype == torch.float32 else ():
@@ -47,14 +47,14 @@ def language_model_in(wrapper: Any, argument: str) -> Any:
     model = next((each for each in inside if isinstance(each, PreTrainedModel)), None)
     if model is None or head_of(model) is None or model.config.is_encoder_decoder:
         raise TypeError(
-            f"`{argument}` is a {type(wrapper).__name__}, but must be a causal language model of transformers, such as "
-            "LlamaForCausalLM, or the name of one."
+            f"`{argument}` is a {type(wrapper).__name__}, but must be a causal language model of "
+            "transformers, such as LlamaForCausalLM, or the name of one."
         )
     devices = {str(each.device) for each in model.parameters()}
     if len(devices) > 1 or not devices.isdisjoint({"meta", "mps"}):
         raise ValueError(
-            f"The weights of `{argument}` are on {', '.join(sorted(devices))}, but must be on one GPU or on the CPU. "
-            "Move them there."
+            f"The weights of `{argument}` are on {', '.join(sorted(devices))}, but must be on one GPU or on "
+            "the CPU. Move them there."
         )
     return model
 

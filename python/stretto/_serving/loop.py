@@ -1,4 +1,4 @@
-"""Steps the native engine for whichever thread is waiting, and keeps the pages and the models that it needs."""
+"""Steps the native engine for whichever thread is waiting, and keeps its pages and its models."""
 
 import collections
 import contextlib
@@ -34,7 +34,8 @@ class CachePlan:
     layers: list[list[cache.LayerShape]]  # Those of each runner.
     max_bytes: int | None
     dtype: torch.dtype | None
-    # Whether to take all the memory at once and to keep it. Otherwise it grows with the requests, and goes with them.
+    # Whether to take all the memory at once and to keep it. Otherwise it grows with the requests, and goes
+    # with them.
     is_kept: bool
 
 
@@ -52,6 +53,12 @@ class Loop:
         self._changed = threading.Condition()
         self._is_taken = False
         self._adding = 0
+
+    def configure(self, **settings: int) -> None:
+        """Changes fields of the native settings. No request may have been added yet."""
+        for name, value in settings.items():
+            setattr(self.settings, name, value)
+        self._native = _native.Engine(self.settings)
 
     def statistics(self) -> dict[str, int]:
         with self._turn():
@@ -147,8 +154,8 @@ class Loop:
             return
         if self._jobs:
             raise RuntimeError(
-                f"This call would keep its cache in {dtypes[0]} on {device}, unlike the requests in progress. Finish "
-                "or close those first."
+                f"This call would keep its cache in {dtypes[0]} on {device}, unlike the requests in "
+                "progress. Finish or close those first."
             )
         self._free()
         size = sum(map(cache.page_bytes, self._plan.layers, dtypes))

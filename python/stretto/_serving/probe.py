@@ -1,9 +1,9 @@
 """Finds out by running a model whether the engine can serve it, and what its cache looks like.
 
-The engine packs requests into one row, and keeps nothing between steps but keys and values. That is right only
-if tokens meet nowhere but in attention, and if `position_ids` alone say where a token is. So the probe's
-attention passes on each token's own value. Then NaN in some rows must reach no other, and rows with the same token
-and position must agree.
+The engine packs requests into one row, and keeps nothing between steps but keys and values. That is right
+only if tokens meet nowhere but in attention, and if `position_ids` alone say where a token is. So the probe's
+attention passes on each token's own value. Then NaN in some rows must reach no other, and rows with the same
+token and position must agree.
 """
 
 import dataclasses
@@ -95,7 +95,8 @@ def _run(model: Any, autocast: torch.dtype | None) -> Structure:
         values = each.flatten(1).float()
         if values.isnan().any():
             raise UnsupportedError(
-                "its tokens also meet outside attention, as in a recurrence or a convolution, or its weights hold NaN"
+                "its tokens also meet outside attention, as in a recurrence or a convolution, or its "
+                "weights hold NaN"
             )
         if ((values - values[0]).norm(dim=1) > _TOLERANCE * values[0].norm()).any():
             raise UnsupportedError("it does not take its positions from `position_ids` alone")

@@ -1,4 +1,4 @@
-"""Turns a caller's prompts and options into native requests. C++ checks their values, and this their types."""
+"""Turns a caller's prompts and options into native requests. It checks types, and C++ checks values."""
 
 import collections
 import dataclasses
@@ -94,8 +94,8 @@ def as_prompts(prompts: Any) -> tuple[list[Any], bool]:
         return [prompts], True
     if isinstance(prompts, bytes | Mapping) or not isinstance(prompts, Iterable):
         raise TypeError(
-            f"`prompts` is a {type(prompts).__name__}, but must be a list of texts, of chats or of lists of token "
-            "ids, without padding."
+            f"`prompts` is a {type(prompts).__name__}, but must be a list of texts, of chats or of lists of "
+            "token ids, without padding."
         )
     found = list(prompts)
     is_one = bool(found) and isinstance(found[0], numbers.Number | Mapping)
@@ -108,7 +108,8 @@ def encoded(prompt: Any, tokenizer: Any, **template_options: Any) -> list[int]:
         return token_ids("prompt", prompt)
     if tokenizer is None:
         raise ValueError(
-            "A prompt is text, but the engine has no tokenizer. Pass `tokenizer` to Engine, or give token ids."
+            "A prompt is text, but the engine has no tokenizer. Pass `tokenizer` to Engine, or give token "
+            "ids."
         )
     if is_chat:
         found = tokenizer.apply_chat_template(

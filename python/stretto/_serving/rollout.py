@@ -46,7 +46,8 @@ def options_of(trainer: Any, call: int) -> Options:
     for name, value in (trainer.args.generation_kwargs or {}).items():
         if name not in (*_SAMPLING, *_RENAMED):
             raise ValueError(
-                f"`generation_kwargs` has {name!r}, but `rollout` follows only {', '.join([*_SAMPLING, *_RENAMED])}."
+                f"`generation_kwargs` has {name!r}, but `rollout` follows only "
+                f"{', '.join([*_SAMPLING, *_RENAMED])}."
             )
         found[_RENAMED.get(name, name)] = value
     if found["max_tokens"] is None:

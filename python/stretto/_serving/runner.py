@@ -1,4 +1,4 @@
-"""A model as the native engine calls it: on a batch's tables, with its pages, and in CUDA graphs where it can."""
+"""A model as the native engine calls it: on a batch's tables, with its pages and its CUDA graphs."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

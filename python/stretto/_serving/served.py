@@ -97,8 +97,8 @@ class Served:
         if settings.max_length > shortest.max_length:
             whose = "the model" if shortest is self.structure else "the draft model"
             raise ValueError(
-                f"`max_length` is {settings.max_length}, but {whose} takes at most {shortest.max_length} tokens, "
-                f"{shortest.why_max_length}. Lower it."
+                f"`max_length` is {settings.max_length}, but {whose} takes at most {shortest.max_length} "
+                f"tokens, {shortest.why_max_length}. Lower it."
             )
         settings.speculate = integer("speculate", self._choices.speculate)
         settings.pads_small_steps = self.model.device.type == "cuda" and self._why_no_graphs() is None
@@ -110,8 +110,8 @@ class Served:
     def check_is_trained_by(self, trainer: Any) -> None:
         if self._choices.frozen or not any(each is self.model for each in trainer.model.modules()):
             raise ValueError(
-                "The engine does not follow the trainer's weights, so its rollouts would be stale. Load the model "
-                "yourself, pass that one object to both, and leave out `frozen`."
+                "The engine does not follow the trainer's weights, so its rollouts would be stale. Load the "
+                "model yourself, pass that one object to both, and leave out `frozen`."
             )
 
     def check_adapter(self, adapter: str | None) -> None:
@@ -160,9 +160,10 @@ class Served:
         per_token = cache.page_bytes(layers, dtype) // _native.PAGE_TOKENS
         guesser = "repeats within each request" if self._draft is None else f"a {type(self._draft).__name__}"
         lines = [
-            f"{type(self.model).__name__} on {self.model.device}, up to {self.loop.settings.max_length} tokens a request",
-            f"Cache: {len(layers)} layers in {str(dtype).removeprefix('torch.')}, {per_token / 1024:g} KiB a token, "
-            + ("kept between calls" if choices.frozen else "freed and forgotten after each call"),
+            f"{type(self.model).__name__} on {self.model.device}, up to {self.loop.settings.max_length} "
+            "tokens a request",
+            f"Cache: {len(layers)} layers in {str(dtype).removeprefix('torch.')}, {per_token / 1024:g} KiB a "
+            "token, " + ("kept between calls" if choices.frozen else "freed and forgotten after each call"),
             f"Speculation: {choices.speculate} guesses from {guesser}"
             if choices.speculate
             else "Speculation: off",

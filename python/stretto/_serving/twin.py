@@ -12,7 +12,8 @@ from stretto._patching import fsdp
 from stretto._patching.module_copies import shallow_copy
 from stretto._serving.attention import IMPLEMENTATION, UnsupportedError
 
-# Under autocast, a wider matrix is cast once. A narrower one may be a router or an adapter that is used in fp32.
+# Under autocast, a wider matrix is cast once. A narrower one may be a router or an adapter that is used in
+# fp32.
 _WIDEST_UNCAST = 512
 
 
@@ -63,7 +64,8 @@ class _Copier:
                 raise UnsupportedError("its weights are divided among ranks by something other than FSDP2")
             if parameter not in self._gathered:
                 whole = self._sharded[owner][name]
-                self._gathered[parameter] = parameter.detach().to(whole.device, whole.dtype).full_tensor()  # type: ignore[attr-defined]
+                shard: Any = parameter.detach().to(whole.device, whole.dtype)
+                self._gathered[parameter] = shard.full_tensor()
             found = self._gathered[parameter]
         is_matrix = found.dim() == 3 or (found.dim() == 2 and type(owner) is nn.Linear)
         is_wide = is_matrix and min(found.shape[-2:]) > _WIDEST_UNCAST

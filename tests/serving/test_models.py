@@ -1,0 +1,176 @@
+"""Each model is either served right, or refused with the reason."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+import stretto
+from stretto._patching.install import patches_in
+from tests.support.architectures import CLASSES, tiny_model
+from tests.support.models import llama, mistral, mixtral
+from tests.support.serving import VOCABULARY, byte_tokenizer, prompts_of, served, stock_logprobs
+from tests.support.slow import slow_but
+
+SERVED = ["gpt2", "gpt_oss", "granite", "deepseek_v3"]
+REFUSED = {
+    "lfm2": "meet outside attention",
+    "bloom": "does not run on packed tokens|attention interface",
+    "llama4_text": "mask is not a causal one",
+}
+
+
+def assert_generates_as_stock(engine, stock, tolerance=2e-4):
+    """The second prompt's prefill is divided, and the third takes its first page from the cache."""
+    engine._loop.configure(step_tokens=50)
+    first, second = ([3 + token % 120 for token in each] for each in prompts_of(5, 70))
+    prompts = [first, second, second[:66]]
+    for prompt, result in zip(prompts, engine.generate(prompts, 4, seed=0, ignore_eos=True), strict=True):
+        assert result.logprobs == pytest.approx(
+            stock_logprobs(stock, prompt + result.token_ids)[-4:], abs=tolerance
+        )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model_type", slow_but([*SERVED, *REFUSED], CLASSES))
+def test_an_architecture(model_type):
+    if (model := tiny_model(model_type)) is None:
+        pytest.skip("it does not run at a tiny size")
+    if model_type == "lfm2":
+        model = type(model)(
+            type(model.config)(**model.config.to_dict() | {"layer_types": ["conv", "full_attention"]})
+        )
+    # At their default size the weights are so small that attention hardly matters.
+    for parameter in model.parameters():
+        parameter.data *= 4 if parameter.dim() > 1 and parameter.std() < 0.05 else 1
+    stock = copy.deepcopy(model).eval()
+    stock.set_attn_implementation("eager")
+    try:
+        engine = stretto.Engine(model)
+    except (ValueError, TypeError) as error:
+        assert model_type not in SERVED and not patches_in(model)
+        with pytest.raises(
+            type(error), match=REFUSED.get(model_type, "cannot serve|must be a causal language model")
+        ):
+            raise
+    else:
+        assert model_type not in REFUSED
+        assert_generates_as_stock(engine, stock)
+
+
+def test_a_window_is_the_same_in_decoding(device):
+    model = served(mistral, device, torch.float32, sliding_window=7)
+    assert_generates_as_stock(stretto.Engine(copy.deepcopy(model)), model)
+
+
+@pytest.mark.parametrize("family", slow_but([llama], [llama, mixtral]))
+def test_a_quantized_model(device, family):
+    model = stretto.quantize_model(served(family, device).eval())
+    engine = stretto.Engine(copy.deepcopy(model))
+    assert "quantized" in engine.explain().partition("\nNot exact")[2]
+    assert_generates_as_stock(engine, model, tolerance=0.05)
+
+
+def test_a_folder_brings_its_tokenizer_and_keeps_its_cache(tmp_path):
+    model, tokenizer = served(device="cuda" if torch.cuda.is_available() else "cpu"), byte_tokenizer()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    engine, prompt = (
+        stretto.Engine(tmp_path, cache_bytes=1 << 18),
+        "A prompt that is longer than one page. " * 2,
+    )
+    wanted = stretto.Engine(model, tokenizer).generate(prompt, 5, seed=0)
+    assert engine.generate(prompt, 5, seed=0) == engine.generate(prompt, 5, seed=0) == wanted
+    assert engine.statistics()["reused_tokens"] == 64
+
+
+def test_a_folder_without_a_head_is_refused(tmp_path):
+    served().model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="lacks 1 weights of LlamaForCausalLM, such as lm_head.weight"):
+        stretto.Engine(tmp_path, byte_tokenizer())
+
+
+def ignoring_positions(model):
+    model.model.rotary_emb.register_forward_pre_hook(
+        lambda _, args, kwargs: (args[:1], {"position_ids": torch.arange(args[0].shape[1])[None]}),
+        with_kwargs=True,
+    )
+
+
+def mixing_tokens(model):
+    model.model.norm.register_forward_hook(lambda _, __, output: output + 0 * output.roll(1, 1))
+
+
+def shifting_logits(model):
+    model.lm_head.register_forward_hook(lambda _, __, output: output + torch.arange(VOCABULARY))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (ignoring_positions, "`position_ids`"),
+        (mixing_tokens, "outside attention"),
+        (shifting_logits, "its logits"),
+    ],
+)
+def test_a_model_is_judged_by_what_it_computes(change, reason):
+    change(model := served())
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(ValueError, match=f"cannot serve Llama.*{reason}"),
+    ):
+        stretto.Engine(model)
+
+
+def test_rope_that_depends_on_the_batch_is_never_reached():
+    factors = {"short_factor": [1.0] * 32, "long_factor": [4.0] * 32, "factor": 4.0, "rope_theta": 1e4}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 100, **factors}
+    model = served(dtype=torch.float32, rope_parameters=rope, max_position_embeddings=400)
+    with pytest.raises(
+        ValueError, match="`max_length` is 101, but the model takes at most 100 tokens, beyond which"
+    ):
+        stretto.Engine(model, max_length=101)
+    assert "up to 100 tokens" in stretto.Engine(model).explain()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        (
+            {"model_or_name": torch.nn.Linear(2, 2)},
+            TypeError,
+            "is a Linear, but must be a causal language model",
+        ),
+        ({"tokenizer": 3}, TypeError, "`tokenizer` is a int"),
+        ({"max_length": 0}, ValueError, "`max_length` is 0"),
+        ({"cache_bytes": -1}, ValueError, "`cache_bytes` is -1"),
+        ({"cache_dtype": "int4"}, ValueError, "`cache_dtype` is 'int4'"),
+        ({"exact": "no"}, TypeError, "`exact` is 'no'"),
+        ({"speculate": -1}, ValueError, "`speculate` is -1"),
+        ({"draft": "name"}, ValueError, "`speculate` is 0"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        stretto.Engine(**{"model_or_name": served(), **options})
+
+
+@pytest.mark.slow
+def test_a_pretrained_model():
+    from tests.support.real_checkpoint import NAME
+    from tests.support.serving import training_logprobs
+
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(NAME)
+    except OSError:
+        pytest.skip(f"{NAME} cannot be fetched")
+    engine, chat = (
+        stretto.Engine(model, NAME),
+        [{"role": "user", "content": "What is the capital of France?"}],
+    )
+    (result,) = engine.generate([chat], 20, temperature=0)
+    assert (result.text, result.finish_reason) == ("The capital of France is Paris.", "stop")
+    ids = engine.tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
+    assert result.logprobs == training_logprobs(model, ids + result.token_ids)[len(ids) - 1 :]
