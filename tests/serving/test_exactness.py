@@ -30,10 +30,9 @@ def test_log_probabilities_equal_the_training_pass(device, family):
         trained = training_logprobs(model, ids, 0.7)
         assert result.logprobs == trained[-9:] and engine.score(ids, 0.7) == [None, *trained]
         errors = torch.tensor(trained) - torch.tensor(stock_logprobs(exact, ids, 0.7))
-        # In a mixture, rounding may send a token to another expert.
-        assert errors.square().mean().sqrt() < 0.04 and errors.abs().max() < (
-            0.4 if family in MIXTURES else 0.1
-        )
+        # In a mixture, rounding sends a few tokens to another expert.
+        errors = errors.abs().sort().values[: len(errors) * (9 if family in MIXTURES else 10) // 10]
+        assert errors.square().mean().sqrt() < 0.02 and errors.max() < 0.08
 
 
 def random_request(rng):
