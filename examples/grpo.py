@@ -19,7 +19,10 @@ def sums(count: int) -> Dataset:
     generator = random.Random(0)
     pairs = [(generator.randrange(12), generator.randrange(12)) for _ in range(count)]
     return Dataset.from_list(
-        [{"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)} for a, b in pairs]
+        [
+            {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)}
+            for a, b in pairs
+        ]
     )
 
 
@@ -30,7 +33,9 @@ def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
 
 
 def trainer_for(model: Any, tokenizer: Any, **changes: Any) -> GRPOTrainer:
-    engine = stretto.Engine(model)  # It patches the model, and reads whatever weights that has at each rollout.
+    engine = stretto.Engine(
+        model
+    )  # It patches the model, and reads whatever weights that has at each rollout.
     print(engine.explain())
     options = {
         "learning_rate": 1e-5,

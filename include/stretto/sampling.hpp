@@ -55,6 +55,8 @@ struct Draw {
   int32_t position = 0;
   /// In rising order of their tokens.
   std::vector<Adjustment> adjustments = {};  // NOLINT(*-member-init)
+  /// Token t may be drawn only if bit t % 32 of word t / 32 is set. Without any words, every token may.
+  std::vector<uint32_t> allowed = {};  // NOLINT(*-member-init)
   /// A token to take in place of drawing one.
   std::optional<int32_t> token = std::nullopt;
   /// How many of the likeliest tokens to list, up to kMaxAlternatives.

@@ -6,9 +6,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -36,6 +38,10 @@ struct Request {
   double frequency_penalty = 0;
   /// Applies as in Adjustment to every token so far, those of the prompt included.
   double repetition_penalty = 1;
+  /// Is given the tokens generated so far, and returns Draw::allowed for the next, as a grammar would. It is
+  /// called for each token while the model runs, and again if that step fails. Such a request gets no
+  /// guesses.
+  std::function<std::vector<uint32_t>(std::span<const Token>)> constraint = nullptr;
   /// How many of the likeliest tokens to list beside each token.
   int64_t top_logprobs = 0;
   /// Also reports the log-probability of each of the prompt's tokens after the first.

@@ -6,6 +6,7 @@
 namespace stretto::abi::sampling {
 
 constexpr int kThreads = 1024;
+constexpr int kWordBits = 32;
 constexpr int kNoToken = -1;
 
 using Bits = unsigned long long;
@@ -29,6 +30,7 @@ struct Row {
   int first_adjustment;
   int adjustments;
   int alternatives;
+  int first_allowed_word;  // It is negative if every token is allowed.
 };
 
 /// A row-major fp32 matrix.
@@ -42,12 +44,13 @@ struct Floats {
 struct Params {
   const Row* rows;
   const Adjustment* adjustments;
+  const unsigned* allowed;
   int vocabulary;
   /// A logit is `factor * tanh(raw * inverse_cap)`, or `factor * raw` if `inverse_cap` is zero.
   float inverse_cap;
   float factor;
   Floats raw;
-  /// Scratch memory of the same shape, for rows with adjustments.
+  /// Scratch memory of the same shape, for rows with adjustments or forbidden tokens.
   Floats adjusted;
 
   /// These two are columns. A token is exact in fp32.

@@ -6,7 +6,6 @@
 
 namespace stretto::abi::sampling {
 
-constexpr int kWordBits = 32;
 constexpr int kPhiloxWords = 4;
 
 struct Words {

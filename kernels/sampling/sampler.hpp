@@ -85,9 +85,17 @@ class Sampler {
     }
   }
 
+  [[nodiscard]] constexpr bool is_allowed(int token) const {
+    return row_.first_allowed_word < 0 ||
+           (params_.allowed[row_.first_allowed_word + token / kWordBits] >> token % kWordBits & 1U) != 0;
+  }
+
   constexpr void adjust() {
     float* const adjusted = params_.adjusted.row(index_);
-    Team::for_each(params_.vocabulary, [&](int token) { adjusted[token] = plain_logit(token); });
+    Team::for_each(params_.vocabulary, [&](int token) {
+      adjusted[token] =
+          is_allowed(token) ? plain_logit(token) : __builtin_bit_cast(float, kSign | kInfinityBits);
+    });
     Team::for_each(row_.adjustments, [&](int index) {
       const Adjustment change = params_.adjustments[row_.first_adjustment + index];
       const float biased = adjusted[change.token] + change.bias;
@@ -98,7 +106,7 @@ class Sampler {
   }
 
   constexpr int draw() {
-    if (row_.adjustments > 0) adjust();
+    if (row_.adjustments > 0 || row_.first_allowed_word >= 0) adjust();
     const Bits likeliest =
         Team::max(params_.vocabulary, [&](int token) { return rank_of(logit(token), token); });
     largest_ = value_of(key_in(likeliest));

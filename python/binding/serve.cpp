@@ -1,9 +1,11 @@
 #include "stretto/serve.hpp"
 
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/tuple.h>
 
 #include <array>
+#include <cstring>
 
 #include "binding/call_context.hpp"
 #include "binding/operation.hpp"
@@ -97,6 +99,19 @@ std::map<std::string, int64_t> statistics_of(const serve::Engine& engine) {
           {"accepted_guesses", all.accepted_guesses}};
 }
 
+using Constraint = std::function<nb::bytes(size_t count, std::optional<serve::Token> last)>;
+
+void constrain(serve::Request& request, Constraint function) {
+  request.constraint = [function = std::move(function)](std::span<const serve::Token> generated) {
+    const nb::gil_scoped_acquire interpreter;
+    const nb::bytes mask =
+        function(generated.size(), generated.empty() ? std::nullopt : std::optional(generated.back()));
+    std::vector<uint32_t> words(mask.size() / sizeof(uint32_t));
+    if (!words.empty()) std::memcpy(words.data(), mask.data(), words.size() * sizeof(uint32_t));
+    return words;
+  };
+}
+
 void bind_request(nb::module_& module) {
   using serve::Request;
   nb::class_<Distribution>(module, "Distribution")
@@ -121,6 +136,7 @@ void bind_request(nb::module_& module) {
       .def_rw("scores_prompt", &Request::scores_prompt)
       .def_rw("adapter", &Request::adapter)
       .def_rw("cache_key", &Request::cache_key)
+      .def("constrain", constrain)
       .def("check",
            [](const Request& request, const serve::Settings& settings) { return check(request, settings); });
 }

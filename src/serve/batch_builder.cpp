@@ -32,6 +32,8 @@ void BatchBuilder::add(const Sequence& sequence, std::span<const Token> guesses,
 
 void BatchBuilder::draw_at(int position, Draw draw) {
   batch_.outputs.push_back(count_of(batch_.tokens) - (batch_.lengths.back() - position));
+  const Sequence* sequence = sequences_.back();
+  if (!draw.token && sequence->request().constraint) constrained_.emplace_back(draws_.size(), sequence);
   draws_.push_back(std::move(draw));
 }
 
@@ -65,6 +67,10 @@ std::vector<Drawn> BatchBuilder::run(const Context& context, Model& model) {
           batch_.outputs.size(), " outputs.");
   require(logits.weight.rows == settings_.vocabulary, "The model returned logits for ", logits.weight.rows,
           " tokens, but `vocabulary` is ", settings_.vocabulary, ".");
+  for (const auto& [draw, sequence] : constrained_) {
+    const Request& request = sequence->request();
+    draws_[draw].allowed = request.constraint(sequence->tokens().subspan(request.prompt.size()));
+  }
   logits.x = logits.x.row_range(0, count_of(draws_));
   return sample(context, logits, draws_);
 }

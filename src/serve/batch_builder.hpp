@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "serve/sequence.hpp"
@@ -29,6 +30,8 @@ class BatchBuilder {
   Batch batch_;
   std::vector<const Sequence*> sequences_;
   std::vector<Draw> draws_;
+  /// The draws whose sequences have a constraint.
+  std::vector<std::pair<size_t, const Sequence*>> constrained_;
 };
 
 }  // namespace stretto::serve

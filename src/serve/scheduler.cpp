@@ -116,6 +116,7 @@ void Scheduler::allow_guesses(std::vector<Work>& works, int64_t tokens) {
   const int64_t share = std::min(settings_.speculate, rows / count_of(works));
   for (Work& work : works) {
     Sequence& sequence = *work.sequence;
+    if (sequence.request().constraint) continue;
     const int guesses = static_cast<int>(std::min<int64_t>(share, sequence.remaining() - 1));
     if (guesses > 0 && work.end == sequence.size() && grow(sequence, work.end + guesses))
       work.max_guesses = guesses;

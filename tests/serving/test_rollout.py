@@ -38,8 +38,16 @@ def trainer_for(tmp_path):
 )
 def test_the_two_log_probabilities_are_equal(device, trainer_for, family, dtype, has_lora, changes):
     model = served(family, device, dtype)
-    trainer = trainer_for(with_lora(model, task_type="CAUSAL_LM") if has_lora else model, learning_rate=0.01, **changes)
-    compute_loss, score, scores, gaps, paddings = trainer.compute_loss, trainer._get_per_token_logps_and_entropies, [], [], []
+    trainer = trainer_for(
+        with_lora(model, task_type="CAUSAL_LM") if has_lora else model, learning_rate=0.01, **changes
+    )
+    compute_loss, score, scores, gaps, paddings = (
+        trainer.compute_loss,
+        trainer._get_per_token_logps_and_entropies,
+        [],
+        [],
+        [],
+    )
 
     def noting_scores(*args, **kwargs):
         scores.append(score(*args, **kwargs))

@@ -121,6 +121,19 @@ def test_penalties_and_biases(device):
     )
 
 
+def test_a_constraint_sees_each_token_and_limits_the_next(device):
+    seen = []
+
+    def allowed(count, last):
+        seen.append((count, last))
+        return b"" if count == 3 else (1 << [31, 32, 69, None, 70][count]).to_bytes(12, "little")
+
+    logits = [30.0] + [0.0] * 69
+    ((drawn, finish),) = on_logits(logits, device, max_tokens=9, allowed=allowed, logit_bias={0: 5})
+    assert [token for token, _, _ in drawn] == [31, 32, 69, 0] and finish == "invalid"
+    assert seen == [(0, None), (1, 31), (2, 32), (3, 69), (4, 0)] and drawn[0][1] == pytest.approx(-30)
+
+
 @pytest.mark.parametrize("temperature", [0, 1e-30])
 def test_greedy_takes_the_likeliest(device, temperature):
     assert (

@@ -83,6 +83,7 @@ def run_head(
     scale=1.0,
     softcap=None,
     scores=False,
+    allowed=None,
     steps=10**9,
     **options,
 ):
@@ -96,6 +97,8 @@ def run_head(
     engine, results = _native.Engine(settings), {}
     for request in requests_for(prompts, samples, Options.of({"max_tokens": 1, "seed": 0, **options}), ()):
         request.scores_prompt = scores
+        if allowed is not None:
+            request.constrain(allowed)
         results[engine.add(request)] = [[], None]
 
     def model(tables, sizes, *_):

@@ -96,11 +96,13 @@ class Loop:
                 self._is_taken = True
             try:
                 self._step()
-            except BaseException as error:
-                self._fail_all(error)
-                raise
             finally:
                 self._give_up_turn()
+
+    def step(self) -> list[Job]:
+        """Runs one step if there are requests, and returns the jobs that have news. If it raises, all have failed."""
+        with self._turn():
+            return self._step() if self._jobs else []
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -191,16 +193,23 @@ class Loop:
         with torch.inference_mode(False):
             return runner(torch.frombuffer(tables, dtype=torch.int32), sizes, is_padded)
 
-    def _step(self) -> None:
-        if self._place is None:
+    def _step(self) -> list[Job]:
+        if self._place is None or not self._jobs:
             raise RuntimeError("A request that was cancelled cannot be waited for.")
         model = functools.partial(self._model, 0)
         draft = functools.partial(self._model, 1) if len(self._caches) > 1 else None
         updates: list[_native.Update] = []
-        runtime.launch_with(functools.partial(self._native.step, model, draft, updates), self._place[0])
-        for number, scored, generated, finish in updates:
-            job, _, _ = self._jobs[number] if finish is None else self._jobs.pop(number)
-            job.add(scored, generated, finish)
+        try:
+            runtime.launch_with(functools.partial(self._native.step, model, draft, updates), self._place[0])
+            jobs = [self._jobs[number][0] for number, _, _, _ in updates]
+            for job, (number, scored, generated, finish) in zip(jobs, updates, strict=True):
+                job.add(scored, generated, finish)
+                if finish is not None:
+                    del self._jobs[number]
+        except BaseException as error:
+            self._fail_all(error)
+            raise
+        return jobs
 
     def _fail_all(self, error: BaseException) -> None:
         """An interrupt may have lost a step's tokens, so no request can go on."""

@@ -46,6 +46,9 @@ void check_draw(const Draw& draw, int64_t vocabulary) {
           ".");
   require(draw.alternatives >= 0 && draw.alternatives <= kMaxAlternatives, "`alternatives` is ",
           draw.alternatives, ", but must be from 0 to ", kMaxAlternatives, ".");
+  const int64_t words = ceil_div(vocabulary, kernel::kWordBits);
+  require(draw.allowed.empty() || count_of(draw.allowed) == words, "`allowed` has ", draw.allowed.size(),
+          " words, but must have ", words, ", with a bit for each token.");
   int32_t previous = -1;
   for (const Adjustment& change : draw.adjustments) {
     require(change.token > previous && change.token < vocabulary, "`adjustments` has token ", change.token,
@@ -77,7 +80,9 @@ struct Tables {
          .log_min_p = static_cast<float>(std::log(from.min_p)),
          .first_adjustment = count_of(adjustments),
          .adjustments = count_of(draw.adjustments),
-         .alternatives = static_cast<int>(std::min(draw.alternatives, vocabulary))});
+         .alternatives = static_cast<int>(std::min(draw.alternatives, vocabulary)),
+         .first_allowed_word = draw.allowed.empty() ? -1 : count_of(allowed)});
+    allowed.insert(allowed.end(), draw.allowed.begin(), draw.allowed.end());
     for (const Adjustment& change : draw.adjustments)
       adjustments.push_back({change.token, change.bias, change.repetition, change.penalty});
     max_alternatives = std::max<int64_t>(max_alternatives, rows.back().alternatives);
@@ -88,6 +93,7 @@ struct Tables {
 
   std::vector<kernel::Row> rows;
   std::vector<kernel::Adjustment> adjustments;
+  std::vector<uint32_t> allowed;
   std::vector<float> gains;
   int64_t max_alternatives = 0;
 };
@@ -107,9 +113,11 @@ Buffer launch(Engine& engine, const Logits& logits, const Tables& tables) {
 
   const Buffer rows = engine.upload(tables.rows);
   const Buffer adjustments = engine.upload(tables.adjustments);
+  const Buffer allowed = engine.upload(tables.allowed);
   const Buffer gains = engine.upload(tables.gains).transposed();
   const Buffer raw = engine.allocate(DType::Float32, count, vocabulary);
-  const Buffer adjusted = engine.allocate(DType::Float32, tables.adjustments.empty() ? 0 : count, vocabulary);
+  const Buffer adjusted = engine.allocate(
+      DType::Float32, tables.adjustments.empty() && tables.allowed.empty() ? 0 : count, vocabulary);
   Buffer found = engine.allocate(DType::Float32, count, kAlternatives + 2 * tables.max_alternatives);
   const auto column = [&](Column which) { return found.column_range(which, 1); };
 
@@ -118,6 +126,7 @@ Buffer launch(Engine& engine, const Logits& logits, const Tables& tables) {
       {logits.bias, double{kernel::kNoToken}, inverse_cap, gains}, {Result::padded(raw)});
   engine.launch(SampleParams{{.rows = static_cast<const kernel::Row*>(rows.data),
                               .adjustments = static_cast<const kernel::Adjustment*>(adjustments.data),
+                              .allowed = static_cast<const unsigned*>(allowed.data),
                               .vocabulary = static_cast<int>(vocabulary),
                               .inverse_cap = logits.softcap ? static_cast<float>(inverse_cap) : 0,
                               .factor = static_cast<float>(logits.softcap.value_or(logits.scale)),
