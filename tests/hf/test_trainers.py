@@ -5,22 +5,26 @@ import copy
 import gc
 import importlib
 import math
-import os
 import pickle
 import types
-from unittest import mock
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import constants
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import stretto
 from stretto._core.arguments import autocast_dtype
 from tests.support.models import gemma2, llama, mixtral, with_lora
 from tests.support.slow import slow
-from tests.support.training import VOCABULARY, examples, tiny, trainer_options, watching_logits
+from tests.support.training import (
+    VOCABULARY,
+    examples,
+    isolated_trainers,
+    tiny,
+    trainer_options,
+    watching_logits,
+)
 
 accelerate = pytest.importorskip("accelerate")
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
@@ -29,16 +33,9 @@ TIMINGS = ("runtime", "second", "flos", "time")
 
 
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch):
-    """Trainers report their use to the Hub, and leave settings in the environment and in a singleton."""
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    # They also collect garbage several times, which would visit all that earlier tests have left.
-    gc.freeze()
-    with mock.patch.dict(os.environ):
+def isolated():
+    with isolated_trainers():
         yield
-    gc.unfreeze()
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture

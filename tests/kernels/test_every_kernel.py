@@ -11,6 +11,7 @@ import pytest
 from stretto._core import kernel_listing
 from tests.support import machine_code
 from tests.support.accuracy import TILES, tuning
+from tests.support.serving import planned_sampling
 from tests.support.workloads import (
     FORCED_TILES,
     SEVERAL_WAVES,
@@ -119,6 +120,7 @@ FEATURES = [
 @pytest.fixture(scope="module")
 def sources():
     kernels = [kernel for name in WORKLOADS for kernel in planned(name)] + planned_in_forced_tiles()
+    kernels += planned_sampling()
     return {kernel.source for kernel in kernels}
 
 

@@ -16,6 +16,7 @@ import stretto
 from stretto import _native
 from tests.support import machine_code
 from tests.support.planned_kernels import kernels_of, llama_1b_layer
+from tests.support.serving import planned_sampling
 from tests.support.slow import slow_but
 from tests.support.workloads import WORKLOADS, planned, planned_in_forced_tiles
 
@@ -77,6 +78,7 @@ def test_each_kind_of_mainloop_and_every_other_kernel_family(compile_with):
 @pytest.mark.slow
 def test_every_kernel(compile_with):
     kernels = [kernel for name in WORKLOADS for kernel in planned(name)] + planned_in_forced_tiles()
+    kernels += planned_sampling()
     assert_compile_at_full_speed(compile_with, one_of_each(kernels, lambda kernel: kernel.source))
 
 

@@ -1,6 +1,8 @@
 """What the tests of trainers and of several ranks share. Nothing here needs a network."""
 
 import contextlib
+import gc
+import os
 from unittest import mock
 
 import torch
@@ -32,6 +34,22 @@ def trainer_options(folder, **changes):
     # Unlike Adam, SGD without clipping shows a gradient that is wrong by a factor.
     optimizer = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 1e9}
     return {"output_dir": str(folder), "use_cpu": True, **quiet, **sizes, **optimizer, **changes}
+
+
+@contextlib.contextmanager
+def isolated_trainers():
+    """Trainers report their use to the Hub, and leave settings in the environment and in a singleton."""
+    import accelerate
+
+    offline = mock.patch.multiple(
+        "huggingface_hub.constants", HF_HUB_OFFLINE=True, HF_HUB_DISABLE_TELEMETRY=True
+    )
+    # They also collect garbage several times, which would visit all that earlier tests have left.
+    gc.freeze()
+    with offline, mock.patch.dict(os.environ):
+        yield
+    gc.unfreeze()
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @contextlib.contextmanager
