@@ -17,7 +17,7 @@ import stretto
 
 def sums(count: int) -> Dataset:
     generator = random.Random(0)
-    pairs = [(generator.randrange(12), generator.randrange(12)) for _ in range(count)]
+    pairs = [(generator.randrange(20), generator.randrange(20)) for _ in range(count)]
     return Dataset.from_list(
         [
             {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)}

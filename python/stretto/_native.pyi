@@ -130,7 +130,7 @@ class Request:
     cache_key: str
     def __init__(self, other: Request = ..., /) -> None: ...
     def constrain(self, allowed: Callable[[int, int | None], bytes], /) -> None:
-        """`allowed` takes how many tokens have been generated and the last of them. It returns Draw::allowed."""
+        """`allowed` takes the count of generated tokens and the last one, and returns Draw::allowed."""
 
     def check(self, settings: EngineSettings, /) -> int:
         """Returns how many pages it needs by its end."""

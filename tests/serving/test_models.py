@@ -88,7 +88,7 @@ def test_a_folder_brings_its_tokenizer_and_keeps_its_cache(tmp_path):
 
 def test_a_folder_without_a_head_is_refused(tmp_path):
     served().model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="lacks 1 weights of LlamaForCausalLM, such as lm_head.weight"):
+    with pytest.raises(ValueError, match=r"lacks 1 weights of LlamaForCausalLM, such as lm_head.weight"):
         stretto.Engine(tmp_path, byte_tokenizer())
 
 

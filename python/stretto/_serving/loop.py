@@ -100,7 +100,7 @@ class Loop:
                 self._give_up_turn()
 
     def step(self) -> list[Job]:
-        """Runs one step if there are requests, and returns the jobs that have news. If it raises, all have failed."""
+        """Runs a step if there is work, and returns the jobs with news. If it raises, all have failed."""
         with self._turn():
             return self._step() if self._jobs else []
 
