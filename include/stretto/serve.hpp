@@ -73,6 +73,10 @@ struct Batch {
   /// This has one entry more than there are requests.
   std::vector<int32_t> query_starts;
   std::vector<int32_t> lengths;
+  /// Where each request keeps its recurrent state: a place from 1 to `step_requests`, or 0 for padding. The
+  /// lowest free place is taken first. A request whose length equals its tokens here must start from a zero
+  /// state.
+  std::vector<int32_t> states;
   /// It is row-major, with a row for each request.
   std::vector<int32_t> page_table;
   /// The rows whose logits are wanted. There is at least one.
@@ -110,6 +114,9 @@ struct Settings {
   int64_t small_step_tokens = 256;
   /// Pads the batches of such steps. See Batch::is_padded.
   bool pads_small_steps = false;
+  /// The model has recurrent states beside its pages. Those cannot go back to an earlier token, so requests
+  /// share no pages, and `speculate` must be zero.
+  bool has_states = false;
 };
 
 struct Statistics {

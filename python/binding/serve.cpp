@@ -23,7 +23,7 @@ class PythonModel final : public serve::Model {
     nb::list sizes;
     std::vector<int32_t> joined;
     for (const std::vector<int32_t>* table :
-         {&batch.tokens, &batch.positions, &batch.slots, &batch.query_starts, &batch.lengths,
+         {&batch.tokens, &batch.positions, &batch.slots, &batch.query_starts, &batch.lengths, &batch.states,
           &batch.page_table, &batch.outputs}) {
       sizes.append(table->size());
       joined.insert(joined.end(), table->begin(), table->end());
@@ -152,7 +152,8 @@ void bind(nb::module_& module) {
       .def_rw("step_requests", &serve::Settings::step_requests)
       .def_rw("speculate", &serve::Settings::speculate)
       .def_rw("small_step_tokens", &serve::Settings::small_step_tokens)
-      .def_rw("pads_small_steps", &serve::Settings::pads_small_steps);
+      .def_rw("pads_small_steps", &serve::Settings::pads_small_steps)
+      .def_rw("has_states", &serve::Settings::has_states);
   bind_request(module);
   const nb::arg any;
   nb::class_<serve::Engine>(module, "Engine")

@@ -106,6 +106,7 @@ class EngineSettings:
     speculate: int
     small_step_tokens: int
     pads_small_steps: bool
+    has_states: bool
 
 class Distribution:
     temperature: float

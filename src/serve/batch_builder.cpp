@@ -26,6 +26,7 @@ void BatchBuilder::add(const Sequence& sequence, std::span<const Token> guesses,
   }
   batch_.query_starts.push_back(count_of(batch_.tokens));
   batch_.lengths.push_back(end);
+  batch_.states.push_back(sequence.cache.state);
   batch_.adapter = sequence.request().adapter;
   sequences_.push_back(&sequence);
 }
@@ -52,6 +53,7 @@ void BatchBuilder::finish() {
   batch_.slots.resize(rows, -1);
   batch_.query_starts.resize(requests + 1, int32_t{batch_.query_starts.back()});
   batch_.lengths.resize(requests, 0);
+  batch_.states.resize(requests, 0);
   batch_.outputs.resize(outputs, 0);
   batch_.page_table.resize(requests * width, 0);
   for (size_t request = 0; request < sequences_.size(); ++request) {

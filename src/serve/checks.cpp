@@ -47,6 +47,8 @@ void check(const Settings& settings) {
   require_between("step_tokens", settings.step_tokens, 1, kMaxCount);
   require_between("step_requests", settings.step_requests, 1, kMaxCount);
   require_between("speculate", settings.speculate, 0, kMaxGuesses);
+  require(!settings.has_states || settings.speculate == 0, "`speculate` is ", settings.speculate,
+          ", but a model with recurrences cannot take back a wrong guess. Set it to 0.");
   require_between("small_step_tokens", settings.small_step_tokens, 0, kMaxCount);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ranges>
-#include <set>
 #include <utility>
 
 namespace stretto::serve {
@@ -104,6 +103,8 @@ bool Scheduler::start_oldest_waiting() {
   const int tokens = count_of(reused) * kPageTokens;
   sequence.cache = {.pages = reused, .published = count_of(reused), .computed = tokens, .drafted = tokens};
   grow(sequence, sequence.size());
+  sequence.cache.state =
+      free_states_.empty() ? count_of(running_) + 1 : free_states_.extract(free_states_.begin()).value();
   statistics_.reused_tokens += tokens;
   running_.insert(waiting_.extract(waiting_.begin()));
   return true;
@@ -137,6 +138,7 @@ void Scheduler::publish_computed(Sequence& sequence) {
 /// Publishes the pages that the first `tokens` fill. A page whose tokens are in the tree already is swapped
 /// for the one there, but only once no step is going to write to it.
 void Scheduler::publish(Sequence& sequence, int tokens, bool may_swap) {
+  if (settings_.has_states) return;
   CachedPrefix& cache = sequence.cache;
   for (; cache.published < tokens / kPageTokens; ++cache.published) {
     Page& own = cache.pages[cache.published];
@@ -155,12 +157,14 @@ void Scheduler::publish(Sequence& sequence, int tokens, bool may_swap) {
 
 void Scheduler::release(Sequence& sequence) {
   for (const Page page : std::views::reverse(sequence.cache.pages)) pool_.release(page);
+  free_states_.insert(sequence.cache.state);
   sequence.cache = {};
 }
 
 void Scheduler::reset(int64_t pages) {
   for (auto& [id, sequence] : running_) sequence.cache = {};
   waiting_.merge(running_);
+  free_states_.clear();
   pool_ = PagePool(pages);
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "serve/sequence.hpp"
@@ -63,6 +64,8 @@ class Scheduler {
   PagePool pool_;
   Sequences running_;
   Sequences waiting_;
+  /// Every place up to the highest in use is either a running sequence's or in here.
+  std::set<int> free_states_;
   int last_adapter_ = 0;
 };
 

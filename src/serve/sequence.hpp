@@ -18,6 +18,8 @@ struct CachedPrefix {
   /// How many tokens have their keys and values there, and how many in the draft model's cache.
   int computed = 0;
   int drafted = 0;
+  /// See Batch::states.
+  int state = 0;
 };
 
 class Sequence {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <random>
+#include <set>
 
 #include "kernels/sampling/philox.hpp"
 
@@ -28,6 +29,11 @@ class ToyModel final : public Model {
         slots_.at(batch.slots[row]) =
             (batch.positions[row] * 16 + batch.adapter) * kVocabulary + batch.tokens[row];
     }
+    std::set<int> places;
+    for (size_t request = 0; request < batch.lengths.size(); ++request)
+      EXPECT_TRUE(batch.lengths[request] == 0
+                      ? batch.states[request] == 0
+                      : batch.states[request] > 0 && places.insert(batch.states[request]).second);
     x_.clear();
     for (const int row : batch.outputs) {
       const uint64_t hash = hash_of_prefix(batch, row);

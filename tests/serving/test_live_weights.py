@@ -57,7 +57,7 @@ def test_memory_grows_with_the_job_and_goes_with_it(device, monkeypatch):
 
     def noted(layers, pages, *place):
         found = allocate(layers, pages, *place)
-        made.append((pages, weakref.ref(found[0].k)))
+        made.append((pages, weakref.ref(found.layers[0].k)))
         return found
 
     monkeypatch.setattr(cache, "allocate", noted)

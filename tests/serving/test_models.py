@@ -9,6 +9,7 @@ import transformers
 
 import stretto
 from stretto._patching.install import patches_in
+from tests.support import hybrids
 from tests.support.architectures import CLASSES, tiny_model
 from tests.support.models import llama, mistral, mixtral
 from tests.support.serving import VOCABULARY, byte_tokenizer, prompts_of, served, stock_logprobs
@@ -58,6 +59,35 @@ def test_an_architecture(model_type):
     else:
         assert model_type not in REFUSED
         assert_generates_as_stock(engine, stock)
+
+
+@pytest.mark.parametrize(
+    "family",
+    slow_but([hybrids.qwen3_5, hybrids.bamba], [*hybrids.DELTA_NETS, *hybrids.MAMBAS, hybrids.kimi_linear]),
+)
+def test_a_hybrid_keeps_a_state_for_each_request(device, family):
+    model = family(device).eval()
+    if family is hybrids.mamba2 and transformers.__version__.startswith("5.17"):
+        pytest.skip("its head does not pass the boundaries on")
+    engine = stretto.Engine(copy.deepcopy(model), frozen=True)
+    engine._loop.configure(
+        step_requests=2, pads_small_steps=device == "cpu" or engine._loop.settings.pads_small_steps
+    )
+    assert_generates_as_stock(engine, model)
+    # A new request gets a single token in a place that another has used.
+    (result,) = engine.generate([9], 3, seed=0, ignore_eos=True)
+    assert result.logprobs == pytest.approx(stock_logprobs(model, [9, *result.token_ids]), abs=2e-4)
+    assert engine.statistics()["reused_tokens"] == 0
+
+
+def test_a_hybrid_is_preempted_but_does_not_speculate():
+    model, prompts = hybrids.qwen3_5(), prompts_of(62, 63)
+    small, options = stretto.Engine(model, cache_bytes=2 * 64 * 2 * 16 * 4), {"seed": 0, "ignore_eos": True}
+    for prompt, result in zip(prompts, small.generate(prompts, 5, **options), strict=True):
+        assert result.logprobs == pytest.approx(small.score(prompt + result.token_ids)[-5:], abs=1e-5)
+    assert small.statistics()["preemptions"] == 1
+    with pytest.raises(ValueError, match="`speculate` is 2, but a model with recurrences"):
+        stretto.Engine(model, speculate=2)
 
 
 def test_a_window_is_the_same_in_decoding(device):

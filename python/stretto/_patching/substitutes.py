@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stretto import recurrent
 from stretto._graph.calls import in_graph
+from stretto._patching.continuations import CONTINUATIONS, carry_for
 from stretto._patching.packing import Packing, packing_on
 
 
@@ -196,4 +197,6 @@ def overwriting_substitute(kernel: str, packing: Any, arguments: dict[str, Any])
 @in_graph
 def substitute(kernel: str, packing: Any, arguments: dict[str, Any]) -> Any:
     """The node for a function that leaves its arguments alone."""
+    if (carry := carry_for(arguments)) is not None and kernel in CONTINUATIONS:
+        return CONTINUATIONS[kernel](carry, **arguments)
     return SUBSTITUTES[kernel].function(packing, **arguments)

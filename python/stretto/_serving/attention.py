@@ -12,7 +12,7 @@ from stretto.hf._attention_masks import Intervals, window_of
 
 IMPLEMENTATION = "stretto_paged"
 # A layer may pass these tensors on to its attention, which has no use for them.
-_UNUSED = ("position_ids", "cache_position")
+_UNUSED = ("position_ids", "cache_position", "cu_seq_lens_q")
 
 
 class UnsupportedError(Exception):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stretto._patching.continuations import Carry, carrying_with
+from stretto._patching.install import patches_in
 from stretto._patching.methods import bind, forward_slot
 from stretto._patching.state import Patch
 from stretto._serving.attention import Attend, UnsupportedError, attending_with
@@ -35,17 +37,26 @@ class Forward:
         if (obstacle := head_obstacle(self.twin)) is not None:
             raise UnsupportedError(obstacle.reason)
         bind(head, forward_slot(head), _lazy_head)
+        self._has_scans = any(patch.target.has_scan for _, patch in patches_in(self.twin))
         embedding = self.twin.get_input_embeddings().weight
         self.device: torch.device = embedding.device
         self.dtype: torch.dtype = autocast or embedding.dtype
 
-    def __call__(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Attend) -> Logits:
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Attend, carry: Carry
+    ) -> Logits:
         """The three are vectors of integers. `outputs` selects the rows of the logits."""
         ids = tokens.long()[None]
+        # Boundaries make a layer choose Stretto's recurrences. Only `carry` has the true ones, so a
+        # recurrence that
+        # bypasses it mixes requests, which the probe then finds.
+        packing = (
+            {"cu_seq_lens_q": torch.arange(2, device=self.device) * len(tokens)} if self._has_scans else {}
+        )
         autocast = torch.autocast(
             self.device.type, self._autocast, self._autocast is not None, cache_enabled=False
         )
-        with torch.no_grad(), autocast, attending_with(attend):
+        with torch.no_grad(), autocast, attending_with(attend), carrying_with(carry):
             # With a mask, transformers does not wait for the device to look for packed sequences.
             logits = (
                 type(self.twin)
@@ -56,6 +67,7 @@ class Forward:
                     attention_mask=torch.ones_like(ids, dtype=torch.bool),
                     use_cache=False,
                     return_dict=True,
+                    **packing,
                 )
                 .logits
             )

@@ -31,7 +31,7 @@ _numbers = itertools.count()
 
 @dataclasses.dataclass(frozen=True)
 class CachePlan:
-    layers: list[list[cache.LayerShape]]  # Those of each runner.
+    layouts: list[cache.Layout]  # One for each runner.
     max_bytes: int | None
     dtype: torch.dtype | None
     # Whether to take all the memory at once and to keep it. Otherwise it grows with the requests, and goes
@@ -46,8 +46,8 @@ class Loop:
         self._jobs: dict[int, tuple[Job, Variant, int]] = {}  # The last is how many pages it needs.
         self._variants: dict[int, Variant] = {}
         self._cancelled: collections.deque[Job] = collections.deque()
-        self._caches: list[list[cache.Pages]] = []
-        self._pages = 0
+        self._caches: list[cache.Cache] = []
+        self._pages = self._states = 0
         self._place: tuple[torch.device, list[torch.dtype]] | None = None
         # One thread at a time has the turn. Those that only add requests come before those that would step.
         self._changed = threading.Condition()
@@ -69,7 +69,7 @@ class Loop:
         with self._turn():
             self._move_to(variant)
             needs = [each.check(self.settings) for each in requests]
-            self._make_room(sum(needs) + sum(pages for _, _, pages in self._jobs.values()))
+            self._make_room([*needs, *(pages for _, _, pages in self._jobs.values())])
             self._variants[variant.number] = variant
             jobs = []
             for request, pages in zip(requests, needs, strict=True):
@@ -145,8 +145,8 @@ class Loop:
     def _drop_pages(self) -> None:
         for variant in self._variants.values():
             for runner in variant.runners:
-                runner.use([])
-        self._caches, self._pages = [], 0
+                runner.use(cache.Cache())
+        self._caches, self._pages, self._states = [], 0, 0
 
     def _move_to(self, variant: Variant) -> None:
         """Settles the device and the dtypes of the cache, and from them how many pages it may have."""
@@ -160,30 +160,44 @@ class Loop:
                 "progress. Finish or close those first."
             )
         self._free()
-        size = sum(map(cache.page_bytes, self._plan.layers, dtypes))
-        max_bytes = cache.default_bytes(device) if self._plan.max_bytes is None else self._plan.max_bytes
+        size = sum(map(cache.Layout.page_bytes, self._plan.layouts, dtypes))
+        if (max_bytes := self._plan.max_bytes) is None:
+            for_states = self.settings.step_requests * self._plan.layouts[0].state_bytes()
+            max_bytes = max(cache.default_bytes(device) - for_states, 0)
         most_in_use = self.settings.step_requests * -(-self.settings.max_length // _native.PAGE_TOKENS)
-        self.settings.pages = min(max_bytes // size, most_in_use, _native.MAX_POSITIONS)
+        self.settings.pages = min(
+            max_bytes // size if size else most_in_use, most_in_use, _native.MAX_POSITIONS
+        )
         self._place = device, dtypes
 
-    def _make_room(self, needed: int) -> None:
-        limit = self.settings.pages
-        if self._pages >= min(needed, limit) or self._place is None:
+    def _grown(self, size: int, needed: int, limit: int) -> int:
+        if self._plan.is_kept:
+            return limit
+        return size if size >= needed else min(max(needed, 2 * size), limit)
+
+    def _make_room(self, needs: list[int]) -> None:
+        """`needs` has the pages of each request."""
+        pages = self._grown(self._pages, sum(needs), self.settings.pages)
+        states = (
+            self._grown(self._states, len(needs), self.settings.step_requests)
+            if self.settings.has_states
+            else 0
+        )
+        if (pages, states) == (self._pages, self._states) or self._place is None:
             return
-        pages = limit if self._plan.is_kept else min(max(needed, 2 * self._pages), limit)
         device, dtypes = self._place
         self._drop_pages()
         try:
             self._native.reset_cache(pages)
             with torch.inference_mode(False):
                 self._caches = [
-                    cache.allocate(layers, pages, dtype, device)
-                    for layers, dtype in zip(self._plan.layers, dtypes, strict=True)
+                    cache.allocate(layout, pages, states, dtype, device)
+                    for layout, dtype in zip(self._plan.layouts, dtypes, strict=True)
                 ]
         except BaseException as error:
             self._fail_all(error)
             raise
-        self._pages = pages
+        self._pages, self._states = pages, states
 
     def _model(
         self, index: int, tables: bytearray, sizes: tuple[int, ...], number: int, is_padded: bool

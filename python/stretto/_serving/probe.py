@@ -2,8 +2,8 @@
 
 The engine packs requests into one row, and keeps nothing between steps but keys and values. That is right
 only if tokens meet nowhere but in attention, and if `position_ids` alone say where a token is. So the probe's
-attention passes on each token's own value. Then NaN in some rows must reach no other, and rows with the same
-token and position must agree.
+attention passes on each token's own value, and its recurrences take each token as a sequence.
+Then NaN in some rows must reach no other, and rows with the same token and position must agree.
 """
 
 import dataclasses
@@ -13,18 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stretto._native import MAX_POSITIONS
+from stretto._patching.continuations import Scan
 from stretto._serving.attention import Call, UnsupportedError
-from stretto._serving.cache import LayerShape
+from stretto._serving.cache import LayerShape, Layout
 from stretto._serving.forward import Forward
 
 _ROWS = 64
 _TOLERANCE = 0.02  # A library's GEMM may round the same row differently in two places.
-_DEFAULT_LENGTH = 8192
 
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    layers: list[LayerShape]  # In the order in which they attend.
+    layout: Layout
     vocabulary: int
     max_length: int
     why_max_length: str
@@ -33,7 +34,7 @@ class Structure:
 
 
 def _length_limit(config: Any) -> tuple[int, str]:
-    limit = getattr(config, "max_position_embeddings", None) or _DEFAULT_LENGTH
+    limit = getattr(config, "max_position_embeddings", None) or MAX_POSITIONS
     found = [(limit, "its config's `max_position_embeddings`")]
     tables = getattr(config, "rope_parameters", None) or {}
     for table in [tables] if "rope_type" in tables else filter(None, tables.values()):
@@ -80,14 +81,22 @@ def _run(model: Any, autocast: torch.dtype | None) -> Structure:
     positions = torch.full_like(tokens, max_length - 1)
     rows = torch.arange(1, _ROWS - 1, device=forward.device)
     calls: list[Call] = []
+    states: list[tuple[int, ...]] = []
 
     def attend(call: Call) -> Tensor:
         calls.append(call)
         return call.v.repeat_interleave(call.q.shape[1] // call.v.shape[1], 1).to(forward.dtype)
 
-    logits = forward(tokens, positions, rows, attend)
-    layers = [LayerShape(*call.k.shape[1:], call.v.shape[2]) for call in calls]
-    if not layers:
+    def carry(shape: tuple[int, ...], scan: Scan) -> Tensor:
+        states.append(shape)
+        boundaries = torch.arange(_ROWS + 1, dtype=torch.int32, device=forward.device)
+        return scan(torch.zeros(_ROWS, *shape, dtype=torch.float32, device=forward.device), boundaries)[0]
+
+    logits = forward(tokens, positions, rows, attend, carry)
+    layout = Layout(
+        [LayerShape(call.k.shape[1], call.k.shape[2], call.v.shape[2]) for call in calls], [*states]
+    )
+    if not (calls or states):
         raise UnsupportedError("none of its layers calls transformers' attention interface")
     if any(len(call.q) != _ROWS for call in calls):
         raise UnsupportedError("it adds tokens of its own to the input")
@@ -95,13 +104,13 @@ def _run(model: Any, autocast: torch.dtype | None) -> Structure:
         values = each.flatten(1).float()
         if values.isnan().any():
             raise UnsupportedError(
-                "its tokens also meet outside attention, as in a recurrence or a convolution, or its "
+                "its tokens also meet outside attention and the recurrences that Stretto knows, or its "
                 "weights hold NaN"
             )
         if ((values - values[0]).norm(dim=1) > _TOLERANCE * values[0].norm()).any():
             raise UnsupportedError("it does not take its positions from `position_ids` alone")
-    waits = forward.device.type == "cuda" and _waits(lambda: forward(tokens, positions, rows, attend))
-    return Structure(layers, len(logits.weight), max_length, why, waits)
+    waits = forward.device.type == "cuda" and _waits(lambda: forward(tokens, positions, rows, attend, carry))
+    return Structure(layout, len(logits.weight), max_length, why, waits)
 
 
 def structure_of(model: Any, autocast: torch.dtype | None) -> Structure:

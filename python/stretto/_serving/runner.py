@@ -1,5 +1,6 @@
 """A model as the native engine calls it: on a batch's tables, with its pages and its CUDA graphs."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from stretto._ops.attention.paged import paged_attention, write_pages
+from stretto._patching.continuations import Scan
 from stretto._serving.attention import Call
-from stretto._serving.cache import Pages
+from stretto._serving.cache import Cache, Pages
 from stretto._serving.forward import Forward, Logits
 
 Sizes = tuple[int, ...]
@@ -22,6 +24,7 @@ class _Tables(NamedTuple):
     slots: Tensor
     query_starts: Tensor
     lengths: Tensor
+    states: Tensor
     page_table: Tensor
     outputs: Tensor
 
@@ -35,12 +38,12 @@ class _Graph(NamedTuple):
 class Runner:
     def __init__(self, forward: Forward, is_exact: bool) -> None:
         self.forward, self._is_exact = forward, is_exact
-        self._cache: list[Pages] = []
+        self._cache = Cache()
         # None stands for a shape that has run once, which has compiled and loaded its kernels.
         self._graphs: dict[Sizes, _Graph | None] = {}
         self._pool: tuple[int, int] | None = None
 
-    def use(self, cache: list[Pages]) -> None:
+    def use(self, cache: Cache) -> None:
         """Graphs hold the addresses of the pages."""
         if cache is not self._cache:
             self._cache, self._graphs, self._pool = cache, {}, None
@@ -74,15 +77,17 @@ class Runner:
     def _run(self, joined: Tensor, sizes: Sizes) -> Logits:
         tables = _Tables(*joined.split_with_sizes(sizes))
         tables = tables._replace(page_table=tables.page_table.view(len(tables.lengths), -1))
-        layers = iter(self._cache)
-        logits = self.forward(
-            tables.tokens, tables.positions, tables.outputs, lambda call: self._attend(call, tables, layers)
+        layers, states = iter(self._cache.layers), iter(self._cache.states)
+        attend, carry = (
+            functools.partial(self._attend, tables, layers),
+            functools.partial(_carry, tables, states),
         )
-        if next(layers, None) is not None:
+        logits = self.forward(tables.tokens, tables.positions, tables.outputs, attend, carry)
+        if next(layers, None) is not None or next(states, None) is not None:
             raise _changed()
         return logits
 
-    def _attend(self, call: Call, tables: _Tables, layers: Iterator[Pages]) -> Tensor:
+    def _attend(self, tables: _Tables, layers: Iterator[Pages], call: Call) -> Tensor:
         if (pages := next(layers, None)) is None:
             raise _changed()
         q, k, v = (each.to(self.forward.dtype) for each in (call.q, call.k, call.v))
@@ -104,7 +109,14 @@ class Runner:
         )
 
 
+def _carry(tables: _Tables, states: Iterator[Tensor], shape: tuple[int, ...], scan: Scan) -> Tensor:
+    if (kept := next(states, None)) is None or kept.shape[1:] != shape:
+        raise _changed()
+    places, is_new = tables.states.long(), tables.lengths == tables.query_starts.diff()
+    out, final = scan(kept[places].masked_fill_(is_new.view(-1, *[1] * len(shape)), 0), tables.query_starts)
+    kept[places] = final.float()
+    return out
+
+
 def _changed() -> RuntimeError:
-    return RuntimeError(
-        "The model's attention layers have changed since its Engine was made. Make a new Engine."
-    )
+    return RuntimeError("The model's layers have changed since its Engine was made. Make a new Engine.")

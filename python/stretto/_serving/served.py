@@ -74,9 +74,9 @@ class Served:
             self._draft, of_draft = _prepared(draft, "draft", is_exact=False)
             self._structures.append(of_draft)
             self._check_draft(self._draft, of_draft)
-        layers = [each.layers for each in self._structures]
+        layouts = [each.layout for each in self._structures]
         self.loop = Loop(
-            self._settings(), CachePlan(layers, choices.cache_bytes, self._cache_dtype, choices.frozen)
+            self._settings(), CachePlan(layouts, choices.cache_bytes, self._cache_dtype, choices.frozen)
         )
         self._variants: dict[tuple[torch.dtype | None, str | None], Variant] = {}
         self._lock = threading.Lock()
@@ -101,6 +101,9 @@ class Served:
                 f"tokens, {shortest.why_max_length}. Lower it."
             )
         settings.speculate = integer("speculate", self._choices.speculate)
+        if state_bytes := sum(each.layout.state_bytes() for each in self._structures):
+            most = max(cache.max_state_bytes(self.model.device) // state_bytes, 1)
+            settings.has_states, settings.step_requests = True, min(settings.step_requests, most)
         settings.pads_small_steps = self.model.device.type == "cuda" and self._why_no_graphs() is None
         return settings
 
@@ -155,19 +158,23 @@ class Served:
         return [*own, *why_not_exact(self.model)]
 
     def describe(self) -> str:
-        choices, layers = self._choices, self.structure.layers
+        choices, layout = self._choices, self.structure.layout
         dtype = self._cache_dtype or autocast_on(self.model.device) or self.model.dtype
-        per_token = cache.page_bytes(layers, dtype) // _native.PAGE_TOKENS
+        per_token = layout.page_bytes(dtype) // _native.PAGE_TOKENS
         guesser = "repeats within each request" if self._draft is None else f"a {type(self._draft).__name__}"
         lines = [
             f"{type(self.model).__name__} on {self.model.device}, up to {self.loop.settings.max_length} "
             "tokens a request",
-            f"Cache: {len(layers)} layers in {str(dtype).removeprefix('torch.')}, {per_token / 1024:g} KiB a "
+            f"Cache: {len(layout.layers)} layers in {str(dtype).removeprefix('torch.')}, "
+            f"{per_token / 1024:g} KiB a "
             "token, " + ("kept between calls" if choices.frozen else "freed and forgotten after each call"),
             f"Speculation: {choices.speculate} guesses from {guesser}"
             if choices.speculate
             else "Speculation: off",
         ]
+        if layout.states:
+            size, most = layout.state_bytes() / 1024, self.loop.settings.step_requests
+            lines.append(f"States: {size:g} KiB a request, for up to {most} at once. No prefixes are shared")
         if self.model.device.type == "cuda":
             reason = self._why_no_graphs()
             lines.append("CUDA graphs: on" if reason is None else f"CUDA graphs: off, because {reason}")
