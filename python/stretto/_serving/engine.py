@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -14,13 +14,19 @@ from stretto._serving import rollout
 from stretto._serving.completions import Completion, Reader, joined
 from stretto._serving.requests import Options, Prompt, as_prompts, encoded, requests_for
 
+if TYPE_CHECKING:
+    from stretto._serving.encoding.encoder import Encoder
+    from stretto._serving.encoding.inputs import Text
+
 ModelOrName = nn.Module | str | os.PathLike[str]
 
 
 class Engine:
-    """Generates from a causal language model of transformers, many requests at a time.
+    """Generates from a causal language model of transformers, many requests at a time, or embeds or reranks.
 
-    It runs on the model's own weights, and patches a stock model. Any thread may call it.
+    It runs on the model's own weights, and patches a stock model. Any thread may call it. The model's files
+    or its class decide whether `kind` is "generate", "embed" or "rerank". For the last two, see
+    docs/embeddings.md.
 
     Args:
         model_or_name: a model, which keeps its device and its mode, or a name or a folder to load one from.
@@ -52,6 +58,8 @@ class Engine:
         frozen: bool | None = None,
     ) -> None:
         from stretto._serving import loading
+        from stretto._serving.encoding import encoder, kinds
+        from stretto._serving.encoding.loading import load_tokenizer
         from stretto._serving.served import Choices, Served
 
         if group is not None:
@@ -63,7 +71,10 @@ class Engine:
         for name, flag in (("exact", exact), ("frozen", frozen)):
             if not isinstance(flag, bool):
                 raise TypeError(f"`{name}` is {flag!r}, but must be True or False.")
-        tokenizer = model_or_name if tokenizer is None and is_own else tokenizer
+        recipe = (kinds.recipe_for_name if is_own else kinds.recipe_for_model)(model_or_name)
+        self.kind: str = "generate" if recipe is None else recipe.kind
+        if tokenizer is None and is_own:
+            tokenizer = model_or_name if recipe is None else load_tokenizer(model_or_name, recipe)
         tokenizer = loading.load_tokenizer(tokenizer) if loading.is_name(tokenizer) else tokenizer
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor has one inside.
         if self.tokenizer is not None and not hasattr(self.tokenizer, "backend_tokenizer"):
@@ -71,6 +82,13 @@ class Engine:
                 f"`tokenizer` is a {type(tokenizer).__name__}, but must be one of transformers that is "
                 "backed by the tokenizers library. Load it with AutoTokenizer."
             )
+        if recipe is not None:
+            of_generating = {"cache_bytes": cache_bytes, "cache_dtype": cache_dtype, "draft": draft}
+            for name, value in {**of_generating, "speculate": speculate or None}.items():
+                if value is not None:
+                    raise ValueError(f"`{name}` is given, but this model {self.kind}s. Leave it out.")
+            self._encoder = encoder.Encoder(model_or_name, recipe, self.tokenizer, max_length, frozen)
+            return
         self._served = Served(
             model_or_name, draft, Choices(max_length, cache_bytes, cache_dtype, exact, speculate, frozen)
         )
@@ -93,12 +111,14 @@ class Engine:
 
         A prompt is a text, token ids or the messages of a chat. If any is refused, nothing is generated.
         """
+        self._require("generate", "generate")
         chosen = Options.of({"max_tokens": max_tokens, "temperature": temperature, "seed": seed, **options})
         ids = [encoded(each, self.tokenizer) for each in as_prompts(prompts)[0]]
         return self._complete(ids, n, chosen, self._autocast(), self.tokenizer)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
         """Yields one completion in parts, with the options of `generate`. Closing it cancels the request."""
+        self._require("stream", "generate")
         chosen, ids = Options.of(options), encoded(prompt, self.tokenizer)
         requests = self._requests([ids], 1, chosen)
         parts = self._parts(requests, chosen, self._autocast(), self.tokenizer)
@@ -112,6 +132,7 @@ class Engine:
 
         For a list of sequences it returns a list of those lists.
         """
+        self._require("score", "generate")
         sequences, is_one = as_prompts(token_ids)
         options = Options(max_tokens=0, temperature=temperature, adapter=adapter)
         requests = self._requests([encoded(each, self.tokenizer) for each in sequences], 1, options)
@@ -129,6 +150,7 @@ class Engine:
 
     def rollout(self, prompts: Sequence[Any], trainer: Any) -> dict[str, Any]:
         """The `rollout_func` of TRL's GRPOTrainer. It samples as the trainer's arguments say."""
+        self._require("rollout", "generate")
         self._served.check_is_trained_by(trainer)
         ids, options = rollout.prompt_ids(prompts, trainer), rollout.options_of(trainer, next(self._rollouts))
         completions = self._complete(
@@ -140,13 +162,55 @@ class Engine:
             "logprobs": [each.logprobs for each in completions],
         }
 
+    def embed(
+        self,
+        texts: "Sequence[Text] | Text",
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> torch.Tensor:
+        """The vectors as [texts, width], in fp32 on the CPU. A text may also be given as its token ids.
+
+        `prompt`, or the model's own that is called `prompt_name`, goes before each text in place of the
+        default one. A text that is too long is refused, unless `truncate`.
+        """
+        self._require("embed", "embed")
+        return self._encoder.encode(texts, None, prompt, prompt_name, truncate)
+
+    def rerank(
+        self,
+        query: "Text",
+        texts: "Sequence[Text] | Text",
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> list[float]:
+        """The sigmoid of each text's logit, in the order given. A prompt goes before the query."""
+        self._require("rerank", "rerank")
+        return self._encoder.encode(texts, query, prompt, prompt_name, truncate).tolist()
+
+    @property
+    def encoder(self) -> "Encoder":
+        """It has `embed` and `rerank` as two steps, so that a server can count tokens and merge requests."""
+        self._require("encoder", "embed", "rerank")
+        return self._encoder
+
     def explain(self) -> str:
         """How the model is served, and whether it is exact. Call it under your training's autocast."""
-        return self._served.describe()
+        return (self._served if self.kind == "generate" else self._encoder).describe()
 
     def statistics(self) -> dict[str, int]:
         """The pages and the requests at this moment, and totals of steps, tokens, preemptions and guesses."""
-        return self._loop.statistics()
+        return (self._loop if self.kind == "generate" else self._encoder).statistics()
+
+    def _require(self, member: str, *kinds: str) -> None:
+        if self.kind not in kinds:
+            raise ValueError(
+                f"`{member}` needs a model that {'s or '.join(kinds)}s, but this engine's model "
+                f"{self.kind}s. Call `{self.kind}`, or make an Engine with another model."
+            )
 
     def _autocast(self) -> torch.dtype | None:
         return autocast_on(self._served.model.device)
