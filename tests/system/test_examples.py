@@ -116,6 +116,7 @@ def test_links_in_the_docs(page):
                 "moe",
                 "low-precision",
                 "serving",
+                "embeddings",
             )
         ),
     ],

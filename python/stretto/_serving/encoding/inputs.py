@@ -50,8 +50,9 @@ def _private_backend(tokenizer: Any, lowers_case: bool) -> Any:
     backend.no_truncation()
     backend.encode_special_tokens = tokenizer.split_special_tokens
     if lowers_case:
-        own = backend.normalizer
-        steps = [] if own is None else list(own) if isinstance(own, normalizers.Sequence) else [own]
+        own: Any = backend.normalizer
+        is_sequence = isinstance(own, normalizers.Sequence)
+        steps = [] if own is None else list(own) if is_sequence else [own]
         if not any(isinstance(each, normalizers.Lowercase) for each in steps):
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
     return backend

@@ -1,6 +1,5 @@
 """Tells from a model's files or its class whether it generates, embeds or reranks."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +44,7 @@ def _default_recipe(kind: Kind, config: dict[str, Any]) -> Recipe:
     return Recipe(kind, None if kind == "rerank" else Pooling(("lasttoken" if is_causal else "mean",)))
 
 
-def recipe_for_name(name: str | os.PathLike[str]) -> Recipe | None:
+def recipe_for_name(name: Any) -> Recipe | None:
     """Returns None for a model that neither embeds nor reranks."""
     files = Files(name)
     try:

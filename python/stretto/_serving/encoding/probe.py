@@ -120,7 +120,8 @@ class _Probe:
             whole = Forward(self._model, True, "padded", None)
             if len(list(whole.batches(row.lengths.tolist(), 4 * _LENGTH))) > 1:
                 return
-            if not torch.allclose(whole(row)[0][1:], whole(Row([self._text]))[0], *[self._tolerance] * 2):
+            padded, alone = whole(row)[0][1:], whole(Row([self._text]))[0]
+            if not torch.allclose(padded, alone, self._tolerance, self._tolerance):
                 raise UnsupportedError("padding changes its scores")
 
 
