@@ -49,6 +49,7 @@ class Layout(NamedTuple):
 class Cache(NamedTuple):
     layers: Sequence[Pages] = ()
     states: Sequence[Tensor] = ()
+    size: tuple[int, int, torch.dtype] | None = None  # The arguments of `allocate`.
 
 
 def _host_bytes() -> int:
@@ -79,4 +80,4 @@ def allocate(layout: Layout, pages: int, requests: int, dtype: torch.dtype, devi
         return Pages(*runtime.allocate(specs, device))
 
     states = runtime.allocate([((1 + requests, *each), torch.float32) for each in layout.states], device)
-    return Cache([pages_of(each) for each in layout.layers], states)
+    return Cache([pages_of(each) for each in layout.layers], states, (pages, requests, dtype))

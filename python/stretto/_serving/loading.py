@@ -17,12 +17,19 @@ def is_name(model: Any) -> bool:
     return isinstance(model, str | os.PathLike)
 
 
-def load_model(name: Any) -> Any:
-    """It goes to the current GPU if there is one, where fp32 weights become bf16."""
+def load_model(name: Any, division: Any = None) -> Any:
+    """It goes to the current GPU if there is one, where fp32 weights become bf16.
+
+    With a `DistributedConfig`, this rank loads only its share, and transformers chooses the device.
+    """
     register_attention()
     # The config's own choice of attention could name a repository, whose code would then run.
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name, attn_implementation=IMPLEMENTATION, trust_remote_code=False, output_loading_info=True
+        name,
+        attn_implementation=IMPLEMENTATION,
+        trust_remote_code=False,
+        output_loading_info=True,
+        **({} if division is None else {"distributed_config": division}),
     )
     model, missing = loaded[0], sorted(loaded[1]["missing_keys"])
     if missing:
@@ -30,7 +37,7 @@ def load_model(name: Any) -> Any:
             f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}. Name a "
             "causal language model."
         )
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and division is None:
         for parameter in model.parameters() if model.dtype == torch.float32 else ():
             parameter.data = parameter.data.bfloat16()
         model = model.cuda()

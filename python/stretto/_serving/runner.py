@@ -43,10 +43,10 @@ class Runner:
         self._graphs: dict[Sizes, _Graph | None] = {}
         self._pool: tuple[int, int] | None = None
 
-    def use(self, cache: Cache) -> None:
+    def use(self, memory: Cache) -> None:
         """Graphs hold the addresses of the pages."""
-        if cache is not self._cache:
-            self._cache, self._graphs, self._pool = cache, {}, None
+        if memory is not self._cache:
+            self._cache, self._graphs, self._pool = memory, {}, None
 
     def __call__(self, tables: Tensor, sizes: Sizes, is_padded: bool) -> Logits:
         """`tables` is on the host."""

@@ -2,7 +2,8 @@
 
 import dataclasses
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,10 +15,14 @@ from stretto._serving.attention import UnsupportedError
 from stretto._serving.forward import Forward
 from stretto._serving.loop import CachePlan, Loop, Variant
 from stretto._serving.probe import Structure, structure_of
+from stretto._serving.ranks.share import division_of, outline_of, share_of
+from stretto._serving.ranks.team import LeadingRunner, Team
 from stretto._serving.requests import integer
 from stretto._serving.runner import Runner
 from stretto._serving.twin import adapters_of
 from stretto.hf._exactness import make_exact, why_not_exact
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,23 +35,23 @@ class Choices:
     exact: bool
     speculate: int
     frozen: bool
+    group: Any = None
 
 
-def _prepared(given: Any, argument: str, is_exact: bool) -> tuple[Any, Structure]:
+def _prepared(given: Any, argument: str, is_exact: bool, team: Team | None = None) -> tuple[Any, Structure]:
     """A stock model that is refused stays stock."""
-    model = loading.language_model_in(
-        loading.load_model(given) if loading.is_name(given) else given, argument
-    )
-    was_stock = loading.ensure_patched(model)
+    if loading.is_name(given):
+        given = loading.load_model(given, team and division_of(outline_of(given), team.size))
+    model, was_stock = loading.language_model_in(given, argument), False
     try:
+        model = model if team is None else share_of(model)
+        was_stock = loading.ensure_patched(model)
         structure = structure_of(model, autocast_on(model.device))
     except UnsupportedError as error:
         if was_stock:
             unpatch(model)
-        raise ValueError(
-            f"Engine cannot serve {type(model).__name__}, because {error}. Use the model's own `generate`."
-        ) from error.__cause__
-    if is_exact:
+        raise ValueError(f"Engine cannot serve {type(model).__name__}, because {error}.") from error.__cause__
+    if is_exact and team is None:
         make_exact(model)
     return model, structure
 
@@ -68,16 +73,21 @@ class Served:
             raise ValueError(
                 "`draft` is given, but `speculate` is 0. Set it to the number of guesses, such as 4."
             )
-        self.model, self.structure = _prepared(model, "model_or_name", choices.exact)
+        team = None if choices.group is None else Team(choices.group)
+        self.team = team if team is not None and team.size > 1 else None
+        self.model, self.structure = _prepared(model, "model_or_name", choices.exact, self.team)
         self._draft, self._structures = None, [self.structure]
         if draft is not None:
             self._draft, of_draft = _prepared(draft, "draft", is_exact=False)
             self._structures.append(of_draft)
             self._check_draft(self._draft, of_draft)
         layouts = [each.layout for each in self._structures]
-        self.loop = Loop(
-            self._settings(), CachePlan(layouts, choices.cache_bytes, self._cache_dtype, choices.frozen)
-        )
+        settings, max_bytes = self._settings(), choices.cache_bytes
+        self._autocast_of_team = autocast_on(self.model.device)
+        if self.team is not None and max_bytes is None:
+            for_states = settings.step_requests * self.structure.layout.state_bytes()
+            max_bytes = self.team.least(max(cache.default_bytes(self.model.device) - for_states, 0))
+        self.loop = Loop(settings, CachePlan(layouts, max_bytes, self._cache_dtype, choices.frozen))
         self._variants: dict[tuple[torch.dtype | None, str | None], Variant] = {}
         self._lock = threading.Lock()
 
@@ -132,6 +142,10 @@ class Served:
     def variant(self, autocast: torch.dtype | None, adapter: str | None) -> Variant:
         """Unless the models are frozen, it is a new one, because nothing reports every change of a weight."""
         self.check_adapter(adapter)
+        if self.team is not None and (autocast, adapter) != (self._autocast_of_team, None):
+            raise ValueError(
+                "With `group`, a call can name no `adapter`, and must have the autocast of the constructor."
+            )
         if not self._choices.frozen:
             return self._new_variant(autocast, adapter)
         with self._lock:
@@ -142,7 +156,11 @@ class Served:
     def _new_variant(self, autocast: torch.dtype | None, adapter: str | None) -> Variant:
         try:
             with torch.inference_mode(False):
-                runners = [Runner(Forward(self.model, autocast, adapter), self._choices.exact)]
+                forward, team = Forward(self.model, autocast, adapter), self.team
+                is_exact = self._choices.exact and team is None
+                runners = [
+                    LeadingRunner(forward, team) if team and team.is_leader else Runner(forward, is_exact)
+                ]
                 if self._draft is not None:
                     runners.append(Runner(Forward(self._draft, autocast), is_exact=False))
         except UnsupportedError as error:
@@ -151,7 +169,23 @@ class Served:
             ) from None
         return Variant(runners)
 
+    def follow(self, until_closed: bool) -> Any:
+        if self.team is None or self.team.is_leader:
+            raise RuntimeError("Only the ranks of `group` other than 0 can follow.")
+        runner = self.variant(self._autocast_of_team, None).runners[0]
+        with torch.inference_mode(False):
+            return self.team.follow(runner, self.structure.layout, until_closed)
+
+    def together(self, call: Callable[[], Result]) -> Result:
+        """Only rank 0 makes the call, and every rank gets its result."""
+        if self.team is None:
+            return call()
+        found: Result = self.team.lead(call) if self.team.is_leader else self.follow(until_closed=False)
+        return found
+
     def why_not_exact(self) -> list[str]:
+        if self.team is not None:
+            return [f"The {self.team.size} ranks each round their part of a sum."]
         if not self._choices.exact:
             return ["The engine was made with exact=False."]
         own = ["The cache rounds keys and values to FP8."] if self._cache_dtype is not None else []
@@ -162,12 +196,12 @@ class Served:
         dtype = self._cache_dtype or autocast_on(self.model.device) or self.model.dtype
         per_token = layout.page_bytes(dtype) // _native.PAGE_TOKENS
         guesser = "repeats within each request" if self._draft is None else f"a {type(self._draft).__name__}"
+        name = str(dtype).removeprefix("torch.")
+        lifetime = "kept between calls" if choices.frozen else "freed and forgotten after each call"
         lines = [
             f"{type(self.model).__name__} on {self.model.device}, up to {self.loop.settings.max_length} "
             "tokens a request",
-            f"Cache: {len(layout.layers)} layers in {str(dtype).removeprefix('torch.')}, "
-            f"{per_token / 1024:g} KiB a "
-            "token, " + ("kept between calls" if choices.frozen else "freed and forgotten after each call"),
+            f"Cache: {len(layout.layers)} layers in {name}, {per_token / 1024:g} KiB a token, {lifetime}",
             f"Speculation: {choices.speculate} guesses from {guesser}"
             if choices.speculate
             else "Speculation: off",

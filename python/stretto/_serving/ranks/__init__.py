@@ -1,0 +1,1 @@
+"""An engine whose model is divided among the ranks of torch.distributed."""
