@@ -15,6 +15,7 @@ from bench.ops.attention import attention, masks, mods, proposals, schedules
 from bench.ops.linear import beside_nccl, latency, nvfp4
 from bench.ops.muon import convergence, polar
 from bench.ops.recurrent import calls
+from bench.serving import decode, throughput
 from examples import attention_variants, demo, nanogpt
 from stretto._schedule.kernels import Kernel
 
@@ -61,6 +62,8 @@ TINY = {
     "fp8-moe": MIXTURE._replace(width=128, inner_width=128),
     "nvfp4": nvfp4.Workload(32, 64, tokens=(3,), copies=2),
     "small": small.Workload(dataclasses.replace(LLAMA, batch=1), prompt_tokens=4, new_tokens=3),
+    "decode": decode.Workload(LLAMA, 2, cached=64, steps=2, read_bytes=1 << 12),
+    "throughput": throughput.Workload(LLAMA, 2, 5, 4),
     "tiles": [dataclasses.replace(LLAMA, batch=1, sequence=13)],
     "latency": latency.WORKLOADS["residual_norm"]._replace(calls=1),
 }

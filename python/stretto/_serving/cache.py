@@ -13,7 +13,7 @@ from stretto._native import PAGE_TOKENS
 
 FP8 = torch.float8_e4m3fn
 # By default the cache leaves the rest of a GPU's free memory to activations and graphs.
-_SHARE_OF_FREE_GPU_MEMORY = 0.85
+SHARE_OF_FREE_GPU_MEMORY = 0.85
 _SHARE_OF_HOST_MEMORY = 0.25
 _SHARE_FOR_STATES = 0.2
 
@@ -67,7 +67,7 @@ def default_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return int(_SHARE_OF_HOST_MEMORY * _host_bytes())
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(_SHARE_OF_FREE_GPU_MEMORY * (torch.cuda.mem_get_info(device)[0] + unused))
+    return int(SHARE_OF_FREE_GPU_MEMORY * (torch.cuda.mem_get_info(device)[0] + unused))
 
 
 def allocate(layout: Layout, pages: int, requests: int, dtype: torch.dtype, device: torch.device) -> Cache:

@@ -18,7 +18,8 @@ from stretto._serving.attention import UnsupportedError
 from stretto.hf._experts import is_experts
 
 # These are transformers' names for the ways to divide a module.
-_BY_OUTPUTS = ("colwise", "unit_colwise", "packed_colwise")
+_REPEATED = "unit_colwise"
+_BY_OUTPUTS = ("colwise", _REPEATED, "packed_colwise")
 _BY_INPUTS = ("rowwise",)
 # The inputs and outputs of these are whole, so a rank may as well have all their weights.
 _WHOLE = (
@@ -45,28 +46,57 @@ def _require_divisible(what: str, count: int, ranks: int) -> None:
         )
 
 
+def _divides_heads(outline: Any) -> bool:
+    return any(
+        key.endswith(("q_proj", "q_b_proj")) and each in _BY_OUTPUTS for key, each in outline.tp_plan.items()
+    )
+
+
+def _key_heads(outline: Any) -> int:
+    config = outline.config.get_text_config()
+    count: int = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return count
+
+
+def key_heads_on_a_rank(outline: Any, ranks: int) -> int:
+    """If there are fewer than ranks, each is repeated on several."""
+    return (
+        max(_key_heads(outline) // ranks, 1) if ranks > 1 and _divides_heads(outline) else _key_heads(outline)
+    )
+
+
 def division_of(outline: Any, ranks: int) -> Any:
     """Heads and the MLP's width are divided by the model's own plan, and whole experts go to each rank."""
-    config, changes = outline.config.get_text_config(), {}
     if not outline.tp_plan:
         raise ValueError(
             f"transformers has no plan to divide a {type(outline).__name__}. Serve it on one device."
         )
-    if any(
-        key.endswith(("q_proj", "q_b_proj")) and each in _BY_OUTPUTS for key, each in outline.tp_plan.items()
-    ):
-        _require_divisible("heads", config.num_attention_heads, ranks)
-        if (
-            key_heads := getattr(config, "num_key_value_heads", None) or ranks
-        ) < ranks and ranks % key_heads == 0:
-            changes = {key: "unit_colwise" for key in outline.tp_plan if key.endswith(("k_proj", "v_proj"))}
+    changes = {}
+    if _divides_heads(outline):
+        _require_divisible("heads", outline.config.get_text_config().num_attention_heads, ranks)
+        if _key_heads(outline) < ranks and ranks % _key_heads(outline) == 0:
+            changes = {key: _REPEATED for key in outline.tp_plan if key.endswith(("k_proj", "v_proj"))}
         else:
-            _require_divisible("key heads", key_heads, ranks)
-    experts = next(filter(is_experts, outline.modules()), None)
+            _require_divisible("key heads", _key_heads(outline), ranks)
+    experts: Any = next(filter(is_experts, outline.modules()), None)
     if experts is None or not outline.ep_plan:
         return DistributedConfig(tp_size=ranks, tp_plan=changes or None)
     _require_divisible("experts", len(experts.down_proj), ranks)
     return DistributedConfig(tp_size=ranks, tp_plan=changes or None, ep_size=ranks)
+
+
+def bytes_on_a_rank(outline: Any, ranks: int) -> int:
+    """Those of the weights in its share."""
+    plan = {**outline.tp_plan, **(division_of(outline, ranks).tp_plan or {})} if ranks > 1 else {}
+    sizes = {}
+    for name, module in outline.named_modules():
+        style, parts = style_of(name, plan), 1
+        if (is_experts(module) and outline.ep_plan) or (
+            isinstance(module, nn.Linear) and style in (*_BY_OUTPUTS, *_BY_INPUTS)
+        ):
+            parts = min(ranks, _key_heads(outline)) if style == _REPEATED else ranks
+        sizes |= {each: each.nbytes // parts for each in module.parameters(recurse=False)}
+    return sum(sizes.values())
 
 
 @torch.compiler.allow_in_graph

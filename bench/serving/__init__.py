@@ -1,0 +1,1 @@
+"""The sections for `stretto.Engine`."""
