@@ -54,6 +54,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=PRECISIONS, default="bf16", help="as for compare (default: bf16)")
     add("--precision", choices=TRAINING_FORMATS, help="as for stretto.patch")
     add("--recompute", choices=["mlp"], help="as for stretto.patch")
+    summary = "say from its config whether a model can be served on some cards"
+    add = commands.add_parser("fit", help=summary, description=f"S{summary[1:]}.").add_argument
+    add("model", metavar="MODEL", help="a hub name, a model's folder or a config file")
+    add("--gpus", type=_count, default=1, metavar="N", help="the cards that share the model (default: 1)")
+    add("--gib", type=_count, default=79, metavar="N", help="each card's memory (default: 79, an H100's)")
+    add(
+        "--tokens",
+        type=_count,
+        default=32768,
+        metavar="N",
+        help="tokens that the cache must hold (default: 32768)",
+    )
     summary = "solve a loop's software pipeline, and draw it as a timeline of units and warp groups"
     add = commands.add_parser("schedule", help=summary, description=f"S{summary[1:]}.").add_argument
     add(
@@ -86,6 +98,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return schedule(**options)
         if problem := transformers_problem():
             raise CommandError(problem)
+        if command == "fit":
+            from stretto._cli.fit import fit
+
+            return fit(**options)
         from stretto._cli.compare import compare
         from stretto._cli.precompile import precompile
 

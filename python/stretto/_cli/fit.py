@@ -1,4 +1,4 @@
-"""`stretto fit`: whether an engine's share of a model and its cache fit each card. It reads only the config."""
+"""`stretto fit`: whether an engine's share of a model and its cache fit each card."""
 
 import dataclasses
 from typing import Any

@@ -37,7 +37,8 @@ class Engine:
         exact: makes each log-probability equal the patched training pass's bit for bit, whatever the batch.
             To that end it also changes how the model trains. `explain` names any case that is not exact.
         speculate: how many tokens to guess ahead. The results stay the same.
-        group: must be None, as an engine runs on one device.
+        group: `torch.distributed.group.WORLD`, to divide a model that is loaded by name among its ranks.
+            Every rank then makes the same calls of `generate` and `score`, or all but rank 0 call `follow`.
         draft: a smaller model or its name, to make the guesses. Otherwise they come from repeats.
         frozen: a promise that the model will not change, which lets the engine keep its cache between calls
             and batch separate calls together. By default it holds only for a model that is loaded by name.
@@ -62,12 +63,12 @@ class Engine:
         from stretto._serving.encoding.loading import load_tokenizer
         from stretto._serving.served import Choices, Served
 
-        if group is not None:
-            raise NotImplementedError(
-                "`group` is given, but an Engine runs on one device. Give each rank its own."
-            )
         is_own = loading.is_name(model_or_name)
-        frozen = is_own if frozen is None else frozen
+        frozen = is_own or group is not None if frozen is None else frozen
+        if group is not None and not frozen:
+            raise ValueError(
+                "`frozen` is False, but with `group` the engine cannot follow changes. Leave it out."
+            )
         for name, flag in (("exact", exact), ("frozen", frozen)):
             if not isinstance(flag, bool):
                 raise TypeError(f"`{name}` is {flag!r}, but must be True or False.")
@@ -83,14 +84,21 @@ class Engine:
                 "backed by the tokenizers library. Load it with AutoTokenizer."
             )
         if recipe is not None:
-            of_generating = {"cache_bytes": cache_bytes, "cache_dtype": cache_dtype, "draft": draft}
+            of_generating = {
+                "cache_bytes": cache_bytes,
+                "cache_dtype": cache_dtype,
+                "draft": draft,
+                "group": group,
+            }
             for name, value in {**of_generating, "speculate": speculate or None}.items():
                 if value is not None:
                     raise ValueError(f"`{name}` is given, but this model {self.kind}s. Leave it out.")
             self._encoder = encoder.Encoder(model_or_name, recipe, self.tokenizer, max_length, frozen)
             return
         self._served = Served(
-            model_or_name, draft, Choices(max_length, cache_bytes, cache_dtype, exact, speculate, frozen)
+            model_or_name,
+            draft,
+            Choices(max_length, cache_bytes, cache_dtype, exact, speculate, frozen, group),
         )
         self._loop = self._served.loop
         self._end_tokens = loading.end_tokens_of(
@@ -112,9 +120,13 @@ class Engine:
         A prompt is a text, token ids or the messages of a chat. If any is refused, nothing is generated.
         """
         self._require("generate", "generate")
-        chosen = Options.of({"max_tokens": max_tokens, "temperature": temperature, "seed": seed, **options})
-        ids = [encoded(each, self.tokenizer) for each in as_prompts(prompts)[0]]
-        return self._complete(ids, n, chosen, self._autocast(), self.tokenizer)
+        options |= {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+
+        def complete() -> list[Completion]:
+            ids = [encoded(each, self.tokenizer) for each in as_prompts(prompts)[0]]
+            return self._complete(ids, n, Options.of(options), self._autocast(), self.tokenizer)
+
+        return self._served.together(complete)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
         """Yields one completion in parts, with the options of `generate`. Closing it cancels the request."""
@@ -133,6 +145,9 @@ class Engine:
         For a list of sequences it returns a list of those lists.
         """
         self._require("score", "generate")
+        return self._served.together(lambda: self._score(token_ids, temperature, adapter))
+
+    def _score(self, token_ids: Any, temperature: float, adapter: str | None) -> list[Any]:
         sequences, is_one = as_prompts(token_ids)
         options = Options(max_tokens=0, temperature=temperature, adapter=adapter)
         requests = self._requests([encoded(each, self.tokenizer) for each in sequences], 1, options)
@@ -197,6 +212,16 @@ class Engine:
         self._require("encoder", "embed", "rerank")
         return self._encoder
 
+    def follow(self) -> None:
+        """On a rank of `group` other than 0, takes part in all of rank 0's calls until that calls `close`."""
+        self._require("follow", "generate")
+        self._served.follow(until_closed=True)
+
+    def close(self) -> None:
+        """Lets the ranks that follow return. Without `group` it does nothing."""
+        if self.kind == "generate" and self._served.team is not None:
+            self._served.team.close()
+
     def explain(self) -> str:
         """How the model is served, and whether it is exact. Call it under your training's autocast."""
         return (self._served if self.kind == "generate" else self._encoder).describe()
@@ -218,6 +243,8 @@ class Engine:
     def _requests(
         self, prompts: Sequence[list[int]], samples: int, options: Options
     ) -> list[_native.Request]:
+        if self._served.team is not None and not self._served.team.is_leader:
+            raise RuntimeError("Only rank 0 of `group` can stream. Call `follow` on the others.")
         if options.stop_strings and self.tokenizer is None:
             raise ValueError(
                 "`stop` is given, but the engine has no tokenizer. Pass one, or use `stop_token_ids`."
