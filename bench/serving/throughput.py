@@ -18,25 +18,31 @@ class Workload(NamedTuple):
     requests: int = 256
     prompt_tokens: int = 1024
     new_tokens: int = 1024
+    # Further arguments of ContinuousBatchingConfig, which by default takes most of the free memory.
+    batching: tuple[tuple[str, int], ...] = ()
 
 
 WORKLOADS = {name: Workload(SERVED[name]) for name in ("llama-1b", "qwen3-8b")}
 _WARM_UP_TOKENS = 3
 
 
-def _with_transformers(model: Any, prompts: list[list[int]], new_tokens: int) -> None:
-    from transformers import GenerationConfig
+def _with_transformers(
+    model: Any, prompts: list[list[int]], batching: dict[str, Any], new_tokens: int
+) -> None:
+    from transformers import ContinuousBatchingConfig, GenerationConfig
 
     settings: Any = GenerationConfig(
         max_new_tokens=new_tokens, do_sample=True, top_k=0, eos_token_id=-1, pad_token_id=0
     )
-    results = model.generate_batch(prompts, settings, progress_bar=False)
+    results = model.generate_batch(
+        prompts, settings, ContinuousBatchingConfig(**batching), progress_bar=False
+    )
     if [len(each.generated_tokens) for each in results.values()] != [new_tokens] * len(prompts):
         raise AssertionError("generate_batch did not finish every request")
 
 
 def measure(harness: Harness, workload: Workload) -> list[Row]:
-    shape, requests, prompt_tokens, new_tokens = workload
+    shape, requests, prompt_tokens, new_tokens, batching = workload
     stock, prompts = build(harness, shape).eval(), random_prompts(shape, requests, prompt_tokens)
     model = sharing_parameters(stock)
     # Each call starts with an empty cache, and captures its own graphs.
@@ -45,7 +51,7 @@ def measure(harness: Harness, workload: Workload) -> list[Row]:
         "exact=False": functools.partial(
             stretto.Engine(sharing_parameters(stock), exact=False).generate, prompts, seed=0
         ),
-        "generate_batch": functools.partial(_with_transformers, stock, prompts),
+        "generate_batch": functools.partial(_with_transformers, stock, prompts, dict(batching)),
     }
     seconds = {}
     for name, call in calls.items():

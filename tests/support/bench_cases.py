@@ -63,7 +63,7 @@ TINY = {
     "nvfp4": nvfp4.Workload(32, 64, tokens=(3,), copies=2),
     "small": small.Workload(dataclasses.replace(LLAMA, batch=1), prompt_tokens=4, new_tokens=3),
     "decode": decode.Workload(LLAMA, 2, cached=64, steps=2, read_bytes=1 << 12),
-    "throughput": throughput.Workload(LLAMA, 2, 5, 4),
+    "throughput": throughput.Workload(LLAMA, 2, 5, 4, (("num_blocks", 4), ("max_batch_tokens", 16))),
     "tiles": [dataclasses.replace(LLAMA, batch=1, sequence=13)],
     "latency": latency.WORKLOADS["residual_norm"]._replace(calls=1),
 }
