@@ -8,9 +8,9 @@ import random
 from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import Dataset  # type: ignore[import-untyped]
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer  # type: ignore[attr-defined]
 
 import stretto
 
@@ -26,7 +26,7 @@ def sums(count: int) -> Dataset:
     )
 
 
-def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
     """A right answer earns one, and each character costs a little."""
     texts = [completion[0]["content"] for completion in completions]
     return [(wanted in text) - len(text) / 100 for text, wanted in zip(texts, answer, strict=True)]

@@ -1,6 +1,7 @@
 """Many requests at once, from their prompts to their last tokens, beside transformers' `generate_batch`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import stretto
@@ -46,7 +47,7 @@ def measure(harness: Harness, workload: Workload) -> list[Row]:
     stock, prompts = build(harness, shape).eval(), random_prompts(shape, requests, prompt_tokens)
     model = sharing_parameters(stock)
     # Each call starts with an empty cache, and captures its own graphs.
-    calls = {
+    calls: dict[str, Callable[[int], Any]] = {
         "stretto": functools.partial(stretto.Engine(model).generate, prompts, seed=0),
         "exact=False": functools.partial(
             stretto.Engine(sharing_parameters(stock), exact=False).generate, prompts, seed=0

@@ -17,6 +17,8 @@ from stretto._serving import cache
 from stretto._serving.completions import Job
 from stretto._serving.runner import Runner
 
+_numbers = itertools.count()
+
 
 @dataclasses.dataclass(eq=False)
 class Variant:
@@ -24,9 +26,6 @@ class Variant:
 
     runners: list[Runner]
     number: int = dataclasses.field(default_factory=lambda: next(_numbers) % 2**31)
-
-
-_numbers = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)

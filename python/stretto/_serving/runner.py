@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,7 +41,7 @@ class Runner:
         self._cache = Cache()
         # None stands for a shape that has run once, which has compiled and loaded its kernels.
         self._graphs: dict[Sizes, _Graph | None] = {}
-        self._pool: tuple[int, int] | None = None
+        self._pool: Any = None
 
     def use(self, memory: Cache) -> None:
         """Graphs hold the addresses of the pages."""

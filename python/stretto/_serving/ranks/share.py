@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.distributed import DistributedConfig
+from transformers.distributed.configuration_utils import DistributedConfig
 
 from stretto._patching.module_copies import copy_tree
 from stretto._serving.attention import UnsupportedError
@@ -67,6 +67,8 @@ def key_heads_on_a_rank(outline: Any, ranks: int) -> int:
 
 def division_of(outline: Any, ranks: int) -> Any:
     """Heads and the MLP's width are divided by the model's own plan, and whole experts go to each rank."""
+    if not hasattr(DistributedConfig, "ep_size"):
+        raise ValueError("This transformers cannot load a model's shares as Stretto needs them. Upgrade it.")
     if not outline.tp_plan:
         raise ValueError(
             f"transformers has no plan to divide a {type(outline).__name__}. Serve it on one device."
@@ -88,7 +90,7 @@ def division_of(outline: Any, ranks: int) -> Any:
 def bytes_on_a_rank(outline: Any, ranks: int) -> int:
     """Those of the weights in its share."""
     plan = {**outline.tp_plan, **(division_of(outline, ranks).tp_plan or {})} if ranks > 1 else {}
-    sizes = {}
+    sizes: dict[Tensor, int] = {}
     for name, module in outline.named_modules():
         style, parts = style_of(name, plan), 1
         if (is_experts(module) and outline.ep_plan) or (

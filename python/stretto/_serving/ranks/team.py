@@ -29,7 +29,7 @@ class Team:
                 "a torchrun for each replica."
             )
         self.size, self.is_leader = group.size(), dist.get_rank() == 0
-        self._channel = dist.new_group(timeout=_PATIENCE, backend="gloo")
+        self._channel: Any = dist.new_group(timeout=_PATIENCE, backend="gloo")
         self._why_ended: str | None = None
 
     def least(self, value: int) -> int:
@@ -78,9 +78,9 @@ class Team:
             received: list[Any] = [None]
             dist.broadcast_object_list(received, 0, self._channel)
             match received[0]:
-                case ("allocate", size):
+                case ("allocate", (pages, requests, dtype)):
                     runner.use(cache.Cache())
-                    runner.use(cache.allocate(layout, *size, runner.forward.device))
+                    runner.use(cache.allocate(layout, pages, requests, dtype, runner.forward.device))
                 case ("run", tables, sizes, is_padded):
                     runner(torch.frombuffer(tables, dtype=torch.int32), sizes, is_padded)
                 case ("result", result) if not until_closed:
