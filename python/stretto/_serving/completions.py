@@ -58,9 +58,11 @@ class Job:
 class Reader:
     """Reads a job part by part, and ends it at a stop string."""
 
-    def __init__(self, job: Job, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self, job: Job, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str], skips_special: bool = True
+    ) -> None:
         self.job, self.is_done = job, False
-        self._text = None if tokenizer is None else Text(tokenizer, prompt, stop)
+        self._text = None if tokenizer is None else Text(tokenizer, prompt, stop, skips_special)
         self._count = 0
 
     def has_news(self) -> bool:

@@ -10,14 +10,16 @@ _CONTEXT_TOKENS = 4
 class Text:
     """It holds back half a character, and whatever may turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str], skips_special: bool = True
+    ) -> None:
         from tokenizers.decoders import DecodeStream
 
         self._tokenizer, self._stop = tokenizer.backend_tokenizer, stop
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(skip_special_tokens=skips_special)
         pieces = [self._stream.step(self._tokenizer, token) for token in prompt[-_CONTEXT_TOKENS:]]
         if pieces[-1] is None:
-            self._stream = DecodeStream(skip_special_tokens=True)
+            self._stream = DecodeStream(skip_special_tokens=skips_special)
         self._undecoded: list[int] = []
         self._held = ""
         self.has_stopped = False
