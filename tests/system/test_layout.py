@@ -35,7 +35,8 @@ PYTHON_LEVELS = [
     {"hf"},
     {"_patch", "_quantize_model", "_saving"},
     {"_serving"},
-    {"__init__"},
+    {"_server"},
+    {"__init__", "server"},
     {"_cli"},
     {"__main__"},
 ]

@@ -23,6 +23,36 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number from 0 to 65535")
+    return int(text)
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name or a model's folder")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=_port, default=8000, metavar="N", help="0 takes any free one (default: 8000)")
+    add("--name", help="what clients call the model (default: MODEL as typed)")
+    add(
+        "--api-key-file",
+        type=Path,
+        metavar="FILE",
+        help="one key a line (default: the key in STRETTO_API_KEY)",
+    )
+    add("--allow-no-key", action="store_true", help="let other machines in without a key")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="another name for the Host header")
+    add("--adapter", action="append", default=[], metavar="NAME=PATH", help="serve a LoRA adapter as a model")
+    add("--queue", type=_count, metavar="N", help="the most requests that may wait (default: 1024)")
+    add("--max-length", type=_count, metavar="N", help="the most tokens of a request (default: the model's)")
+    add("--cache-bytes", type=int, metavar="N", help="the memory for keys and values, as for stretto.Engine")
+    add("--cache-dtype", choices=["fp8"], help="as for stretto.Engine")
+    add("--no-exact", dest="exact", action="store_false", help="as exact=False for stretto.Engine")
+    add("--speculate", type=int, default=0, metavar="N", help="how many tokens to guess ahead (default: 0)")
+    add("--draft", metavar="MODEL", help="a smaller model that makes those guesses")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stretto", description="Checks and prepares Stretto for a model.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -82,6 +112,8 @@ def _parser() -> argparse.ArgumentParser:
         help=f"the limit of each try (default: {EFFORT})",
     )
     add("--output", type=Path, metavar="FILE", help="with all, write the solved tables to this C++ header")
+    summary = "serve a model over OpenAI's protocol"
+    _add_serve(commands.add_parser("serve", help=summary, description=f"S{summary[1:]}."))
     return parser
 
 
@@ -102,6 +134,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from stretto._cli.fit import fit
 
             return fit(**options)
+        if command == "serve":
+            from stretto._cli.serve import serve
+
+            return serve(**options)
         from stretto._cli.compare import compare
         from stretto._cli.precompile import precompile
 
