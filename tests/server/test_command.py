@@ -56,6 +56,7 @@ def test_another_address_needs_a_key_or_a_waiver(started, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("content", "keys"),
     [(b"\xef\xbb\xbfone\r\n\r\ntwo\n", 2), (b"\n", 0), (b"sword fish", 0), (b"sword\xff", 0), (None, 0)],
+    ids=["two", "empty", "space", "not ASCII", "missing"],
 )
 def test_a_file_of_keys(started, tmp_path, capsys, content, keys):
     if content is not None:

@@ -167,6 +167,7 @@ def test_a_request_that_could_never_fit_the_cache_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 def test_adapters_are_models_of_their_own(tmp_path):
     import peft
 

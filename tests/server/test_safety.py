@@ -189,6 +189,7 @@ def test_a_client_that_stops_reading_is_cancelled(strict):
 
 def test_metrics_count_and_hold_no_text_of_a_client(server):
     names = ["stretto_generated_tokens_total", "stretto_first_token_seconds_count"]
+    server.complete(max_tokens=1)  # Other servers share the engine, and this brings the figures up to date.
     before = [server.metric(each) for each in names]
     server.complete(SECRET, max_tokens=3, user=SECRET, extra_body={"ignore_eos": True})
     assert (

@@ -96,8 +96,8 @@ def serve(
         is_local = ipaddress.ip_address(address).is_loopback
         if not (is_local or keys or allow_no_key):
             raise CommandError(
-                f"--host {host} lets other machines use the model. Set {KEY_VARIABLE} or pass --api-key-file, "
-                "or pass --allow-no-key to let anyone in."
+                f"--host {host} lets other machines use the model. Set {KEY_VARIABLE} or pass "
+                "--api-key-file, or pass --allow-no-key to let anyone in."
             )
         hosts = [*LOOPBACK_NAMES, host, address, *allow_host] if is_local or allow_host else None
         engine = _engine(model, adapters, options)

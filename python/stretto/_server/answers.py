@@ -24,7 +24,8 @@ class Answer:
     """Gives the deltas of one chat message.
 
     `parser` is one of transformers, or None if all the text is content. With `forced`, the content is
-    a call of one of those functions, as `grammars.of_calls` lays it out. Other calls must name one of `tools`.
+    a call of one of those functions, as `grammars.of_calls` lays it out. Any other call must name one
+    of `tools`.
     """
 
     def __init__(self, parser: Any, tools: Sequence[str], forced: Sequence[str], max_calls: int) -> None:

@@ -96,7 +96,7 @@ class App:
 
     @property
     def fault(self) -> Exception | None:
-        """The error that has broken the engine for good, such as a CUDA fault. The process should then end."""
+        """The error that has broken the engine for good, such as a CUDA fault. The process should end."""
         return self._worker.fault
 
     @contextlib.asynccontextmanager
@@ -172,7 +172,7 @@ class App:
 
 
 class _Endpoint:
-    """Starlette passes every method to an ASGI callable, so a wrong one gets its error after the key's check."""
+    """Starlette passes every method to an ASGI callable, so the key is checked before the method."""
 
     def __init__(self, app: App, path: str, method: str | None, handler: Handler) -> None:
         self._app, self.path, self.method, self.handler = app, path, method, handler

@@ -188,12 +188,12 @@ def parsed(kind: type[B], content: bytes) -> B:
 
 def _path_in(given: Any, error: pydantic_core.ErrorDetails) -> list[int | str]:
     """The location of an error, without the names that pydantic gives to the branches of a union."""
-    path = []
-    for step in error["loc"]:
+    path, is_missing = [], error["type"] == "missing"
+    for step in error["loc"][:-1] if is_missing else error["loc"]:
         if step in given if isinstance(given, dict) else isinstance(given, list) and isinstance(step, int):
             given = given[step]
             path.append(step)
-    return [*path, error["loc"][-1]] if error["type"] == "missing" else path
+    return [*path, error["loc"][-1]] if is_missing else path
 
 
 def _explained(given: Any, errors: list[pydantic_core.ErrorDetails]) -> ApiError:

@@ -12,31 +12,31 @@ from stretto._server.errors import ApiError
 from stretto._server.generation import Generator, Reply
 from stretto._server.tickets import Part
 
+_OPENING: dict[str, Any] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+
 
 class _Writer:
     def __init__(self, body: ChatBody, model: Generator, answer: Answer, keeps_special: bool) -> None:
         self._body, self._vocabulary, self._answer = body, model.vocabulary, answer
         self._keeps_special, self._is_first = keeps_special, True
 
-    def __call__(self, part: Part) -> dict[str, Any] | None:
+    def __call__(self, part: Part) -> list[dict[str, Any]]:
         text, finish = "".join(part.texts), part.finish_reason
         if self._keeps_special and finish == "stop" and part.token_ids[-1] in self._vocabulary.end_tokens:
             text = text.removesuffix(self._vocabulary.name_of(part.token_ids[-1]))
         delta = self._answer.delta(text, is_last=finish is not None)
         finish = "tool_calls" if finish == "stop" and self._answer.calls else finish
         listed = logprobs.of_chat(part, self._vocabulary) if self._body.logprobs else None
-        if self._is_first:
-            self._is_first = False
-            delta = {"role": "assistant", "content": None if self._answer.calls else "", **delta}
         if not self._body.stream:
             for call in delta.get("tool_calls", ()):
                 del call["index"]
-            return {"message": {**delta, "refusal": None}, "logprobs": listed, "finish_reason": finish}
-        return (
-            {"delta": delta, "logprobs": listed, "finish_reason": finish}
-            if delta or listed or finish
-            else None
-        )
+            message = {"role": "assistant", "content": None if self._answer.calls else "", "refusal": None}
+            return [{"message": {**message, **delta}, "logprobs": listed, "finish_reason": finish}]
+        # The role has a chunk to itself. The `openai` package would count that chunk's tokens twice.
+        chunks, self._is_first = [_OPENING] if self._is_first else [], False
+        if delta or listed or finish:
+            chunks.append({"delta": delta, "logprobs": listed, "finish_reason": finish})
+        return chunks
 
 
 def _offered(body: ChatBody) -> tuple[list[Function], bool]:
@@ -108,6 +108,7 @@ def reply_to(body: ChatBody, model: Generator) -> Reply:
         body, [ids], "messages", max_tokens, body.top_logprobs if body.logprobs else None, masks
     )
 
+    template: dict[str, Any] | None
     # A grammar's answer has none of the marks that the tokenizer's own template expects.
     if is_own := dialect.own is not None and rules is None:
         template, prefix = dialect.own, text

@@ -14,7 +14,7 @@ class _Writer:
     def __init__(self, echo: tuple[str, int] | None, columns: logprobs.Columns | None) -> None:
         self._echo, self._columns = echo, columns  # `echo` is the prompt's text and its first token.
 
-    def __call__(self, part: Part) -> dict[str, Any] | None:
+    def __call__(self, part: Part) -> list[dict[str, Any]]:
         text, lists = "".join(part.texts), None
         if self._echo is not None:
             (prompt, first), self._echo = self._echo, None
@@ -26,8 +26,8 @@ class _Writer:
             self._columns.add(logprobs.rows_of(part))
             lists = self._columns.take()
         if not (text or lists or part.finish_reason):
-            return None
-        return {"text": text, "logprobs": lists, "finish_reason": part.finish_reason}
+            return []
+        return [{"text": text, "logprobs": lists, "finish_reason": part.finish_reason}]
 
 
 def reply_to(body: CompletionBody, model: Generator) -> Reply:

@@ -75,7 +75,7 @@ def marked_calls(
     thinking: tuple[int, int] | None,
     is_thinking: bool,
 ) -> Masks:
-    """The text is free, but outside reasoning, what lies between the tokens of `marks` follows the grammar."""
+    """The text is free, but a call between the tokens of `marks` follows the grammar, unless in reasoning."""
     while True:
         token = yield _ANY
         if thinking is not None and token in thinking:

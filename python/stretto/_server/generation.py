@@ -21,8 +21,19 @@ from stretto._serving.engine import Engine
 from stretto._serving.requests import Options
 from stretto._serving.worker import Worker
 
-# It makes a choice's JSON from each of its parts. Without streaming, there is only one part.
-Writer = Callable[[Part], dict[str, Any] | None]
+# It makes a choice's chunks from each of its parts. Without streaming, there is one part and one result.
+Writer = Callable[[Part], list[dict[str, Any]]]
+_SAME_OPTIONS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+)
 
 
 @dataclasses.dataclass
@@ -48,8 +59,8 @@ class Generator:
     def check_total(self, tokens: int, param: str) -> None:
         if tokens > self._limits.prompt_tokens:
             raise ApiError(
-                f"`{param}` comes to more than {self._limits.prompt_tokens} tokens, counted once for each choice "
-                "and for each log-probability that is echoed. Divide it among several requests.",
+                f"`{param}` comes to more than {self._limits.prompt_tokens} tokens, counted once for each "
+                "choice and for each log-probability that is echoed. Divide it among several requests.",
                 param,
             )
 
@@ -77,16 +88,14 @@ class Generator:
             message = "`ignore_eos` is true, but an answer with a schema has to end. Leave it out."
             raise ApiError(message, "ignore_eos")
         self.check_total(sum(map(len, ids)) * body.n, param)
-        same = "temperature top_p min_p presence_penalty frequency_penalty repetition_penalty stop stop_token_ids"
         options = Options(
             max_tokens=max_length - longest if max_tokens is None else max_tokens,
             seed=secrets.randbits(64) if body.seed is None else body.seed,
             top_k=max(body.top_k, 0),
-            ignore_eos=body.ignore_eos,
             logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
             top_logprobs=top_logprobs or 0,
             adapter=body.model if body.model in self.worker.adapters else None,
-            **{name: getattr(body, name) for name in same.split()},
+            **{name: getattr(body, name) for name in _SAME_OPTIONS},
         )
         try:
             requests = self.worker.requests(ids, body.n, options)
@@ -146,7 +155,7 @@ class Reply:
         await exchange.respond(await exchange.in_thread(self._whole))
 
     def _whole(self) -> Response:
-        choices = [self._choice(*each) for each in sorted(self._plan.ticket.take().items())]
+        choices = [self._chunks(*each)[0] for each in sorted(self._plan.ticket.take().items())]
         return json_response({**self._head, "choices": choices, "usage": self._usage()})
 
     async def _stream(self, exchange: Exchange) -> None:
@@ -155,7 +164,7 @@ class Reply:
         while True:
             is_last, events = not ticket.unfinished, []
             for index, part in ticket.take().items():
-                if (choice := self._choice(index, part)) is not None:
+                for choice in self._chunks(index, part):
                     usage = {"usage": self._usage()} if options.continuous_usage_stats else empty
                     events.append(event({**self._head, "choices": [choice], **usage}))
             if events:
@@ -166,10 +175,9 @@ class Reply:
         last = {**self._head, "choices": [], "usage": self._usage()}
         await exchange.end_stream(event(last) if options.include_usage else b"")
 
-    def _choice(self, index: int, part: Part) -> dict[str, Any] | None:
+    def _chunks(self, index: int, part: Part) -> list[dict[str, Any]]:
         self._tokens += len(part.token_ids)
-        choice = self._writers[index](part)
-        return None if choice is None else {"index": index, **choice}
+        return [{"index": index, **each} for each in self._writers[index](part)]
 
     def _usage(self) -> dict[str, int]:
         prompt = self._plan.prompt_tokens

@@ -18,7 +18,7 @@ def bound_socket(host: str, port: int, client_seconds: float) -> socket.socket:
     bound = socket.socket(family, kind, protocol)
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        # Otherwise a client that has stopped reading would keep its connection, and delay a shutdown for ever.
+        # Otherwise a client that has stopped reading would keep its connection and block a shutdown.
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(client_seconds * 1000))
         bound.bind(address)
     except OSError:
