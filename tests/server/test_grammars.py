@@ -43,7 +43,7 @@ def qwen():
 
 
 def ids_of(server, *tokens):
-    return server.app._generator.tokenizer.convert_tokens_to_ids(list(tokens))
+    return server.model.tokenizer.convert_tokens_to_ids(list(tokens))
 
 
 def test_every_choice_fits_the_schema(server):
@@ -115,7 +115,7 @@ def test_a_strict_tool_keeps_to_its_schema_when_the_model_chooses_to_call(qwen):
 
 
 def test_a_repeated_step_gets_the_same_mask(server):
-    model = server.app._generator
+    model = server.model
     grammar = model.compiler.matcher('answer: "ab"', "test")
     constraint = constraints.Constraint(
         lambda: constraints.whole_answer(grammar, model.vocabulary), model.vocabulary
@@ -144,12 +144,13 @@ def chain_of(count, link):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"enum": [str(each) for each in range(20_000)]}, "the limit is 65536"),
-        pytest.param(
-            {"type": "array", "minItems": 2**31, "items": {}}, "cannot be enforced", marks=pytest.mark.slow
+        (
+            {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(26)]},
+            "too large",
         ),
-        (chain_of(1400, lambda each: {"items": each}), "cannot be enforced"),
+        (chain_of(1400, lambda each: {"items": each}), "nested too deeply"),
     ],
-    ids=["invalid", "not implemented", "lenient", "large", "huge count", "deep"],
+    ids=["invalid", "not implemented", "lenient", "large", "exponential", "deep"],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(server, schema, message):
     error = server.refusal(

@@ -55,6 +55,10 @@ class Running:
     client: openai.OpenAI
     thread: threading.Thread
 
+    @property
+    def model(self):
+        return self.app._service.model
+
     def complete(self, prompt="Hello", **options):
         return self.client.completions.create(model="tiny", prompt=prompt, **options)
 
@@ -126,8 +130,8 @@ def mask_of(token):
 
 def script(monkeypatch, server, text):
     """Makes the model write `text` and then end, whatever it is asked."""
-    tokens = [*server.app._generator.tokenizer.encode(text, add_special_tokens=False), EOS]
-    worker = server.app._generator.worker
+    tokens = [*server.model.tokenizer.encode(text, add_special_tokens=False), EOS]
+    worker = server.model.worker
 
     def submit(order):
         for each in order.requests:

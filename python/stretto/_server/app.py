@@ -14,20 +14,22 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from stretto._server import bodies, chat, completions, openapi
+from stretto._server import bodies, openapi
 from stretto._server.admission import Admission
 from stretto._server.errors import ApiError, as_api_error, json_response
 from stretto._server.exchange import Exchange
-from stretto._server.generation import Generator
 from stretto._server.guard import LOOPBACK_NAMES, Guard
 from stretto._server.limits import Limits
 from stretto._server.metrics import Metrics
+from stretto._server.services import service_of
 from stretto._serving.engine import Engine
 
 _THREADS = 4
 _BODIES: dict[str, type[bodies.ModelBody]] = {
     "/v1/chat/completions": bodies.ChatBody,
     "/v1/completions": bodies.CompletionBody,
+    "/v1/embeddings": bodies.EmbeddingBody,
+    "/v1/rerank": bodies.RerankBody,
 }
 Handler = Callable[[Exchange], Awaitable[None]]
 
@@ -38,7 +40,7 @@ class App:
     Making it runs one request, so it is ready when the constructor returns.
 
     Args:
-        engine: a frozen engine with a tokenizer.
+        engine: an engine with a tokenizer. One that generates must be frozen.
         name: what clients call the model. Its PEFT adapters are served under their own names.
         api_keys: if there are any, every route but /health needs one of them.
         hosts: the names that the Host header may have, or None for any.
@@ -60,15 +62,14 @@ class App:
             raise ValueError("`engine` has no tokenizer, but a server needs one. Pass `tokenizer` to Engine.")
         self._guard, self._has_keys = Guard(api_keys, hosts), bool(api_keys)
         self._limits, self._created = limits or Limits(), int(time.time())
-        self._generator = Generator(engine, self._limits)
-        self._worker = self._generator.worker
-        self._names = [name, *self._worker.adapters]
+        self._service = service_of(engine, self._limits)
+        self._names = [name, *self._service.adapters]
         if not isinstance(name, str) or not name or name in self._names[1:]:
             raise ValueError(
                 f"`name` is {name!r}, but must be a text that is not empty and names no adapter."
             )
-        self._admission = Admission(self._limits, lambda: self._worker.statistics["running"])
-        self._metrics = Metrics(lambda: {**self._worker.statistics, "waiting": self._admission.waiting()})
+        self._admission = Admission(self._limits, lambda: self._service.statistics()["running"])
+        self._metrics = Metrics(lambda: {**self._service.statistics(), "waiting": self._admission.waiting()})
         self._threads = ThreadPoolExecutor(_THREADS, "stretto-server")
         gets: dict[str, Callable[..., Response]] = {
             "/health": self._health,
@@ -97,12 +98,12 @@ class App:
     @property
     def fault(self) -> Exception | None:
         """The error that has broken the engine for good, such as a CUDA fault. The process should end."""
-        return self._worker.fault
+        return self._service.fault
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: Any) -> AsyncIterator[None]:
         yield
-        await asyncio.to_thread(self._worker.stop)
+        await asyncio.to_thread(self._service.stop)
 
     async def _handle(self, endpoint: "_Endpoint", scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send, self._limits.client_seconds, self._threads)
@@ -116,6 +117,8 @@ class App:
                 await exchange.fail(as_api_error(error))
         self._metrics.requests.labels(endpoint.path, exchange.status).inc()
         self._metrics.seconds.labels(endpoint.path).observe(time.monotonic() - exchange.start)
+        if exchange.first_token is not None:
+            self._metrics.first_token.observe(exchange.first_token - exchange.start)
 
     def _admit(self, endpoint: "_Endpoint", exchange: Exchange) -> None:
         self._guard.check_origin(exchange.request)
@@ -135,18 +138,20 @@ class App:
 
     async def _post(self, path: str, exchange: Exchange) -> None:
         self._check_health()
+        if path not in self._service.paths:
+            raise ApiError(f"This model does not serve {path}. Use {' or '.join(self._service.paths)}.")
         with self._admission.place() as exchange.place:
             content = await exchange.place.read_body(exchange.request)
             await exchange.while_connected(self._answer(path, content, exchange))
 
     async def _answer(self, path: str, content: bytes, exchange: Exchange) -> None:
-        reply = await exchange.in_thread(self._prepare, path, content)
-        await reply.send(exchange, self._worker, self._metrics.first_token.observe)
+        send = await exchange.in_thread(self._prepare, path, content)
+        await send(exchange)
 
-    def _prepare(self, path: str, content: bytes) -> Any:
-        body: Any = bodies.parsed(_BODIES[path], content)
+    def _prepare(self, path: str, content: bytes) -> Handler:
+        body = bodies.parsed(_BODIES[path], content)
         body.model = self._names[0] if body.model is None else self._known(body.model)
-        return (chat if isinstance(body, bodies.ChatBody) else completions).reply_to(body, self._generator)
+        return self._service.prepare(body)
 
     def _known(self, name: str) -> str:
         if name not in self._names:
@@ -156,7 +161,7 @@ class App:
 
     def _card(self, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "stretto"}
-        return {**card, "max_model_len": self._worker.max_length}
+        return {**card, "max_model_len": self._service.max_length}
 
     def _check_health(self) -> None:
         if self.fault is not None:
@@ -168,7 +173,8 @@ class App:
 
     def _openapi(self) -> Response:
         gets = ["/health", "/metrics", "/v1/models"]
-        return json_response(openapi.document(gets, _BODIES, self._names, self._has_keys))
+        posts = {each: _BODIES[each] for each in self._service.paths}
+        return json_response(openapi.document(gets, posts, self._names, self._has_keys))
 
 
 class _Endpoint:

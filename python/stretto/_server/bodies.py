@@ -159,13 +159,18 @@ class ChatBody(GenerationBody):
     store: Literal[False] = False
 
 
-class EmbeddingBody(ModelBody):
+class EncodingBody(ModelBody):
+    prompt_name: str | None = None
+    truncate: bool = False
+
+
+class EmbeddingBody(EncodingBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
 
 
-class RerankBody(ModelBody):
+class RerankBody(EncodingBody):
     query: str
     documents: Batch[str]
     top_n: Annotated[int, Field(ge=1)] | None = None

@@ -12,7 +12,11 @@ from stretto._server.errors import ApiError
 from stretto._server.generation import Generator, Reply
 from stretto._server.tickets import Part
 
-_OPENING: dict[str, Any] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+_OPENING: dict[str, Any] = {
+    "delta": {"role": "assistant", "content": ""},
+    "logprobs": None,
+    "finish_reason": None,
+}
 
 
 class _Writer:

@@ -35,6 +35,7 @@ class Exchange:
         self._send, self._seconds, self._threads = send, seconds, threads
         self.tenant = ""
         self.status = HUNG_UP
+        self.first_token: float | None = None  # Its time, on the clock of `start`.
         self._is_streaming = False
 
     async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:

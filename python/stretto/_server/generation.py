@@ -39,6 +39,7 @@ _SAME_OPTIONS = (
 @dataclasses.dataclass
 class Plan:
     body: GenerationBody
+    worker: Worker
     ticket: Ticket
     prompt_tokens: int
     constraints: list[Constraint]
@@ -106,7 +107,7 @@ class Generator:
         constraints = [] if masks is None else [Constraint(masks, self.vocabulary) for _ in requests]
         for request, constraint in zip(requests, constraints, strict=False):
             request.constrain(constraint)
-        return Plan(body, Ticket(requests, options), sum(map(len, ids)), constraints)
+        return Plan(body, self.worker, Ticket(requests, options), sum(map(len, ids)), constraints)
 
 
 class Reply:
@@ -121,10 +122,8 @@ class Reply:
             "model": plan.body.model,
         }
 
-    async def send(
-        self, exchange: Exchange, worker: Worker, note_first_token: Callable[[float], None]
-    ) -> None:
-        ticket = self._plan.ticket
+    async def send(self, exchange: Exchange) -> None:
+        ticket, worker = self._plan.ticket, self._plan.worker
         exchange.place.hold(len(ticket.requests))
         for request in ticket.requests:
             request.cache_key = exchange.tenant
@@ -132,7 +131,7 @@ class Reply:
         worker.submit(ticket)
         try:
             await self._wait(exchange)
-            note_first_token(time.monotonic() - exchange.start)
+            exchange.first_token = time.monotonic()
             await (self._stream(exchange) if self._plan.body.stream else self._send_whole(exchange))
         finally:
             if ticket.unfinished:

@@ -98,4 +98,4 @@ class Compiler:
 
 def _summary(error: str) -> str:
     """The lines after the first quote the grammar."""
-    return error.strip().partition("\n")[0][:400]
+    return error.strip().partition("\n")[0].split("failed to compile JSON schema: ")[-1][:400]
