@@ -163,7 +163,8 @@ def test_choices_and_bytes_count_against_the_queue(strict, engine, monkeypatch):
         assert "memory" in strict.refusal("/v1/completions", large, 429)["message"]
         assert "queue is full" in strict.refusal("/v1/completions", {**SHORT, "n": 3}, 429)["message"]
     strict.wait_until_idle()
-    assert len(strict.complete(n=5, max_tokens=1).choices) == 5 and strict.app._admission.body_bytes == 0
+    assert len(strict.complete(n=5, max_tokens=1).choices) == 5
+    wait_until(lambda: strict.app._admission.body_bytes == 0)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -190,6 +191,7 @@ def test_a_client_that_stops_reading_is_cancelled(strict):
 def test_metrics_count_and_hold_no_text_of_a_client(server):
     names = ["stretto_generated_tokens_total", "stretto_first_token_seconds_count"]
     server.complete(max_tokens=1)  # Other servers share the engine, and this brings the figures up to date.
+    server.wait_until_idle()
     before = [server.metric(each) for each in names]
     server.complete(SECRET, max_tokens=3, user=SECRET, extra_body={"ignore_eos": True})
     assert (

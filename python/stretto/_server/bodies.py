@@ -202,8 +202,12 @@ def _path_in(given: Any, error: pydantic_core.ErrorDetails) -> list[int | str]:
 
 
 def _explained(given: Any, errors: list[pydantic_core.ErrorDetails]) -> ApiError:
-    """Each branch of a union has an error. The deepest is that of the branch that the client meant."""
-    error = max(errors, key=lambda each: (len(_path_in(given, each)), not each["type"].endswith("_type")))
+    """Each branch of a union has an error. The branch that the client meant is the one that got furthest."""
+
+    def progress(error: pydantic_core.ErrorDetails) -> tuple[bool, int, bool]:
+        return error["type"] == "too_long", len(_path_in(given, error)), not error["type"].endswith("_type")
+
+    error = max(errors, key=progress)
     path = _path_in(given, error)
     if not path:
         return ApiError(f"The body is {reprlib.repr(given)}, but must be a JSON object.")

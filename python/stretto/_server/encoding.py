@@ -79,14 +79,11 @@ class Encoding:
                     some, query, prompt_name=body.prompt_name, truncate=body.truncate
                 )
             except ValueError as error:
-                message = re.sub(
-                    r"^`texts\[(\d+)", lambda each: f"`{param}[{int(each[1]) + len(found)}", str(error)
-                )
-                raise ApiError(message[:1000], param) from None
+                raise ApiError(_renamed(str(error), param, len(found)), param) from None
             if sum(map(len, found)) > self._limits.prompt_tokens:
                 raise ApiError(
-                    f"`{param}` comes to more than {self._limits.prompt_tokens} tokens. Divide it among several "
-                    "requests.",
+                    f"`{param}` comes to more than {self._limits.prompt_tokens} tokens. Divide it among "
+                    "several requests.",
                     param,
                 )
         return found
@@ -94,6 +91,11 @@ class Encoding:
     async def _send(self, body: EmbeddingBody | RerankBody, tokens: list[Tokens], exchange: Exchange) -> None:
         results = await self._batcher.run(tokens)
         await exchange.respond(await exchange.in_thread(_response, body, results, sum(map(len, tokens))))
+
+
+def _renamed(message: str, param: str, first: int) -> str:
+    """The encoder calls its texts `texts`, and counts them from zero."""
+    return re.sub(r"^`texts\[(\d+)", lambda each: f"`{param}[{first + int(each[1])}", message[:1000])
 
 
 def _response(body: EmbeddingBody | RerankBody, results: Tensor, tokens: int) -> Response:
