@@ -62,6 +62,8 @@ def _is_along_a_row(node: Node) -> bool:
 def _is_invariant(node: Node, name: str, is_cpu: bool) -> bool:
     if name in _EXACT or name in (_ELEMENTWISE_ON_CPU if is_cpu else _ELEMENTWISE):
         return True
+    if name == "pow" and node.args[1:] == (2,):
+        return True
     if name in _SUMS and _is_along_a_row(node):
         return is_cpu or (width_of(node.all_input_nodes[0]) or _WARP + 1) <= _WARP
     return (name in _ALONG_A_ROW and _is_along_a_row(node)) or (name in _NORMS and is_cpu)

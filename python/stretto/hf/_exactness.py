@@ -118,7 +118,7 @@ def _of_attention(name: str, backbone: Any, first: Tensor) -> Iterator[_Finding]
                 yield name, f"cannot use Stretto's tuned attention, because {reason}"
 
 
-def _outside_layers(name: str, module: nn.Module) -> Iterator[_Finding]:
+def _outside_layers(name: str, module: nn.Module, is_cpu: bool) -> Iterator[_Finding]:
     """No graph shows the backbone's own code, so this goes by the modules that it has."""
     for attribute, child in module.named_children():
         path = f"{name}.{attribute}".lstrip(".")
@@ -131,14 +131,15 @@ def _outside_layers(name: str, module: nn.Module) -> Iterator[_Finding]:
         if isinstance(child, nn.Dropout) and child.p > 0:
             yield path, "has dropout, which is random"
         has_weights = any(each is not None for each in child._parameters.values())
-        if has_weights and not isinstance(child, nn.Embedding):
+        is_known = isinstance(child, nn.Embedding) or (is_cpu and type(child) in (nn.LayerNorm, nn.RMSNorm))
+        if has_weights and not is_known:
             yield path, "lies outside the layers, so it is left to PyTorch"
-        yield from _outside_layers(path, child)
+        yield from _outside_layers(path, child, is_cpu)
 
 
 def _of_backbone(name: str, backbone: Any, first: Tensor) -> Iterator[_Finding]:
     yield from _of_attention(name, backbone, first)
-    yield from _outside_layers(name, backbone)
+    yield from _outside_layers(name, backbone, first.is_cpu)
     has_scan = any(patch.target.has_scan for _, patch in patches_in(backbone))
     if takes_positions(backbone) and not has_scan and not reaches(backbone, _exact_backbone.forward):
         yield name, "has a replaced forward, so a padded batch does not get its positions from its mask"
