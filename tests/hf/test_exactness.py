@@ -265,7 +265,7 @@ def test_rope_that_depends_on_the_length_gets_one():
         (lambda: with_lora(mixtral(), target_parameters=["experts.down_proj"]), ["runs stock"]),
         (lambda: stretto.quantize_model(llama("cpu", BF16)), ["has quantized weights"]),
         (lambda: tiny_model("qwen3_next"), ["has a recurrence", '"linear_attention"']),
-        (lambda: llama("meta"), ["cuBLAS", "cuBLAS", "cuBLAS", "cannot use Stretto's tuned attention"]),
+        (lambda: llama("meta"), ["because the operands are float32", "cannot use Stretto's tuned attention"]),
     ],
     ids=["LoRA's dropout", "LoRA on the head", "LoRA on experts", "quantized", "recurrent", "fp32 on a GPU"],
 )

@@ -45,10 +45,11 @@ def make_exact(model: nn.Module) -> None:
 
 
 def _on_general_path(name: str, launches: list[Kernel]) -> Iterator[_Finding]:
-    for each in launches:
-        if each.kind == "library":
-            reason = f", because {each.obstacle}" if each.obstacle else ""
-            yield name, f"has a product in cuBLAS, which picks its order of summation by shape{reason}"
+    """Of the library's calls for one product, only the last has the reason."""
+    calls = [each for each in launches if each.kind == "library"]
+    reasons = [f", because {each.obstacle}" for each in calls if each.obstacle]
+    for reason in reasons or [""] * len(calls):
+        yield name, f"has a product in cuBLAS, which picks its order of summation by shape{reason}"
 
 
 def _of_graphs(name: str, patch: Patch, twins: list[Patch | None], first: Tensor) -> Iterator[_Finding]:
