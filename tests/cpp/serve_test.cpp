@@ -110,7 +110,8 @@ class Random {
 
   /// Prompts often share pages, and often end at or beside the end of one.
   Request request() {
-    Request request{.max_tokens = one_of({0, 1, 5, 30, 70}),
+    Request request{.prompt = {},
+                    .max_tokens = one_of({0, 1, 5, 30, 70}),
                     .distribution = {.temperature = one_of({0.0, 1.0, 3.0}), .top_p = one_of({1.0, 0.8})},
                     .seed = static_cast<uint64_t>(below(2)),
                     .frequency_penalty = one_of({0.0, 0.0, 0.3}),

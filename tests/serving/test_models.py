@@ -8,7 +8,12 @@ import torch
 import transformers
 
 import stretto
+from stretto._core import kernel_listing
 from stretto._patching.install import patches_in
+from stretto._serving import cache
+from stretto._serving.forward import Forward
+from stretto._serving.runner import Runner
+from stretto.hf._exactness import make_exact
 from tests.support import hybrids
 from tests.support.architectures import CLASSES, tiny_model
 from tests.support.models import llama, mistral, mixtral
@@ -90,6 +95,22 @@ def test_a_hybrid_is_preempted_but_does_not_speculate():
         stretto.Engine(model, speculate=2)
 
 
+def test_on_hopper_a_step_has_only_tuned_kernels():
+    model = served(llama, "meta")
+    make_exact(stretto.patch(model))
+    runner, sizes = Runner(Forward(model, None), is_exact=True), (8, 8, 8, 9, 8, 8, 8 * 64, 8)
+    runner.use(
+        cache.allocate(
+            cache.Layout([cache.LayerShape(1, 64, 64)] * 2, []), 9, 0, torch.bfloat16, model.device
+        )
+    )
+    with kernel_listing.recording() as kernels:
+        runner(torch.zeros(sum(sizes), dtype=torch.int32), sizes, True)
+    print(*[(k.kind, k.name, k.configuration) for k in kernels], sep="\n")
+    assert [each for each in kernels if each.obstacle or each.kind == "library"] == []
+    assert sum(each.kind == "attention" for each in kernels) == 2
+
+
 def test_a_window_is_the_same_in_decoding(device):
     model = served(mistral, device, torch.float32, sliding_window=7)
     assert_generates_as_stock(stretto.Engine(copy.deepcopy(model)), model)
@@ -137,12 +158,17 @@ def shifting_logits(model):
     model.lm_head.register_forward_hook(lambda _, __, output: output + torch.arange(VOCABULARY))
 
 
+def shifting_the_output(model):
+    model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits + 1))
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         (ignoring_positions, "`position_ids`"),
         (mixing_tokens, "outside attention"),
         (shifting_logits, "its logits"),
+        (shifting_the_output, "its logits"),
     ],
 )
 def test_a_model_is_judged_by_what_it_computes(change, reason):

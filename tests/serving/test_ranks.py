@@ -74,6 +74,7 @@ def test_ranks_generate_what_one_does_and_notice_one_that_dies(tmp_path, count, 
             assert found["bytes"] == pytest.approx(
                 bytes_on_a_rank(outline_of(tmp_path / name), count), rel=0.01
             )
+    assert all(generated == trained for generated, trained in (each["fsdp2"] for each in seen))
     first, second = torch.load(tmp_path / "0-errors.pt")
     assert "Connection" in first and "no longer work together" in second
 

@@ -33,6 +33,7 @@ class Forward:
 
     def __init__(self, model: Any, autocast: torch.dtype | None, adapter: str | None = None) -> None:
         self.twin, self._autocast = twin_of(model, autocast, adapter), autocast
+        vars(self.twin).pop("forward", None)  # A trainer's wrappers there would call the model itself.
         head = head_of(self.twin)
         if (obstacle := head_obstacle(self.twin)) is not None:
             raise UnsupportedError(obstacle.reason)
@@ -58,19 +59,14 @@ class Forward:
         )
         with torch.no_grad(), autocast, attending_with(attend), carrying_with(carry):
             # With a mask, transformers does not wait for the device to look for packed sequences.
-            logits = (
-                type(self.twin)
-                .forward(
-                    self.twin,
-                    input_ids=ids,
-                    position_ids=positions.long()[None],
-                    attention_mask=torch.ones_like(ids, dtype=torch.bool),
-                    use_cache=False,
-                    return_dict=True,
-                    **packing,
-                )
-                .logits
-            )
+            logits = self.twin(
+                input_ids=ids,
+                position_ids=positions.long()[None],
+                attention_mask=torch.ones_like(ids, dtype=torch.bool),
+                use_cache=False,
+                return_dict=True,
+                **packing,
+            ).logits
             form, call = (logits._form, logits._value.call) if type(logits) is LazyLogits else (None, None)
             if form is None or call is None or form.factor is not None or form.hidden.shape[:-1] != ids.shape:
                 raise UnsupportedError("it does more to its logits than to scale and cap them")

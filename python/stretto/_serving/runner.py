@@ -1,7 +1,8 @@
 """A model as the native engine calls it: on a batch's tables, with its pages and its CUDA graphs."""
 
 import functools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,7 @@ class Runner:
         # None stands for a shape that has run once, which has compiled and loaded its kernels.
         self._graphs: dict[Sizes, _Graph | None] = {}
         self._pool: Any = None
+        self._can_capture = True
 
     def use(self, memory: Cache) -> None:
         """Graphs hold the addresses of the pages."""
@@ -51,28 +53,37 @@ class Runner:
     def __call__(self, tables: Tensor, sizes: Sizes, is_padded: bool) -> Logits:
         """`tables` is on the host."""
         device = self.forward.device
-        if not (is_padded and device.type == "cuda"):
-            return self._run(tables.to(device, non_blocking=True), sizes)
-        if sizes not in self._graphs:
-            logits = self._run(tables.to(device, non_blocking=True), sizes)
+        wants_graph = is_padded and device.type == "cuda" and self._can_capture
+        if wants_graph and sizes in self._graphs:
+            with torch.cuda.device(device):
+                if (graph := self._graphs[sizes] or self._capture(tables.to(device), sizes)) is not None:
+                    graph.tables.copy_(tables, non_blocking=True)
+                    graph.graph.replay()
+                    return graph.logits
+        logits = self._run(tables.to(device, non_blocking=True), sizes)
+        if wants_graph:
             self._graphs[sizes] = None
-            return logits
-        with torch.cuda.device(device):
-            if (graph := self._graphs[sizes]) is None:
-                on_device = tables.to(device)
-                graph = self._graphs[sizes] = self._capture(lambda: self._run(on_device, sizes), on_device)
-            graph.tables.copy_(tables, non_blocking=True)
-            graph.graph.replay()
-        return graph.logits
+        return logits
 
-    def _capture(self, run: Callable[[], Logits], tables: Tensor) -> _Graph:
+    def _capture(self, tables: Tensor, sizes: Sizes) -> _Graph | None:
         """The graphs share their memory, as each one's logits are read before the next runs."""
-        graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream(self.forward.device)
-        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-            logits = run()
+        graph, capturing = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        try:
+            # A capture that fails does not restore the stream.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                torch.cuda.graph(graph, self._pool, capturing, capture_error_mode="thread_local"),
+            ):
+                logits = self._run(tables, sizes)
+        except (RuntimeError, ValueError) as error:
+            self._can_capture = False
+            warnings.warn(
+                f"The engine's steps run without CUDA graphs, as a capture failed: {error}", stacklevel=1
+            )
+            return None
         self._pool = graph.pool()
-        return _Graph(graph, tables, logits)
+        found = self._graphs[sizes] = _Graph(graph, tables, logits)
+        return found
 
     def _run(self, joined: Tensor, sizes: Sizes) -> Logits:
         tables = _Tables(*joined.split_with_sizes(sizes))
