@@ -13,6 +13,7 @@ from tests.support import ranks
 from tests.support.accuracy import assert_as_accurate
 from tests.support.formats import Emulating, error_of
 from tests.support.ranks import CASES, MIXTURE_CASES, STEPS, train, whole_batch
+from tests.support.torchrun import torchrun
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5, "check_dtype": False}
 NEEDS = {"trl": "trl", "lora on a head alone": "peft", "trainer": "accelerate"}
@@ -26,11 +27,10 @@ IN_FP32 = [name for name in CASES if "bf16" not in name and name != "fp8"]
 def launch(request, tmp_path_factory):
     """Returns what each rank saw. Imports are slow, so one launch of torchrun runs every case."""
     folder, count = tmp_path_factory.mktemp("ranks"), 2 if request.param == "cpu" else 1
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *loopback]
+    command = torchrun(count, request.param, "stretto, transformers.trainer, tests.support.training")
     environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     subprocess.run(
-        [*torchrun, ranks.__file__, request.param, folder, *RUN],
+        [*command, ranks.__file__, request.param, folder, *RUN],
         env={**os.environ, **environment, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         check=True,
     )

@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -245,14 +243,3 @@ def test_bad_arguments():
     assert not any(part.fused for part in stretto.explain(model).parts)
     with pytest.warns(UserWarning, match="found nothing to fuse in Linear"):
         stretto.patch(nn.Linear(2, 2))
-
-
-def test_import_needs_no_transformers():
-    subprocess.run(
-        [
-            sys.executable,
-            "-c",
-            "import sys, stretto; assert not {'transformers', 'safetensors'} & {*sys.modules}",
-        ],
-        check=True,
-    )

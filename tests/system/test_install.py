@@ -10,7 +10,7 @@ from stretto import _native
 
 IMPORT = """
 import sys, torch, stretto
-assert "transformers" not in sys.modules and not torch.cuda.is_initialized()
+assert not {"transformers", "safetensors"} & {*sys.modules} and not torch.cuda.is_initialized()
 print(stretto._native.opened_libraries())
 """
 

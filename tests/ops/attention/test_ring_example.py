@@ -4,12 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.torchrun import torchrun
+
 EXAMPLE = Path(__file__).parents[3] / "examples/ring_attention.py"
 
 
 def test_three_cpu_ranks_match_attention_over_the_whole_sequence():
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", *loopback, EXAMPLE]
+    command = [*torchrun(3, "cpu"), EXAMPLE]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(sys.path),
         "GLOO_SOCKET_IFNAME": "lo",

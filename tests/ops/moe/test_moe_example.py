@@ -9,12 +9,11 @@ import pytest
 import torch
 
 from examples import moe
+from tests.support.torchrun import torchrun
 
 
 def test_ranks_learn_what_one_process_learns(device):
     ranks = 2 if device == "cpu" else min(2, torch.cuda.device_count())
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback]
     environment = {
         "PYTHONPATH": os.pathsep.join(sys.path),
         "OMP_NUM_THREADS": "1",
@@ -22,7 +21,7 @@ def test_ranks_learn_what_one_process_learns(device):
         "NCCL_SOCKET_IFNAME": "lo",
         **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
     }
-    command = [*torchrun, moe.__file__, "--steps=31", "--time"]
+    command = [*torchrun(ranks, device), moe.__file__, "--steps=31", "--time"]
     output = subprocess.check_output(command, env={**os.environ, **environment}, text=True, timeout=200)
     print(output)
 
