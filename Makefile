@@ -117,9 +117,10 @@ lock: $(VENV)/.tools
 clean:
 	rm -rf $(VENV) build
 
-# NVIDIA's headers get a folder of their own, because PyTorch asks for other versions of those packages.
+# An environment keeps the Python that made it. NVIDIA's headers get a folder of their own, because PyTorch asks for
+# other versions of those packages.
 $(VENV)/.tools: pyproject.toml $(CONSTRAINTS)
-	$(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) cmake ninja scipy-openblas32 $$($(BUILD_REQUIRES) | grep -v ^nvidia-)
 	rm -rf $(HEADERS)
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(HEADERS) $$($(BUILD_REQUIRES) | grep ^nvidia-)
