@@ -22,7 +22,7 @@ BF16 = torch.bfloat16
 
 
 def assert_close(found, wanted, roundings=1):
-    """Allows a few roundings, because a weight's gradient sums its rows in an order that depends on the ranks."""
+    """Allows a few roundings, because the order of a weight gradient's sum depends on the ranks."""
     for position, (a, b) in enumerate(zip(found, wanted, strict=True)):
         rounding = torch.finfo(b.dtype).eps * (8 if b.dtype == torch.float32 else 1) * roundings
         a, b = a.double(), b.double()
