@@ -139,6 +139,12 @@ def _next_product(activation: Node, stock: set[Node]) -> Product | None:
     return None
 
 
+def _suits_mlp(last: Product, options: Options) -> bool:
+    """An MLP gains only in the backward pass and in low precision, and its last product has no epilogue."""
+    is_inference = options.is_for_inference and not (options.is_exact or value_of(last.node).requires_grad)
+    return not is_inference or options.precision is not None
+
+
 def _fuse(products: Sequence[Product], steps: Sequence[Node], stock: set[Node], options: Options) -> bool:
     inside = {*steps, *(each.output for each in products)}
     operands = list(
@@ -152,7 +158,7 @@ def _fuse(products: Sequence[Product], steps: Sequence[Node], stock: set[Node], 
         return False
     costly, common = [each.node for each in products], (source, tuple(operands), options.precision)
     last = _next_product(output, stock) if steps else None
-    if last is not None and dtype_of(last.node) == dtype_of(products[0].node):
+    if last is not None and dtype_of(last.node) == dtype_of(products[0].node) and _suits_mlp(last, options):
         weights = described([*products, last])
         if replace([last.output], [*costly, last.node], mlp, x, weights, *common, options.recomputes_mlp):
             return True

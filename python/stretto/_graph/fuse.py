@@ -21,6 +21,7 @@ from stretto._graph.options import Options
 from stretto._graph.products import plain_product, product_from
 from stretto._graph.rotated_tail import fuse_rotated_tail
 from stretto._graph.simplify import simplify
+from stretto._graph.stacked_heads import cut_stacked_heads
 
 OptionsOf = Callable[[Node], Options | None]  # None for a node that is to stay as it is.
 _MULTIPLICATIONS = {"linear", "addmm", "matmul", "mm", "bmm", "einsum", "scaled_dot_product_attention"}
@@ -67,6 +68,8 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
     simplify(graph)
     for node, _ in _chosen(graph, options_of):
         divide_gated_heads(node)
+    for node, _ in _chosen(graph, options_of):
+        cut_stacked_heads(node)
     for node, options in _chosen(graph, options_of):
         if not (options.is_for_inductor or options.precision or options.is_exact):
             fuse_latent_heads(node)

@@ -14,3 +14,5 @@ class Options(NamedTuple):
     takes_attention: bool = False
     # A token's result must depend neither on the rest of its batch nor on whether gradients are recorded.
     is_exact: bool = False
+    # A pass without gradients need not round as training does.
+    is_for_inference: bool = False

@@ -31,6 +31,8 @@ class Options:
     replaces_sdpa: bool = True
     # A token's result must not depend on its batch. It is no argument: an exact engine turns it on.
     is_exact: bool = False
+    # A pass without gradients need not round as training does. An engine that embeds or reranks turns it on.
+    is_for_inference: bool = False
 
 
 # torch.compile runs this while it traces, and leaves it out of the graph.
@@ -84,7 +86,11 @@ class Patch:
     @property
     def graph_options(self) -> GraphOptions:
         return GraphOptions(
-            self.precision, self.recomputes_mlp, has_head=self.target.has_head, is_exact=self.options.is_exact
+            self.precision,
+            self.recomputes_mlp,
+            has_head=self.target.has_head,
+            is_exact=self.options.is_exact,
+            is_for_inference=self.options.is_for_inference,
         )
 
     def change_options(self, options: Options) -> None:

@@ -16,7 +16,7 @@ from stretto._serving.encoding.kinds import model_in
 from stretto._serving.encoding.probe import structure_of
 from stretto._serving.encoding.recipe import Recipe
 from stretto._serving.encoding.rows import ROW_TOKENS, Row, Tokens
-from stretto._serving.loading import ensure_patched, is_name
+from stretto._serving.loading import is_name
 from stretto._serving.probe import _length_limit
 from stretto._serving.requests import integer
 
@@ -75,7 +75,7 @@ class Encoder:
                 "model's own tokenizer."
             )
         self.width = self._width()
-        ensure_patched(self.model)
+        loading.patch_for_inference(self.model)
         self._lock = threading.Lock()
         self._forward: Forward | None = None
         self._totals = {"texts": 0, "tokens": 0, "steps": 0}

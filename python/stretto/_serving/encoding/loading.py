@@ -1,13 +1,16 @@
 """Loads a model that embeds or reranks, and its tokenizer. Code that comes with a model is never run."""
 
+import dataclasses
 from typing import Any
 
 import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer
 
+from stretto._patching.install import patches_in
 from stretto._serving.encoding.files import Files, inside
 from stretto._serving.encoding.recipe import SCORE_ACTIVATIONS, Recipe
+from stretto._serving.loading import ensure_patched
 
 
 def _class_for(config: Any, recipe: Recipe) -> Any:
@@ -97,3 +100,10 @@ def check_model(model: Any, recipe: Recipe) -> None:
             f"The config of `model_or_name` applies {activation} to its scores, but Engine implements only "
             "the sigmoid. Run this model with sentence-transformers."
         )
+
+
+def patch_for_inference(model: Any) -> None:
+    """A model that its owner has patched stays as it is."""
+    if ensure_patched(model):
+        for _, each in patches_in(model):
+            each.change_options(dataclasses.replace(each.options, is_for_inference=True))
