@@ -130,6 +130,10 @@ class Harness:
         """A module of flash-linear-attention or mamba-ssm, or None if its package is not installed."""
         return _if_installed(module)
 
+    def sentence_transformers(self) -> Any:
+        """That package, or None if it is not installed."""
+        return _if_installed("sentence_transformers")
+
     def torchao(self) -> Any:
         """`torchao.float8`, or None if it is not installed."""
         return _if_installed("torchao.float8")

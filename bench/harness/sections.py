@@ -46,6 +46,7 @@ SECTIONS = {
     "nvfp4": Section("ops.linear.nvfp4"),
     "baselines": Section("models.baselines", rounds=5, by_default=False),
     "small": Section("models.small", rounds=5),
+    "encoders": Section("models.encoders", rounds=3, by_default=False),
     "first-step": Section("models.first_step", rounds=None),
     "decode": Section("serving.decode", rounds=5),
     "throughput": Section("serving.throughput", rounds=None),

@@ -62,6 +62,7 @@ def test_each_section_prints_and_saves_its_rows(section, path, capsys, monkeypat
     rows = run(path, section)[section]["tiny"]
     counts = {"gemm": 2, "kernels": 7, "linear": 3, "baselines": 3, "small": 2, "tiles": 7, "convergence": 6}
     counts |= {"batches": 3, "moe-packing": 3, "fp8-gemm": 2, "fp8-convergence": 4, "schedules": 8}
+    counts |= {"encoders": 2}
     assert len(rows) == counts.get(section, 1)
     only_once = ("first-step", "first-token", "throughput", "convergence", "fp8-convergence")
     for row in rows:

@@ -69,6 +69,31 @@ def test_random_spellings(seed):
     work_of(Spelling.drawn(seed), lengths=(7, 4) if seed % 3 == 0 else (7,))
 
 
+class Stacked(nn.Module):
+    """It views one projection as [..., 3, heads, size], as ModernBERT does."""
+
+    def __init__(self, axis):
+        super().__init__()
+        self.merged, self.axis = nn.Linear(16, 3 * 48), axis
+
+    def forward(self, x):
+        q, k, v = (
+            each.transpose(1, 2) for each in self.merged(x).view(*x.shape[:2], 3, -1, 16).unbind(self.axis)
+        )
+        cos, sin = x[0].detach().cos(), x[0].detach().sin()
+        q, k = (each * cos + torch.cat([-each[..., 8:], each[..., :8]], -1) * sin for each in (q, k))
+        return [q @ k.mT @ v]
+
+
+@pytest.mark.parametrize("axis", [-3, 2, -2])
+def test_a_projection_that_is_unbound_into_heads(device, operations, axis):
+    model, exact = with_fp64_copy(Stacked(axis).to(device))
+    stretto.patch(model)
+    for length in (5, 7):
+        assert_as_in_fp64(model, exact, model, [torch.randn(2, length, 16)])
+    assert operations.count("before_attention") == (0 if axis == -2 else 2)
+
+
 class Calls(nn.Module):
     def __init__(self, function):
         super().__init__()

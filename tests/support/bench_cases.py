@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 from bench.harness.harness import Harness
 from bench.harness.sections import SECTIONS
 from bench.harness.workloads import Gemm, Mixture, Model
-from bench.models import architectures, batches, families, small
+from bench.models import architectures, batches, encoders, families, small
 from bench.ops.attention import attention, masks, mods, proposals, schedules
 from bench.ops.linear import beside_nccl, latency, nvfp4
 from bench.ops.muon import convergence, polar
@@ -54,6 +54,14 @@ TINY = {
         sequence=8,
     ),
     "backend": nanogpt.TINY,
+    "encoders": encoders.Workload(
+        "bert",
+        {"vocab_size": 200, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1},
+        length=16,
+        batch=2,
+        rows=2,
+        texts=12,
+    ),
     "polar": polar.Workload(2, 24, 40),
     **dict.fromkeys(("convergence", "fp8-convergence"), TRAINING),
     "gemm": Gemm(24, 128, 64),
