@@ -91,7 +91,7 @@ def test_packed_texts(device, family, kind, dtype, operations):
 
 @cases(
     "family, kind, layout, reason",
-    both=[("mpnet", "embed", "padded", "")],
+    both=[("mpnet", "embed", "padded", "mask itself")],
     slow_on_cpu=[
         ("convbert", "embed", "by length", "padding changes"),
         ("fnet", "embed", "by length", ""),

@@ -44,7 +44,8 @@ FAMILIES = {
     "deberta-v2": ("deberta-v2", {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),
     "convbert": ("convbert", {"embedding_size": WIDTH}),
     "longformer": ("longformer", {"attention_window": 8}),
-    **{each: (each, _DECODER) for each in ("eurobert", "gemma2", "lfm2", "llama", "mixtral")},
+    **{each: (each, _DECODER) for each in ("eurobert", "gemma2", "lfm2", "llama")},
+    "mixtral": ("mixtral", {**_DECODER, "experts_implementation": "eager"}),
     "t5": ("t5", {"d_kv": 32, "d_ff": 96}),
 }
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from stretto._serving.attention import UnsupportedError
 from stretto._serving.encoding.forward import Forward, Layout, Positions
 from stretto._serving.encoding.rows import Row, Tokens
+from stretto.hf._attention_masks import Intervals
 
 _LENGTH = 12
 # The share of a token's norm by which two orders of summing may differ, in fp32 and in 16 bits.
@@ -40,6 +41,8 @@ def _tried(function: Callable[[], Result], what: str) -> Result:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         first_line = str(error).partition("\n")[0]
+        if Intervals.__name__ in first_line:
+            raise UnsupportedError("it computes with its attention's mask itself") from error
         raise UnsupportedError(f"{what} ({first_line})") from error
 
 
