@@ -16,13 +16,14 @@ struct ForwardSchedule {
   static constexpr Schedule kSchedule{ForwardLoop::describe(), P::kTables[0]};
 };
 
-template <class P>
-STRETTO_DEVICE void consume_forward(const ForwardParams& params, int warp) {
+/// Paged attention runs this loop with `Operations` of its own.
+template <class P, class Operations, class Params>
+STRETTO_DEVICE void consume_forward(const Params& params, int warp) {
   using S = ForwardSchedule<P>;
-  using Pass = typename ForwardOperations<P>::Pass;
+  using Pass = typename Operations::Pass;
   constexpr bool kTakesTurns = S::kSchedule.takes_turns();
 
-  ForwardOperations<P> group(params, warp);
+  Operations group(params, warp);
   if (!group.begin_tile()) return;
   if constexpr (kTakesTurns) group.turns().begin();
   group.clear_output();
@@ -69,7 +70,7 @@ STRETTO_DEVICE void forward(const ForwardParams& params) {
     if (warp == 2) Loader::template stream<false>(params.value, shared.value, shared.value_ring);
   } else {
     acquire_registers<kConsumerRegisters>();
-    consume_forward<P>(params, warp - kGroupWarps);
+    consume_forward<P, ForwardOperations<P>>(params, warp - kGroupWarps);
   }
 }
 

@@ -13,6 +13,8 @@ struct PagedTile {
   int group;
   int first_row;
   int rows;  // Zero for a tile that does not exist.
+  /// If a request's keys are divided among several blocks, the rows see only these.
+  Interval part_of_keys = {0, 0x7fffffff};
 
   /// Counts from the request's first query.
   [[nodiscard]] constexpr int query_of(int row) const { return (first_row + row) / group; }
@@ -23,7 +25,9 @@ struct PagedTile {
 
   /// The keys that one row sees. A row that does not exist sees none.
   [[nodiscard]] constexpr Interval keys_of(int row) const {
-    return row < rows ? sequence.keys_of(query_of(row), 1) : Interval{0, -1};
+    if (row >= rows) return {0, -1};
+    const Interval seen = sequence.keys_of(query_of(row), 1);
+    return {max(seen.first, part_of_keys.first), min(seen.last, part_of_keys.last)};
   }
   /// The keys that any row sees, and those that all rows see.
   [[nodiscard]] constexpr Interval keys() const { return {keys_of(0).first, keys_of(max(rows - 1, 0)).last}; }
@@ -33,7 +37,7 @@ struct PagedTile {
 
   /// Up to `count` of the rows, from `first` on.
   [[nodiscard]] constexpr PagedTile part(int first, int count) const {
-    return {sequence, group, first_row + first, min(max(rows - first, 0), count)};
+    return {sequence, group, first_row + first, min(max(rows - first, 0), count), part_of_keys};
   }
 };
 

@@ -451,6 +451,10 @@ WORKLOADS = {
     "attention_general": functools.partial(attention, size=20, has_bias=True),
     "attention_mods": functools.partial(attention_mods, size=128),
     "attention_mods_general": functools.partial(attention_mods, size=20),
+    "paged": functools.partial(paged_attention, size=128),
+    "paged_fp8_in_parts": functools.partial(
+        paged_attention, size=48, page_dtype=torch.float8_e4m3fn, exact=False
+    ),
     "paged_general": functools.partial(paged_attention, size=20),
     "recurrences": recurrences_of_a_layer,
     "recurrences_chunked": chunked_recurrences,

@@ -11,16 +11,6 @@ namespace {
 constexpr int kAlignment = 16;
 constexpr int kElementBytes = 2;
 
-bool is_aligned(const Tensor& tensor) {
-  constexpr int64_t kMaxStride = (int64_t{1} << 40) / kElementBytes;  // TMA's limit.
-  const View view = detail::view_of(tensor);
-  const auto fits = [](int64_t stride) {
-    return stride >= 0 && stride < kMaxStride && stride * kElementBytes % kAlignment == 0;
-  };
-  return reinterpret_cast<uintptr_t>(view.data) % kAlignment == 0 && view.column_stride == 1 &&
-         fits(view.batch_stride) && fits(view.head_stride) && fits(view.row_stride);
-}
-
 /// Where `from` has more heads than `to`, adjacent ones are summed.
 void copy(Launcher& launcher, const Tensor& from, const Tensor& to) {
   static const KernelSource source = small_kernel("copy", "side_passes", "CopyParams", "copy_tensor");
@@ -35,6 +25,17 @@ void copy(Launcher& launcher, const Tensor& from, const Tensor& to) {
 
 }  // namespace
 
+bool has_aligned_rows(const Tensor& tensor) {
+  const int bytes = size_of(tensor.dtype);
+  const int64_t max_stride = (int64_t{1} << 40) / bytes;  // TMA's limit.
+  const View view = detail::view_of(tensor);
+  const auto fits = [&](int64_t stride) {
+    return stride >= 0 && stride < max_stride && stride * bytes % kAlignment == 0;
+  };
+  return reinterpret_cast<uintptr_t>(view.data) % kAlignment == 0 && view.column_stride == 1 &&
+         fits(view.batch_stride) && fits(view.head_stride) && fits(view.row_stride);
+}
+
 AlignedTensor AlignedTensor::copy_of(Launcher& launcher, const Tensor& tensor) {
   AlignedTensor aligned = in_place_of(launcher, tensor, tensor);
   if (aligned.target_) copy(launcher, tensor, aligned.tensor_);
@@ -44,7 +45,7 @@ AlignedTensor AlignedTensor::copy_of(Launcher& launcher, const Tensor& tensor) {
 AlignedTensor AlignedTensor::in_place_of(Launcher& launcher, const std::optional<Tensor>& target,
                                          const Tensor& like, int parts) {
   AlignedTensor aligned;
-  if (parts == 1 && target && is_aligned(*target)) {
+  if (parts == 1 && target && has_aligned_rows(*target)) {
     aligned.tensor_ = *target;
     return aligned;
   }

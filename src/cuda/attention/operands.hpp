@@ -6,6 +6,9 @@
 
 namespace stretto::cuda::attention {
 
+/// Whether the rows are contiguous and aligned to 16 bytes, with strides that TMA takes.
+bool has_aligned_rows(const Tensor& tensor);
+
 /// A tensor whose rows are contiguous and aligned to 16 bytes. It is scratch memory if the caller's is not.
 class AlignedTensor {
  public:
