@@ -24,6 +24,7 @@ SECTIONS = {
     "attention": Section("ops.attention.attention", rounds=5),
     "attention-mods": Section("ops.attention.mods", rounds=5, summarised=("speed over Flex",)),
     "attention-masks": Section("ops.attention.masks", rounds=5),
+    "paged": Section("ops.attention.paged", rounds=5),
     "schedules": Section("ops.attention.schedules", rounds=5, by_default=False),
     "proposals": Section("ops.attention.proposals", rounds=5, by_default=False),
     "recurrent": Section("ops.recurrent.recurrent", rounds=5, by_default=False),

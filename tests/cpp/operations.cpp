@@ -218,6 +218,46 @@ void logprobs(Operation& call, DType dtype, Precision) {
   call.backward = [=](const Context& context) { backward(context, arguments, outputs, upstream, d); };
 }
 
+void paged_decoding(Operation& call, DType dtype, Precision precision) {
+  // Two requests of which one ends with the pool, with a skipped token and a row of padding.
+  constexpr int64_t kHead = 16;
+  const auto ints = [&](std::initializer_list<int32_t> values) {
+    void* data = call.arena.poisoned(DType::Int32, 1, std::ssize(values)).data;
+    std::ranges::copy(values, static_cast<int32_t*>(data));
+    return Tensor::contiguous(data, DType::Int32, {std::ssize(values)});
+  };
+  const auto heads = [&](int64_t tokens, int64_t count) {
+    return Tensor::contiguous(call.arena.random(dtype, tokens * count, kHead).data, dtype,
+                              {tokens, count, kHead});
+  };
+  const auto pages = [&] {
+    const DType format = precision ? DType::Fp8 : dtype;
+    return Tensor::contiguous(call.arena.poisoned(format, 4 * kPageTokens, kHead).data, format,
+                              {2, 2, kPageTokens, kHead});
+  };
+  const auto scales = [&]() -> std::optional<Tensor> {
+    if (!precision) return std::nullopt;
+    return Tensor::contiguous(call.arena.poisoned(kF32, 4, kPageTokens).data, kF32, {2, 2, kPageTokens});
+  };
+  const WritePages write{heads(6, 2), heads(6, 2), ints({125, 126, 127, -1, 0, 1})};
+  const WritePagesOutputs cache{pages(), pages(), scales(), scales()};
+  const PagedAttention attend{.q = heads(4, 6),
+                              .k_pages = cache.k_pages,
+                              .v_pages = *cache.v_pages,
+                              .page_table = Tensor::contiguous(ints({1, 0}).data, DType::Int32, {2, 1}),
+                              .lengths = ints({64, 2}),
+                              .query_starts = ints({0, 1, 3}),
+                              .k_scales = cache.k_scales,
+                              .v_scales = cache.v_scales,
+                              .window_left = 2};
+  const PagedAttentionOutputs outputs = allocate_outputs(attend, call.arena.allocator());
+  call.set_result(Matrix::row_major(outputs.out.data, dtype, outputs.lse.elements(), kHead));
+  call.forward = [=](const Context& context) {
+    forward(context, write, cache);
+    forward(context, attend, outputs);
+  };
+}
+
 void polar_by_gram(Operation& call, DType dtype, Precision) { polar_by(PolarMethod::Gram, call, dtype); }
 
 void polar_by_rational_step(Operation& call, DType dtype, Precision) {

@@ -45,5 +45,7 @@ void logprobs(Operation& call, DType dtype, Precision);
 /// These have no gradients either.
 void polar_by_gram(Operation& call, DType dtype, Precision);
 void polar_by_rational_step(Operation& call, DType dtype, Precision);
+/// It has no gradients. With any `precision` its pages are FP8.
+void paged_decoding(Operation& call, DType dtype, Precision precision);
 
 }  // namespace stretto::test

@@ -22,6 +22,7 @@ NAMES = [
     "after_attention",
     "attention_packed",
     "attention_mods",
+    "paged",
     "recurrences",
     "recurrences_chunked",
     "loss",
@@ -72,7 +73,7 @@ def test_schemas_and_fake_outputs_are_true():
         if named.get("peer_memory"):
             arguments = tuple({**named, "peer_memory": [], "phase": "all", **of_one_rank(named)}.values())
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
-    assert len(recorder.calls) == 36
+    assert len(recorder.calls) == 38
 
 
 def of_one_rank(named):

@@ -11,7 +11,7 @@ from bench.harness.harness import Harness
 from bench.harness.sections import SECTIONS
 from bench.harness.workloads import Gemm, Mixture, Model
 from bench.models import architectures, batches, encoders, families, small
-from bench.ops.attention import attention, masks, mods, proposals, schedules
+from bench.ops.attention import attention, masks, mods, paged, proposals, schedules
 from bench.ops.linear import beside_nccl, latency, nvfp4
 from bench.ops.muon import convergence, polar
 from bench.ops.recurrent import calls
@@ -42,6 +42,7 @@ TINY = {
     "attention": attention.Workload(2, 24, 4, 2, 16),
     "attention-mods": mods.Workload(attention_variants.relative_bias, 1, 24, 2, 16),
     "attention-masks": mods.Workload(masks.causal_alone, 1, 24, 2, 16),
+    "paged": paged.Workload(2, 128, 4, 2, 16, layers=2),
     "schedules": schedules.Workload("64", "heavy", length=24, heads=2),
     "proposals": proposals.Workload(Kernel("forward", "64"), 1, (proposals.Shape(1, 2, 1, 24, True),)),
     "recurrent": calls.Workload(calls.gated_delta_net, 1, 12, 1, 2, 8, 16),

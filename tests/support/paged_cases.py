@@ -105,7 +105,7 @@ class Batch:
         """Compares with fp64, and where it is promised with the bits of `stretto.attention`."""
         out, lse = self.attend(sinks=sinks, exact=exact, **options)
         stretto.check()
-        has_equal_bits = out.is_cpu or (exact and self.q.shape[2] <= 256 and self.is_tuned(**options))
+        has_equal_bits = self.has_bits_of_training(exact, **options)
         options |= {"is_causal": True, "q_offset": "end", "window": self.window}
         wide_sinks = None if sinks is None else sinks.double()
         expected = self.by_request(
@@ -125,6 +125,11 @@ class Batch:
     def kernels(self, **options):
         return stretto.kernels(stretto.paged_attention, **{**self.arguments(), **options})
 
-    def is_tuned(self, **options):
-        is_hopper = self.q.is_cuda and torch.cuda.get_device_capability() == (9, 0)
-        return is_hopper and not any(each.obstacle for each in self.kernels(**options).forward)
+    def has_bits_of_training(self, exact, **options):
+        """A GPU promises them only where both calls take a tuned kernel."""
+        if self.q.is_cpu:
+            return True
+        is_tuned = self.q.shape[2] <= 256 and not any(
+            each.obstacle for each in self.kernels(**options).forward
+        )
+        return exact and is_tuned and torch.cuda.get_device_capability() == (9, 0)
