@@ -194,14 +194,15 @@ class PagedOperations {
   template <class Value>
   STRETTO_DEVICE void store_part(const int (&indices)[2], Value value) const {
     const int width = call_.problem.value_size;
+    const int first = first_column() + Accumulator<kColumns>::column_of(0);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float* start = static_cast<float*>(call_.out) + abi::Index{indices[row]} * width;
+      float* start = static_cast<float*>(call_.out) + abi::Index{indices[row]} * width + first;
+      const int columns = indices[row] >= 0 ? width - first : 0;
+      // A thread's columns come in pairs, eight apart.
 #pragma unroll
-      for (int own = 0; own < kColumns / 4; own += 2) {
-        const int column = first_column() + Accumulator<kColumns>::column_of(own);
-        store_if(indices[row] >= 0 && column < width, start + column, value(row, own), value(row, own + 1));
-      }
+      for (int pair = 0; pair < kColumns / 8; ++pair)
+        store_if(8 * pair < columns, start + 8 * pair, value(row, 2 * pair), value(row, 2 * pair + 1));
     }
   }
 

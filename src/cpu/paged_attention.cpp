@@ -86,8 +86,8 @@ void write_row(const abi::attention::WrittenRows& part, int token, int head, int
   const int row = slot % kPageRows;
   const View& from = part.from;
   values.resize(part.columns);
-  load_row({from.data, from.dtype, 1, part.columns, 1, from.row_stride}, from.offset(token, head, 0), 0,
-           part.columns, values.data());
+  void* first = static_cast<char*>(from.data) + bytes_of(from.dtype, from.offset(token, head, 0));
+  load_row({first, from.dtype, 1, part.columns, 0, from.row_stride}, 0, 0, part.columns, values.data());
   if (!part.to.are_quantized()) {
     return store_row(matrix_of(part.to.values, page, head, part.columns), row, 0, part.columns, values.data(),
                      Store::Overwrite);

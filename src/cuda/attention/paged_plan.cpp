@@ -53,10 +53,17 @@ void add_stages(PagedConfig& config) {
   }
 }
 
-/// A second group pays only if requests have more rows than the first can take. It changes no bits.
+/// A second group pays only if some request has more rows than the first can take, which shapes can only
+/// suggest: the mean request has, or there are more queries than speculation would add. It changes no bits.
+int groups_for(const PagedAttention& call, int64_t rows) {
+  constexpr int64_t kMaxGuesses = 256;
+  const int64_t requests = call.page_table.sizes[0];
+  return rows > kGroupRows * requests || call.q.sizes[0] > requests + kMaxGuesses ? 2 : 1;
+}
+
 PagedConfig config_of(const PagedAttention& call, const ForwardConfig& trained, int64_t rows) {
   PagedConfig config{.variant = trained.variant,
-                     .groups = rows > kGroupRows * call.page_table.sizes[0] ? 2 : 1,
+                     .groups = groups_for(call, rows),
                      .block_keys = trained.block_keys,
                      .holds_query = trained.holds_query,
                      .is_latent = is_latent(call),
