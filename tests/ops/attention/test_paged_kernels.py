@@ -87,7 +87,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_but(["decode", "mla"], VARIANTS))
+@pytest.mark.parametrize("name", slow_but(["decode"], VARIANTS))
 def test_the_tuned_kernel_neither_spills_nor_waits_for_each_product(name):
     kernel = compiled(planned(**VARIANTS[name]))[0]
     listing = machine_code.listing(kernel)
