@@ -96,7 +96,8 @@ def test_a_models_own_code_is_never_run(tmp_path, capsys):
     assert "cannot be served" in capsys.readouterr().err and not (tmp_path / "ran").exists()
 
 
-def test_sigterm_finishes_what_is_running(tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_sigterm_finishes_what_is_running(tmp_path, ranks):
     tiny_model().save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     command = [sys.executable, "-m", "stretto", "serve", tmp_path, "--port", "0", "--cache-bytes", "1000000"]

@@ -4,10 +4,14 @@ import contextlib
 import importlib.util
 import ipaddress
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from stretto._cli.errors import CommandError, summary_of
 from stretto._serving.engine import Engine
@@ -63,6 +67,27 @@ def _engine(model: str, adapters: dict[str, str], options: dict[str, Any]) -> En
         return Engine(loaded.requires_grad_(False), model, frozen=True, **options)
 
 
+def _join_ranks(stack: contextlib.ExitStack) -> Any:
+    """Each rank of torchrun takes the GPU of its local number."""
+    with _explained("the ranks cannot meet"):
+        if has_gpu := torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if has_gpu else "gloo")
+    stack.callback(dist.destroy_process_group)
+    return dist.group.WORLD
+
+
+def _follow(model: str, options: dict[str, Any]) -> int:
+    with contextlib.ExitStack() as stack:
+        engine = _engine(model, {}, {**options, "group": _join_ranks(stack)})
+        # torchrun sends these to every rank, but rank 0 needs the others until its requests have finished.
+        for each in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(each, signal.SIG_IGN)
+        with _explained("this rank has stopped"):
+            engine.follow()
+    return 0
+
+
 def serve(
     model: str,
     host: str,
@@ -88,10 +113,15 @@ def serve(
 
     name = model if name is None else name
     keys, adapters = _keys(api_key_file), _adapter_paths(adapter, name)
+    is_divided = dist.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1
+    if is_divided and adapters:
+        raise CommandError("--adapter cannot be used with several ranks. Merge the adapter into the model.")
+    if is_divided and int(os.environ["RANK"]) > 0:
+        return _follow(model, options)
     limits = Limits() if queue is None else Limits(queue=queue)
     with _explained(f"cannot listen on --host {host!r} and --port {port}"):
         bound = bound_socket(host, port, limits.client_seconds)
-    with bound:
+    with bound, contextlib.ExitStack() as stack:
         address, port = bound.getsockname()[:2]
         is_local = ipaddress.ip_address(address).is_loopback
         if not (is_local or keys or allow_no_key):
@@ -100,7 +130,8 @@ def serve(
                 "--api-key-file, or pass --allow-no-key to let anyone in."
             )
         hosts = [*LOOPBACK_NAMES, host, address, *allow_host] if is_local or allow_host else None
-        engine = _engine(model, adapters, options)
+        engine = _engine(model, adapters, {**options, "group": _join_ranks(stack) if is_divided else None})
+        stack.callback(engine.close)
         with _explained(f"{model!r} cannot be served"):
             app = App(engine, name, api_keys=keys, hosts=hosts, limits=limits)
         logging.set_verbosity_error()  # Some of its warnings quote their input.

@@ -1,0 +1,1 @@
+"""Measures `stretto serve` from outside. docs/server.md has the commands."""
