@@ -1,19 +1,21 @@
 """`stretto serve`."""
 
+import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
 
 import httpx2
 import pytest
+from transformers.distributed import DistributedConfig
 
+import stretto
 from stretto._cli import main, serve
 from stretto._server.listening import Server
-from tests.support.server import shared_engine, tiny_model
-from tests.support.serving import byte_tokenizer
+from tests.support.server import shared_engine
+from tests.support.serving import byte_tokenizer, served
 
 
 @pytest.fixture(autouse=True)
@@ -96,28 +98,59 @@ def test_a_models_own_code_is_never_run(tmp_path, capsys):
     assert "cannot be served" in capsys.readouterr().err and not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_sigterm_finishes_what_is_running(tmp_path, ranks):
-    tiny_model().save_pretrained(tmp_path)
-    byte_tokenizer().save_pretrained(tmp_path)
-    command = [sys.executable, "-m", "stretto", "serve", tmp_path, "--port", "0", "--cache-bytes", "1000000"]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+@contextlib.contextmanager
+def serving(folder, launcher=(), **environment):
+    """Runs the command on a tiny model, and gives its process and its address."""
+    served(num_hidden_layers=1, max_position_embeddings=512, num_key_value_heads=2).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    command = [
+        sys.executable,
+        *launcher,
+        "-m",
+        "stretto",
+        "serve",
+        folder,
+        "--port",
+        "0",
+        "--cache-bytes",
+        "1000000",
+    ]
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | environment
+    ) as process:
         try:
-            url = next(each for each in process.stderr if each.startswith("Serving")).split()[-1]
-            body = {
-                "model": str(tmp_path),
-                "prompt": "a",
-                "max_tokens": 300,
-                "ignore_eos": True,
-                "stream": True,
-            }
-            with httpx2.stream(
-                "POST", f"{url}/v1/completions", json=body, trust_env=False, timeout=60
-            ) as stream:
-                process.send_signal(signal.SIGTERM)
-                *_, last, done = filter(None, stream.iter_lines())
-            assert '"finish_reason":"length"' in last and done == "data: [DONE]"
-            assert (process.wait(60), process.stderr.read()) == (0, "")
+            yield process, next(each for each in process.stderr if each.startswith("Serving")).split()[-1]
         finally:
-            process.kill()
+            process.terminate()
+
+
+def check_sigterm_lets_a_stream_finish(process, url, name):
+    body = {"model": name, "prompt": "a", "max_tokens": 300, "ignore_eos": True, "stream": True}
+    with httpx2.stream("POST", f"{url}/v1/completions", json=body, trust_env=False, timeout=60) as stream:
+        process.terminate()
+        *_, last, done = filter(None, stream.iter_lines())
+    assert '"finish_reason":"length"' in last and done == "data: [DONE]"
+
+
+def test_sigterm_finishes_what_is_running(tmp_path):
+    with serving(tmp_path) as (process, url):
+        check_sigterm_lets_a_stream_finish(process, url, str(tmp_path))
+        assert (process.wait(60), process.stderr.read()) == (0, "")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(DistributedConfig, "ep_size"), reason="needs a newer transformers")
+def test_two_ranks_serve_one_model(tmp_path):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous]
+    with serving(tmp_path, launcher, GLOO_SOCKET_IFNAME="lo") as (process, url):
+        body = {"prompt": [5, 6, 7, 8], "max_tokens": 0, "echo": True, "logprobs": 0}
+        [choice] = httpx2.post(f"{url}/v1/completions", json=body, trust_env=False, timeout=60).json()[
+            "choices"
+        ]
+        expected = stretto.Engine(tmp_path, cache_bytes=1 << 20).score([5, 6, 7, 8])
+        assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected[1:], abs=0.02)
+        check_sigterm_lets_a_stream_finish(process, url, str(tmp_path))
+        errors = process.stderr.read()
+        assert "stretto:" not in errors and "SIGKILL" not in errors

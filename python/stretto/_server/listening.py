@@ -1,6 +1,7 @@
 """Runs an app under uvicorn."""
 
 import contextlib
+import gc
 import resource
 import signal
 import socket
@@ -54,4 +55,6 @@ class Server(uvicorn.Server):
         if threading.current_thread() is threading.main_thread():
             # uvicorn raises the signal again when it has finished, which would otherwise kill the process.
             signal.signal(signal.SIGTERM, self.handle_exit)
+        # Every full collection would otherwise stall all streams to visit what PyTorch and transformers hold.
+        gc.freeze()
         self.run([bound])
