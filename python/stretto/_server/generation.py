@@ -137,9 +137,9 @@ class Reply:
             if ticket.unfinished:
                 worker.cancel(ticket)
 
-    async def _wait(self, exchange: Exchange) -> None:
+    async def _wait(self, exchange: Exchange, for_any_token: bool = True) -> None:
         try:
-            await self._plan.ticket.wait()
+            await self._plan.ticket.wait(for_any_token)
         except RuntimeError:
             if any(each.has_failed for each in self._plan.constraints):
                 raise ApiError(
@@ -150,7 +150,7 @@ class Reply:
 
     async def _send_whole(self, exchange: Exchange) -> None:
         while self._plan.ticket.unfinished:
-            await self._wait(exchange)
+            await self._wait(exchange, for_any_token=False)
         await exchange.respond(await exchange.in_thread(self._whole))
 
     def _whole(self) -> Response:

@@ -50,7 +50,9 @@ class Ticket(Order):
         part.texts.append(new.text or "")
         part.finish_reason = new.finish_reason
 
-    async def wait(self) -> None:
+    async def wait(self, for_any_token: bool) -> None:
+        """Otherwise it may wait until a choice ends."""
+        self.wants_news = for_any_token
         await self._has_news.wait()
         self._has_news.clear()
         if self._error is not None:

@@ -24,6 +24,9 @@ class Order:
     requests: list[_native.Request]
     options: Options
     skips_special: bool = True
+    # The worker clears it with each delivery. Until its owner sets it again, tokens pile up unread, except to
+    # find a stop string or the end. That costs far less than reading them one by one.
+    wants_news: bool = True
 
 
 # The index of a request in its order, a new part of its completion, and with the first part, the scores of
@@ -141,9 +144,11 @@ class Worker:
         """It asks every reader, since a direct call of the engine may have run some of the steps."""
         done = collections.defaultdict(list)
         for order, readers in self._readers.items():
+            is_eager = order.wants_news or bool(order.options.stop)
             try:
                 for index, reader in readers.items():
-                    if reader.has_news():
+                    if reader.has_news() if is_eager else reader.job.has_ended():
+                        order.wants_news = False
                         news.append((order, (index, reader.read(), reader.job.scored)))
                         reader.job.scored = []
                         if reader.is_done:
