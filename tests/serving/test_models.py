@@ -106,7 +106,6 @@ def test_on_hopper_a_step_has_only_tuned_kernels():
     )
     with kernel_listing.recording() as kernels:
         runner(torch.zeros(sum(sizes), dtype=torch.int32), sizes, True)
-    print(*[(k.kind, k.name, k.configuration) for k in kernels], sep="\n")
     assert [each for each in kernels if each.obstacle or each.kind == "library"] == []
     assert sum(each.kind == "attention" for each in kernels) == 2
 

@@ -54,9 +54,8 @@ class Forward:
         packing = (
             {"cu_seq_lens_q": torch.arange(2, device=self.device) * len(tokens)} if self._has_scans else {}
         )
-        autocast = torch.autocast(
-            self.device.type, self._autocast, self._autocast is not None, cache_enabled=False
-        )
+        kind = "cuda" if self.device.type == "meta" else self.device.type
+        autocast = torch.autocast(kind, self._autocast, self._autocast is not None, cache_enabled=False)
         with torch.no_grad(), autocast, attending_with(attend), carrying_with(carry):
             # With a mask, transformers does not wait for the device to look for packed sequences.
             logits = self.twin(
