@@ -46,6 +46,8 @@ def _prepared(given: Any, argument: str, is_exact: bool, team: Team | None = Non
     try:
         model = model if team is None else share_of(model)
         was_stock = loading.ensure_patched(model)
+        if was_stock and is_exact and team is None:
+            make_exact(model)  # Done this early, it spares the layers a trace.
         structure = structure_of(model, autocast_on(model.device))
     except UnsupportedError as error:
         if was_stock:
