@@ -33,7 +33,7 @@ class Structure:
     waits: bool
 
 
-def _length_limit(config: Any) -> tuple[int, str]:
+def length_limit(config: Any) -> tuple[int, str]:
     limit = getattr(config, "max_position_embeddings", None) or MAX_POSITIONS
     found = [(limit, "its config's `max_position_embeddings`")]
     tables = getattr(config, "rope_parameters", None) or {}
@@ -76,7 +76,7 @@ def _run(model: Any, autocast: torch.dtype | None) -> Structure:
     forward = Forward(model, autocast)
     embedding = forward.twin.get_input_embeddings()
     embedding._forward_hooks = {**embedding._forward_hooks, -1: _poison_ends}
-    max_length, why = _length_limit(model.config.get_text_config())
+    max_length, why = length_limit(model.config.get_text_config())
     tokens = torch.full((_ROWS,), embedding.weight.shape[0] // 2, device=forward.device)
     positions = torch.full_like(tokens, max_length - 1)
     rows = torch.arange(1, _ROWS - 1, device=forward.device)

@@ -17,7 +17,7 @@ from stretto._serving.encoding.probe import structure_of
 from stretto._serving.encoding.recipe import Recipe
 from stretto._serving.encoding.rows import ROW_TOKENS, Row, Tokens
 from stretto._serving.loading import is_name
-from stretto._serving.probe import _length_limit
+from stretto._serving.probe import length_limit
 from stretto._serving.requests import integer
 
 # A chunk is tokenized while the one before it runs. Sizes count characters or ids, and double from the first.
@@ -152,7 +152,7 @@ class Encoder:
         return "\n".join(lines)
 
     def _max_length(self, chosen: int | None, tokenizer: Any) -> int:
-        limit, why = _length_limit(self.model.config.get_text_config())
+        limit, why = length_limit(self.model.config.get_text_config())
         if self.structure.positions is not None and (first := self.structure.positions.first):
             limit, why = limit - first, f"{why} less the {first} that it skips"
         if chosen is None:
