@@ -36,7 +36,8 @@ def trainer_for(model: Any, tokenizer: Any, **changes: Any) -> GRPOTrainer:
     engine = stretto.Engine(
         model
     )  # It patches the model, and reads whatever weights that has at each rollout.
-    print(engine.explain())
+    with torch.autocast(model.device.type, torch.bfloat16):
+        print(engine.explain())
     options = {
         "learning_rate": 1e-5,
         "max_completion_length": 16,

@@ -153,8 +153,9 @@ class Engine {
   /// Forgets a request and frees its pages. It does nothing if the request has finished.
   void cancel(RequestId request);
 
-  /// Runs one batch, and waits for it. Guesses come from `draft`, or without one from repeats within each
-  /// request. If a model throws, the cache is emptied and no request is lost.
+  /// Runs one batch, and waits for any draws. A step on another stream must wait for this one. Guesses come
+  /// from `draft`, or without one from repeats within each request. If a model throws, the cache is emptied
+  /// and no request is lost.
   std::vector<Update> step(const Context& context, Model& model, Model* draft = nullptr);
 
   /// Empties the cache and gives it a new size, which every unfinished request must fit. Those requests

@@ -68,7 +68,8 @@ std::vector<Drawn> BatchBuilder::run(const Context& context, Model& model) {
   require(logits.x.rows == count_of(batch_.outputs), "The model returned ", logits.x.rows, " rows for ",
           batch_.outputs.size(), " outputs.");
   require(logits.weight.rows == settings_.vocabulary, "The model returned logits for ", logits.weight.rows,
-          " tokens, but `vocabulary` is ", settings_.vocabulary, ".");
+          " tokens, but `vocabulary` is ", settings_.vocabulary,
+          ". After resizing a model, make a new engine.");
   for (const auto& [draw, sequence] : constrained_) {
     const Request& request = sequence->request();
     draws_[draw].allowed = request.constraint(sequence->tokens().subspan(request.prompt.size()));

@@ -9,7 +9,7 @@ import torch
 
 import stretto
 from stretto._serving.completions import joined
-from tests.support.models import FAMILIES, MIXTURES, gemma2, llama, mixtral, with_lora
+from tests.support.models import FAMILIES, MIXTURES, llama, mixtral, with_lora
 from tests.support.serving import prompts_of, served, stock_logprobs, training_logprobs
 from tests.support.slow import slow_but
 
@@ -17,7 +17,7 @@ PAGE_BYTES = 64 * 2 * 2 * 64 * 2  # Tokens, layers, keys and values, channels, a
 pytestmark = pytest.mark.filterwarnings("error::stretto.FusionWarning")
 
 
-@pytest.mark.parametrize("family", slow_but([llama, gemma2, mixtral], FAMILIES + MIXTURES))
+@pytest.mark.parametrize("family", slow_but([llama, mixtral], FAMILIES + MIXTURES))
 def test_log_probabilities_equal_the_training_pass(device, family):
     model = served(family, device)
     exact = copy.deepcopy(model).double().eval()
@@ -158,7 +158,7 @@ def test_adapters_by_name(device):
 
 
 def test_fp32_weights_under_autocast(device, monkeypatch):
-    monkeypatch.setattr("stretto._serving.twin._WIDEST_UNCAST", 32)
+    monkeypatch.setattr("stretto._serving.twin._NARROWEST_CAST", 32)
     model, (prompt,) = served(llama, device, torch.float32), prompts_of(70)
     engine = stretto.Engine(model)
     with torch.autocast(device, torch.bfloat16):

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -77,6 +78,23 @@ def test_memory_grows_with_the_job_and_goes_with_it(device, monkeypatch):
         assert weights() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("length", "samples", "pages"), [(650, 50, 11 + 49), (3, 600, 256)])
+def test_the_pool_is_sized_for_what_runs_at_once(monkeypatch, length, samples, pages):
+    sizes, allocate = [], cache.allocate
+    monkeypatch.setattr(cache, "allocate", lambda *args: sizes.append(args[1]) or allocate(*args))
+    engine = stretto.Engine(served())
+    engine.generate(prompts_of(length), 1, n=samples)
+    assert sizes == [pages] and engine.statistics()["preemptions"] == 0
+
+
+def test_an_interrupt_while_requests_are_queued_leaves_none(monkeypatch):
+    engine = stretto.Engine(served())
+    with monkeypatch.context() as patching, pytest.raises(KeyboardInterrupt):
+        patching.setattr("stretto._serving.loop.Job", mock.Mock(side_effect=KeyboardInterrupt))
+        engine.generate([1, 2], n=3)
+    assert (engine.statistics()["waiting"], engine.statistics()["pages"]) == (0, 0)
 
 
 def test_a_failed_step_fails_its_requests_and_no_later_ones():

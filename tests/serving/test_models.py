@@ -20,9 +20,9 @@ from tests.support.models import llama, mistral, mixtral
 from tests.support.serving import VOCABULARY, byte_tokenizer, prompts_of, served, stock_logprobs
 from tests.support.slow import slow_but
 
-SERVED = ["gpt2", "gpt_oss", "granite", "deepseek_v3"]
+SERVED = ["gpt2", "gpt_oss", "granite", "deepseek_v3", "lfm2"]
 REFUSED = {
-    "lfm2": "meet outside attention",
+    "mamba": "meet outside attention",
     "bloom": "does not run on packed tokens|attention interface",
     "llama4_text": "mask is not a causal one",
 }
@@ -40,7 +40,7 @@ def assert_generates_as_stock(engine, stock, tolerance=2e-4):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model_type", slow_but([*SERVED, *REFUSED], CLASSES))
+@pytest.mark.parametrize("model_type", slow_but([*SERVED[:3], *REFUSED], CLASSES))
 def test_an_architecture(model_type):
     if (model := tiny_model(model_type)) is None:
         pytest.skip("it does not run at a tiny size")
@@ -138,6 +138,9 @@ def test_a_folder_brings_its_tokenizer_and_keeps_its_cache(tmp_path):
 
 def test_a_folder_without_a_head_is_refused(tmp_path):
     served().model.save_pretrained(tmp_path)
+    transformers.AutoConfig.from_pretrained(tmp_path, architectures=["LlamaForCausalLM"]).save_pretrained(
+        tmp_path
+    )
     with pytest.raises(ValueError, match=r"lacks 1 weights of LlamaForCausalLM, such as lm_head.weight"):
         stretto.Engine(tmp_path, byte_tokenizer())
 
@@ -157,6 +160,11 @@ def shifting_logits(model):
     model.lm_head.register_forward_hook(lambda _, __, output: output + torch.arange(VOCABULARY))
 
 
+def wrapping_forward(model):
+    forward = model.forward
+    model.forward = lambda **inputs: forward(**inputs)
+
+
 def shifting_the_output(model):
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits + 1))
 
@@ -168,6 +176,7 @@ def shifting_the_output(model):
         (mixing_tokens, "outside attention"),
         (shifting_logits, "its logits"),
         (shifting_the_output, "its logits"),
+        (wrapping_forward, "test_models has replaced its forward"),
     ],
 )
 def test_a_model_is_judged_by_what_it_computes(change, reason):
@@ -177,6 +186,27 @@ def test_a_model_is_judged_by_what_it_computes(change, reason):
         pytest.raises(ValueError, match=f"cannot serve Llama.*{reason}"),
     ):
         stretto.Engine(model)
+
+
+def test_adapters_that_depend_on_the_whole_prompt_are_refused():
+    peft = pytest.importorskip("peft")
+    tuned = peft.get_peft_model(
+        served(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    )
+    with pytest.raises(ValueError, match="adapter 'default' depends on the prompt"):
+        stretto.Engine(tuned)
+    engine = stretto.Engine(model := served())
+    peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[1, 2]))
+    for call in (engine.explain, lambda: engine.generate([1])):
+        with pytest.raises(ValueError, match=r"no longer serve.*adapter 'default' depends on the prompt"):
+            call()
+
+
+@pytest.mark.gpu
+def test_a_model_that_moves_to_the_gpu_gets_graphs():
+    engine = stretto.Engine(model := served())
+    model.cuda()
+    assert len(engine.generate([1, 2], 5)[0].token_ids) == 5 and "CUDA graphs: on" in engine.explain()
 
 
 def test_rope_that_depends_on_the_batch_is_never_reached():

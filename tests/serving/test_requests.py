@@ -2,10 +2,12 @@
 
 import math
 import random
+import types
 
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
 
 import stretto
 from stretto._serving.completions import joined
@@ -144,3 +146,23 @@ def test_text_is_the_tokenizers_up_to_the_first_stop(tokenizer, seed):
         first = len(pieces) * 3
         pieces.append(text.add(tokens[first : first + 3], first + 3 >= len(tokens))[0])
     assert "".join(pieces) == tokenizer.decode(tokens, skip_special_tokens=True).partition(stop)[0]
+
+
+def test_text_from_a_tokenizer_that_falls_back_to_bytes():
+    """This is the kind that Llama 2 and Mistral have."""
+    words = [*(f"<0x{each:02X}>" for each in range(256)), "▁cat"]
+    backend = Tokenizer(models.BPE({each: index for index, each in enumerate(words)}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+
+    def text(prompt, tokens):
+        return Text(types.SimpleNamespace(backend_tokenizer=backend), prompt, ()).add(tokens, True)[0]
+
+    assert text([256], [10, 0xE4, 256, 256]) == "\n\ufffd cat cat"
+    assert text([256, 10], [0xE4, 256]) == "\ufffd cat"
+    assert text([256, *"龘龘".encode()], [256]) == " cat"
+    rng = random.Random(0)
+    for _ in range(200):
+        prompt, tokens = (rng.choices([256, 10, *"龘".encode()], k=each) for each in (8, 20))
+        assert text(prompt, tokens).count("cat") == tokens.count(256)

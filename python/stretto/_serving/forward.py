@@ -33,7 +33,6 @@ class Forward:
 
     def __init__(self, model: Any, autocast: torch.dtype | None, adapter: str | None = None) -> None:
         self.twin, self._autocast = twin_of(model, autocast, adapter), autocast
-        vars(self.twin).pop("forward", None)  # A trainer's wrappers there would call the model itself.
         head = head_of(self.twin)
         if (obstacle := head_obstacle(self.twin)) is not None:
             raise UnsupportedError(obstacle.reason)

@@ -1,13 +1,12 @@
 """Steps the native engine for whichever thread is waiting, and keeps its pages and its models."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
+import heapq
 import itertools
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +15,7 @@ from stretto._core import runtime
 from stretto._serving import cache
 from stretto._serving.completions import Job
 from stretto._serving.runner import Runner
+from stretto._serving.turns import Turns
 
 _numbers = itertools.count()
 
@@ -38,97 +38,101 @@ class CachePlan:
     is_kept: bool
 
 
+class _Need(NamedTuple):
+    """A request's pages by its end."""
+
+    whole: int
+    own: int  # Without those that it shares with an earlier sample of its prompt.
+
+
 class Loop:
     def __init__(self, settings: _native.EngineSettings, plan: CachePlan) -> None:
         self.settings, self._plan = settings, plan
         self._native = _native.Engine(settings)
-        self._jobs: dict[int, tuple[Job, Variant, int]] = {}  # The last is how many pages it needs.
+        self._jobs: dict[int, tuple[Job, Variant, _Need]] = {}
         self._variants: dict[int, Variant] = {}
-        self._cancelled: collections.deque[Job] = collections.deque()
+        self._cancelled: collections.deque[int] = collections.deque()
         self._caches: list[cache.Cache] = []
         self._pages = self._states = 0
         self._place: tuple[torch.device, list[torch.dtype]] | None = None
-        # One thread at a time has the turn. Those that only add requests come before those that would step.
-        self._changed = threading.Condition()
-        self._is_taken = False
-        self._adding = 0
+        self._stream: torch.cuda.Stream | None = None
+        self._turns = Turns(self._tidy)
 
     def configure(self, **settings: int) -> None:
-        """Changes fields of the native settings. No request may have been added yet."""
-        for name, value in settings.items():
-            setattr(self.settings, name, value)
-        self._native = _native.Engine(self.settings)
+        """Changes fields of the native settings, and starts the totals afresh."""
+        with self._turns.taken():
+            self._require_idle("The model is on another device")
+            self._free()
+            for name, value in settings.items():
+                setattr(self.settings, name, value)
+            self._native = _native.Engine(self.settings)
 
     def statistics(self) -> dict[str, int]:
-        with self._turn():
+        with self._turns.taken():
             return {"pages": self._pages, **self._native.statistics()}
 
     def submit(self, requests: Sequence[_native.Request], variant: Variant) -> list[Job]:
-        """If any request is refused, none is added."""
-        with self._turn():
+        """If any request is refused, or the call is interrupted, none is added."""
+        numbers: list[int] = []
+        with self._turns.taken():
             self._move_to(variant)
-            needs = [each.check(self.settings) for each in requests]
-            self._make_room([*needs, *(pages for _, _, pages in self._jobs.values())])
+            self._follow_last_stream(variant.runners[0].forward.device)
+            needs = [self._need_of(each) for each in requests]
+            self._make_room([*needs, *(need for _, _, need in self._jobs.values())])
             self._variants[variant.number] = variant
-            jobs = []
-            for request, pages in zip(requests, needs, strict=True):
+            for request in requests:
                 request.adapter = variant.number
-                jobs.append(job := Job(self._native.add(request)))
-                self._jobs[job.id] = job, variant, pages
-            return jobs
+            try:
+                numbers.extend(map(self._native.add, requests))  # No interrupt can come between these two.
+                self._jobs |= {
+                    each: (Job(each), variant, need) for each, need in zip(numbers, needs, strict=True)
+                }
+                return [self._jobs[each][0] for each in numbers]
+            except BaseException:
+                self._cancelled.extend(numbers)
+                raise
 
     def cancel(self, jobs: Sequence[Job]) -> None:
-        """It never waits, since the collector may close a stream in the middle of a step."""
-        with self._changed:
-            self._cancelled.extend(jobs)
-            if self._is_taken:
-                return
-            self._is_taken = True
-        self._give_up_turn()
+        """It never waits for a step."""
+        self._cancelled.extend(each.id for each in jobs)
+        self._turns.tidy_if_free()
 
     def run_until(self, is_ready: Callable[[], bool]) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: is_ready() or not (self._is_taken or self._adding))
-                if is_ready():
-                    return
-                self._is_taken = True
-            try:
-                self._step()
-            finally:
-                self._give_up_turn()
+        while not is_ready():
+            with self._turns.taken(unless=is_ready) as has_turn:
+                if has_turn:
+                    self._step()
 
     def step(self) -> list[Job]:
         """Runs a step if there is work, and returns the jobs with news. If it raises, all have failed."""
-        with self._turn():
+        with self._turns.taken():
             return self._step() if self._jobs else []
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._changed:
-            self._adding += 1
-            try:
-                self._changed.wait_for(lambda: not self._is_taken)
-            finally:
-                self._adding -= 1
-            self._is_taken = True
-        try:
-            yield
-        finally:
-            self._give_up_turn()
+    def _need_of(self, request: _native.Request) -> _Need:
+        pages = request.check(self.settings)
+        shares = request.sample > 0 and not (request.scores_prompt or self.settings.has_states)
+        return _Need(pages, pages - (len(request.prompt) - 1) // _native.PAGE_TOKENS if shares else pages)
 
-    def _give_up_turn(self) -> None:
-        with self._changed:
-            try:
-                while self._cancelled:
-                    job = self._cancelled.popleft()
-                    self._native.cancel(job.id)
-                    self._jobs.pop(job.id, None)
-                if not self._plan.is_kept:
-                    self._drop_unused()
-            finally:
-                self._is_taken = False
-                self._changed.notify_all()
+    def _follow_last_stream(self, device: torch.device) -> None:
+        """Each thread works on its own stream, and a step without draws leaves its kernels running."""
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        if self._stream is not None and self._stream != stream:
+            self._stream.synchronize()
+        self._stream = stream
+
+    def _require_idle(self, problem: str) -> None:
+        if self._jobs:
+            raise RuntimeError(
+                f"{problem}, unlike for the requests in progress. Finish or close those first."
+            )
+
+    def _tidy(self) -> None:
+        while self._cancelled:
+            self._native.cancel(self._cancelled[0])
+            self._jobs.pop(self._cancelled[0], None)
+            self._cancelled.popleft()
+        if not self._plan.is_kept:
+            self._drop_unused()
 
     def _drop_unused(self) -> None:
         if len(self._variants) > 1:
@@ -142,6 +146,8 @@ class Loop:
         self._native.reset_cache(0)
 
     def _drop_pages(self) -> None:
+        if self._place is not None:
+            self._follow_last_stream(self._place[0])
         for variant in self._variants.values():
             for runner in variant.runners:
                 runner.use(cache.Cache())
@@ -153,11 +159,7 @@ class Loop:
         dtypes = [self._plan.dtype or each.forward.dtype for each in variant.runners]
         if (device, dtypes) == self._place:
             return
-        if self._jobs:
-            raise RuntimeError(
-                f"This call would keep its cache in {dtypes[0]} on {device}, unlike the requests in "
-                "progress. Finish or close those first."
-            )
+        self._require_idle(f"This call would keep its cache in {dtypes[0]} on {device}")
         self._free()
         size = sum(map(cache.Layout.page_bytes, self._plan.layouts, dtypes))
         if (max_bytes := self._plan.max_bytes) is None:
@@ -174,9 +176,10 @@ class Loop:
             return limit
         return size if size >= needed else min(max(needed, 2 * size), limit)
 
-    def _make_room(self, needs: list[int]) -> None:
-        """`needs` has the pages of each request."""
-        pages = self._grown(self._pages, sum(needs), self.settings.pages)
+    def _make_room(self, needs: list[_Need]) -> None:
+        """Too small an estimate costs only preemptions, as long as each request fits by itself."""
+        at_once = sum(heapq.nlargest(self.settings.step_requests, (each.own for each in needs)))
+        pages = self._grown(self._pages, max([at_once, *(each.whole for each in needs)]), self.settings.pages)
         states = (
             self._grown(self._states, len(needs), self.settings.step_requests)
             if self.settings.has_states
@@ -213,6 +216,7 @@ class Loop:
         draft = functools.partial(self._model, 1) if len(self._caches) > 1 else None
         updates: list[_native.Update] = []
         try:
+            self._follow_last_stream(self._place[0])
             runtime.launch_with(functools.partial(self._native.step, model, draft, updates), self._place[0])
             jobs = [self._jobs[number][0] for number, _, _, _ in updates]
             for job, (number, scored, generated, finish) in zip(jobs, updates, strict=True):
@@ -226,7 +230,6 @@ class Loop:
 
     def _fail_all(self, error: BaseException) -> None:
         """An interrupt may have lost a step's tokens, so no request can go on."""
-        jobs = [job for job, _, _ in self._jobs.values()]
-        for job in jobs:
+        for job, _, _ in self._jobs.values():
             job.fail(f"{type(error).__name__}: {error}")
-        self._cancelled.extend(jobs)
+        self._cancelled.extend(self._jobs)

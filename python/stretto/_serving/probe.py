@@ -47,12 +47,6 @@ def length_limit(config: Any) -> tuple[int, str]:
     return min(reversed(found), key=lambda each: each[0])
 
 
-def _check_adapters(model: Any) -> None:
-    for name, config in getattr(model, "peft_config", {}).items():
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise UnsupportedError(f"its adapter {name!r} depends on the prompt as a whole")
-
-
 def _poison_ends(_: Any, __: Any, embedded: Tensor) -> Tensor:
     poisoned = embedded.clone()
     poisoned[..., :: _ROWS - 1, :] = torch.nan
@@ -72,7 +66,6 @@ def _waits(run: Any) -> bool:
 
 
 def _run(model: Any, autocast: torch.dtype | None) -> Structure:
-    _check_adapters(model)
     forward = Forward(model, autocast)
     embedding = forward.twin.get_input_embeddings()
     embedding._forward_hooks = {**embedding._forward_hooks, -1: _poison_ends}
@@ -96,8 +89,6 @@ def _run(model: Any, autocast: torch.dtype | None) -> Structure:
     layout = Layout(
         [LayerShape(call.k.shape[1], call.k.shape[2], call.v.shape[2]) for call in calls], [*states]
     )
-    if not (calls or states):
-        raise UnsupportedError("none of its layers calls transformers' attention interface")
     if any(len(call.q) != _ROWS for call in calls):
         raise UnsupportedError("it adds tokens of its own to the input")
     for each in [logits.x, *(part[rows] for call in calls for part in (call.q, call.k))]:
@@ -109,12 +100,16 @@ def _run(model: Any, autocast: torch.dtype | None) -> Structure:
             )
         if ((values - values[0]).norm(dim=1) > _TOLERANCE * values[0].norm()).any():
             raise UnsupportedError("it does not take its positions from `position_ids` alone")
+    if not (calls or states):
+        raise UnsupportedError("none of its layers calls transformers' attention interface")
     waits = forward.device.type == "cuda" and _waits(lambda: forward(tokens, positions, rows, attend, carry))
     return Structure(layout, len(logits.weight), max_length, why, waits)
 
 
 def structure_of(model: Any, autocast: torch.dtype | None) -> Structure:
     """Raises UnsupportedError with the reason if the model cannot be served."""
+    if autocast is None and model.device.type == "cuda" and model.dtype == torch.float32:
+        autocast = torch.bfloat16  # A trainer will run it so, and has no use for the slow kernels of fp32.
     try:
         return _run(model, autocast)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as error:

@@ -1,8 +1,9 @@
 """Sets up the models of an Engine, and gives each call the variant of them that it is to run."""
 
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +20,7 @@ from stretto._serving.ranks.share import division_of, outline_of, share_of
 from stretto._serving.ranks.team import LeadingRunner, Team
 from stretto._serving.requests import integer
 from stretto._serving.runner import Runner
-from stretto._serving.twin import adapters_of
+from stretto._serving.twin import adapters_of, check_adapters
 from stretto.hf._exactness import make_exact, why_not_exact
 
 Result = TypeVar("Result")
@@ -44,6 +45,7 @@ def _prepared(given: Any, argument: str, is_exact: bool, team: Team | None = Non
         given = loading.load_model(given, team and division_of(outline_of(given), team.size))
     model, was_stock = loading.language_model_in(given, argument), False
     try:
+        check_adapters(given)
         model = model if team is None else share_of(model)
         was_stock = loading.ensure_patched(model)
         if was_stock and is_exact and team is None:
@@ -83,6 +85,7 @@ class Served:
             self._draft, of_draft = _prepared(draft, "draft", is_exact=False)
             self._structures.append(of_draft)
             self._check_draft(self._draft, of_draft)
+        self._device: torch.device = self.model.device
         layouts = [each.layout for each in self._structures]
         settings, max_bytes = self._settings(), choices.cache_bytes
         self._autocast_of_team = autocast_on(self.model.device)
@@ -113,14 +116,37 @@ class Served:
                 f"tokens, {shortest.why_max_length}. Lower it."
             )
         settings.speculate = integer("speculate", self._choices.speculate)
-        if state_bytes := sum(each.layout.state_bytes() for each in self._structures):
-            most = max(cache.max_state_bytes(self.model.device) // state_bytes, 1)
-            settings.has_states, settings.step_requests = True, min(settings.step_requests, most)
-        settings.pads_small_steps = self.model.device.type == "cuda" and self._why_no_graphs() is None
+        for name, value in self._settings_for_device().items():
+            setattr(settings, name, value)
         return settings
 
-    def _why_no_graphs(self) -> str | None:
-        return "the forward pass waits for the GPU" if any(each.waits for each in self._structures) else None
+    def _settings_for_device(self) -> dict[str, int]:
+        found: dict[str, int] = {
+            "pads_small_steps": self._device.type == "cuda"
+            and not any(each.waits for each in self._structures)
+        }
+        if state_bytes := sum(each.layout.state_bytes() for each in self._structures):
+            most = max(cache.max_state_bytes(self._device) // state_bytes, 1)
+            return {
+                **found,
+                "has_states": True,
+                "step_requests": min(_native.EngineSettings().step_requests, most),
+            }
+        return found
+
+    def _follow_device(self) -> None:
+        """A trainer moves its model to the GPU after the engine has been made."""
+        if self._draft is not None:
+            self._check_draft(self._draft, self._structures[1])
+        if self.model.device != self._device:
+            models = [self.model] if self._draft is None else [self.model, self._draft]
+            self._structures = [structure_of(each, autocast_on(each.device)) for each in models]
+            before, self._device = self._device, self.model.device
+            try:
+                self.loop.configure(**self._settings_for_device())
+            except RuntimeError:
+                self._device = before
+                raise
 
     def check_is_trained_by(self, trainer: Any) -> None:
         if self._choices.frozen or not any(each is self.model for each in trainer.model.modules()):
@@ -128,6 +154,22 @@ class Served:
                 "The engine does not follow the trainer's weights, so its rollouts would be stale. Load the "
                 "model yourself, pass that one object to both, and leave out `frozen`."
             )
+        if getattr(trainer.args, "cast_lm_head_to_fp32", False):
+            raise ValueError(
+                "`cast_lm_head_to_fp32` is set, but the engine's head computes in the model's dtype. Turn "
+                "it off."
+            )
+        with self._refusing():
+            check_adapters(trainer.model)
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            raise ValueError(
+                f"Engine can no longer serve {type(self.model).__name__}, because {error}."
+            ) from None
 
     def check_adapter(self, adapter: str | None) -> None:
         if adapter is None:
@@ -156,19 +198,13 @@ class Served:
             return self._variants[autocast, adapter]
 
     def _new_variant(self, autocast: torch.dtype | None, adapter: str | None) -> Variant:
-        try:
-            with torch.inference_mode(False):
-                forward, team = Forward(self.model, autocast, adapter), self.team
-                is_exact = self._choices.exact and team is None
-                runners = [
-                    LeadingRunner(forward, team) if team and team.is_leader else Runner(forward, is_exact)
-                ]
-                if self._draft is not None:
-                    runners.append(Runner(Forward(self._draft, autocast), is_exact=False))
-        except UnsupportedError as error:
-            raise ValueError(
-                f"Engine can no longer serve {type(self.model).__name__}, because {error}."
-            ) from None
+        with self._refusing(), torch.inference_mode(False):
+            self._follow_device()
+            forward, team = Forward(self.model, autocast, adapter), self.team
+            is_exact = self._choices.exact and team is None
+            runners = [LeadingRunner(forward, team) if team and team.is_leader else Runner(forward, is_exact)]
+            if self._draft is not None:
+                runners.append(Runner(Forward(self._draft, autocast), is_exact=False))
         return Variant(runners)
 
     def follow(self, until_closed: bool) -> Any:
@@ -194,6 +230,9 @@ class Served:
         return [*own, *why_not_exact(self.model)]
 
     def describe(self) -> str:
+        with self._refusing():
+            check_adapters(self.model)
+            self._follow_device()
         choices, layout = self._choices, self.structure.layout
         dtype = self._cache_dtype or autocast_on(self.model.device) or self.model.dtype
         per_token = layout.page_bytes(dtype) // _native.PAGE_TOKENS
@@ -211,9 +250,11 @@ class Served:
         if layout.states:
             size, most = layout.state_bytes() / 1024, self.loop.settings.step_requests
             lines.append(f"States: {size:g} KiB a request, for up to {most} at once. No prefixes are shared")
-        if self.model.device.type == "cuda":
-            reason = self._why_no_graphs()
-            lines.append("CUDA graphs: on" if reason is None else f"CUDA graphs: off, because {reason}")
+        if self._device.type == "cuda":
+            is_on = self.loop.settings.pads_small_steps
+            lines.append(
+                "CUDA graphs: on" if is_on else "CUDA graphs: off, because the forward pass waits for the GPU"
+            )
         if reasons := self.why_not_exact():
             lines += [
                 "Not exact: log-probabilities may differ from the training pass's.",

@@ -1,6 +1,8 @@
 """Makes a token's result in a patched model depend only on the earlier tokens of its own sequence."""
 
 import dataclasses
+import dis
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -119,6 +121,11 @@ def _of_attention(name: str, backbone: Any, first: Tensor) -> Iterator[_Finding]
                 yield name, f"cannot use Stretto's tuned attention, because {reason}"
 
 
+def _multiplies_in_tf32(module: nn.Module) -> bool:
+    steps = dis.get_instructions(inspect.unwrap(type(module).forward))
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" and any(each.argrepr == "@" for each in steps)
+
+
 def _outside_layers(name: str, module: nn.Module, is_cpu: bool) -> Iterator[_Finding]:
     """No graph shows the backbone's own code, so this goes by the modules that it has."""
     for attribute, child in module.named_children():
@@ -129,6 +136,8 @@ def _outside_layers(name: str, module: nn.Module, is_cpu: bool) -> Iterator[_Fin
         for kind in rope_types.values() if isinstance(rope_types, dict) else [rope_types]:
             if "dynamic" in kind or kind == "longrope":
                 yield path, f'has "{kind}" RoPE, whose frequencies depend on the longest sequence in a batch'
+        if rope_types and not is_cpu and _multiplies_in_tf32(child):
+            yield path, "finds its angles in cuBLAS, which uses TF32 only for some shapes. Turn TF32 off"
         if isinstance(child, nn.Dropout) and child.p > 0:
             yield path, "has dropout, which is random"
         has_weights = any(each is not None for each in child._parameters.values())
