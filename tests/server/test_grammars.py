@@ -117,9 +117,9 @@ def test_a_strict_tool_keeps_to_its_schema_when_the_model_chooses_to_call(qwen):
 def test_a_repeated_step_gets_the_same_mask(server):
     model = server.model
     grammar = model.compiler.matcher('answer: "ab"', "test")
-    constraint = constraints.Constraint(
+    constraint = constraints.Constraints(
         lambda: constraints.whole_answer(grammar, model.vocabulary), model.vocabulary
-    )
+    ).for_a_choice()
     a, b = ids_of(server, "a", "b")
     masks = [constraint(*each) for each in [(0, None), (0, None), (1, a), (1, a), (2, b), (3, a)]]
     assert [int.from_bytes(each, "little") for each in masks] == [1 << a, 1 << a, 1 << b, 1 << b, 1 << EOS, 0]
@@ -130,6 +130,14 @@ def test_a_grammar_that_gives_up_fails_only_its_request(server, monkeypatch):
     other = server.complete(stream=True, max_tokens=60, extra_body={"ignore_eos": True})
     error = server.refusal("/v1/completions", {"prompt": "a", "response_format": {"type": "json_object"}})
     assert "too complex" in error["message"] and list(other)[-1].choices[0].finish_reason == "length"
+
+
+def test_one_slow_mask_ends_all_the_choices(server, monkeypatch):
+    calls, mask_of = [], constraints._mask_of
+    monkeypatch.setattr(constraints, "SLOWEST_MASK_SECONDS", -1)
+    monkeypatch.setattr(constraints, "_mask_of", lambda *given: calls.append(1) or mask_of(*given))
+    server.refusal("/v1/completions", {"prompt": "a", "n": 8, "response_format": {"type": "json_object"}})
+    assert calls == [1]
 
 
 def chain_of(count, link):
@@ -149,8 +157,9 @@ def chain_of(count, link):
             "too large",
         ),
         (chain_of(1400, lambda each: {"items": each}), "nested too deeply"),
+        ({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}, "cannot be enforced"),
     ],
-    ids=["invalid", "not implemented", "lenient", "large", "exponential", "deep"],
+    ids=["invalid", "not implemented", "lenient", "large", "exponential", "deep", "slow masks"],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(server, schema, message):
     error = server.refusal(

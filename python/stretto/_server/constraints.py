@@ -1,5 +1,8 @@
 """Gives the engine the mask of each token that a grammar limits."""
 
+import contextlib
+import functools
+import time
 from collections.abc import Callable, Generator, Iterable
 
 from llguidance import LLMatcher
@@ -9,25 +12,35 @@ from stretto._server.vocabulary import Vocabulary
 # It yields the mask for a token, and is sent the token that was drawn.
 Masks = Generator[bytes, int, None]
 _ANY = b""
+SLOWEST_MASK_SECONDS = 0.5
 
 
-class Constraint:
-    """The argument of `Request.constrain`, for one choice. It runs in the engine's step."""
+class Constraints:
+    """Makes the argument of `Request.constrain` for each choice of a request.
+
+    Masks are computed in the engine's step, where a slow one holds every request up. So once one has failed
+    or has been slow, no other is computed for any of the choices.
+    """
 
     def __init__(self, masks: Callable[[], Masks], vocabulary: Vocabulary) -> None:
-        self._masks, self._vocabulary = masks(), vocabulary
-        self._count, self._mask = -1, _ANY
+        self._masks, self._vocabulary = masks, vocabulary
         self.has_failed = False
 
-    def __call__(self, count: int, last: int | None) -> bytes:
-        if count != self._count:  # A step that is repeated asks again.
-            try:
-                self._mask = next(self._masks) if last is None else self._masks.send(last)
-            except Exception:
-                # An exception would fail the whole step, where an empty mask fails only this request.
-                self._mask, self.has_failed = _nothing(self._vocabulary), True
-            self._count = count
-        return self._mask
+    def for_a_choice(self) -> Callable[[int, int | None], bytes]:
+        masks = self._masks()
+        # A step that is repeated asks again.
+        return functools.lru_cache(1)(lambda _, last: self._next(masks, last))
+
+    def _next(self, masks: Masks, last: int | None) -> bytes:
+        """An exception would fail the whole step, where an empty mask fails only this request."""
+        if not self.has_failed:
+            start = time.thread_time()
+            with contextlib.suppress(Exception):
+                mask = next(masks) if last is None else masks.send(last)
+                if time.thread_time() - start <= SLOWEST_MASK_SECONDS:
+                    return mask
+        self.has_failed = True
+        return _nothing(self._vocabulary)
 
 
 def _nothing(vocabulary: Vocabulary) -> bytes:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from stretto._server import limits, prompts
 from stretto._server.bodies import GenerationBody
-from stretto._server.constraints import Constraint, Masks
+from stretto._server.constraints import Constraints, Masks
 from stretto._server.dialects import Dialect
 from stretto._server.errors import ApiError, json_response
 from stretto._server.exchange import Exchange, event
@@ -42,7 +42,7 @@ class Plan:
     worker: Worker
     ticket: Ticket
     prompt_tokens: int
-    constraints: list[Constraint]
+    constraints: Constraints | None
 
 
 class Generator:
@@ -104,9 +104,11 @@ class Generator:
             raise ApiError(str(error)) from None
         if top_logprobs is not None:
             self.vocabulary.load()
-        constraints = [] if masks is None else [Constraint(masks, self.vocabulary) for _ in requests]
-        for request, constraint in zip(requests, constraints, strict=False):
-            request.constrain(constraint)
+        constraints = None
+        if masks is not None:
+            constraints = Constraints(masks, self.vocabulary)
+            for request in requests:
+                request.constrain(constraints.for_a_choice())
         return Plan(body, self.worker, Ticket(requests, options), sum(map(len, ids)), constraints)
 
 
@@ -141,7 +143,7 @@ class Reply:
         try:
             await self._plan.ticket.wait(for_any_token)
         except RuntimeError:
-            if any(each.has_failed for each in self._plan.constraints):
+            if self._plan.constraints is not None and self._plan.constraints.has_failed:
                 raise ApiError(
                     "The schema is too complex to follow, or leaves no token. Simplify it."
                 ) from None

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -97,5 +98,6 @@ class Compiler:
 
 
 def _summary(error: str) -> str:
-    """The lines after the first quote the grammar."""
-    return error.strip().partition("\n")[0].split("failed to compile JSON schema: ")[-1][:400]
+    """Leaves out the numbered lines, which quote the grammar."""
+    found = re.split(r"\n *\d+ \|", error)[0].split("failed to compile JSON schema: ")[-1]
+    return " ".join(found.split())[:400]
