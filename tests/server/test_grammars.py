@@ -132,12 +132,12 @@ def test_a_grammar_that_gives_up_fails_only_its_request(server, monkeypatch):
     assert "too complex" in error["message"] and list(other)[-1].choices[0].finish_reason == "length"
 
 
-def test_one_slow_mask_ends_all_the_choices(server, monkeypatch):
+def test_two_slow_masks_end_all_the_choices(server, monkeypatch):
     calls, mask_of = [], constraints._mask_of
-    monkeypatch.setattr(constraints, "SLOWEST_MASK_SECONDS", -1)
+    monkeypatch.setattr(constraints, "SLOW_MASK_SECONDS", -1)
     monkeypatch.setattr(constraints, "_mask_of", lambda *given: calls.append(1) or mask_of(*given))
     server.refusal("/v1/completions", {"prompt": "a", "n": 8, "response_format": {"type": "json_object"}})
-    assert calls == [1]
+    assert len(calls) == 2
 
 
 def chain_of(count, link):

@@ -12,19 +12,20 @@ from stretto._server.vocabulary import Vocabulary
 # It yields the mask for a token, and is sent the token that was drawn.
 Masks = Generator[bytes, int, None]
 _ANY = b""
-SLOWEST_MASK_SECONDS = 0.5
+SLOW_MASK_SECONDS = 0.25
 
 
 class Constraints:
     """Makes the argument of `Request.constrain` for each choice of a request.
 
     Masks are computed in the engine's step, where a slow one holds every request up. So once one has failed
-    or has been slow, no other is computed for any of the choices.
+    or two have been slow, no other is computed for any of the choices. One slow mask may be the garbage
+    collector's doing.
     """
 
     def __init__(self, masks: Callable[[], Masks], vocabulary: Vocabulary) -> None:
         self._masks, self._vocabulary = masks, vocabulary
-        self.has_failed = False
+        self._slow_masks, self.has_failed = 0, False
 
     def for_a_choice(self) -> Callable[[int, int | None], bytes]:
         masks = self._masks()
@@ -37,7 +38,8 @@ class Constraints:
             start = time.thread_time()
             with contextlib.suppress(Exception):
                 mask = next(masks) if last is None else masks.send(last)
-                if time.thread_time() - start <= SLOWEST_MASK_SECONDS:
+                self._slow_masks += time.thread_time() - start > SLOW_MASK_SECONDS
+                if self._slow_masks < 2:
                     return mask
         self.has_failed = True
         return _nothing(self._vocabulary)

@@ -100,4 +100,4 @@ class Compiler:
 def _summary(error: str) -> str:
     """Leaves out the numbered lines, which quote the grammar."""
     found = re.split(r"\n *\d+ \|", error)[0].split("failed to compile JSON schema: ")[-1]
-    return " ".join(found.split())[:400]
+    return " ".join(found.replace("<non-verbose/>", "").split())[:400]
