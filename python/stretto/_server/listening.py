@@ -57,4 +57,7 @@ class Server(uvicorn.Server):
             signal.signal(signal.SIGTERM, self.handle_exit)
         # Every full collection would otherwise stall all streams to visit what PyTorch and transformers hold.
         gc.freeze()
-        self.run([bound])
+        try:
+            self.run([bound])
+        finally:
+            gc.unfreeze()  # Otherwise extension modules report leaks at exit.
