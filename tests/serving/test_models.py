@@ -24,6 +24,7 @@ SERVED = ["gpt2", "gpt_oss", "granite", "deepseek_v3", "lfm2"]
 REFUSED = {
     "mamba": "meet outside attention",
     "bloom": "does not run on packed tokens|attention interface",
+    "kosmos-2.5": "do not count from zero",
     "llama4_text": "mask is not a causal one",
 }
 
@@ -40,8 +41,8 @@ def assert_generates_as_stock(engine, stock, tolerance=2e-4):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model_type", slow_but([*SERVED[:3], *REFUSED], CLASSES))
-def test_an_architecture(model_type):
+@pytest.mark.parametrize("model_type", slow_but([*SERVED[:3], "mamba", "kosmos-2.5"], CLASSES))
+def test_an_architecture(model_type, record_property):
     if (model := tiny_model(model_type)) is None:
         pytest.skip("it does not run at a tiny size")
     if model_type == "lfm2":
@@ -51,11 +52,13 @@ def test_an_architecture(model_type):
     # At their default size the weights are so small that attention hardly matters.
     for parameter in model.parameters():
         parameter.data *= 4 if parameter.dim() > 1 and parameter.std() < 0.05 else 1
+    stock_logprobs(model, [3, 4, 5])  # Some keep tensors of their last pass, which must not need gradients.
     stock = copy.deepcopy(model).eval()
     stock.set_attn_implementation("eager")
     try:
         engine = stretto.Engine(model)
     except (ValueError, TypeError) as error:
+        record_property("refused", str(error))
         assert model_type not in SERVED and not patches_in(model)
         with pytest.raises(
             type(error), match=REFUSED.get(model_type, "cannot serve|must be a causal language model")

@@ -43,28 +43,29 @@ class Forward:
         self.dtype: torch.dtype = autocast or embedding.dtype
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Attend, carry: Carry
+        self, tokens: Tensor, positions: Tensor | None, outputs: Tensor, attend: Attend, carry: Carry
     ) -> Logits:
-        """The three are vectors of integers. `outputs` selects the rows of the logits."""
+        """The three are vectors of integers. `outputs` selects the rows of the logits.
+
+        Without `positions`, the model numbers the tokens as it does by default.
+        """
         ids = tokens.long()[None]
         # Boundaries make a layer choose Stretto's recurrences. Only `carry` has the true ones, so a
         # recurrence that
         # bypasses it mixes requests, which the probe then finds.
-        packing = (
+        inputs = (
             {"cu_seq_lens_q": torch.arange(2, device=self.device) * len(tokens)} if self._has_scans else {}
         )
+        if positions is not None:
+            # With a mask, transformers does not wait for the device to look for packed sequences.
+            inputs |= {
+                "position_ids": positions.long()[None],
+                "attention_mask": torch.ones_like(ids, dtype=torch.bool),
+            }
         kind = "cuda" if self.device.type == "meta" else self.device.type
         autocast = torch.autocast(kind, self._autocast, self._autocast is not None, cache_enabled=False)
         with torch.no_grad(), autocast, attending_with(attend), carrying_with(carry):
-            # With a mask, transformers does not wait for the device to look for packed sequences.
-            logits = self.twin(
-                input_ids=ids,
-                position_ids=positions.long()[None],
-                attention_mask=torch.ones_like(ids, dtype=torch.bool),
-                use_cache=False,
-                return_dict=True,
-                **packing,
-            ).logits
+            logits = self.twin(input_ids=ids, use_cache=False, return_dict=True, **inputs).logits
             form, call = (logits._form, logits._value.call) if type(logits) is LazyLogits else (None, None)
             if form is None or call is None or form.factor is not None or form.hidden.shape[:-1] != ids.shape:
                 raise UnsupportedError("it does more to its logits than to scale and cap them")

@@ -49,7 +49,7 @@ def length_limit(config: Any) -> tuple[int, str]:
 
 def _poison_ends(_: Any, __: Any, embedded: Tensor) -> Tensor:
     poisoned = embedded.clone()
-    poisoned[..., :: _ROWS - 1, :] = torch.nan
+    poisoned[..., :: embedded.shape[-2] - 1, :] = torch.nan
     return poisoned
 
 
@@ -65,45 +65,58 @@ def _waits(run: Any) -> bool:
     return any("called a synchronizing" in str(each.message) for each in caught)
 
 
+class _Trial:
+    """One pass over copies of a token, of which the first and the last are NaN."""
+
+    def __init__(self, forward: Forward, tokens: Tensor, positions: Tensor | None) -> None:
+        self._forward, self._rows = forward, len(tokens)
+        self.layout = Layout([], [])
+        self._seen: list[Tensor] = []
+        inner = torch.arange(1, self._rows - 1, device=tokens.device)
+        logits = forward(tokens, positions, inner, self._attend, self._carry)
+        self.vocabulary = len(logits.weight)
+        # The queries, the keys and the head's input, in the rows between the two.
+        self.values = [each.flatten(1).float() for each in (*self._seen, logits.x)]
+
+    def _attend(self, call: Call) -> Tensor:
+        if len(call.q) != self._rows:
+            raise UnsupportedError("it adds tokens of its own to the input")
+        self.layout.layers.append(LayerShape(call.k.shape[1], call.k.shape[2], call.v.shape[2]))
+        self._seen += [call.q[1:-1], call.k[1:-1]]
+        return call.v.repeat_interleave(call.q.shape[1] // call.v.shape[1], 1).to(self._forward.dtype)
+
+    def _carry(self, shape: tuple[int, ...], scan: Scan) -> Tensor:
+        self.layout.states.append(shape)
+        device = self._forward.device
+        boundaries = torch.arange(self._rows + 1, dtype=torch.int32, device=device)
+        return scan(torch.zeros(self._rows, *shape, dtype=torch.float32, device=device), boundaries)[0]
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    return bool(((first - second).norm(dim=-1) > _TOLERANCE * second.norm(dim=-1)).any())
+
+
 def _run(model: Any, autocast: torch.dtype | None) -> Structure:
     forward = Forward(model, autocast)
     embedding = forward.twin.get_input_embeddings()
     embedding._forward_hooks = {**embedding._forward_hooks, -1: _poison_ends}
     max_length, why = length_limit(model.config.get_text_config())
-    tokens = torch.full((_ROWS,), embedding.weight.shape[0] // 2, device=forward.device)
-    positions = torch.full_like(tokens, max_length - 1)
-    rows = torch.arange(1, _ROWS - 1, device=forward.device)
-    calls: list[Call] = []
-    states: list[tuple[int, ...]] = []
-
-    def attend(call: Call) -> Tensor:
-        calls.append(call)
-        return call.v.repeat_interleave(call.q.shape[1] // call.v.shape[1], 1).to(forward.dtype)
-
-    def carry(shape: tuple[int, ...], scan: Scan) -> Tensor:
-        states.append(shape)
-        boundaries = torch.arange(_ROWS + 1, dtype=torch.int32, device=forward.device)
-        return scan(torch.zeros(_ROWS, *shape, dtype=torch.float32, device=forward.device), boundaries)[0]
-
-    logits = forward(tokens, positions, rows, attend, carry)
-    layout = Layout(
-        [LayerShape(call.k.shape[1], call.k.shape[2], call.v.shape[2]) for call in calls], [*states]
-    )
-    if any(len(call.q) != _ROWS for call in calls):
-        raise UnsupportedError("it adds tokens of its own to the input")
-    for each in [logits.x, *(part[rows] for call in calls for part in (call.q, call.k))]:
-        values = each.flatten(1).float()
-        if values.isnan().any():
-            raise UnsupportedError(
-                "its tokens also meet outside attention and the recurrences that Stretto knows, or its "
-                "weights hold NaN"
-            )
-        if ((values - values[0]).norm(dim=1) > _TOLERANCE * values[0].norm()).any():
-            raise UnsupportedError("it does not take its positions from `position_ids` alone")
-    if not (calls or states):
+    rising = torch.arange(min(_ROWS, max_length), device=forward.device)
+    tokens = torch.full_like(rising, embedding.weight.shape[0] // 2)
+    alike = _Trial(forward, tokens, torch.full_like(rising, max_length - 1))
+    if any(each.isnan().any() for each in alike.values):
+        raise UnsupportedError(
+            "its tokens also meet outside attention and the recurrences that Stretto knows, or its weights "
+            "hold NaN"
+        )
+    if any(_differ(each, each[0]) for each in alike.values):
+        raise UnsupportedError("it does not take its positions from `position_ids` alone")
+    if not any(alike.layout):
         raise UnsupportedError("none of its layers calls transformers' attention interface")
-    waits = forward.device.type == "cuda" and _waits(lambda: forward(tokens, positions, rows, attend, carry))
-    return Structure(layout, len(logits.weight), max_length, why, waits)
+    if any(map(_differ, _Trial(forward, tokens, rising).values, _Trial(forward, tokens, None).values)):
+        raise UnsupportedError("its own `position_ids` do not count from zero")
+    waits = forward.device.type == "cuda" and _waits(lambda: _Trial(forward, tokens, rising))
+    return Structure(alike.layout, alike.vocabulary, max_length, why, waits)
 
 
 def structure_of(model: Any, autocast: torch.dtype | None) -> Structure:
