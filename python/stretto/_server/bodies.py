@@ -1,5 +1,6 @@
 """The bodies of requests. A field that is not here is refused, and null stands for a field's default."""
 
+import functools
 import reprlib
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -23,6 +24,11 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 Prompts = str | Some[TokenId] | Batch[str] | Batch[Some[TokenId]]
 
 
+@functools.cache
+def _names_in(kind: type[BaseModel]) -> frozenset[str]:
+    return frozenset(each.alias or name for name, each in kind.model_fields.items())
+
+
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
@@ -32,7 +38,7 @@ class Body(BaseModel):
         """It also keeps just one unknown field, so that a million of them make one error."""
         if not isinstance(given, dict):
             return given
-        fields = {each.alias or name for name, each in cls.model_fields.items()}
+        fields = _names_in(cls)
         unknown = next((key for key, value in given.items() if value is not None and key not in fields), None)
         return {key: given[key] for key in (*fields, unknown) if given.get(key) is not None}
 
