@@ -97,7 +97,7 @@ lint-cpp: $(VENV)/.tools
 	cmake --fresh -G Ninja -B build/lint -DSTRETTO_PYTHON=ON -DSTRETTO_TESTS=ON \
 		$(if $(CLANG),-DCMAKE_CXX_COMPILER=$(CLANG)) -DCMAKE_DISABLE_PRECOMPILE_HEADERS=$(if $(CLANG),OFF,ON) \
 		-DSTRETTO_HEADER_PACKAGES=$(HEADERS) -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
-	$(if $(CLANG),ninja -C build/lint --quiet $(foreach each,stretto _native stretto_tests,CMakeFiles/$(each).dir/cmake_pch.hxx.pch))
+	$(if $(CLANG),MAKEFLAGS= ninja -C build/lint --quiet $(foreach each,stretto _native stretto_tests,CMakeFiles/$(each).dir/cmake_pch.hxx.pch))
 	sed 's/ -mtls-dialect=gnu2//' build/lint/compile_commands.json > build/compile_commands.json
 	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(CLANG_TIDY) --quiet -p build \
 		$(addprefix --extra-arg=,-I$(CURDIR) -I$(CURDIR)/include -I$(CURDIR)/src -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES))

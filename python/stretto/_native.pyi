@@ -136,25 +136,23 @@ class Request:
     def check(self, settings: EngineSettings, /) -> int:
         """Returns how many pages it needs by its end."""
 
-# A token, its log-probability, and the same for each alternative.
-Drawn = tuple[int, float, list[tuple[int, float]]]
-# The request, its newly scored and its newly generated tokens, and "stop", "length", "invalid" or None.
-Update = tuple[int, list[Drawn], list[Drawn], str | None]
-# Takes the int32 tables of a batch in one buffer, their sizes, the adapter, and whether the batch is padded.
-# It returns the fields of Logits.
-Model = Callable[
-    [bytearray, tuple[int, ...], int, bool],
-    tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, float, float | None],
-]
-
 class Engine:
     def __init__(self, settings: EngineSettings, /) -> None: ...
     def add(self, request: Request, /) -> int: ...
     def cancel(self, request: int, /) -> None: ...
     def step(
-        self, model: Model, draft: Model | None, updates: list[Update], /, *as_for_run: Any
+        self,
+        model: Callable[..., Any],
+        draft: Callable[..., Any] | None,
+        updates: list[Any],
+        /,
+        *as_for_run: Any,
     ) -> list[KernelReport] | None:
-        """Appends to `updates`."""
+        """Appends each request's id, its new scored and generated tokens, and any end to `updates`.
+
+        A model takes the int32 tables of a batch in one buffer, their sizes, the adapter, and whether the
+        batch is padded. It returns the fields of Logits.
+        """
 
     def reset_cache(self, pages: int, /) -> None: ...
     def statistics(self) -> dict[str, int]: ...

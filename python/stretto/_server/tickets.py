@@ -5,19 +5,16 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from stretto._serving.completions import Drawn
 from stretto._serving.worker import News, Order
-
-if TYPE_CHECKING:
-    from stretto._native import Drawn
 
 
 @dataclasses.dataclass(slots=True)
 class Part:
     """All of one choice that has arrived and has not been sent. It grows while a client lags."""
 
-    scored: Sequence["Drawn"]  # The prompt's tokens after the first, in a choice's first part.
+    scored: Sequence[Drawn]  # The prompt's tokens after the first, in a choice's first part.
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stretto._serving.text import Text
 
-if TYPE_CHECKING:
-    from stretto._native import Drawn
-
+# A token, its log-probability, and the same for each alternative.
+Drawn = tuple[int, float, list[tuple[int, float]]]
 _INVALID = "the model's logits held NaN or infinity, or `logit_bias` forbade every token"
 
 
@@ -36,7 +35,7 @@ class Job:
         self.finish: str | None = None  # It is set last.
         self._failure: str | None = None
 
-    def add(self, scored: list["Drawn"], generated: list["Drawn"], finish: str | None) -> None:
+    def add(self, scored: list[Drawn], generated: list[Drawn], finish: str | None) -> None:
         self.scored += scored
         self.generated += generated
         if finish == "invalid":

@@ -13,7 +13,7 @@ import torch
 from stretto import _native
 from stretto._core import runtime
 from stretto._serving import cache
-from stretto._serving.completions import Job
+from stretto._serving.completions import Drawn, Job
 from stretto._serving.runner import Runner
 from stretto._serving.turns import Turns
 
@@ -214,7 +214,7 @@ class Loop:
             raise RuntimeError("A request that was cancelled cannot be waited for.")
         model = functools.partial(self._model, 0)
         draft = functools.partial(self._model, 1) if len(self._caches) > 1 else None
-        updates: list[_native.Update] = []
+        updates: list[tuple[int, list[Drawn], list[Drawn], str | None]] = []
         try:
             self._follow_last_stream(self._place[0])
             runtime.launch_with(functools.partial(self._native.step, model, draft, updates), self._place[0])

@@ -5,16 +5,13 @@ import dataclasses
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stretto import _native
-from stretto._serving.completions import Completion, Reader
+from stretto._serving.completions import Completion, Drawn, Reader
 from stretto._serving.engine import Engine
 from stretto._serving.requests import Options
 from stretto._serving.twin import adapters_of
-
-if TYPE_CHECKING:
-    from stretto._native import Drawn
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,7 +28,7 @@ class Order:
 
 # The index of a request in its order, a new part of its completion, and with the first part, the scores of
 # its prompt. An exception ends the whole order.
-News = tuple[int, Completion, Sequence["Drawn"]] | Exception
+News = tuple[int, Completion, Sequence[Drawn]] | Exception
 
 
 class Worker:
