@@ -274,14 +274,15 @@ def test_so_does_each_rarer_obstacle(build, wanted):
 
 
 def planned(model, shape, trains):
-    """Without the copies that lengthen RoPE's tables to whole tiles."""
+    """Without the copies that lengthen RoPE's tables to whole tiles, or attention on the dense mask."""
     _, launches = rehearse_decoder(model, {}, shape, trains, trains)
-    return [each for each in launches if each.name != "stretto_map_copy"]
+    return [each for each in launches if each.name not in ("stretto_map_copy", "stretto_attention_general")]
 
 
 def wide(family):
+    heads = {"head_dim": 128} if family in (llama, mixtral) else {}
     with torch.device("meta"):
-        model = family("meta", BF16, hidden_size=2048, intermediate_size=8192)
+        model = family("meta", BF16, hidden_size=2048, intermediate_size=8192, **heads)
     return exact_model(with_adapters(model).to("meta") if family in (llama, deepseek_v3) else model)
 
 
