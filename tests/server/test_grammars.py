@@ -62,7 +62,7 @@ def test_a_completion_may_be_any_json_object(server):
 
 
 @pytest.mark.parametrize(
-    ("choice", "names"), [("required", {"weather", "count"}), (COUNT, {"count"})], ids=str
+    ("choice", "names"), [("required", {"weather", "count"}), (COUNT, {"count"})], ids=["required", "named"]
 )
 def test_a_forced_call_needs_no_template_of_calls(server, choice, names):
     options = {"tools": TOOLS, "tool_choice": choice, "n": 8, "seed": 0}
