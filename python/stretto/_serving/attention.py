@@ -50,7 +50,7 @@ def attending_with(attend: Attend) -> Iterator[None]:
         del _step.attend
 
 
-def _mask(mask_function: Any, **_: Any) -> Intervals | str:
+def window_mask(mask_function: Any, **_: Any) -> Intervals | str:
     """A model may build a mask that no layer uses, so only attention refuses one."""
     window = window_of(mask_function)
     return "unknown" if window is None else Intervals(window)
@@ -82,4 +82,4 @@ def _attention(
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+AttentionMaskInterface.register(IMPLEMENTATION, window_mask)

@@ -63,11 +63,16 @@ def max_state_bytes(device: torch.device) -> int:
     return int(_SHARE_FOR_STATES * total)
 
 
-def default_bytes(device: torch.device) -> int:
+def _default_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return int(_SHARE_OF_HOST_MEMORY * _host_bytes())
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(SHARE_OF_FREE_GPU_MEMORY * (torch.cuda.mem_get_info(device)[0] + unused))
+
+
+def default_page_bytes(layout: Layout, requests: int, device: torch.device) -> int:
+    """What is left for pages beside the states of so many requests."""
+    return max(_default_bytes(device) - requests * layout.state_bytes(), 0)
 
 
 def allocate(layout: Layout, pages: int, requests: int, dtype: torch.dtype, device: torch.device) -> Cache:

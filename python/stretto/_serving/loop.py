@@ -163,8 +163,7 @@ class Loop:
         self._free()
         size = sum(map(cache.Layout.page_bytes, self._plan.layouts, dtypes))
         if (max_bytes := self._plan.max_bytes) is None:
-            for_states = self.settings.step_requests * self._plan.layouts[0].state_bytes()
-            max_bytes = max(cache.default_bytes(device) - for_states, 0)
+            max_bytes = cache.default_page_bytes(self._plan.layouts[0], self.settings.step_requests, device)
         most_in_use = self.settings.step_requests * -(-self.settings.max_length // _native.PAGE_TOKENS)
         self.settings.pages = min(
             max_bytes // size if size else most_in_use, most_in_use, _native.MAX_POSITIONS

@@ -90,8 +90,8 @@ class Served:
         settings, max_bytes = self._settings(), choices.cache_bytes
         self._autocast_of_team = autocast_on(self.model.device)
         if self.team is not None and max_bytes is None:
-            for_states = settings.step_requests * self.structure.layout.state_bytes()
-            max_bytes = self.team.least(max(cache.default_bytes(self.model.device) - for_states, 0))
+            own = cache.default_page_bytes(layouts[0], settings.step_requests, self._device)
+            max_bytes = self.team.least(own)
         self.loop = Loop(settings, CachePlan(layouts, max_bytes, self._cache_dtype, choices.frozen))
         self._variants: dict[tuple[torch.dtype | None, str | None], Variant] = {}
         self._lock = threading.Lock()

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from stretto._ops.attention.attention import attention
-from stretto._serving.attention import UnsupportedError
-from stretto.hf._attention_masks import Intervals, window_of
+from stretto._serving.attention import UnsupportedError, window_mask
+from stretto.hf._attention_masks import Intervals
 
 IMPLEMENTATION = "stretto_packed"
 # A layer may pass these tensors on to its attention, which has no use for them.
@@ -31,12 +31,6 @@ def attending_within(boundaries: Tensor) -> Iterator[None]:
         yield
     finally:
         del _row.boundaries
-
-
-def _mask(mask_function: Any, **_: Any) -> Intervals | str:
-    """A model may build a mask that no layer uses, so only attention refuses one."""
-    window = window_of(mask_function)
-    return "unknown" if window is None else Intervals(window)
 
 
 def _attention(
@@ -73,4 +67,4 @@ def _attention(
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+AttentionMaskInterface.register(IMPLEMENTATION, window_mask)
