@@ -1,13 +1,15 @@
 """Packs the device headers, and all that they include, into one file that the library embeds.
 
-With its headers inside it the library needs no CUDA toolkit at run time, and one digest covers them all.
-The bundle is the digest, then each header's name and text, every part ending in a NUL byte.
+With its headers inside it the library needs no CUDA toolkit at run time. The bundle is each header's name,
+digest and text, every part ending in a NUL byte. Only our own headers have a digest. It covers those of ours
+that the header includes and all of NVIDIA's, so a change to one kernel leaves the others in the cache.
 """
 
 import argparse
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -50,6 +52,23 @@ def collect(entries: list[str], roots: list[Path]) -> dict[str, str]:
     return headers
 
 
+def digest_of(names: Iterable[str], headers: dict[str, str]) -> str:
+    texts = "".join(f"{name}\0{headers[name]}\0" for name in sorted(names))
+    return hashlib.sha256(texts.encode()).hexdigest()
+
+
+def own_digests(own: set[str], headers: dict[str, str]) -> dict[str, str]:
+    others = digest_of(headers.keys() - own, headers)
+    includes = {name: own & {match[3] for match in INCLUDE.finditer(headers[name])} for name in own}
+    digests = {}
+    for name in own:
+        reached = {name}
+        while more := {included for each in reached for included in includes[each]} - reached:
+            reached |= more
+        digests[name] = others[:32] + digest_of(reached, headers)[:32]
+    return digests
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True)
@@ -58,8 +77,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     headers = collect(arguments.entries, arguments.roots)
-    body = "".join(f"{name}\0{text}\0" for name, text in sorted(headers.items())).encode()
-    arguments.output.write_bytes(hashlib.sha256(body).hexdigest().encode() + b"\0" + body)
+    digests = own_digests(set(arguments.entries), headers)
+    parts = (f"{name}\0{digests.get(name, '')}\0{text}\0" for name, text in sorted(headers.items()))
+    arguments.output.write_bytes("".join(parts).encode())
 
 
 if __name__ == "__main__":

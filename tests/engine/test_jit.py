@@ -1,12 +1,15 @@
 """The kernel cache: sharing it between threads and processes, damage to it, and what new sizes add."""
 
 import os
+import re
+import runpy
 import stat
 import subprocess
 import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +56,27 @@ def test_the_key_covers_source_architecture_options_headers_and_compiler(tmp_pat
     assert compile_in_new_process(cache, SOURCE.replace("= 1", "= 2")) == COMPILED
     assert compile_in_new_process(cache, architecture=80) == COMPILED
     assert compile_in_new_process(cache, STRETTO_DEBUG="1") == COMPILED
+
+
+def test_a_headers_digest_changes_with_all_that_it_includes_and_with_nothing_else():
+    own_digests = runpy.run_path(str(Path(__file__).parents[2] / "cmake/bundle_headers.py"))["own_digests"]
+    headers = {"a": "#include <b>", "b": "#include <c>", "c": "#include <a>", "apart": "", "nvidia": ""}
+    own = headers.keys() - {"nvidia"}
+
+    def changed_by(edited):
+        before, after = own_digests(own, headers), own_digests(own, headers | {edited: "int x;"})
+        return {name for name in own if before[name] != after[name]}
+
+    assert changed_by("c") == {"a", "b", "c"}
+    assert changed_by("apart") == {"apart"}
+    assert changed_by("nvidia") == own
+
+
+def test_the_key_has_the_digest_of_each_header_that_the_source_includes(tmp_path):
+    for source in (SOURCE, f'#include "kernels/common/formats.hpp"\n{SOURCE}'):
+        compile_in_new_process(tmp_path, source)
+    digests = [re.search(rb"\nheaders (\w+)", entry.read_bytes())[1] for entry in tmp_path.iterdir()]
+    assert sorted(map(len, digests)) == [64, 128]
 
 
 def test_eight_processes_start_on_an_empty_cache(tmp_path):

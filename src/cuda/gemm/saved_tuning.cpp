@@ -32,7 +32,7 @@ SavedTuning& SavedTuning::of(const DeviceInfo& device, const detail::KernelCall&
     // harmless, because any tuning gives correct results.
     const std::string lasting_key =
         text("tuning of ", rows, " x ", call.columns, " x ", k, "\ncard ", device.name, " with ",
-             device.sm_count, " SMs\nheaders ", embedded_headers().digest, "\nsource ",
+             device.sm_count, " SMs\nheaders ", digest_of_headers(untuned.source.text), "\nsource ",
              std::hash<std::string>()(untuned.source.text));
     return &by_source.get(lasting_key, [&] { return SavedTuning(lasting_key); });
   });

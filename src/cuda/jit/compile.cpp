@@ -32,12 +32,9 @@ std::string target_for(int architecture) {
 }
 
 std::vector<std::string> options_for(const std::string& source, int architecture) {
-  std::vector<std::string> options = {"-arch=" + target_for(architecture),
-                                      "-std=c++20",
-                                      "-default-device",
-                                      "-DNDEBUG",
-                                      "--ptxas-options=-v",
-                                      "--pre-include=kernels/common/nvrtc12.hpp"};
+  std::vector<std::string> options = {
+      "-arch=" + target_for(architecture), "-std=c++20", "-default-device", "-DNDEBUG", "--ptxas-options=-v",
+      text("--pre-include=", kFirstHeader)};
   // With the default limit, expanding libcu++'s type-list macros takes about half of a GEMM's compile time.
   options.emplace_back("-D_CCCL_META_UNROLL_LIMIT=2");
   if (source.starts_with(kBitExactMarker)) options.emplace_back("--fmad=false");
@@ -50,7 +47,7 @@ std::vector<std::string> options_for(const std::string& source, int architecture
 }
 
 std::string key_for(const std::string& source, const std::vector<std::string>& options) {
-  std::string key = text("nvrtc ", nvrtc_version(), "\nheaders ", embedded_headers().digest, '\n');
+  std::string key = text("nvrtc ", nvrtc_version(), "\nheaders ", digest_of_headers(source), '\n');
   for (const std::string& option : options) key += option + '\n';
   return key + source;
 }

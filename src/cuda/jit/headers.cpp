@@ -24,14 +24,26 @@ const EmbeddedHeaders& embedded_headers() {
       cursor += std::strlen(part) + 1;
       return part;
     };
-    EmbeddedHeaders found{next_part(), {}, {}};
+    EmbeddedHeaders found;
     while (*cursor != '\0') {
       found.names.push_back(next_part());
+      found.digests.push_back(next_part());
       found.texts.push_back(next_part());
     }
     return found;
   }();
   return headers;
+}
+
+std::string digest_of_headers(std::string_view source) {
+  const EmbeddedHeaders& headers = embedded_headers();
+  std::string digest;
+  for (size_t index = 0; index < headers.names.size(); ++index) {
+    if (*headers.digests[index] == '\0') continue;
+    const std::string_view name = headers.names[index];
+    if (name == kFirstHeader || source.find(name) != std::string_view::npos) digest += headers.digests[index];
+  }
+  return digest;
 }
 
 }  // namespace stretto::cuda
