@@ -405,6 +405,60 @@ def test_an_activation_of_experts_cannot_see_its_rows(activation, is_compiled):
         (torch.compile(call, backend="aot_eager") if is_compiled else call)(*problem("cpu", torch.float32))
 
 
+def is_plain(value):
+    return type(value) is torch.Tensor and not isinstance(value, type)
+
+
+class Typed(torch.nn.Module):
+    def forward(self, z, bias, scale):
+        return z + bias * is_plain(z) * (type(scale) is float)
+
+
+def by_type(z, bias, scale):
+    kinds = [type(each).__name__ for each in (z, bias, scale)]
+    return z + bias * (kinds == ["Tensor", "Parameter", "float"])
+
+
+def through(helper):
+    return lambda z, bias, scale: z + bias * helper(z)
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        by_type,
+        Typed(),
+        Typed().forward,
+        functools.partial(by_type),
+        through(is_plain),
+        lambda z, bias, _: z + bias * (z.__class__ is torch.Tensor) * (bias.__class__ is torch.nn.Parameter),
+    ],
+)
+def test_a_value_has_the_type_of_its_tensor(epilogue):
+    x, w, bias = torch.randn(4, 8), torch.randn(8, 8), torch.nn.Parameter(torch.randn(8))
+    for _ in range(2):
+        torch.testing.assert_close(stretto.linear(x, w, epilogue, bias, 2.0), x @ w.T + bias)
+
+
+@pytest.mark.parametrize("is_in_tensor", [False, True])
+def test_a_compiled_activation_of_experts_has_its_effects_once(is_in_tensor):
+    calls, count = [], torch.zeros(())
+
+    def activation(gate, up):
+        if is_in_tensor:
+            count.add_(1)
+        else:
+            calls.append(None)
+        return F.silu(gate) * up
+
+    torch.compiler.reset()
+    given = problem("cpu", torch.float32)
+    compiled = torch.compile(lambda *given: stretto.moe(*given, activation=activation), backend="aot_eager")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(*given), stretto.moe(*given))
+    assert len(calls) + count == 2
+
+
 class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()

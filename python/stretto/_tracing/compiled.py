@@ -25,10 +25,12 @@ from stretto._tracing.epilogue import first_positions, open_trace
 from stretto._tracing.integers import is_integer
 from stretto._tracing.trace import Input
 from stretto._tracing.traced import Traced
+from stretto._tracing.true_types import with_true_types
 
 
 class _State(threading.local):
     open_in: weakref.ref[TracingContext] | None = None  # The compilation that is inside an epilogue, if any.
+    graph: weakref.ref[torch.fx.Graph]  # Where Dynamo records the latest epilogue.
 
 
 _state = _State()
@@ -39,6 +41,14 @@ def is_in_epilogue() -> bool:
     """Whether Dynamo is now between `begin` and the closing function."""
     context = TracingContext.try_get()
     return context is not None and _state.open_in is not None and _state.open_in() is context
+
+
+@torch.compiler.assume_constant_result
+def changes_to_captured_tensors() -> int:
+    """Counts the changes in place, so far, of the tensors that the epilogue has read from outside."""
+    graph: Any = _state.graph()
+    values = [each.meta.get("example_value") for each in graph.find_nodes(op="placeholder")]
+    return sum(each._version for each in values if isinstance(each, Tensor) and not each.is_inference())
 
 
 def is_describing() -> bool:
@@ -75,6 +85,7 @@ def begin(
         introduce_to_tracer(values)
         return values
     _state.open_in = weakref.ref(TracingContext.get())
+    _state.graph = weakref.ref(get_current_node().graph)  # type: ignore[no-untyped-call,union-attr]
     tiles = [
         like.detach().new_empty(each.shape, dtype=each.dtype).requires_grad_(each.requires_grad).clone()
         for each in inputs
@@ -140,6 +151,8 @@ def call_epilogue(
     arguments = list(operands)
     for position, value in zip(positions, values[len(inputs) :], strict=True):
         arguments[position] = value
+    if not torch.compiler.is_dynamo_compiling():
+        epilogue = with_true_types(epilogue)
     return values[0], epilogue(*values[: len(inputs)], *[arguments[each] for each in firsts])
 
 

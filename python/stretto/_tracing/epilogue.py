@@ -14,6 +14,7 @@ from stretto._tracing.pieces import divided
 from stretto._tracing.proxy import Proxy
 from stretto._tracing.trace import NATIVE_DTYPES, Input, Trace
 from stretto._tracing.traced import COLUMNS, FULL_WIDTH, OTHER_WIDTHS, ROWS, TILE, TRAINED, Traced
+from stretto._tracing.true_types import with_true_types
 
 OutDType = torch.dtype | Sequence[torch.dtype | None] | None
 
@@ -240,7 +241,7 @@ def trace_epilogue(
         arguments = [by_position.get(first, operands[first]) for first in firsts]
         # An autograd.Function would otherwise show the proxies that it saves to checkpointing and offloading.
         with without_saving_hooks():
-            results, is_single = listed(epilogue(*values[: len(inputs)], *arguments))
+            results, is_single = listed(with_true_types(epilogue)(*values[: len(inputs)], *arguments))
             return close_trace(trace, results, is_single, out_dtype, in_floats)
     finally:
         trace.close()

@@ -184,6 +184,10 @@ class Proxy(Traced):
     def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
         return self.shape if dim is None else self.shape[dim]
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return torch.nn.Parameter if self._is_param else Tensor
+
     @property
     def shape(self) -> Any:  # type: ignore[override]
         if self.trace.hides_rows and self.traits & ROWS:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stretto._tracing import compiled
@@ -50,8 +51,11 @@ def trace_activation(
 def begin_in_graph(
     activation: Activation, like: Tensor, width: int, is_trained: bool, has_gate: bool
 ) -> list[Any]:
-    """Dynamo's tensors cannot hide a size, so the activation is called on two numbers of rows."""
-    values = []
+    """Dynamo's tensors cannot hide a size, so the activation is called on two numbers of rows.
+
+    One that changes anything outside itself must run only once, and so breaks the graph.
+    """
+    values, changes = [], []
     for rows in (_FEW_ROWS, _MANY_ROWS):
         product, returned = compiled.call_epilogue(
             activation, _gate_and_up(like, rows, width, is_trained, has_gate), like, ()
@@ -60,6 +64,9 @@ def begin_in_graph(
         if not is_single:
             raise _not_one_tile()
         values += [product, results[0]]
+        changes.append(compiled.changes_to_captured_tensors())
+    if changes[0] != changes[1]:
+        torch._dynamo.graph_break()
     return values
 
 

@@ -173,6 +173,10 @@ def _run_in_graph(activation: Activation, call: Call, tensors: Arguments) -> Any
     names, norm_eps, precision = list(tensors), call.options["norm_eps"], call.options["precision"]
 
     def body() -> Any:
+        if not torch.compiler.is_dynamo_compiling():  # Dynamo has given up, so the activation runs only once.
+            return run(
+                *_with_activation(trace_activation(activation, *_products_of(call, tensors)), call, tensors)
+            )
         values = begin_in_graph(activation, *_products_of(call, tensors))
         return _end_in_graph(values, norm_eps, precision, call.options["gate_layout"], names, layouts, *flat)
 
