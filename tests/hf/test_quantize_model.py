@@ -11,7 +11,9 @@ import transformers
 from torch import nn
 
 import stretto
+from stretto._ops.quantize import files
 from stretto.hf import _quantizing
+from stretto.hf._quantized_files import contents_of
 from tests.support.formats import FORMATS, Emulating, error_of, rounded
 from tests.support.models import FAMILIES, MIXTURES, llama, mixtral, qwen2, qwen3_moe, tokens, with_lora
 
@@ -254,6 +256,21 @@ def test_a_loaded_model_keeps_its_own_rope(tmp_path, build):
     stretto.save(stretto.quantize_model(made()), tmp_path / "model")
     loaded = stretto.load_into(build(made(**longer)), tmp_path / "model")
     assert_same_logits(loaded, stretto.quantize_model(made(**longer)), exactly=True)
+
+
+def test_leftover_memory_never_brings_in_the_files_rope(tmp_path):
+    longer = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}}
+    path, saved, wanted = tmp_path / "model", stretto.quantize_model(llama()), llama(**longer)
+    theirs, ours = (each.model.rotary_emb.inv_freq for each in (saved, wanted))
+    half_right = emptied(wanted, ours)
+    half_right.model.rotary_emb.inv_freq[:] = theirs
+    files.write(contents_of(saved)._replace(configs={}), path)  # As an earlier release saved it.
+    for model in (emptied(wanted, theirs), half_right):
+        with pytest.raises(ValueError, match="is the file's but does not follow from its configuration"):
+            stretto.load_into(model, path)
+    assert torch.equal(stretto.load_into(emptied(wanted, ours), path).model.rotary_emb.inv_freq, ours)
+    stretto.save(saved, path)
+    assert torch.equal(stretto.load_into(half_right, path).model.rotary_emb.inv_freq, ours)
 
 
 def test_tables_that_were_changed_by_hand(tmp_path):

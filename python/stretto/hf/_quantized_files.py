@@ -97,8 +97,12 @@ def _tables_in(model: nn.Module) -> Iterator[tuple[str, _Table]]:
             rebuilt = type(module)(module.config)
         held = {name: each.cpu() for name in names if _holds_frequencies(each := getattr(module, name))}
         # After `to_empty`, a buffer may hold the table of a model that was freed. So a table that was changed
-        # counts only beside one that fits the configuration, such as `original_inv_freq`.
-        is_filled = any(_is_rounding_of(each, getattr(rebuilt, name)) for name, each in held.items())
+        # counts only beside one that fits the configuration, such as `original_inv_freq`, and only in a
+        # module
+        # that transformers has initialised, which it does not do on the meta device.
+        is_filled = getattr(module, "_is_hf_initialized", False) and any(
+            _is_rounding_of(each, getattr(rebuilt, name)) for name, each in held.items()
+        )
         for name in names:
             yield (
                 f"{prefix}.{name}".lstrip("."),
@@ -112,12 +116,20 @@ def _chosen_table(path: str, table: _Table, stored: Tensor, is_same_rope: bool |
         return stored if is_same_rope else table.rebuilt()
     if table.is_filled:
         return table.held
-    if not _is_rounding_of(stored, table.held):
-        raise ValueError(
-            f"`model` has a table {path} that neither its configuration nor the file gives. "
-            "If you changed it, do so after loading. If it comes from `to_empty`, leave that out."
-        )
-    return table.rebuilt() if is_same_rope is False else stored
+    if _is_rounding_of(table.held, table.rebuilt()):  # Leftover memory may hold a coarser rounding.
+        return stored if is_same_rope else table.rebuilt()
+    is_stored = _is_rounding_of(stored, table.held)
+    if is_stored and is_same_rope is not None:
+        return stored if is_same_rope else table.rebuilt()
+    origin = (
+        "is the file's but does not follow from its configuration"
+        if is_stored
+        else "neither its configuration nor the file gives"
+    )
+    raise ValueError(
+        f"`model` has a table {path} that {origin}. "
+        "If you changed it, do so after loading. If it comes from `to_empty`, leave that out."
+    )
 
 
 def _holds_frequencies(table: Tensor) -> bool:
