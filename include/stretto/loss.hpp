@@ -67,7 +67,7 @@ struct TokenLogprobs {
   LmHead head;
   /// Divides the logits, after the soft cap.
   double temperature = 1;
-  /// T x 1, in place of `temperature`. A token whose temperature is not positive gets NaN.
+  /// T x 1, in place of `temperature`. One that is not positive is a fault, as a bad label is.
   std::optional<Matrix> temperatures = std::nullopt;
 };
 

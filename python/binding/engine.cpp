@@ -2,9 +2,11 @@
 #include "engine/engine.hpp"
 
 #include <array>
+#include <bit>
 
-#include "backend/clear.hpp"
+#include "backend/copy.hpp"
 #include "binding/operation.hpp"
+#include "cuda/driver.hpp"
 #include "engine/fault.hpp"
 #include "ops/arguments.hpp"
 #include "stretto/linear.hpp"
@@ -83,23 +85,44 @@ void run_product(const Context& context, const Run& call, const std::vector<Resu
 
 void flag(Fields& fields, Matrix& flag) { fields.tensor("flag", flag, kAnyShape); }
 
-void cleared(Fields& fields, std::vector<Matrix>& tensors) { fields.tensor("tensors", tensors, kAnyShape); }
+void elsewhere(Fields& fields, std::optional<Matrix>& number) {
+  fields.tensor("elsewhere", number, kAnyShape);
+}
 
-void clear_if(const Context& context, const Matrix& flag, const std::vector<Matrix>& tensors) {
+/// Each range is three numbers: the target's address, the source's or zero, and the bytes.
+void ranges(Fields& fields, std::vector<int64_t>& numbers) { fields.option("ranges", numbers); }
+
+void copy_if(const Context& context, const Matrix& flag, const std::vector<int64_t>& numbers) {
   require(flag.dtype == DType::Float32 && flag.rows * flag.columns == 1, "`flag` is ", flag,
           ", but must be one float32.");
-  for (const Matrix& tensor : tensors) {
-    detail::require_dtype(is_floating(tensor.dtype), "One of `tensors` is ", tensor,
-                          ", but must be floating.");
-    detail::require_contiguous("tensors", tensor);
-  }
-  detail::Engine(context).launch(detail::ClearIfParams{static_cast<const float*>(flag.data), tensors});
+  std::vector<abi::CopyIf::Range> ranges;
+  for (size_t i = 0; i + 2 < numbers.size(); i += 3)
+    ranges.push_back(
+        {std::bit_cast<char*>(numbers[i]), std::bit_cast<char*>(numbers[i + 1]), numbers[i + 2]});
+  detail::Engine(context).launch(detail::CopyIfParams{static_cast<const float*>(flag.data), ranges});
 }
+
+struct OnDemandMemory {
+  std::shared_ptr<void> memory;
+};
 
 void bind(nb::module_& module) {
   define("run", run_product, arguments, results);
-  define("clear_if", clear_if, flag, cleared);
-  define("fault_flag", detail::flag_device_fault, flag);
+  define("copy_if", copy_if, flag, ranges);
+  define("fault_flag", detail::flag_device_fault, elsewhere, flag);
+  nb::class_<OnDemandMemory>(module, "OnDemandMemory")
+      .def("__init__",
+           [](OnDemandMemory* self, int device, size_t bytes) {
+             new (self) OnDemandMemory{cuda::allocate_on_demand(device, bytes)};
+           })
+      .def_prop_ro("address", [](const OnDemandMemory& self) { return cuda::address_of(self.memory.get()); });
+  module.def("before_raising_device_fault", [](nb::callable action) {
+    // The reference is never given back, because C++ keeps it past the interpreter's end.
+    detail::before_throwing_device_fault([kept = action.release()] {
+      const nb::gil_scoped_acquire interpreter;
+      kept();
+    });
+  });
   module.def("raise_device_fault", detail::throw_device_fault);
   module.def("may_have_device_fault", detail::may_have_device_fault);
   module.def("peer_faults_thrown", detail::peer_faults_thrown);

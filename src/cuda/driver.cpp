@@ -70,6 +70,7 @@ DeviceInfo query_device(int index) {
   info.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                       attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   info.sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  info.pages_on_demand = attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) != 0;
   return info;
 }
 
@@ -147,6 +148,20 @@ void* allocate_pinned(int device_index, size_t bytes) {
   driver().cuCtxPopCurrent(&popped);
   expect(status, "allocate pinned memory");
   return std::memset(memory, 0, bytes);
+}
+
+std::shared_ptr<void> allocate_on_demand(int device_index, size_t bytes) {
+  const DeviceInfo& device = device_info(device_index);
+  if (!device.pages_on_demand) return nullptr;
+  const RelaxedCapture relaxed;
+  expect(driver().cuCtxPushCurrent(device.primary_context), "switch to the device");
+  CUdeviceptr memory = 0;
+  const CUresult status = driver().cuMemAllocManaged(&memory, bytes, CU_MEM_ATTACH_GLOBAL);
+  CUcontext popped = nullptr;
+  driver().cuCtxPopCurrent(&popped);
+  if (status != CUDA_SUCCESS) return nullptr;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
+  return {reinterpret_cast<void*>(memory), [](void* each) { driver().cuMemFree(address_of(each)); }};
 }
 
 std::optional<uint64_t> capture_id(CUstream stream) {

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -31,6 +32,8 @@ namespace stretto::cuda {
   X(cuTensorMapEncodeTiled)         \
   X(cuMemAlloc)                     \
   X(cuMemAllocAsync)                \
+  X(cuMemAllocManaged)              \
+  X(cuMemFree)                      \
   X(cuMemFreeAsync)                 \
   X(cuMemHostAlloc)                 \
   X(cuMemsetD32Async)               \
@@ -71,6 +74,7 @@ struct DeviceInfo {
   std::string name;
   int architecture = 0;  // 90 for Hopper.
   int sm_count = 0;
+  bool pages_on_demand = false;  // Whether unified memory takes up room only once it is touched.
 };
 
 const DeviceInfo& device_info(int index);
@@ -99,6 +103,10 @@ void* allocate_zeroed(size_t bytes);
 
 /// Zeroed host memory that every device can write, for the rest of the process.
 void* allocate_pinned(int device_index, size_t bytes);
+
+/// Memory that takes up no room until a kernel writes it, and that spills to the host if the device is full.
+/// It is null if the system has no such memory. Freeing it waits for the device.
+std::shared_ptr<void> allocate_on_demand(int device_index, size_t bytes);
 
 /// The id of the graph capture that the stream is part of, if any.
 std::optional<uint64_t> capture_id(CUstream stream);

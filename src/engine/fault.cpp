@@ -27,6 +27,8 @@ struct Fault {
   abi::attention::BoundaryFault boundary;
   abi::attention::BadIndex mod;
   abi::attention::PageFault page;
+  float temperature;
+  float elsewhere;
 };
 
 thread_local Fault cpu_fault = {};
@@ -34,6 +36,11 @@ std::atomic<Fault*> device_fault = nullptr;
 std::atomic<uint64_t> reporting_devices = 0;  // A bit for each device.
 std::atomic<int> thrown_peer_faults = 0;
 constexpr int kMaxDevices = 64;
+
+std::function<void()>& before_throwing() {
+  static std::function<void()> action;
+  return action;
+}
 
 Fault& fault_of(const Context& context) {
   if (context.device == Device::Cpu || is_dry_run(context)) return cpu_fault;
@@ -99,8 +106,8 @@ std::string describe(const abi::attention::PageFault& bad, const char* call) {
               "A slot is 64 times a page of `k_pages`, plus the place in it.");
 }
 
-void throw_if_set(Fault& fault, const char* call) {
-  const Fault found = std::exchange(fault, {});
+void throw_if_set(const Fault& found, bool is_on_cpu) {
+  const char* call = is_on_cpu ? "this call" : "an earlier call, whose result is NaN,";
   if (found.peer.kind != abi::PeerFault::None) {
     ++thrown_peer_faults;
     throw std::runtime_error(text("stretto.moe failed in ", call, " because ", describe(found.peer)));
@@ -112,7 +119,7 @@ void throw_if_set(Fault& fault, const char* call) {
   }
   if (found.mod.source != 0) throw std::out_of_range(describe(found.mod, call));
   if (found.page.source != 0)
-    throw std::out_of_range(describe(found.page, &fault == &cpu_fault ? call : "an earlier call"));
+    throw std::out_of_range(describe(found.page, is_on_cpu ? call : "an earlier call"));
   const auto out_of_range = [call](const char* argument, abi::RangeFault range, const std::string& advice) {
     return std::out_of_range(text(argument, " in ", call, " holds ", std::fixed, std::setprecision(0),
                                   range.value, ", but must be in [0, ", range.size, "). ", advice));
@@ -126,6 +133,20 @@ void throw_if_set(Fault& fault, const char* call) {
         "a loss's `target` or a gather's `index`", found.index,
         "A label may also equal ignore_index. Check that the tokenizer and the model's vocabulary match.");
   }
+  if (found.temperature != 0) {
+    throw std::invalid_argument(text("`temperature` in ", call, " is not positive for some token. ",
+                                     "For greedy decoding pass 1.0 and read `argmax`."));
+  }
+  if (found.elsewhere != 0) {
+    throw std::runtime_error(
+        "An earlier step of an optimizer was not taken, because its gradients held NaN or another rank had a "
+        "fault, such as a bad label. Look for that rank's error. If none has one, the training has "
+        "diverged.");
+  }
+}
+
+Result from_every_row(float& word, int64_t rows) {
+  return {Matrix{&word, DType::Float32, rows, 1, 0, 1}, Store::IfNonZero};
 }
 
 }  // namespace
@@ -138,10 +159,11 @@ abi::attention::PageFault* page_fault(const Context& context) { return &fault_of
 abi::PeerFault* peer_fault(const Context& context) { return &fault_of(context).peer; }
 
 std::array<Result, 2> results_for(abi::RangeFault* fault, int64_t rows) {
-  const auto from_every_row = [rows](float& word) {
-    return Result(Matrix{&word, DType::Float32, rows, 1, 0, 1}, Store::IfNonZero);
-  };
-  return {from_every_row(fault->value), from_every_row(fault->size)};
+  return {from_every_row(fault->value, rows), from_every_row(fault->size, rows)};
+}
+
+Result temperature_fault(const Context& context, int64_t rows) {
+  return from_every_row(fault_of(context).temperature, rows);
 }
 
 void throw_device_fault() {
@@ -149,35 +171,46 @@ void throw_device_fault() {
   const volatile Fault* latest = fault;
   if (fault == nullptr ||
       (latest->index.value == 0 && latest->expert.value == 0 && latest->boundary.argument == 0 &&
-       latest->mod.source == 0 && latest->page.source == 0 && latest->peer.kind == abi::PeerFault::None))
+       latest->mod.source == 0 && latest->page.source == 0 && latest->peer.kind == abi::PeerFault::None &&
+       latest->temperature == 0 && latest->elsewhere == 0))
     return;
   // Wait before clearing the fault. A kernel may still be reporting bad labels, and a queued optimizer step
   // must still see the fault.
   for (int device = 0; device < kMaxDevices; ++device) {
     if ((reporting_devices >> device & 1) != 0) cuda::synchronize(device);
   }
-  throw_if_set(*fault, "an earlier call, whose result is NaN,");
+  const Fault found = std::exchange(*fault, {});
+  if (before_throwing()) before_throwing()();
+  throw_if_set(found, false);
 }
+
+void before_throwing_device_fault(std::function<void()> action) { before_throwing() = std::move(action); }
 
 bool may_have_device_fault() { return device_fault != nullptr; }
 
-void flag_device_fault(const Context& context, const Matrix& flag) {
-  static const Program program =
-      Program::trace("fault_flag", [](PerRow index, PerRow expert, PerRow peer, PerRow boundary, PerRow mod) {
-        return index || expert || peer || boundary || mod;
-      });
+void flag_device_fault(const Context& context, const std::optional<Matrix>& elsewhere, const Matrix& flag) {
+  static const Program program = Program::trace("fault_flag", [](PerRow index, PerRow expert, PerRow peer,
+                                                                 PerRow boundary, PerRow mod,
+                                                                 PerRow temperature, PerRow elsewhere_before,
+                                                                 PerRow elsewhere_now) {
+    const Value is_elsewhere = elsewhere_before || elsewhere_now;
+    return Values{index || expert || peer || boundary || mod || temperature || is_elsewhere, is_elsewhere};
+  });
   const auto one = [](void* word, DType dtype) { return Matrix::row_major(word, dtype, 1, 1); };
   Fault& fault = fault_of(context);
+  const Matrix reported = one(&fault.elsewhere, DType::Float32);
   Engine(context).run(program, Shape{1, 1},
                       {one(&fault.index.value, DType::Float32), one(&fault.expert.value, DType::Float32),
                        one(&fault.peer.kind, DType::Int32), one(&fault.boundary.argument, DType::Int32),
-                       one(&fault.mod, DType::Int32)},
-                      {flag});
+                       one(&fault.mod, DType::Int32), one(&fault.temperature, DType::Float32), reported,
+                       elsewhere.value_or(reported)},
+                      {flag, from_every_row(fault.elsewhere, 1)});
+  throw_cpu_fault();
 }
 
 int peer_faults_thrown() { return thrown_peer_faults; }
 
-void throw_cpu_fault() { throw_if_set(cpu_fault, "this call"); }
+void throw_cpu_fault() { throw_if_set(std::exchange(cpu_fault, {}), true); }
 
 }  // namespace detail
 }  // namespace stretto

@@ -2,10 +2,12 @@
 // finds them.
 //
 // By then the host may have queued an optimizer step. So that step reads `flag_device_fault` on the device,
-// and either skips itself or has its gradients cleared.
+// and either skips itself or is undone.
 #pragma once
 
 #include <array>
+#include <functional>
+#include <optional>
 
 #include "kernels/attention/mod_abi.hpp"
 #include "kernels/attention/pages.hpp"
@@ -30,12 +32,18 @@ abi::attention::PageFault* page_fault(const Context& context);
 /// Two per-row results, for the bad value and the size, which write to `fault` wherever they are not zero.
 std::array<Result, 2> results_for(abi::RangeFault* fault, int64_t rows);
 
+/// A per-row result that reports a temperature that is not positive, wherever it is not zero.
+Result temperature_fault(const Context& context, int64_t rows);
+
 /// Where the peer barrier reports its errors.
 abi::PeerFault* peer_fault(const Context& context);
 
 /// Throws and clears any fault that a GPU has reported so far. If there is none, it costs one read of host
 /// memory.
 void throw_device_fault();
+
+/// Sets what `throw_device_fault` calls before it throws. The GPUs are idle then, and the fault is cleared.
+void before_throwing_device_fault(std::function<void()> action);
 
 /// Throws and clears any fault that the CPU back end has just found. Call it after the kernels that check.
 void throw_cpu_fault();
@@ -44,8 +52,8 @@ void throw_cpu_fault();
 bool may_have_device_fault();
 
 /// Queues a kernel that sets the 1 x 1 `flag` to one if a fault has been reported but not yet thrown, and
-/// otherwise to zero.
-void flag_device_fault(const Context& context, const Matrix& flag);
+/// otherwise to zero. If the 1 x 1 `elsewhere` is not zero, that is reported as a fault of another rank.
+void flag_device_fault(const Context& context, const std::optional<Matrix>& elsewhere, const Matrix& flag);
 
 /// How many peer barrier errors this process has thrown.
 int peer_faults_thrown();

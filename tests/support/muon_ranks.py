@@ -1,6 +1,8 @@
 """A script that steps Muon on four CPU ranks in each layout, and saves each rank's results."""
 
+import copy
 import datetime
+import itertools
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,6 +19,7 @@ from stretto.optim import Muon, parameter_groups
 
 RANKS, STEPS = 4, 2
 LAYOUTS = ["ddp", "fsdp on two", "fsdp", "hybrid", "columns"]
+SHORT_OF_MEMORY = ["ddp", "fsdp", "hybrid"]
 # Some of these shapes leave a rank without rows, and one part of `merged` straddles two ranks.
 SHAPES = {"merged": (22, 16), "experts": (3, 16, 24), "few": (2, 16), "gain": (16,)}
 SHAPES |= {f"square{number}": (16, 16) for number in range(5)}
@@ -100,6 +103,34 @@ def matrices_orthogonalised(calls):
     return total
 
 
+def steps_short_of_memory(model, optimizer):
+    """Rank 1 fails each of its allocations in turn, until a step needs no more than it is allowed.
+
+    Returns each failed step's error, and whether that step left this rank as it was.
+    """
+
+    def held():
+        states = [each for state in optimizer.state.values() for each in state.values()]
+        tensors = [*model.parameters(), *states]
+        return [(each.to_local() if hasattr(each, "to_local") else each).detach() for each in tensors]
+
+    def failing(*arguments):
+        if dist.get_rank() == 1 and next(countdown) == 0:
+            raise torch.OutOfMemoryError
+        return allocate(*arguments)
+
+    before, allocate, outcomes = copy.deepcopy(held()), runtime.allocate, []
+    with mock.patch.object(runtime, "allocate", failing):
+        for allowed in itertools.count():
+            countdown = itertools.count(allowed, -1)
+            try:
+                optimizer.step()
+            except RuntimeError as error:
+                outcomes.append((repr(error), all(map(torch.equal, held(), before))))
+            else:
+                return outcomes, not all(map(torch.equal, held(), before))
+
+
 def main(rank, folder):
     store, timeout = dist.FileStore(str(folder / "store"), RANKS), datetime.timedelta(minutes=2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
@@ -107,9 +138,13 @@ def main(rank, folder):
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
     seen = {}
     for layout in LAYOUTS:
+        model, optimizer = train_in(layout, line, grid)
+        found = copy.deepcopy(results(model, optimizer))
         with mock.patch.object(runtime, "launch", wraps=runtime.launch) as launch:
-            trained = train_in(layout, line, grid)
-        seen[layout] = (results(*trained), matrices_orthogonalised(launch.call_args_list))
+            optimizer.step()
+        seen[layout] = (found, matrices_orthogonalised(launch.call_args_list))
+        if layout in SHORT_OF_MEMORY:
+            seen[layout, "short of memory"] = steps_short_of_memory(model, optimizer)
     torch.save(seen, folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import stretto
 from bench.ops.moe.virtual_ranks import InTurns, virtual_contexts
 from stretto import recurrent
-from stretto._core import faults, kernel_listing
+from stretto._core import kernel_listing, rollback
 from stretto.flex_attention import create_block_mask
 from tests.support import attention_cases, moe_cases, polar_reference, recurrences
 from tests.support.accuracy import TILES, randn, tuning, weight
@@ -395,7 +395,7 @@ def clear_if(device, tokens):
     def cleared_and_kept(values):
         copies = values.clone(), values.clone()
         for flag, copy in zip((1.0, 0.0), copies, strict=True):
-            faults.clear_if(torch.full((), flag, device=device), copy[1:].unbind())
+            rollback.clear_if(torch.full((), flag, device=device), copy[1:].unbind())
         return copies
 
     def reference(values):

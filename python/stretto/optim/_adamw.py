@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from stretto.optim._ranks import is_distributed, laid_out_as
+from stretto.optim._ranks import is_distributed
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
@@ -24,19 +24,25 @@ def _is_dense(tensor: Tensor) -> bool:
 class AdamWStep:
     """One group's step. Creating it allocates all that the step needs, and changes no value."""
 
-    def __init__(self, group: dict[str, Any], parameters: list[Any], states: list[dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        group: dict[str, Any],
+        parameters: list[Any],
+        gradients: list[Tensor],
+        states: list[dict[str, Any]],
+    ) -> None:
         self._group = group
         self._copies: list[tuple[Tensor, Tensor]] = []
         names = MOMENTS if group.get("amsgrad") else MOMENTS[:2]
         self._columns: list[list[Tensor]] = [[] for _ in range(2 + len(MOMENTS))]
         self._steps = []
-        for parameter, state in zip(parameters, states, strict=True):
+        for parameter, gradient, state in zip(parameters, gradients, states, strict=True):
             step = state.get("step", 0)
             step = torch.as_tensor(step, dtype=torch.float32, device=parameter.device)
             state.update(
                 {name: torch.zeros_like(parameter) for name in names if name not in state}, step=step
             )
-            tensors = [parameter, laid_out_as(parameter, parameter.grad), *[state[name] for name in names]]
+            tensors = [parameter, gradient, *[state[name] for name in names]]
             for column, tensor in zip(self._columns, self._alike(tensors), strict=False):
                 column.append(tensor)
             self._steps.append(step)

@@ -1,6 +1,7 @@
 """Scratch memory that is set aside before a step, so that the step cannot run out of it halfway."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -14,6 +15,11 @@ _ALIGNMENT = 512  # As in PyTorch's allocator.
 Layout = list[tuple[int, int]]  # Where each block starts and ends, in the order in which they are asked for.
 
 
+def _allocate(size: int, device: int) -> Tensor:
+    """Here and below, a device is a tensor's `get_device()`, which is -1 for the CPU."""
+    return runtime.allocate_bytes(size, device if device >= 0 else torch.device("cpu"))
+
+
 class DryRun:
     """Takes memory from PyTorch, and notes which blocks were alive together."""
 
@@ -22,8 +28,8 @@ class DryRun:
         self._neighbours: list[list[int]] = []
         self._alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def take(self, size: int, device: torch.device | int) -> Tensor:
-        block, number = runtime.allocate_bytes(size, device), len(self._sizes)
+    def take(self, size: int, device: int) -> Tensor:
+        block, number = _allocate(size, device), len(self._sizes)
         self._sizes.append(-(-size // _ALIGNMENT) * _ALIGNMENT)
         self._neighbours.append(list(self._alive))
         for other in self._neighbours[number]:
@@ -54,26 +60,40 @@ class Arena:
         self._memory, self._places = memory, iter(layout)
         self._alive: weakref.WeakValueDictionary[tuple[int, int], Tensor] = weakref.WeakValueDictionary()
 
-    def take(self, size: int, device: torch.device | int) -> Tensor:
+    def take(self, size: int, device: int) -> Tensor:
         start, end = next(self._places, (0, -1))
         if start + size > end or any(start < stop and begin < end for begin, stop in self._alive):
-            return runtime.allocate_bytes(size, device)
+            return _allocate(size, device)
         block = self._alive[start, end] = self._memory[start : start + size]
         return block
 
 
 def reserve(layouts: Sequence[Mapping[int, Layout]]) -> list[dict[int, Arena]]:
-    """Sets memory aside for steps that run one after the other, each with a layout for each GPU."""
+    """Sets memory aside for steps that run one after the other, each with a layout for each device."""
     memories = {
-        device: runtime.allocate_bytes(max(size_of(each.get(device, [])) for each in layouts), device)
+        device: _allocate(max(size_of(each.get(device, [])) for each in layouts), device)
         for device in {device for each in layouts for device in each}
     }
     return [{device: Arena(memories[device], layout) for device, layout in each.items()} for each in layouts]
 
 
+class Buffers:
+    """Tensors in the memory that `scratch_from` has set. They are valid for as long as this object lives."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._like = like
+        self._blocks: list[Tensor] = []
+
+    def empty(self, *shape: int) -> Tensor:
+        take = runtime.scratch.source or _allocate
+        size = math.prod(shape) * self._like.itemsize
+        self._blocks.append(take(max(size, _ALIGNMENT), self._like.get_device()))
+        return self._blocks[-1][:size].view(self._like.dtype).view(shape)
+
+
 @contextlib.contextmanager
 def scratch_from(sources: Mapping[int, Arena | DryRun]) -> Iterator[None]:
-    """Inside, this thread's calls use the source for their GPU."""
+    """Inside, this thread's calls use the source for their device."""
     runtime.scratch.source = lambda size, device: sources[device].take(size, device)
     try:
         yield

@@ -17,7 +17,8 @@ from stretto.optim._arena import DryRun, Layout, reserve, scratch_from
 from stretto.optim._groups import SortedGroup
 from stretto.optim._matrices import Splits, Step, Weight
 from stretto.optim._options import COEFFICIENTS, STEPS, check_names, check_state, checked_step
-from stretto.optim._ranks import Share, share_of
+from stretto.optim._ranks import Share, laid_out_as, share_of, stepped_copies
+from stretto.optim._team import Team
 
 # As torch.optim.AdamW. With `fused`, a loaded state's step counts go to their parameter's device.
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "fused": True}
@@ -184,33 +185,44 @@ class Muon(torch.optim.Optimizer):
         steps = [checked_step(group) for group in self.param_groups]
         trained = [self._trained(group) for group in self.param_groups]
         changed = list(itertools.chain(*trained))
-        skip = skip_flag(changed)  # This may clear the gradients, so it comes before any is copied.
-        adamws, shares = [], []
-        for group, step, parameters in zip(self.param_groups, steps, trained, strict=True):
-            if step is None:
-                adamws.append(AdamWStep(group, parameters, [self.state[each] for each in parameters]))
-            else:
-                weights = [Weight(each, each.grad, self._momentum(each)) for each in parameters]
-                shares.append((step, share_of(weights, self._replicas)))
-        arenas = reserve([self._layouts(step, share) for step, share in shares])
+        gradients = [[laid_out_as(each, each.grad) for each in parameters] for parameters in trained]
+        team, adamws, shares = Team(changed, self._replicas), [], []
+        with team.all_or_none():
+            skip = skip_flag(changed)
+            for group, step, parameters, own in zip(
+                self.param_groups, steps, trained, gradients, strict=True
+            ):
+                if step is None:
+                    adamws.append(
+                        AdamWStep(group, parameters, own, [self.state[each] for each in parameters])
+                    )
+                else:
+                    weights = list(map(Weight, parameters, own, map(self._momentum, parameters)))
+                    shares.append((step, share_of(weights, self._replicas)))
+            arenas = reserve([self._layouts(step, share) for step, share in shares])
+        copies = [
+            pair for step, share in shares for each in share.gathered for pair in stepped_copies(step, each)
+        ]
+        skip = team.agreed(skip)
+        keeps = skip.bool() if copies and skip is not None else None
 
         with signals_deferred(), self._all_of_it():
             torch.autograd.graph.increment_version(changed)
-            for step, share in shares:
-                share.take_together(step._replace(skip=skip))
-            for (step, share), own in zip(shares, arenas, strict=True):
-                with scratch_from(own):
-                    step._replace(skip=skip).take(share.alone)
+            for old, new in copies:
+                old.copy_(new if keeps is None else torch.where(keeps, old, new, out=new))
+            for (step, share), arena in zip(shares, arenas, strict=True):
+                with scratch_from(arena):
+                    share.take(step._replace(skip=skip))
             for adamw in adamws:
                 adamw.take(skip)
         return loss
 
     @contextlib.contextmanager
     def _all_of_it(self) -> Iterator[None]:
-        """Only a second Ctrl-C, or the memory for an exchange among ranks, can still stop a step."""
+        """Only a second Ctrl-C, or a host that is out of memory, can still stop a step."""
         try:
             yield
-        except (KeyboardInterrupt, torch.OutOfMemoryError):
+        except (KeyboardInterrupt, MemoryError, torch.OutOfMemoryError):
             self._is_half_stepped = True
             raise
 
@@ -229,17 +241,16 @@ class Muon(torch.optim.Optimizer):
         return state["momentum_buffer"]
 
     def _layouts(self, step: Step, share: Share) -> dict[int, Layout]:
-        """A step that is skipped on the device shows what memory each GPU needs, and compiles the kernels."""
+        """A step that is skipped shows what memory each device needs, and compiles the kernels."""
         known: dict[Hashable, dict[int, Layout]] = vars(self).setdefault("_known_layouts", {})
-        weights = [each for each in share.alone if each.parameter.is_cuda]
-        shapes = [(p.shape, p.dtype, p.get_device(), p.stride(), g.stride()) for p, g, _ in weights]
-        key = repr([step.options.get(name) for name in _OPTIONS_THAT_SHAPE_MEMORY]), *shapes
+        outline = share.outline()
+        key = repr([step.options.get(name) for name in _OPTIONS_THAT_SHAPE_MEMORY]), *outline
         if key not in known:
-            dry_runs = {device: DryRun() for _, _, device, _, _ in shapes}
+            dry_runs = {device: DryRun() for device, *_ in outline}
             with scratch_from(dry_runs):
                 for device in dry_runs:
-                    own = [each for each in weights if each.parameter.get_device() == device]
-                    step._replace(skip=torch.ones((), device=device)).take(own)
+                    skip = torch.ones((), device=device if device >= 0 else "cpu")
+                    share.on(device).take(step._replace(skip=skip), is_rehearsal=True)
             if len(known) >= _MAX_KNOWN_LAYOUTS:
                 known.clear()
             known[key] = {device: dry_run.layout() for device, dry_run in dry_runs.items()}

@@ -6,19 +6,21 @@ Every rank advances the momentum of what it holds. One finds a parameter's polar
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stretto.optim._arena import Buffers
 from stretto.optim._matrices import Step, Weight
 
 
 class _Grid(NamedTuple):
     shards: Any  # Each is a process group, or None for this rank alone.
     copies: Any
+    is_rehearsal: bool = False  # The step then takes its memory, but sends nothing.
 
 
 def _size(group: Any) -> int:
@@ -64,28 +66,34 @@ def _views(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [block.view(shape) for block, shape in zip(blocks, shapes, strict=True)]
 
 
-def _exchange(sent: list[list[Tensor]], received: list[list[Tensor]], like: Tensor, group: Any) -> None:
-    """Runs an all-to-all. `sent` and `received` each have a list of tensors for each rank."""
+def _exchange(sent: list[list[Tensor]], received: list[list[Tensor]], like: Tensor, grid: _Grid) -> None:
+    """Runs an all-to-all among the shards. `sent` and `received` have a list of tensors for each rank."""
     sent_sizes, received_sizes = (
         [sum(each.numel() for each in part) for part in side] for side in (sent, received)
     )
-    outgoing = torch.cat([like.new_empty(0), *[each.flatten() for part in sent for each in part]])
-    incoming = like.new_empty(sum(received_sizes))
-    dist.all_to_all_single(incoming, outgoing, received_sizes, sent_sizes, group=group)
+    buffers = Buffers(like)
+    outgoing, incoming = buffers.empty(sum(sent_sizes)), buffers.empty(sum(received_sizes))
+    if sources := [each.flatten() for part in sent for each in part]:
+        torch.cat(sources, out=outgoing)
+    if grid.is_rehearsal:
+        incoming.zero_()
+    else:
+        dist.all_to_all_single(incoming, outgoing, received_sizes, sent_sizes, group=grid.shards)
     targets = [each for part in received for each in part]
     if targets:
         torch._foreach_copy_(targets, _views(incoming, [each.shape for each in targets]))
 
 
 def _orthogonalise_shards(
-    step: Step, updates: list[Tensor], directions: list[Tensor], all_rows: list[int], group: Any
+    step: Step, updates: list[Tensor], directions: list[Tensor], all_rows: list[int], grid: _Grid
 ) -> None:
     """Rank r takes every matrix whose position is r modulo the number of ranks."""
-    ranks, like = _size(group), updates[0]
+    ranks, like = _size(grid.shards), updates[0]
     if ranks == 1:
         return step.orthogonalise(updates, directions)
-    own = list(zip(all_rows, updates, strict=True))[_rank(group) :: ranks]
-    inputs, outputs = ([like.new_empty(rows, shard.shape[1]) for rows, shard in own] for _ in range(2))
+    own = list(zip(all_rows, updates, strict=True))[_rank(grid.shards) :: ranks]
+    buffers = Buffers(like)
+    inputs, outputs = ([buffers.empty(rows, shard.shape[1]) for rows, shard in own] for _ in range(2))
 
     def by_owner(shards: list[Tensor]) -> list[list[Tensor]]:
         return [shards[rank::ranks] for rank in range(ranks)]
@@ -93,32 +101,32 @@ def _orthogonalise_shards(
     def by_holder(whole: list[Tensor]) -> list[list[Tensor]]:
         return [[each[_rows_of_shard(len(each), ranks, rank)] for each in whole] for rank in range(ranks)]
 
-    _exchange(by_owner(updates), by_holder(inputs), like, group)
+    _exchange(by_owner(updates), by_holder(inputs), like, grid)
     step.orthogonalise(inputs, outputs)
-    _exchange(by_holder(outputs), by_owner(directions), like, group)
+    _exchange(by_holder(outputs), by_owner(directions), like, grid)
 
 
 def _take_together(step: Step, weights: list[Weight], grid: _Grid) -> None:
     """Steps one bucket of weights, which share a dtype and a device, with the other ranks of `grid`."""
     copies, shards = _size(grid.copies), _size(grid.shards)
-    pending = []
+    pending, buffers = [], Buffers(_local(weights[0]).parameter)
     for copy in range(min(copies, len(weights))):
         local = [_local(each) for each in weights[copy::copies]]
         all_rows = [each.parameter.shape[-2] for each in weights[copy::copies]]
         shapes = [each.parameter.shape for each in local]
-        flat = local[0].parameter.new_empty(sum(map(math.prod, shapes)))
+        flat = buffers.empty(sum(map(math.prod, shapes)))
         directions = _views(flat, shapes)
         is_own = copy == _rank(grid.copies)
         # Where another copy finds the directions, the updates are never read.
-        updates = _views(torch.empty_like(flat), shapes) if is_own else directions
+        updates = _views(buffers.empty(len(flat)), shapes) if is_own else directions
         for weight, update in zip(local, updates, strict=True):
             step.advance_momentum(weight, update)
         if is_own:
-            _orthogonalise_shards(step, updates, directions, all_rows, grid.shards)
+            _orthogonalise_shards(step, updates, directions, all_rows, grid)
         pending.append((flat, list(zip(local, directions, all_rows, strict=True))))
 
     for copy, (flat, moves) in enumerate(pending):
-        if copies > 1:
+        if copies > 1 and not grid.is_rehearsal:
             dist.broadcast(flat, group=grid.copies, group_src=copy)
         for weight, direction, rows in moves:
             first_row = _rows_of_shard(rows, shards, _rank(grid.shards)).start
@@ -137,14 +145,20 @@ def _buckets(weights: list[Weight], ranks: int, shards: int, max_bytes: int) -> 
         yield bucket
 
 
-def _take_on_every_rank(step: Step, weight: Weight) -> None:
+def stepped_copies(step: Step, weight: Weight) -> Iterator[tuple[Tensor, Tensor]]:
+    """Gathers a weight and steps a copy. Yields this rank's part of the parameter and of the momentum, each
+    with the values that it is to have.
+    """
     from torch.distributed.tensor import distribute_tensor
 
     parameter: Any = weight.parameter
-    whole = Weight(*[each.full_tensor() for each in weight])  # type: ignore[attr-defined]
+    # Where no axis is sharded, `full_tensor` makes no copy.
+    whole = Weight(*[each.clone().full_tensor() for each in weight])  # type: ignore[attr-defined]
     step.take([whole])
-    for own, found in ((parameter, whole.parameter), (weight.buffer, whole.buffer)):
-        own.copy_(distribute_tensor(found, parameter.device_mesh, parameter.placements, src_data_rank=None))
+    buffer: Any = weight.buffer
+    for own, found in ((parameter, whole.parameter), (buffer, whole.buffer)):
+        part = distribute_tensor(found, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        yield own.to_local(), part.to_local().clone()
 
 
 def laid_out_as(parameter: Any, gradient: Any) -> Any:
@@ -161,24 +175,39 @@ class Share(NamedTuple):
     gathered: list[Weight]
     shared: dict[tuple[_Grid, torch.dtype, torch.device], list[Weight]]
 
-    def take_together(self, step: Step) -> None:
-        """The step of all weights but those in `alone`."""
-        for weight in self.gathered:
-            _take_on_every_rank(step, weight)
+    def on(self, device: int) -> "Share":
+        return Share(
+            [each for each in self.alone if each.parameter.get_device() == device],
+            [],
+            {key: alike for key, alike in self.shared.items() if alike[0].parameter.get_device() == device},
+        )
+
+    def outline(self) -> list[tuple[Any, ...]]:
+        """Describes each weight that takes scratch memory. The first entry is its device."""
+        placed: list[tuple[Weight, Hashable]] = [
+            (each, None) for each in self.alone if each.parameter.is_cuda
+        ]
+        placed += [(each, grid) for (grid, _, _), alike in self.shared.items() for each in alike]
+        return [
+            (p.get_device(), p.shape, p.dtype, p.stride(), g.stride(), grid) for (p, g, _), grid in placed
+        ]
+
+    def take(self, step: Step, *, is_rehearsal: bool = False) -> None:
+        """The step of all weights but those in `gathered`."""
         for (grid, _, _), alike in self.shared.items():
             shards = _size(grid.shards)
             # Besides the iteration's own memory, a rank holds a bucket's updates and directions twice.
             for bucket in _buckets(
                 alike, shards * _size(grid.copies), shards, step.options["workspace_bytes"] // 4
             ):
-                _take_together(step, bucket, grid)
+                _take_together(step, bucket, grid._replace(is_rehearsal=is_rehearsal))
+        step.take([each for each in self.alone if each.parameter.is_cuda or not is_rehearsal])
 
 
 def share_of(weights: list[Weight], replicas: Any) -> Share:
     """`replicas` is the process group whose ranks hold copies of the plain tensors, or None."""
     share = Share([], [], defaultdict(list))
-    for given in weights:
-        weight = given._replace(gradient=laid_out_as(given.parameter, given.gradient))
+    for weight in weights:
         grid = _grid_of(weight.parameter, replicas)
         if grid is None:
             share.gathered.append(weight)

@@ -18,7 +18,7 @@ void check_lm_head(const LmHead& head);
 void check_gradients(const LmHead& head, const LmHeadGradients& gradients);
 
 /// A token's label, inside a program. A token with a bad label has no place, and so adds nothing to any
-/// gradient. Other ranks, which do not learn of the fault, then get no NaN from this one.
+/// gradient.
 struct Label {
   Label(Value place, Value target, Value vocabulary);
 

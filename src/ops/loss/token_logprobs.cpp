@@ -18,13 +18,17 @@ namespace {
 constexpr int kStatistics = 4;
 
 Program trace_results() {
-  return Program::trace(
-      "logprobs_results", [](PerRow target_gap, PerRow log_total, PerRow mean_gap, PerRow argmax,
-                             PerRow place, PerRow target, Number vocabulary) {
-        const Label label(place, target, vocabulary);
-        return Values{label.nan_if_bad(target_gap - log_total), label.nan_if_bad(log_total - mean_gap),
-                      argmax, label.bad_index, label.bad_range};
-      });
+  return Program::trace("logprobs_results",
+                        [](PerRow target_gap, PerRow log_total, PerRow mean_gap, PerRow argmax, PerRow place,
+                           PerRow target, Number vocabulary, PerRow temperature) {
+                          const Label label(place, target, vocabulary);
+                          return Values{label.nan_if_bad(target_gap - log_total),
+                                        label.nan_if_bad(log_total - mean_gap),
+                                        argmax,
+                                        label.bad_index,
+                                        label.bad_range,
+                                        where(temperature > 0, 0, place >= 0)};
+                        });
 }
 
 /// Logit j's gradient is exp(d_j) * (factor + per_gap * d_j), except at the target, where that would cancel.
@@ -112,8 +116,10 @@ class Logprobs {
     engine_.run(programs_.results, Shape{chunks_.tokens(), 1},
                 {chunks_.in_callers_order(target_gap_), chunks_.in_callers_order(log_total_),
                  chunks_.in_callers_order(mean_gap_), chunks_.in_callers_order(argmax), chunks_.places(),
-                 head_.target, static_cast<double>(chunks_.vocabulary())},
-                {results.logprob, results.entropy, results.argmax, bad_label, label_range});
+                 head_.target, static_cast<double>(chunks_.vocabulary()),
+                 temperatures_ ? Operand(temperatures_) : 1.0},
+                {results.logprob, results.entropy, results.argmax, bad_label, label_range,
+                 temperature_fault(engine_.context(), chunks_.tokens())});
     throw_cpu_fault();
   }
 

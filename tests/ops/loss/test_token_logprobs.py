@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import stretto
 from tests.support.accuracy import DTYPES, compare
@@ -231,6 +232,21 @@ def test_temperatures_that_are_refused():
         stretto.token_logprobs(x, w, target, temperature=torch.tensor([[1.0], [0.0], [2.0]]))
     with pytest.raises(ValueError, match="give it a last dimension of 1"):
         stretto.token_logprobs(x, w, target, temperature=torch.ones(3))
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, float("nan")])
+def test_the_kernel_reports_a_bad_temperature_unless_its_token_is_ignored(device, value):
+    x, w, target, _ = problem(device, BF16)
+    temperature = torch.ones(target.shape, device=device)
+    temperature[1, 5], target[1, 5] = value, -100
+    # Under a dispatch mode, Python leaves the values to the kernel on the CPU too.
+    with FlopCounterMode(display=False):
+        assert stretto.token_logprobs(x, w, target, temperature=temperature).logprob.isfinite().all()
+        stretto.check()
+        target[1, 5] = 3
+        with pytest.raises(ValueError, match=r"`temperature` in .* is not positive"):
+            stretto.token_logprobs(x, w, target, temperature=temperature)
+            stretto.check()
 
 
 @pytest.mark.parametrize("name", ["softcap", "label_smoothing", "z_loss"])

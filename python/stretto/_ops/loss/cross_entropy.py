@@ -13,6 +13,7 @@ from stretto._ops.loss.lm_head import (
     forward_multiplications,
     lm_head_options,
     lm_head_tensors,
+    spreading_bad_labels,
 )
 
 
@@ -54,6 +55,7 @@ def linear_cross_entropy(
         "z_loss": as_number("z_loss", z_loss),
     }
     (loss,) = call(_CROSS_ENTROPY, tensors, options, autocast_dtype(x))
+    loss = spreading_bad_labels(loss, target, weight.shape[0], ignore_index)
     return loss.view(target.shape) if reduction == "none" else loss
 
 

@@ -12,6 +12,7 @@ from stretto._core.arguments import (
     check_shape,
     check_tensor,
 )
+from stretto._core.faults import has_other_ranks
 from stretto._core.operation import elements, rows_of
 from stretto._core.runtime import Arguments
 
@@ -41,6 +42,15 @@ def lm_head_options(ignore_index: int, softcap: float | None, chunk_tokens: int 
         "softcap": cap,
         "chunk_tokens": as_integer(chunk_tokens),
     }
+
+
+def spreading_bad_labels(result: Tensor, target: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
+    """Makes the gradients NaN if a label is bad, which tells the other ranks not to step either."""
+    if not (result.is_cuda and result.requires_grad and has_other_ranks()):
+        return result
+    labels = target.long()
+    is_bad = ((labels < 0) | (labels >= vocabulary)) & (labels != ignore_index)
+    return result * torch.where(is_bad.any(), torch.nan, 1.0).float()
 
 
 def forward_multiplications(call: Arguments) -> int:

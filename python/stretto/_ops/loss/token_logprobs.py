@@ -16,6 +16,7 @@ from stretto._ops.loss.lm_head import (
     forward_multiplications,
     lm_head_options,
     lm_head_tensors,
+    spreading_bad_labels,
 )
 
 
@@ -61,11 +62,12 @@ def token_logprobs(
     else:
         options["temperature"] = float(temperature)
     logprob, entropy, argmax = call(_TOKEN_LOGPROBS, tensors, options, autocast_dtype(x))
+    logprob = spreading_bad_labels(logprob, target, weight.shape[0], ignore_index)
     return TokenLogprobs(logprob.view(target.shape), entropy.view(target.shape), argmax.view(target.shape))
 
 
 def _for_each_token(temperature: Tensor, target: Tensor) -> Tensor:
-    """Its values are checked only on the CPU, as reading them from a GPU would wait for it."""
+    """On a GPU a kernel checks its values instead, as reading them here would wait for it."""
     if temperature.dim() > 0 or not temperature.is_cpu:
         check_tensor("temperature", temperature, target)
     sizes = zip(reversed(temperature.shape), reversed(target.shape), strict=False)
