@@ -103,8 +103,7 @@ struct TileOrder {
   const int* listed;  // The length of the list.
 };
 
-/// The tensor maps have the axes column, row, head and batch. With packed sequences the last axis is instead
-/// the row at which a sequence ends, and the sequence takes up the end of the row axis. So TMA clips it.
+/// kernels/sm90/sequence_map.hpp describes the tensor maps.
 struct ForwardParams {
   TensorMap query;
   TensorMap key;

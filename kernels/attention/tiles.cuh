@@ -3,6 +3,7 @@
 
 #include "kernels/attention/layouts.hpp"
 #include "kernels/attention/row_math.cuh"
+#include "kernels/sm90/sequence_map.hpp"
 #include "kernels/sm90/tma.cuh"
 #include "kernels/sm90/warp_group.cuh"
 
@@ -27,18 +28,18 @@ STRETTO_DEVICE Storage& shared_storage() {
   return *reinterpret_cast<Storage*>(dynamic_shared_memory());
 }
 
-/// Where a sequence's rows lie in a tensor map. See ForwardParams.
+/// Where a sequence's rows lie in a tensor map. See kernels/sm90/sequence_map.hpp.
 struct MapOrigin {
   int row;
   int outer;
 
   static STRETTO_DEVICE MapOrigin of_queries(const Problem& problem, const Sequence& sequence) {
-    return {problem.queries - sequence.queries,
-            problem.table != nullptr ? sequence.query_start + sequence.queries : sequence.batch};
+    if (problem.table == nullptr) return {0, sequence.batch};
+    return {abi::kPackedRows - sequence.queries, sequence.query_start + sequence.queries};
   }
   static STRETTO_DEVICE MapOrigin of_keys(const Problem& problem, const Sequence& sequence) {
-    return {problem.keys - sequence.keys,
-            problem.table != nullptr ? sequence.key_start + sequence.keys : sequence.batch};
+    if (problem.table == nullptr) return {0, sequence.batch};
+    return {abi::kPackedRows - sequence.keys, sequence.key_start + sequence.keys};
   }
 };
 
@@ -59,7 +60,7 @@ struct Tile {
     for (int first = 0; first < kColumns; first += kCluster * kPanelColumns) {
       const int column = first + rank_in_cluster<kCluster>() * kPanelColumns;
       tma_load<kCluster>(map, barrier, bytes + offset(0, column), column, origin.row + row, head,
-                         origin.outer);
+                         origin.outer, abi::kPackedRows);
     }
   }
 

@@ -1,10 +1,12 @@
-// Encodes tensor maps, which describe a matrix to TMA.
+// Encodes tensor maps, which describe a matrix or a tensor to TMA.
 #pragma once
 
 #include <optional>
 
 #include "kernels/sm90/abi.hpp"
+#include "kernels/sm90/sequence_map.hpp"
 #include "stretto/matrix.hpp"
+#include "stretto/tensor.hpp"
 
 namespace stretto::cuda {
 
@@ -18,5 +20,14 @@ struct Stacked {
 /// give zeros, and writes there are dropped.
 abi::TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_columns,
                           std::optional<Stacked> stack = std::nullopt);
+
+/// The bytes from one row to the next must be fewer than this in `sequence_map`.
+constexpr int64_t kMaxSequencePitch = (int64_t{1} << 62) / (abi::kPackedRows / 4);
+
+/// For boxes of `box_rows` x 128 bytes of a tensor with the axes batch, head, row and column.
+abi::TensorMap heads_map(const Tensor& tensor, int box_rows);
+
+/// Like `heads_map`, with the axes that kernels/sm90/sequence_map.hpp describes.
+abi::TensorMap sequence_map(const Tensor& tensor, int box_rows, bool is_packed);
 
 }  // namespace stretto::cuda

@@ -5,6 +5,7 @@
 #include "cuda/attention/operands.hpp"
 #include "cuda/attention/plan.hpp"
 #include "cuda/gemm/tile_counters.hpp"
+#include "cuda/tensor_map.hpp"
 #include "support/arithmetic.hpp"
 
 namespace stretto::cuda {
@@ -50,9 +51,9 @@ void launch_tuned(Launcher& launcher, const detail::AttentionForwardParams& para
     const bool is_packed = call.cu_seqlens.has_value();
     launch_persistent(
         launcher, *kernel, plan.config.cluster,
-        ForwardParams{.query = query.map(kGroupRows, is_packed),
-                      .key = key.map(plan.config.block_keys, is_packed),
-                      .value = value.map(plan.config.block_keys, is_packed),
+        ForwardParams{.query = sequence_map(query.tensor(), kGroupRows, is_packed),
+                      .key = sequence_map(key.tensor(), plan.config.block_keys, is_packed),
+                      .value = sequence_map(value.tensor(), plan.config.block_keys, is_packed),
                       .problem = listed.problem,
                       .order = order_of(launcher, listed, tiling, forward_sections(listed.problem)),
                       .out = out.view(),
@@ -120,21 +121,22 @@ void launch_tuned(Launcher& launcher, const detail::AttentionBackwardParams& par
                                   statistics, static_cast<float*>(delta.data), blocks, mods.cells()});
     if (const Kernel* kernel = launcher.load(plan.source, plan.description)) {
       const bool is_packed = call.cu_seqlens.has_value();
-      launch_persistent(launcher, *kernel, 1,
-                        BackwardParams{.query = query.map(config.block_queries, is_packed),
-                                       .key = key.map(config.block_keys, is_packed),
-                                       .value = value.map(config.block_keys, is_packed),
-                                       .grad_out = grad_out.map(config.block_queries, is_packed),
-                                       .problem = problem,
-                                       .order = order_of(launcher, listed, config.tiling(),
-                                                         backward_sections(problem, config)),
-                                       .grad_query = grad_query.view(),
-                                       .grad_key = grad_key.view(),
-                                       .grad_value = grad_value.view(),
-                                       .statistics = statistics,
-                                       .blocks = blocks,
-                                       .kv_parts = parts},
-                        mods);
+      launch_persistent(
+          launcher, *kernel, 1,
+          BackwardParams{
+              .query = sequence_map(query.tensor(), config.block_queries, is_packed),
+              .key = sequence_map(key.tensor(), config.block_keys, is_packed),
+              .value = sequence_map(value.tensor(), config.block_keys, is_packed),
+              .grad_out = sequence_map(grad_out.tensor(), config.block_queries, is_packed),
+              .problem = problem,
+              .order = order_of(launcher, listed, config.tiling(), backward_sections(problem, config)),
+              .grad_query = grad_query.view(),
+              .grad_key = grad_key.view(),
+              .grad_value = grad_value.view(),
+              .statistics = statistics,
+              .blocks = blocks,
+              .kv_parts = parts},
+          mods);
     }
   });
   for (const AlignedTensor* gradient : {&grad_query, &grad_key, &grad_value}) gradient->write_back(launcher);

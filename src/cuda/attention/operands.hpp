@@ -1,8 +1,7 @@
-// Makes tensors of any strides fit the tuned attention kernels, and describes them to TMA.
+// Makes tensors of any strides fit the tuned attention kernels.
 #pragma once
 
 #include "cuda/attention/common.hpp"
-#include "kernels/sm90/abi.hpp"
 
 namespace stretto::cuda::attention {
 
@@ -22,8 +21,7 @@ class AlignedTensor {
   void write_back(Launcher& launcher) const;
 
   [[nodiscard]] View view() const { return detail::view_of(tensor_); }
-  /// The map of boxes of `box_rows` x 64 elements that ForwardParams describes.
-  [[nodiscard]] abi::TensorMap map(int box_rows, bool is_packed) const;
+  [[nodiscard]] const Tensor& tensor() const { return tensor_; }
 
  private:
   Tensor tensor_;

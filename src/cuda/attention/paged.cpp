@@ -2,6 +2,7 @@
 #include "cuda/attention/operands.hpp"
 #include "cuda/attention/paged_plan.hpp"
 #include "cuda/gemm/tile_counters.hpp"
+#include "cuda/tensor_map.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
 
@@ -28,7 +29,7 @@ void launch_tuned(Launcher& launcher, const PagedAttention& call, const PagedPro
   const PagedConfig& config = plan.kernel->config;
   const auto map_of = [&](const Tensor& pages) {
     return config.widens() ? abi::TensorMap{}
-                           : AlignedTensor::copy_of(launcher, pages).map(config.box_rows(), false);
+                           : heads_map(AlignedTensor::copy_of(launcher, pages).tensor(), config.box_rows());
   };
   PagedParams params{map_of(call.k_pages), map_of(call.v_pages), problem, &tile_counter(launcher)->claimed,
                      plan.parts};

@@ -180,3 +180,22 @@ def test_memory_is_linear_at_128k_tokens():
     assert_close(
         "dQ", 200 * d_query[:, :, -64:].double(), 200 * torch.autograd.grad(exact, last, last)[0], BF16
     )
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 64), (128, 128)])
+def test_a_pack_needs_no_memory_before_its_tensors(size, value_size):
+    """Rows lie so far apart that one length before them is outside every allocation. Some boxes are empty."""
+    lengths, stride = [1, 0, 70, 129, 56], 2**24
+    dense = operands("cuda", BF16, 1, 1, 1, sum(lengths), size=size, value_size=value_size)
+    torch.cuda.empty_cache()
+    rows = torch.empty(sum(lengths), stride, dtype=BF16, device="cuda")
+    parts = rows[None, None, :, : 2 * size + value_size].split([size, size, value_size], 3)
+    spread = [part.copy_(each.detach()) for part, each in zip(parts, dense, strict=True)]
+
+    def results(tensors):
+        tensors = [each.detach().requires_grad_() for each in tensors]
+        out, _ = attend(*tensors, is_causal=True, cu_seqlens=boundaries(lengths, "cuda"))
+        return out, *torch.autograd.grad(out, tensors, torch.ones_like(out))
+
+    assert all(map(torch.equal, results(spread), results(dense)))
