@@ -1,3 +1,4 @@
+import concurrent.futures
 import copy
 import os
 import pickle
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import stretto
-from stretto._core import runtime
+from stretto._core import parallel_compile, runtime
 from tests.support.operations import label_of
 
 pytest.register_assert_rewrite("tests.support")
@@ -80,6 +81,12 @@ def forget_warnings():
     """Stretto warns once per process for each reason, so this resets the warnings before each test."""
     if state := sys.modules.get("stretto._patching.state"):
         state._warned.clear()
+
+
+@pytest.fixture(autouse=True)
+def finish_compiling():
+    """Otherwise a kernel that an earlier test began to compile could be counted by this one."""
+    concurrent.futures.wait(parallel_compile._started.values())
 
 
 @pytest.fixture(autouse=True)

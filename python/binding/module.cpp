@@ -1,5 +1,6 @@
 // The extension module stretto._native. python/stretto/_native.pyi describes it.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -113,12 +114,19 @@ void bind_diagnostics(nb::module_& module) {
       .def_ro("source", &KernelReport::source)
       .def_ro("fallback_reason", &KernelReport::fallback_reason);
 
+  // Whoever waits for a kernel must not hold the GIL, which `elsewhere` needs.
   module.def(
       "compile",
-      [](const std::string& source, int architecture) { return cuda::compile(source, architecture).log; },
+      [](const std::string& source, int architecture, const std::function<void()>& elsewhere) {
+        return cuda::compile(source, architecture, elsewhere).log;
+      },
+      nb::arg("source"), nb::arg("architecture"), nb::arg("elsewhere") = nb::none(),
       nb::call_guard<nb::gil_scoped_release>());
   module.def("cubin", [](const std::string& source, int architecture) {
-    const std::string& cubin = cuda::compile(source, architecture).code;
+    const std::string& cubin = [&]() -> const std::string& {
+      const nb::gil_scoped_release other_threads_may_run;
+      return cuda::compile(source, architecture).code;
+    }();
     return nb::bytes(cubin.data(), cubin.size());
   });
   module.def("needs_compiling", cuda::needs_compiling);

@@ -6,6 +6,7 @@ import runpy
 import stat
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import stretto
 from stretto import _native
 from stretto._core import kernel_listing
-from stretto._core.parallel_compile import compile_sources
+from stretto._core.parallel_compile import compile_in_background, compile_sources
 from tests.support.models import gemma3, llama, loss_and_gradients, olmo2, tokens, with_lora
 from tests.support.slow import slow
 
@@ -224,6 +225,16 @@ def test_other_processes_compile_where_they_can(tmp_path, monkeypatch, problem):
     compiled, from_disk = _native.compile_counts()
     compile_sources([(f"{SOURCE} // {uuid.uuid4()}", 90) for _ in range(3)] * 2)
     assert _native.compile_counts() == ((compiled + 3, from_disk) if problem else (compiled, from_disk + 3))
+
+
+def test_a_launch_waits_for_a_kernel_that_another_process_is_compiling(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRETTO_CACHE_DIR", str(tmp_path))
+    has_begun, run = threading.Event(), subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda *args, **kwargs: (has_begun.set(), run(*args, **kwargs)))
+    source, (compiled, from_disk) = f"{SOURCE} // {uuid.uuid4()}", _native.compile_counts()
+    compile_in_background([(source, 90)])
+    assert has_begun.wait(60) and _native.cubin(source, 90)
+    assert _native.compile_counts() == (compiled, from_disk + 1)
 
 
 def test_an_error_in_another_process_is_raised_here():

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stretto
 from stretto._core import kernel_listing
 from stretto._patching import capture, rehearsal
+from stretto.hf import _attention_kernels
 from tests.support.models import MIXTURES, gemma3, llama, olmo2, qwen2, qwen3, tokens, with_lora
 
 BF16 = torch.bfloat16
@@ -24,8 +25,9 @@ def dry_runs(monkeypatch):
     found = []
     monkeypatch.setattr(rehearsal, "needs_kernels", lambda tensor: True)
     monkeypatch.setattr(rehearsal, "_rehearsed_calls", {})
+    _attention_kernels._start.cache_clear()
     capture._capture_for.cache_clear()
-    monkeypatch.setattr(rehearsal, "compile_all", lambda kernels: found.append(sources_of(kernels)))
+    monkeypatch.setattr(rehearsal, "start_compiling", lambda kernels: found.append(sources_of(kernels)))
     return found
 
 
@@ -116,12 +118,21 @@ def test_reentrant_checkpointing_precompiles_again_with_gradients(dry_runs):
     assert set().union(*dry_runs) == launched
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_attention_starts_to_compile_before_the_first_trace(dry_runs, dropout):
+    model, ids = llama("meta", BF16, attention_dropout=dropout), tokens("meta", (8, 4096))
+    stretto.patch(model.train()).model.rotary_emb.to("meta")
+    with kernel_listing.recording() as launched:
+        model(ids, labels=ids).loss.backward()
+    assert dry_runs[0] == sources_of(each for each in launched if "attention" in each.name)
+
+
 def test_layers_and_later_calls_share_one_dry_run(dry_runs):
     model = stretto.patch(llama(num_hidden_layers=3))
     for _ in range(2):
         ids = tokens(shape=(2, 16))
         model(ids, labels=ids).loss.backward()
-    assert len(dry_runs) == len(["layer", "final norm", "loss"])
+    assert len(dry_runs) == len(["attention", "layer", "final norm", "loss"])
 
 
 def test_the_caller_sees_nothing_of_it(dry_runs):
@@ -142,7 +153,7 @@ def test_the_caller_sees_nothing_of_it(dry_runs):
         seen.append([])
         with Watcher(), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             model(ids, labels=ids)
-    assert len(dry_runs) == 3 and seen[0] == seen[1]
+    assert len(dry_runs) == 4 and seen[0] == seen[1]
     assert torch.equal(torch.get_rng_state(), random_state)
     assert all(parameter.grad is None for parameter in model.parameters())
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cuda")
@@ -167,23 +178,17 @@ FIRST_STEP = """
 import sys, torch, stretto
 from tests.support import models
 from stretto import _native
-from stretto._patching import rehearsal
+from stretto._core import parallel_compile
 
-ahead, compile_all = [], rehearsal.compile_all
-
-def counted(kernels):
-    before = sum(_native.compile_counts())
-    compile_all(kernels)
-    ahead.append(sum(_native.compile_counts()) - before)
-
-rehearsal.compile_all = counted
 autocast = sys.argv[2] == "autocast"
 model = stretto.patch(getattr(models, sys.argv[1])("cuda", torch.float32 if autocast else torch.bfloat16))
 ids = models.tokens("cuda", (3, 1501))
 around = lambda: torch.autocast("cuda", torch.bfloat16, enabled=autocast)
 for _ in range(2):
     models.loss_and_gradients(model, ids, around)
-print(len(ahead), sum(ahead), sum(_native.compile_counts()))
+for each in parallel_compile._started.values():
+    each.result()
+print(len(parallel_compile._started), sum(_native.compile_counts()))
 """
 
 
@@ -193,5 +198,5 @@ def test_a_first_step_compiles_everything_ahead(tmp_path, case):
     environment = {**os.environ, "STRETTO_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", FIRST_STEP, *case]
     printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    dry_runs, ahead, in_all = map(int, printed.split())
-    assert dry_runs == 3 and ahead == in_all > 0
+    ahead, in_all = map(int, printed.split())
+    assert ahead == in_all > 0

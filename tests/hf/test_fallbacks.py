@@ -151,7 +151,7 @@ def test_a_compiled_layer_keeps_its_precision_across_a_graph_break(operations):
 def test_the_general_path_is_reported_unless_it_was_asked_for(monkeypatch):
     """Dry runs plan for Hopper, whose tuned GEMM has no fp32."""
     monkeypatch.setattr(rehearsal, "needs_kernels", lambda tensor: True)
-    monkeypatch.setattr(rehearsal, "compile_all", lambda kernels: None)
+    monkeypatch.setattr(rehearsal, "start_compiling", lambda kernels: None)
     monkeypatch.setattr(rehearsal, "_rehearsed_calls", {})
     capture._capture_for.cache_clear()
     strict = stretto.patch(tiny(), strict=True)

@@ -217,12 +217,12 @@ def test_a_new_precision_is_precompiled(monkeypatch):
     monkeypatch.setattr(rehearsal, "_rehearsed_calls", {})
     capture._capture_for.cache_clear()
     monkeypatch.setattr(
-        rehearsal, "compile_all", lambda found: sources.append({each.source for each in found})
+        rehearsal, "start_compiling", lambda found: sources.append({each.source for each in found})
     )
     model = qwen3("cpu", BF16, num_hidden_layers=1, **EVEN)
     for precision in (None, "fp8"):
         stretto.patch(model, precision=precision)(tokens(shape=(1, 5)))
-    layer, _, layer_in_fp8 = sources
+    *_, layer, _, layer_in_fp8 = sources
     assert layer_in_fp8 - layer
 
 

@@ -15,7 +15,8 @@ from stretto._cli.errors import CommandError, summary_of
 from stretto._cli.steps import PRECISIONS
 from stretto._core.kernel_listing import Kernel, compile_all, recording
 from stretto._patching.rehearsal import in_mode
-from stretto.hf._attention_choice import sdpa_is_equivalent, why_sdpa
+from stretto.hf._attention_choice import sdpa_is_equivalent
+from stretto.hf._attention_kernels import heads_of, rehearse
 from stretto.hf._experts import is_experts
 
 # Batch sizes and lengths: one sequence and several, with a length that fills whole tiles and one that does
@@ -27,17 +28,9 @@ def _rehearse_attention(config: Any, dtype: torch.dtype) -> None:
     """The model's own calls have a dense mask here, and so never reach Stretto's attention."""
     if not sdpa_is_equivalent(config):
         return
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     boundaries = torch.empty(3, dtype=torch.int64, device="meta")
-    for length, packed, dropout in itertools.product(
-        (128, 32768), (None, boundaries), {0.0, config.attention_dropout}
-    ):
-        query, key = (
-            torch.empty(1, heads, length, size, dtype=dtype, device="meta", requires_grad=True)
-            for heads in (config.num_attention_heads, config.num_key_value_heads)
-        )
-        if why_sdpa(query, key) is None:
-            out = stretto.attention(query, key, key, None, dropout, True, enable_gqa=True, cu_seqlens=packed)
+    for case in itertools.product({0.0, config.attention_dropout}, (128, 32768), (None, boundaries)):
+        if (out := rehearse(heads_of(config), dtype, *case)) is not None:
             out.backward(torch.empty_like(out))
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from stretto import _native
 from stretto._core import runtime
 from stretto._core.arguments import on_meta
-from stretto._core.parallel_compile import compile_sources
+from stretto._core.parallel_compile import compile_in_background, compile_sources
 from stretto._core.runtime import HOPPER
 
 _architectures: dict[int, int] = {}  # By the index of the GPU.
@@ -73,10 +73,18 @@ class Kernels:
         )
 
 
+def _sources(found: Iterable[Kernel]) -> list[tuple[str, int]]:
+    return [(kernel.source, kernel.architecture) for kernel in found if kernel.source]
+
+
 def compile_all(found: Sequence[Kernel]) -> None:
     # Map kernels compile the fastest, so they start last.
-    ordered = sorted(found, key=lambda kernel: kernel.kind == "map")
-    compile_sources((kernel.source, kernel.architecture) for kernel in ordered if kernel.source)
+    compile_sources(_sources(sorted(found, key=lambda kernel: kernel.kind == "map")))
+
+
+def start_compiling(found: Sequence[Kernel]) -> None:
+    """Returns at once. They are compiled in the order of their launches."""
+    compile_in_background(_sources(found))
 
 
 def architecture_of(tensor: Tensor) -> int:

@@ -27,6 +27,7 @@ from stretto._patching.state import Patch
 MISS = object()
 SWITCHED_OFF = "torch.compile is switched off"
 _NO_LIMIT = 2**20  # `layers.py` limits the traces of each module instead.
+_MAX_IMMORTAL_OBJECTS = 2000  # Python 3.12 counts a few hundred of these as frozen.
 _SETTINGS = {
     # By default Dynamo misses a later hook, a swapped class, a new default and a cast or frozen weight.
     "skip_nnmodule_hook_guards": False,
@@ -92,7 +93,7 @@ def _reason_of(error: BaseException) -> str:
 @contextlib.contextmanager
 def _collecting_garbage() -> Iterator[None]:
     """A trace leaves cycles that hold the model. Freezing all older objects makes their collection quick."""
-    may_freeze = gc.get_freeze_count() == 0
+    may_freeze = gc.get_freeze_count() < _MAX_IMMORTAL_OBJECTS
     if may_freeze:
         gc.freeze()
     try:

@@ -93,7 +93,7 @@ class FusedGraph:
         return self._obstacles[key]
 
     def prepare(self, inputs: tuple[Any, ...]) -> list[str]:
-        """Compiles its kernels side by side before the first call. Returns `general_path_reasons`."""
+        """Starts to compile its kernels before the first call. Returns `general_path_reasons`."""
         if not self._stand_ins:
             self._remember(inputs)
         return self.general_path_reasons(compiles=True) if rehearsal.needs_kernels(self._like) else []

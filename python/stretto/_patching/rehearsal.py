@@ -1,4 +1,4 @@
-"""Compiles all the kernels of a module's first call side by side, which it would compile one after another.
+"""Compiles all the kernels of a module's first call side by side, while that call goes on.
 
 The call is rehearsed on meta tensors that are like the real ones in all that selects a kernel.
 """
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from stretto._core.arguments import autocast_dtype, on_meta
-from stretto._core.kernel_listing import architecture_of, compile_all, kernels
+from stretto._core.kernel_listing import architecture_of, kernels, start_compiling
 from stretto._core.runtime import exactly, exactness, is_compiled, settings
 from stretto._patching.module_copies import copy_tree
 from stretto._patching.state import Mode, Patch, report
@@ -124,7 +124,7 @@ def rehearse_apart(
             launches = [each for each in found.forward + found.backward if "_recurrent_" not in each.name]
             obstacles = [each.obstacle for each in launches if each.obstacle]
             if compiles:
-                compile_all(found.forward + found.backward)
+                start_compiling(found.forward + found.backward)
         return obstacles
 
     # A new thread has none of the caller's saved-tensor hooks, dispatch modes or stream capture.

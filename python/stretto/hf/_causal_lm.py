@@ -11,6 +11,7 @@ from stretto._patching.methods import forward_slot
 from stretto._patching.obstacles import Obstacle
 from stretto._patching.state import Patch, patch_of
 from stretto._patching.target import Target
+from stretto.hf._attention_kernels import start_compiling_attention
 from stretto.hf._backbone import handing_down, would_lose_packing
 from stretto.hf._lazy_logits import lazy_logits
 from stretto.hf._lm_head import head_obstacle, head_of, operands_of, stand_in_operands
@@ -110,6 +111,8 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     is_compiled = not has_labels and torch.compiler.is_compiling()
     if patch.falls_back(_COMPILED_WITHOUT_LABELS if is_compiled else head_obstacle(self)):
         return type(self).forward(self, *args, **kwargs)
+    if not (torch.compiler.is_compiling() or patch.rehearsed_modes):
+        start_compiling_attention(self, next(head.parameters()), named.get("attention_mask"))
     return _with_lazy_head(patch, self, head, args, kwargs)
 
 

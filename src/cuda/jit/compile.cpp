@@ -54,13 +54,18 @@ std::string key_for(const std::string& source, const std::vector<std::string>& o
 
 }  // namespace
 
-const Binary& compile(const std::string& source, int architecture) {
+const Binary& compile(const std::string& source, int architecture, const std::function<void()>& elsewhere) {
   static Memo<Binary> binaries;
   const std::vector<std::string> options = options_for(source, architecture);
   const std::string key = key_for(source, options);
   return binaries.get(key, [&] {
     const DiskCache cache = DiskCache::from_environment();
-    if (std::optional<Binary> stored = cache.find(key)) {
+    std::optional<Binary> stored = cache.find(key);
+    if (!stored && elsewhere && cache.prepare_to_store()) {
+      elsewhere();
+      stored = cache.find(key);
+    }
+    if (stored) {
       ++read_from_disk;
       return std::move(*stored);
     }

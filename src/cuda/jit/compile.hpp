@@ -2,6 +2,7 @@
 // kernel does.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -15,8 +16,10 @@ constexpr int kHopper = 90;
 constexpr std::string_view kBitExactMarker = "// stretto: bit-exact\n";
 
 /// With STRETTO_DEBUG=1 in the environment, kernels are compiled so that a barrier that waits for seconds
-/// traps instead of hanging.
-const Binary& compile(const std::string& source, int architecture);
+/// traps instead of hanging. `elsewhere` may have another process fill the disk cache first. Other threads
+/// that ask for the same kernel wait for that too.
+const Binary& compile(const std::string& source, int architecture,
+                      const std::function<void()>& elsewhere = {});
 
 /// Whether the disk cache lacks this kernel, and another process could put it there.
 bool needs_compiling(const std::string& source, int architecture);
