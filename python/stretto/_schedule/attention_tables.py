@@ -65,18 +65,25 @@ def _with_ends_of_items(table: Table, loop: _native.ScheduledLoop) -> Table:
     return Table(table.body, " ".join(kept(_FIRST, 0)), " ".join(kept(_BEFORE_LAST, 2) + kept(_LAST, 1)))
 
 
-def tables_of(kernel: Kernel, timing: Timing) -> list[Table]:
-    """The releases are left out, since C++ puts each as early as it can."""
+def tables_of(kernel: Kernel, timing: Timing, is_tight: bool = False) -> list[Table]:
+    """The releases are left out, since C++ puts each as early as it can.
+
+    A tight table has no fences, and opens a buffer before the waits that it follows, which hides that time.
+    """
     tables = []
     for role, loop in zip(timing.loop.roles, kernel.loops, strict=True):
         releases = {each.name for each in loop.operations if each.kind == "release"}
         steps: list[Step] = []
         for step in steps_of(timing, role):
             name = step.operation.removeprefix(prefix_of(role.name))
-            if step.verb == "wait" and steps[-1].verb == "run" and steps[-1].operation in _NEED_FENCE:
+            follows_arithmetic = steps and steps[-1].verb == "run" and steps[-1].operation in _NEED_FENCE
+            if step.verb == "wait" and follows_arithmetic and not is_tight:
                 steps.append(Step("fence"))
+            index = len(steps)
+            while is_tight and name.startswith("open_") and index > 0 and steps[index - 1].verb == "wait":
+                index -= 1
             if name not in releases:
-                steps.append(dataclasses.replace(step, operation=name))
+                steps.insert(index, dataclasses.replace(step, operation=name))
         table = Table(" ".join(map(str, _with_ends_of_tiles(steps, loop))))
         tables.append(_with_ends_of_items(table, loop))
     return tables

@@ -12,8 +12,9 @@ from stretto._schedule.loop import EFFORT
 from stretto._schedule.search import MAX_SLACK, Solution, solve
 from stretto._schedule.simulation import simulate_short_runs
 
-# For each proposal: the solver's seed, the most slack that counts, and whether it is cautious with registers.
-_PROPOSALS = list(itertools.product(range(4), (MAX_SLACK, MAX_SLACK // 3), (False, True)))
+# For each proposal: whether it is tight, the solver's seed, the most slack that counts, and whether it is
+# cautious with registers.
+_PROPOSALS = list(itertools.product((False, True), range(4), (MAX_SLACK, MAX_SLACK // 3), (False, True)))
 # The proposal that won `make bench ARGS=proposals`, unless that was the first.
 _WINNERS = {
     "forward:64:none": 6,
@@ -69,9 +70,9 @@ class Proposal:
 
 def propose(kernel: Kernel, number: int, effort: float = EFFORT) -> Proposal:
     """One of the solver's schedules, which has passed the checker and the simulation."""
-    seed, max_slack, is_cautious = _PROPOSALS[number]
-    solution = solve(loop_of(kernel, is_cautious=is_cautious), effort, seed, max_slack)
-    tables = tables_of(kernel, solution.timing)
+    is_tight, seed, max_slack, is_cautious = _PROPOSALS[number]
+    solution = solve(loop_of(kernel, is_cautious=is_cautious), effort, seed, max_slack, is_tight)
+    tables = tables_of(kernel, solution.timing, is_tight)
     for loop, table in zip(kernel.loops, tables, strict=True):
         loop.check(table)
     simulate_short_runs(kernel, tables, _SIMULATIONS)

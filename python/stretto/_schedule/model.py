@@ -97,9 +97,13 @@ class Model:
             elif step.verb == "pass_turn":
                 self._keep_apart(role, taken, now)
 
-    def prefer_robust(self, max_slack: int) -> None:
-        """Asks for up to `max_slack` ticks before each wait, for long turns, and for few stages."""
-        gains = []
+    def prefer_robust(self, max_slack: int, is_tight: bool) -> None:
+        """Asks for up to `max_slack` ticks before each wait, for long turns, and for few stages.
+
+        If it `is_tight`, a group also waits for its products no later than that, and for others as late as
+        it can.
+        """
+        gains = [-each for each in self._idle_times()] if is_tight else []
         for operation in self._loop.operations:
             if operation.is_async:
                 gains.append(2 * self._slack_of(operation, max_slack))
@@ -254,6 +258,27 @@ class Model:
         slack, times = self._variable(0, max_slack), self._times[product.name]
         self._model.add(times.ready >= times.end + self._loop.ticks(product.latency) + slack)
         return slack
+
+    def _idle_times(self) -> list[Any]:
+        """How long each product's result, and each buffer that another warp has filled, lies unused."""
+        blocking = {edge.target for edge in self._loop.edges}
+        idle = []
+        for operation in self._loop.operations:
+            times = self._times[operation.name]
+            if operation.is_async:
+                idle.append(times.ready - times.end)
+            elif operation.name in blocking and not operation.units:
+                users = [
+                    self._times[edge.target]
+                    for edge in self._loop.dependences()
+                    if edge.source == operation.name and edge.distance == 0 and edge not in self._loop.edges
+                ]
+                first_use = self._variable(0, (MAX_STAGES + 1) * self._interval)
+                self._model.add_min_equality(
+                    first_use, [each.issue + self._interval * each.stage for each in users]
+                )
+                idle.append(first_use - times.issue - self._interval * times.stage)
+        return idle
 
     def _keep_apart(self, role: Role, start: Any, end: Any) -> None:
         """No two groups are between these times of their passes at once."""

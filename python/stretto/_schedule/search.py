@@ -61,7 +61,9 @@ def _shortest(loop: Loop, build: Callable[[Loop, int], Model], effort: float) ->
     return Solution(best, is_proved)
 
 
-def solve(loop: Loop, effort: float = EFFORT, seed: int = 0, max_slack: int = MAX_SLACK) -> Solution:
+def solve(
+    loop: Loop, effort: float = EFFORT, seed: int = 0, max_slack: int = MAX_SLACK, is_tight: bool = False
+) -> Solution:
     """The schedule with the shortest interval, and among those one that tolerates wrong durations."""
 
     def build(assigned: Loop, interval: int) -> Model:
@@ -71,7 +73,7 @@ def solve(loop: Loop, effort: float = EFFORT, seed: int = 0, max_slack: int = MA
 
     first = _shortest(loop, build, effort)
     model = build(first.timing.loop, first.timing.interval)
-    model.prefer_robust(max_slack)
+    model.prefer_robust(max_slack, is_tight)
     better = model.solve(effort, seed)
     return dataclasses.replace(first, timing=better) if isinstance(better, Timing) else first
 
