@@ -36,12 +36,9 @@ class PieceWriter {
     const int heads = params_.problem.group;
     StepPlace place = item.first_place(heads);
     admitted_ = 0;
-    // The consumers wait for this thread, so it reads each entry of a list one step ahead.
-    ListedQueries next = item.steps > 0 ? listed_at(item, place) : ListedQueries{};
 #pragma unroll 1
     for (int left = item.steps; left > 0; --left, place = item.after(place, heads)) {
-      const ListedQueries listed = kConfig.variant.has_mask_mod ? next : listed_at(item, place);
-      if (left > 1) next = listed_at(item, item.after(place, heads));
+      const ListedQueries listed = listed_at(item, place);
       const int step = item.index_of({listed.block, place.head}, heads);
       const int row = listed.block * kConfig.block_queries;
       const Interval contributors = contributors_of(item, listed, row);
@@ -56,7 +53,7 @@ class PieceWriter {
         // The next step most likely finishes too, and then this saves it the wait for its counter.
         if (is_last_of_step(piece) && left > 1) {
           StepPlace after = item.after(place, heads);
-          if constexpr (kConfig.variant.has_mask_mod) after.block = next.block;
+          if constexpr (kConfig.variant.has_mask_mod) after.block = listed_at(item, after).block;
           admitted_ = read(counter_of(item.index_of(after, heads)));
         }
         wait_for_consumers();

@@ -189,7 +189,9 @@ Sections backward_sections(const Problem& problem, const BackwardConfig& config)
   const Sequence sequence = problem.member(0);
   // The sequences of a pack are interleaved too, so together they count as one. Going by head sets the
   // distance by itself.
-  const int queries = sequence.queries_of(problem.keys / 2, 1).size();
+  const int within_band = sequence.queries_of(problem.keys / 2, 1).size();
+  // The host does not know what a `mask_mod` hides. Too few lanes cost far more than too many.
+  const int queries = config.variant.has_mask_mod ? within_band / 3 : within_band;
   const int64_t steps = (int64_t{queries} / config.block_queries + 1) * problem.group;
   const int64_t wanted = config.goes_by_head(sequence) ? 0 : kStepsApart * kDefaultSmCount / steps;
   const int lanes = clamped(std::max<int64_t>(wanted, 2), problem);
