@@ -160,9 +160,9 @@ STRETTO_DEVICE void backward(const BackwardParams& params) {
   using Storage = BackwardStorage<P>;
   static_assert(sizeof(Storage) <= P::kConfig.shared_bytes());
   // The consumers get 240 registers only where they need them, as that leaves the others 24.
-  constexpr bool kNeedsMore =
-      P::kConfig.held_columns > 0 ||
-      ((BackwardOperations<P>::kRoundsEarly || P::kConfig.variant.has_score_mod) && !P::kConfig.is_wide());
+  constexpr Variant kVariant = P::kConfig.variant;
+  constexpr bool kHasMoreWork = kVariant.has_softcap || kVariant.has_dropout || kVariant.has_score_mod;
+  constexpr bool kNeedsMore = P::kConfig.held_columns > 0 || (kHasMoreWork && !P::kConfig.is_wide());
 
   const int warp = uniform_warp_index();
   if (threadIdx.x == 0) shared_storage<Storage>().init();

@@ -16,9 +16,8 @@ template <class P>
 class BackwardOperations {
  public:
   /// Whether P is rounded before dS is computed, which takes more registers. Otherwise the weights are P
-  /// itself.
-  static constexpr bool kRoundsEarly =
-      P::kConfig.variant.has_softcap || P::kConfig.variant.has_dropout || P::kConfig.is_wide();
+  /// itself, but for dropout's sign.
+  static constexpr bool kRoundsEarly = P::kConfig.variant.has_softcap || P::kConfig.is_wide();
 
  protected:
   using Storage = BackwardStorage<P>;
@@ -180,18 +179,15 @@ class BackwardOperations {
       mask(scores, step);
     }
     const float scale = exponent_scale<kVariant.has_softcap>(params_.problem);
-    const int first_key = kVariant.has_dropout ? item().key_block * kConfig.block_keys + first_key_ : 0;
+    const uint2 kept = kept_columns(step);
     for_each_pair(0, first_statistics, probabilities, [&](int row, int column, float log_sum) {
       float& score = scores(row, column);
       const float probability = fast_exp2(fmaf(score, scale, -log_sum));
       // Saturation gives a masked score a slope of zero.
       score = kVariant.has_softcap ? probability * __saturatef(fmaf(-score, score, 1.0F)) : probability;
-      if constexpr (kVariant.has_dropout) {
-        const unsigned hash = Dropout::row_hash(step.head_hash, step.query_row + Scores::column_of(column));
-        if (!params_.problem.dropout.keeps(hash, first_key + Scores::row_of(row))) {
-          score = -score;
-          return 0.0F;
-        }
+      if (((row == 0 ? kept.x : kept.y) >> column & 1) == 0) {
+        score = -score;
+        return 0.0F;
       }
       return probability;
     });
@@ -223,7 +219,11 @@ class BackwardOperations {
       }
     });
     grad_scores.fence();
-    if constexpr (!kRoundsEarly) round_to_operand<kDType>(weights, probabilities);
+    if constexpr (!kRoundsEarly) {
+#pragma unroll
+      for (float& weight : weights.at) weight = kVariant.has_dropout && weight < 0.0F ? 0.0F : weight;
+      round_to_operand<kDType>(weights, probabilities);
+    }
   }
 
   /// Records whether the latest step finishes its dQ.
@@ -350,6 +350,29 @@ class BackwardOperations {
     }
   }
 
+  /// The bits of the scores that dropout keeps, in each of the thread's rows. Unrolled, this would spill.
+  STRETTO_DEVICE uint2 kept_columns(const BackwardStep& step) const {
+    if constexpr (!kVariant.has_dropout) return {~0U, ~0U};
+    constexpr int kAtOnce = abi::kWarpLanes / 4;
+    const int first_key = item().key_block * kConfig.block_keys + first_key_;
+    unsigned kept[2] = {};
+#pragma unroll 1
+    for (int first = kQueries - abi::kWarpLanes; first >= 0; first -= abi::kWarpLanes) {
+      const unsigned own_hash = Dropout::row_hash(step.head_hash, step.query_row + first + lane_index());
+      kept[0] <<= kAtOnce;
+      kept[1] <<= kAtOnce;
+#pragma unroll
+      for (int column = 0; column < kAtOnce; ++column) {
+        const unsigned hash = __shfl_sync(kAllLanes, own_hash, Scores::column_of(column));
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          if (params_.problem.dropout.keeps(hash, first_key + Scores::row_of(row))) kept[row] |= 1U << column;
+        }
+      }
+    }
+    return {kept[0], kept[1]};
+  }
+
   STRETTO_DEVICE ScoreModStep<P> score_mod_step() const {
     const bool is_masked = __any_sync(kAllLanes, (flags_ & BackwardStep::kIsMasked) != 0);
     return {params_,
@@ -360,7 +383,8 @@ class BackwardOperations {
             item().key_block * kConfig.block_keys + first_key_,
             has_offsets_ != 0.0F,
             is_masked,
-            is_masked ? visible_columns() : uint2{~0U, ~0U}};
+            is_masked ? visible_columns() : uint2{~0U, ~0U},
+            kept_columns(shared().steps[query_stage_])};
   }
 
   static STRETTO_DEVICE void subtract_offsets(Scores& scores, const BackwardStep& step) {

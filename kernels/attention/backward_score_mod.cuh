@@ -43,6 +43,7 @@ struct ScoreModStep {
   bool has_offsets;
   bool is_masked;
   uint2 visible;
+  uint2 kept;  // By dropout.
 
  private:
   static STRETTO_DEVICE float entry(const float4& four, int index) {
@@ -88,12 +89,8 @@ struct ScoreModStep {
     const float logit = Mod::evaluate(mods_of(params).arguments, point, score, 0.0F).value;
     const float probability =
         fast_exp2(fmaf(logit - offset, kLog2E, -entry(log_sums[column / 4 * 4], column % 4)));
-    bool keeps = true;
-    if constexpr (kVariant.has_dropout) {
-      keeps = problem.dropout.keeps(
-          Dropout::row_hash(step.head_hash, step.query_row + Scores::column_of(column)), key);
-      grad_probability *= keeps ? problem.dropout.rescale : 0.0F;
-    }
+    const bool keeps = ((row == 0 ? kept.x : kept.y) >> column & 1) != 0;
+    if constexpr (kVariant.has_dropout) grad_probability *= keeps ? problem.dropout.rescale : 0.0F;
     if (!kHasGradients) return {keeps ? probability : 0.0F, 0.0F};
 
     const float grad_logit = probability * (grad_probability - entry(deltas[column / 4 * 4], column % 4));
