@@ -97,6 +97,11 @@ class Model:
             elif step.verb == "pass_turn":
                 self._keep_apart(role, taken, now)
 
+    def keep_products_in_turns(self) -> None:
+        """Each group issues all its products in its turn, and does its arithmetic outside it."""
+        self._add_turns(is_tight=True)
+        self._model.add_bool_and(self._in_turn.values())
+
     def prefer_robust(self, max_slack: int, is_tight: bool) -> None:
         """Asks for up to `max_slack` ticks before each wait, for long turns, and for few stages.
 
@@ -108,11 +113,8 @@ class Model:
             if operation.is_async:
                 gains.append(2 * self._slack_of(operation, max_slack))
             gains.append(-self._times[operation.name].stage)
-        for role in self._loop.roles:
-            products = [each for each in self._loop.of_role(role) if each.is_async]
-            if role.groups > 1 and products:
-                self._take_turns(role, products)
-                gains += [4 * max_slack * self._in_turn[each.name] for each in products]
+        self._add_turns(is_tight=False)
+        gains += [4 * max_slack * each for each in self._in_turn.values()]
         self._model.maximize(sum(gains))
 
     def solve(self, effort: float, seed: int = 0) -> Timing | bool:
@@ -286,11 +288,25 @@ class Model:
         for earlier, later in itertools.pairwise([*offsets, offsets[0] + self._interval]):
             self._model.add(earlier + end <= later + start)
 
-    def _take_turns(self, role: Role, products: list[Operation]) -> None:
-        """The products of a turn are issued, and also run, before any of the next group's turn."""
+    def _add_turns(self, is_tight: bool) -> None:
+        for role in self._loop.roles:
+            products = [each for each in self._loop.of_role(role) if each.is_async]
+            if role.groups > 1 and products and products[0].name not in self._in_turn:
+                self._take_turns(role, products, is_tight)
+
+    def _take_turns(self, role: Role, products: list[Operation], is_tight: bool) -> None:
+        """A turn's products are issued, and unless it `is_tight` also run, before the next group's."""
         taken, passed, began, ended = (self._variable(0, self._interval) for _ in range(4))
         self._keep_apart(role, taken, passed)
-        self._keep_apart(role, began, ended)
+        if not is_tight:
+            self._keep_apart(role, began, ended)
+        units = {unit for each in products for unit in each.units}
+        for arithmetic in (
+            each for each in self._loop.of_role(role) if is_tight and each.units.keys() - units
+        ):
+            times, is_before = self._times[arithmetic.name], self._model.new_bool_var("")
+            self._model.add(times.end <= taken).only_enforce_if(is_before)
+            self._model.add(times.issue >= passed).only_enforce_if(~is_before)
         for product in products:
             times = self._times[product.name]
             self._in_turn[product.name] = is_in_turn = self._model.new_bool_var("")

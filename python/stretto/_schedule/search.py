@@ -64,11 +64,16 @@ def _shortest(loop: Loop, build: Callable[[Loop, int], Model], effort: float) ->
 def solve(
     loop: Loop, effort: float = EFFORT, seed: int = 0, max_slack: int = MAX_SLACK, is_tight: bool = False
 ) -> Solution:
-    """The schedule with the shortest interval, and among those one that tolerates wrong durations."""
+    """The schedule with the shortest interval, and among those one that tolerates wrong durations.
+
+    If it `is_tight`, it is the shortest in which the groups take turns with all their products.
+    """
 
     def build(assigned: Loop, interval: int) -> Model:
         model = Model(assigned, interval)
         model.limit_registers()
+        if is_tight:
+            model.keep_products_in_turns()
         return model
 
     first = _shortest(loop, build, effort)
