@@ -33,9 +33,12 @@ WORKLOADS = {
     "qwen3.5": Workload("qwen3_5_text", {"num_hidden_layers": 4}, recurrence="stock"),
     "qwen3.5-fla": Workload("qwen3_5_text", {"num_hidden_layers": 4}, recurrence="fastest"),
     "gemma4": Workload("gemma4_text", {"num_hidden_layers": 6}),
-    "gpt-oss": Workload("gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 32}, has_sinks=True),
+    # With 4 rows, these two models' gradients alone would be more than 0.8 of either candidate's memory.
+    "gpt-oss": Workload(
+        "gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 32}, batch=8, has_sinks=True
+    ),
     "deepseek-v3": Workload(
-        "deepseek_v3", {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
+        "deepseek_v3", {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}, batch=8
     ),
     "phi3": Workload("phi3", {"num_hidden_layers": 8}),
 }

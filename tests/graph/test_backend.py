@@ -21,7 +21,7 @@ def fresh_compiler():
 
 def test_the_example_learns_as_it_does_without_a_compiler(device, operations):
     found = nanogpt.train(nanogpt.TINY, device, "stretto", steps=8)
-    assert operations.count("cross_entropy") == 8 and operations.count("linear") == 16
+    assert operations.count("cross_entropy") == 8 and operations.count("linear") == 8
     assert found == pytest.approx(nanogpt.train(nanogpt.TINY, device, "eager", steps=8), rel=0.01)
     assert found[-1] < found[0] - 0.3
 

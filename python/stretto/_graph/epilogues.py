@@ -192,10 +192,12 @@ def fuse_epilogue(node: Node, stock: set[Node], options: Options) -> bool:
     own = [each for each in parts if each.node is node]
     alike = [each for each in parts if width_of(each.output) == width_of(own[0].output) and is_tuned(each)]
     grown = _grow(alike) if alike else []
+    # Inductor adds a residual in the kernel that reads it next, which is faster for both GPU and host.
+    free = {*CASTS, "add"} if options.is_for_inductor and options.precision is None else CASTS
     for output in reversed(grown):
         steps = _needed_for(output, grown)
         used = [each for each in alike if any(each.output in step.all_input_nodes for step in steps)]
-        is_worth_it = any(name_of(each) not in CASTS for each in steps)
+        is_worth_it = any(name_of(each) not in free for each in steps)
         is_possible = len(used) <= 2 and all(each in used for each in own)
         if is_worth_it and is_possible and _fuse(used, steps, stock, options):
             return True
