@@ -10,7 +10,8 @@ from bench.harness.timing import benchmark
 from bench.models.random_models import MODEL_TOLERANCE, Loss, stepper
 from examples import nanogpt
 
-WORKLOADS = {"gpt2": nanogpt.GPT2}
+# On a slow host, the first is bound by the time that it takes to launch its kernels.
+WORKLOADS = {"gpt2": nanogpt.GPT2, "gpt2-batch-32": nanogpt.GPT2._replace(batch=32)}
 
 
 def measure(harness: Harness, config: nanogpt.Config) -> list[Row]:

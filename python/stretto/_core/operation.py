@@ -49,10 +49,17 @@ def _add_shortcut(operator: Any, run: Callable[..., Any], device_key: Any, autog
     in_full = torch.library.get_kernel(operator, autograd_key)
     mutated = [place for place, each in enumerate(operator._schema.arguments) if each.is_write]
 
+    # Each operation on a set of keys takes several microseconds.
+    @functools.cache
+    def is_ordinary(bits: int) -> bool:
+        keys = torch.DispatchKeySet.from_raw_repr(bits)
+        return bool(
+            keys.remove(autograd_key).remove(_Key.ADInplaceOrView).highestPriorityTypeId() == device_key
+        )
+
     @torch.compiler.disable
     def kernel(keys: Any, *values: Any) -> Any:
-        below = keys.remove(autograd_key).remove(_Key.ADInplaceOrView)
-        if torch.is_grad_enabled() or below.highestPriorityTypeId() != device_key:
+        if torch.is_grad_enabled() or not is_ordinary(keys.raw_repr()):
             return in_full.call_boxed(keys, *values)
         for place in mutated:
             tensors = values[place] if type(values[place]) is list else [values[place]]
