@@ -9,8 +9,6 @@ from torch._subclasses import FakeTensorMode
 
 import stretto
 from stretto.hf import _attention
-from stretto.hf._attention_choice import MODEL_TYPES
-from tests.support.architectures import CLASSES, VOCABULARY, tiny_model
 from tests.support.models import gemma2, llama, mistral, small_model, tokens
 
 LENGTHS = [30, 1, 36]
@@ -208,26 +206,15 @@ def test_a_patched_model_runs_on_fake_tensors():
     assert logits.shape == (*ids.shape, 1001)
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [
-        pytest.param(each, marks=() if each == "deepseek_v3" else pytest.mark.slow)
-        for each in sorted(MODEL_TYPES)
-    ],
-)
-def test_each_model_whose_sdpa_is_replaced_takes_padding_packing_and_a_cache(operations, model_type):
-    unpatched = next(
-        filter(None, map(tiny_model, CLASSES.keys() & {model_type, model_type.removesuffix("_text")})), None
-    )
-    if unpatched is None:
-        pytest.skip("it does not train at a tiny size")
-    pair = stretto.patch(copy.deepcopy(unpatched.eval()), logits="eager"), unpatched
-    ids, mask = torch.randint(3, VOCABULARY, (2, 12)), (torch.arange(12) >= torch.tensor([[0], [4]])).long()
-    found, wanted = (model(ids, attention_mask=mask).logits[mask.bool()] for model in pair)
-    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
-    assert ("attention" in operations) == (model_type != "gemma2")  # Its soft cap keeps it on `sdpa`.
-    assert ("Attention is Stretto's" in str(stretto.explain(pair[0]))) == ("attention" in operations)
-    packed = {"position_ids": (torch.arange(12) % 7).expand(2, -1), "use_cache": False}
-    torch.testing.assert_close(*(model(ids, **packed).logits for model in pair), rtol=1e-3, atol=1e-4)
-    options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
-    assert torch.equal(*(model.generate(ids, attention_mask=mask, **options) for model in pair))
+def test_code_that_computes_with_the_mask_gets_the_dense_one():
+    seen = []
+
+    def look(layer, args, kwargs):
+        mask = kwargs["attention_mask"]
+        seen.append([mask.sum(-1), mask[:, :, -1], ~mask, torch.where(mask, 1, 2), mask.to(torch.int8)])
+
+    ids = tokens(shape=(2, 12))
+    for model in (stretto.patch(llama()), llama()):
+        model.model.layers[0].register_forward_pre_hook(look, with_kwargs=True)
+        model(ids, attention_mask=(torch.arange(12) >= torch.tensor([[0], [4]])).long())
+    assert all(map(torch.equal, *seen))

@@ -147,6 +147,7 @@ class Capture:
                 raise LimitError(reason) from error
             raise CaptureError(_reason_of(error)) from error
         if result is MISS:
+            self._start_over()  # Dynamo has marked this code as never to be traced.
             raise CaptureError(SWITCHED_OFF)
         return result
 

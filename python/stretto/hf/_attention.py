@@ -60,7 +60,9 @@ def attention_forward(
     # `sdpa` ignores a collator's boundaries, unless the mask has them too.
     needs_stretto |= options.get("cu_seq_lens_q") is not None and not (is_dense or has_boundaries)
     if not needs_stretto and (is_dense or (bias is not None and query.is_cuda) or why_sdpa(query, value)):
-        mask = attention_mask.for_sdpa() if isinstance(attention_mask, Intervals) else attention_mask
+        mask = attention_mask
+        if isinstance(mask, Intervals) and (mask := mask.for_sdpa()) is not None:
+            mask = mask.to(query.device)
         sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
         return sdpa(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
 

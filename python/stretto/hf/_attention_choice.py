@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import MODEL_MAPPING
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -18,38 +19,6 @@ from stretto._patching.obstacles import has_foreign_forward, has_own_forward
 
 IMPLEMENTATION = "stretto"
 _ATTRIBUTE = "_stretto_attention"
-# The code of these models only passes its masks on to attention, so a mask need not be a tensor. That cannot
-# be told from a trace, as the masks are made outside the layers. A test checks each of them.
-MODEL_TYPES = frozenset(
-    [
-        "deepseek_v3",
-        "gemma2",
-        "gemma3_text",
-        "gemma4_text",
-        "glm4",
-        "glm4_moe",
-        "granite",
-        "granitemoe",
-        "lfm2",
-        "llama",
-        "minimax_m2",
-        "ministral3",
-        "mistral",
-        "mixtral",
-        "olmo2",
-        "olmo3",
-        "phi3",
-        "qwen2",
-        "qwen2_5_vl_text",
-        "qwen3",
-        "qwen3_5_moe_text",
-        "qwen3_5_text",
-        "qwen3_moe",
-        "qwen3_next",
-        "qwen3_vl_text",
-        "smollm3",
-    ]
-)
 
 
 class Replacement:
@@ -74,9 +43,33 @@ def _loaded(config: Any, replaced: str = "sdpa") -> Replacement:
     return Replacement(config, replaced)
 
 
+@torch.compiler.assume_constant_result
+def _supports_sdpa(kind: Any) -> bool:
+    models: Any = MODEL_MAPPING.get(kind, ())
+    return any(each._supports_sdpa for each in (models if isinstance(models, tuple) else [models]))
+
+
+def _has_soft_cap(config: Any) -> bool:
+    return getattr(config, "attn_logit_softcapping", None) is not None
+
+
 def sdpa_is_equivalent(config: Any) -> bool:
     """Whether the model is known to need neither a soft cap nor sinks, which `sdpa` lacks."""
-    return config.model_type in MODEL_TYPES and getattr(config, "attn_logit_softcapping", None) is None
+    return _supports_sdpa(type(config)) and not _has_soft_cap(config)
+
+
+def _takes_any_attention(backbone: Any) -> bool:
+    """A model that supports FlashAttention or FlexAttention has declared that it needs no dense mask."""
+    declares = backbone._supports_flash_attn or backbone._supports_flex_attn
+    return bool(
+        declares and backbone._can_set_attn_implementation() and not has_foreign_forward(type(backbone))
+    )
+
+
+def _is_decoder(config: Any, layers: Sequence[nn.Module]) -> bool:
+    """An encoder's padding would go to `sdpa` anyway."""
+    is_causal = any(vars(each).get("is_causal") is True for layer in layers for each in layer.modules())
+    return is_causal and not getattr(config, "is_encoder_decoder", False)
 
 
 def _is_stock(layer: nn.Module) -> bool:
@@ -88,8 +81,11 @@ def _is_stock(layer: nn.Module) -> bool:
 
 
 def replace_sdpa(backbone: Any, layers: Sequence[nn.Module]) -> None:
-    is_wanted = backbone.config._attn_implementation == "sdpa" and sdpa_is_equivalent(backbone.config)
-    if is_wanted and layers and all(map(_is_stock, layers)):
+    config = backbone.config
+    is_wanted = (
+        config._attn_implementation == "sdpa" and not _has_soft_cap(config) and _is_decoder(config, layers)
+    )
+    if is_wanted and _takes_any_attention(backbone) and all(map(_is_stock, layers)):
         backbone.config._attn_implementation = IMPLEMENTATION
         backbone.__dict__[_ATTRIBUTE] = Replacement(backbone.config)
 

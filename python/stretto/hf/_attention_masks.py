@@ -7,17 +7,26 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from stretto.hf._attention_choice import sdpa_is_equivalent
 
 MaskFunction = Callable[..., Any]
+_NEVER_LEFT_OUT: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
-@dataclasses.dataclass
+def _no_dense_mask() -> Any:
+    raise TypeError("These Intervals do not stand for a dense mask, so nothing can be computed with them.")
+
+
+@dataclasses.dataclass(eq=False)
 class Intervals:
-    """A mask as arguments of `stretto.attention`. With boundaries, the batch counts as one long row."""
+    """A mask as arguments of `stretto.attention`. With boundaries, the batch counts as one long row.
+
+    Code that treats it as a tensor gets the dense mask.
+    """
 
     window: tuple[int | None, int | None] = (None, None)
     q_offset: int = 0
@@ -25,12 +34,38 @@ class Intervals:
     cu_seqlens_k: Tensor | None = None
     # Builds the same mask densely, once, for the calls that go to PyTorch.
     for_sdpa: Callable[[], Tensor | None] = lambda: None
+    # The same, also where `sdpa` needs no mask.
+    dense: Callable[[], Any] = _no_dense_mask
 
     ndim: ClassVar[int] = 4  # transformers takes a mask of two dimensions for one that only marks padding.
 
     def narrow(self, left: int | None, right: int | None) -> None:
         old_left, old_right = self.window
         self.window = _smaller(old_left, left), _smaller(old_right, right)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Attention moves what it needs to its own device."""
+        has_dtype = any(isinstance(each, torch.dtype | Tensor) for each in (*args, *kwargs.values()))
+        return self.dense().to(*args, **kwargs) if has_dtype else self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.dense(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda each: each.dense(), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _on_dense_mask(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(self.dense(), name)(*others)
+
+
+_OPERATORS = "getitem invert and or xor eq ne lt gt add mul rand ror radd rsub rmul"
+for _operator in _OPERATORS.split():
+    setattr(Intervals, f"__{_operator}__", _on_dense_mask(f"__{_operator}__"))
 
 
 def _smaller(first: int | None, second: int | None) -> int | None:
@@ -147,6 +182,7 @@ def _as_intervals_if_possible(arguments: dict[str, Any]) -> Intervals | Tensor |
     if is_plain and arguments["q_length"] == arguments["kv_length"] and for_sdpa() is None:
         return None  # Code that looks at the mask then sees what it does with `sdpa`.
     intervals.for_sdpa = for_sdpa
+    intervals.dense = functools.cache(lambda: masking_utils.sdpa_mask(**arguments | _NEVER_LEFT_OUT))
     return intervals
 
 
