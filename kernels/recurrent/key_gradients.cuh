@@ -85,7 +85,7 @@ class KeyGradient {
   STRETTO_DEVICE void finish_and_store(Panel* weights, bool normalizes) {
     if constexpr (kReads) Operand<>::rounded(weights_).store(weights + (kIsQuery ? 0 : 1));
     fence_shared_memory();
-    wait_for_both_sides();
+    wait_for_other_side(0);
 #pragma unroll
     for (int panel = 0; panel < kKeyPanels; ++panel) {
       const Panel* keys = stage_.keys + panel;
@@ -98,7 +98,7 @@ class KeyGradient {
     }
     finish(total_[0], total_[1]);
     if (normalizes) remove_own_direction();
-    wait_for_both_sides();
+    wait_for_other_side(1);
 #pragma unroll
     for (int panel = 0; panel < kKeyPanels; ++panel)
       Operand<>::rounded(total_[panel]).store(own_panels() + panel);
@@ -110,7 +110,12 @@ class KeyGradient {
   /// This falls to the side with less to do.
   static constexpr bool kSumsStates = kIsQuery == kIsDeltaRule;
 
-  static STRETTO_DEVICE void wait_for_both_sides() { named_barrier_sync(1, 2 * kWarpGroupThreads); }
+  /// The two sides run different code, and threads that wait at one barrier must do so at one instruction. So
+  /// each side has its own for each `meeting`, at which the other only arrives.
+  static STRETTO_DEVICE void wait_for_other_side(int meeting) {
+    named_barrier_arrive(1 + 2 * meeting + (kIsQuery ? 1 : 0), 2 * kWarpGroupThreads);
+    named_barrier_sync(1 + 2 * meeting + (kIsQuery ? 0 : 1), 2 * kWarpGroupThreads);
+  }
   static STRETTO_DEVICE void store_row_sum(float* vector, int half, float own) {
     const float sum = sum_over_row(own);
     if (is_first_in_row()) vector[row_of(half)] = sum;
