@@ -35,7 +35,7 @@ from tests.support.hybrids import (
     mamba2,
     qwen3_5,
 )
-from tests.support.models import tokens
+from tests.support.models import small_model, tokens
 from tests.support.slow import slow, slow_but
 
 pytestmark = pytest.mark.filterwarnings("error::stretto.FusionWarning")
@@ -136,6 +136,50 @@ def test_packing_warns_of_a_replaced_function(pair, monkeypatch, name):
     monkeypatch.setattr(source, name, undecorated(name))
     with pytest.warns(stretto.FusionWarning, match="does not keep packed sequences apart.*replaced"):
         run_packed(pair[0])
+
+
+def test_packing_warns_of_a_function_that_was_replaced_before_the_patch(family, monkeypatch):
+    monkeypatch.setattr(source, SCAN, undecorated(SCAN))
+    with pytest.raises(stretto.FusionError, match=r"packed sequences apart.*replaced before"):
+        run_packed(stretto.patch(family(), strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [CONVOLUTION, SCAN])
+def test_packing_warns_of_a_replaced_function_under_torch_compile(pair, monkeypatch, name):
+    torch.compiler.reset()
+    monkeypatch.setattr(source, name, undecorated(name))
+    pair[0].model.compile(backend="eager")
+    with pytest.warns(stretto.FusionWarning, match="does not keep packed sequences apart.*replaced"):
+        run_packed(pair[0])
+
+
+@pytest.mark.slow
+def test_packing_warns_of_a_recurrence_without_a_substitute():
+    model = stretto.patch(small_model("Lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"]))
+    logits_of(tokens(shape=(2, 78)), position_ids=torch.arange(78)[None], use_cache=False)(model)
+    with pytest.warns(
+        stretto.FusionWarning, match="packed sequences apart.*no substitute for that of Lfm2Model"
+    ):
+        run_packed(model)
+    assert "forward" not in vars(stretto.unpatch(model).model)
+
+
+def test_a_backbone_that_was_wrapped_before_the_patch_keeps_sequences_apart(family):
+    stock, calls, ids = family(), [], tokens(shape=(2, 78))
+    model = copy.deepcopy(stock)
+    inner = model.model.forward
+
+    def wrapper(*args, **kwargs):
+        calls.append(1)
+        return inner(*args, **kwargs)
+
+    model.model.forward = wrapper
+    found = results(
+        stretto.patch(stretto.patch(model)), logits_of(ids, **packed(ROWS, "cpu", "position_ids"))
+    )
+    assert_close(found, results(in_fp64(stock), each_alone(ids, ROWS)))
+    assert calls == [1] and stretto.unpatch(model).model.forward is wrapper
 
 
 @pytest.mark.slow

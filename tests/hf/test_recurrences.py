@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 import types
+import warnings
 
 import pytest
 import torch
@@ -130,6 +131,8 @@ def kernel(q, k, v, g, beta, output_final_state=False, cu_seqlens=None):
 @pytest.fixture
 def with_a_kernel(monkeypatch):
     """As if a package with a kernel for the recurrence had been installed."""
+    # Stretto then knows no recurrence in the model, whose convolution is not told of packed sequences.
+    warnings.filterwarnings("ignore", "Stretto does not keep packed sequences apart")
     monkeypatch.setitem(sys.modules, "fast_scans", types.SimpleNamespace(scan=kernel))
     choose = hub_kernels.use_kernel_func_from_hub_with_fallback("scan", "fast_scans")
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", choose(reference))

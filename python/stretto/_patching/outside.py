@@ -6,6 +6,7 @@ string that leads to it from the call in progress.
 
 import re
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +31,9 @@ class _Current(threading.local):
         self.modes: Any = ()  # The dispatch modes that the caller had entered.
         self.is_tracing = False
         self.choices: list[Any] = []  # Whose recurrences the trace in progress has chosen.
+        # The same for the last packed layer under the user's torch.compile, and a reference to its trace.
+        self.compiled_choices: list[Any] = []
+        self.compiled_trace: Callable[[], Any] = lambda: None
 
 
 current = _Current()

@@ -60,8 +60,10 @@ def as_substitute(translator: Any, callee: Any, args: Any, kwargs: Any) -> Any:
     computes = ours.role != "mixer" or not (choice.is_ours or found.implementation is found.function)
     if computes and current.is_tracing:
         current.choices.append(choice)
-    elif computes and call.packing is not None and choice.mixes_sequences:
-        warn_of_mixing(choice.describe())
+    elif computes and call.packing is not None:
+        current.compiled_choices.append(choice)
+        if choice.mixes_sequences:
+            warn_of_mixing(choice.describe())
     if choice.why_not is None:
         install_guard(callee.source.make_guard(GuardBuilder.ID_MATCH))
         _guard(code)

@@ -13,6 +13,7 @@ from stretto._patching import fsdp
 from stretto._patching.module_copies import shallow_copy
 from stretto._patching.wrappers import forward_chain
 from stretto._serving.attention import IMPLEMENTATION, UnsupportedError
+from stretto.hf._watched_backbone import wrapper_inside
 
 # Under autocast, a matrix with no side below this is cast once. A narrower one may be an adapter, used in
 # fp32.
@@ -38,7 +39,8 @@ def check_adapters(outermost: nn.Module) -> None:
 
 def _check_wrappers(model: Any) -> None:
     """A wrapper of its forward would call the model, so the twin can do without only those that it knows."""
-    for each in forward_chain(model) if "forward" in vars(model) else ():
+    chain = [*forward_chain(model), wrapper_inside(model)] if "forward" in vars(model) else []
+    for each in filter(None, chain):
         home = each.__globals__.get("__name__", "") if inspect.isfunction(each) else type(each).__module__
         if home.partition(".")[0] not in _KNOWN_WRAPPERS and each is not type(model).forward:
             raise UnsupportedError(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stretto._patching.packing import PACKING
+from stretto._patching.packing import PACKING, Packing
 from stretto.hf._cache import mark_static
 from stretto.hf._packing import packing_of
 
@@ -44,9 +44,13 @@ def _parameters_of(kind: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(kind.forward).parameters)[1:]
 
 
+def packing_in_call(backbone: Any, args: Any, kwargs: dict[str, Any]) -> Packing | None:
+    named = dict(zip(_parameters_of(type(backbone)), args, strict=False)) if args else {}
+    return packing_of(backbone, {**(_handed.keywords or {}), **named, **kwargs})
+
+
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    named = dict(zip(_parameters_of(type(self)), args, strict=False)) if args else {}
-    if (packing := packing_of(self, {**(_handed.keywords or {}), **named, **kwargs})) is not None:
+    if (packing := packing_in_call(self, args, kwargs)) is not None:
         kwargs[PACKING] = tuple(packing)
     result = type(self).forward(self, *args, **kwargs)
     if not torch.compiler.is_compiling():

@@ -12,6 +12,7 @@ from stretto._patching.state import patch_of
 from stretto.hf._attention_choice import demand_ours
 from stretto.hf._signatures import by_name, parameters_of
 from stretto.hf._structure import is_stack
+from stretto.hf._watched_backbone import look_for_packing, only_watches
 
 _MARK = "_stretto_derives_positions"
 
@@ -23,6 +24,7 @@ def _positions_from(mask: Tensor, length: int) -> Tensor:
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Counts each row's positions from its first real token, as `generate` does."""
+    look_for_packing(self, args, kwargs)
     parameters = parameters_of(type(self).forward) if args else []
     named = by_name(parameters, args, kwargs)
     mask, ids = named.get("attention_mask"), named.get("input_ids")
@@ -70,6 +72,6 @@ def prepare_backbones(model: nn.Module) -> None:
         demand_ours(backbone, layers_of(backbone))
         slot = forward_slot(backbone)
         is_free = type(vars(backbone).get(slot)) is not Method and not has_own_forward(backbone, slot)
-        if is_free and takes_positions(backbone):
+        if (is_free or only_watches(backbone)) and takes_positions(backbone):
             vars(backbone)[_MARK] = True
             bind(backbone, slot, forward)

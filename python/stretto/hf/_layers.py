@@ -14,7 +14,7 @@ from stretto._patching.state import patch_of
 from stretto._patching.target import Target
 from stretto.hf import _outside_calls
 from stretto.hf._cache import stand_in_for
-from stretto.hf._mixing import report_mixing
+from stretto.hf._mixing import begin_compiled_layer, report_compiled_mixing, report_mixing
 
 _outside_calls.install()
 _NO_OBJECTS = (*PLAIN, tuple, list, dict)
@@ -38,8 +38,13 @@ def _call(module: nn.Module, function: Any, kwargs: dict[str, Any], *args: Any) 
     has_scan = patch is not None and patch.target.has_scan
     if not has_scan and PACKING in kwargs:
         kwargs = {name: each for name, each in kwargs.items() if name != PACKING}
+    is_traced_pack = torch.compiler.is_dynamo_compiling() and PACKING in kwargs
+    if is_traced_pack:
+        begin_compiled_layer()
     result = layers.call(module, function, args, kwargs, _prepare)
-    if has_scan and not torch.compiler.is_compiling():
+    if is_traced_pack and patch is not None:
+        report_compiled_mixing(module, kwargs, patch.options.strict)
+    elif has_scan and not torch.compiler.is_compiling():
         report_mixing(module, kwargs)
     return result
 

@@ -22,6 +22,7 @@ from stretto.hf._experts import INTERFACE, uses_interface
 from stretto.hf._explaining import attention_of, quantized_parts, rehearsed_patches
 from stretto.hf._structure import is_stack, outermost_models, targets_in
 from stretto.hf._trainers import reference_for
+from stretto.hf._watched_backbone import declares_recurrences, stop_watching, watch
 
 
 def _is_under_trl(module: nn.Module, patch: Patch) -> bool:
@@ -100,8 +101,11 @@ class _Transformers(Integration):
             if options.replaces_sdpa and isinstance(module, PreTrainedModel):
                 stacks = filter(is_stack, module.children())
                 replace_sdpa(module, [layer for stack in stacks for layer in stack.children()])
-            if patch is None and _has_scans(module) and not has_own_forward(module, forward_slot(module)):
+            has_scans = patch is None and _has_scans(module)
+            if has_scans and not has_own_forward(module, forward_slot(module)):
                 bind(module, forward_slot(module), _backbone.forward)
+            elif has_scans or (patch is None and declares_recurrences(module)):
+                watch(module, has_scans, options.strict)
         if options.is_exact:
             prepare_backbones(model)
         for owner in filter(patches_in, outermost_models(model)):
@@ -111,6 +115,7 @@ class _Transformers(Integration):
     def finish_unpatch(self, module: nn.Module) -> None:
         restore_sdpa(module)
         restore_backbone(module)
+        stop_watching(module)
 
     def patch_in_force(self, module: nn.Module) -> tuple[Patch, Target, Obstacle | None] | None:
         patch = patch_of(module)
