@@ -34,6 +34,11 @@ struct Recurrence {
   /// N x H x K x V. It is zero if absent.
   std::optional<Tensor> initial_state = std::nullopt;
   std::optional<Tensor> cu_seqlens = std::nullopt;
+  /// With these two vectors of H x (1 or K), `log_decay` first goes through a DecayGate. It and its gradient
+  /// must then be matrices of (B x T) x (H x (1 or K)) in memory.
+  std::optional<Tensor> decay_rate = std::nullopt;
+  std::optional<Tensor> decay_bias = std::nullopt;
+  std::optional<double> lower_bound = std::nullopt;
 
   bool is_delta_rule = true;
   /// First divides each query and key by sqrt(its sum of squares + 1e-6).
@@ -68,6 +73,8 @@ struct RecurrenceGradients {
   std::optional<Tensor> own_beta = std::nullopt;
   std::optional<Tensor> skip = std::nullopt;
   std::optional<Tensor> initial_state = std::nullopt;
+  std::optional<Tensor> decay_rate = std::nullopt;
+  std::optional<Tensor> decay_bias = std::nullopt;
 };
 
 /// `out` has the shape of `value`, and the final state is fp32.
@@ -174,6 +181,108 @@ RotationOutputs allocate_outputs(const Rotation& call, const Allocator& allocate
 void forward(const Context& context, const Rotation& call, const RotationOutputs& outputs);
 void backward(const Context& context, const Rotation& call, const RotationUpstream& upstream,
               const RotationGradients& gradients);
+
+/// Mamba-3's scan: a Recurrence without the delta rule, on the queries and keys of a Rotation.
+///
+/// A token's `own_beta` is `sigmoid(divisions) * steps`. The rest of its step goes to the token before it,
+/// whose `beta` is the sum of its two shares.
+struct RotatingRecurrence {
+  Tensor query;                               // B x (T x rank) x G x K
+  Tensor key;                                 // The same.
+  Tensor value;                               // B x (T x rank) x H x V
+  Tensor log_decay;                           // B x H x T
+  Tensor steps;                               // The same.
+  Tensor divisions;                           // The same.
+  Tensor query_bias;                          // H x rank x K
+  Tensor key_bias;                            // The same.
+  Tensor rates;                               // B x T x H x P
+  std::optional<Tensor> skip = std::nullopt;  // B x H x T
+  /// It is like the value, and its SiLU multiplies the output.
+  std::optional<Tensor> gate = std::nullopt;
+  std::optional<Tensor> initial_state = std::nullopt;   // N x H x K x V
+  std::optional<Tensor> initial_angles = std::nullopt;  // N x H x P
+  std::optional<Tensor> cu_seqlens = std::nullopt;
+
+  bool pairs_are_adjacent = true;
+  DType out_dtype = DType::Float32;
+  bool returns_final_state = false;  // And the final angles.
+};
+
+struct RotatingRecurrenceOutputs {
+  Tensor out;
+  std::optional<Tensor> final_state = std::nullopt;
+  std::optional<Tensor> final_angles = std::nullopt;
+};
+
+/// An absent gradient is zero.
+struct RotatingRecurrenceUpstream {
+  std::optional<Tensor> out = std::nullopt;
+  std::optional<Tensor> final_state = std::nullopt;
+  std::optional<Tensor> final_angles = std::nullopt;
+};
+
+struct RotatingRecurrenceGradients {
+  std::optional<Tensor> query = std::nullopt;
+  std::optional<Tensor> key = std::nullopt;
+  std::optional<Tensor> value = std::nullopt;
+  std::optional<Tensor> log_decay = std::nullopt;
+  std::optional<Tensor> steps = std::nullopt;
+  std::optional<Tensor> divisions = std::nullopt;
+  std::optional<Tensor> query_bias = std::nullopt;
+  std::optional<Tensor> key_bias = std::nullopt;
+  std::optional<Tensor> rates = std::nullopt;
+  std::optional<Tensor> skip = std::nullopt;
+  std::optional<Tensor> gate = std::nullopt;
+  std::optional<Tensor> initial_state = std::nullopt;
+  std::optional<Tensor> initial_angles = std::nullopt;
+};
+
+RotatingRecurrenceOutputs allocate_outputs(const RotatingRecurrence& call, const Allocator& allocate);
+void forward(const Context& context, const RotatingRecurrence& call,
+             const RotatingRecurrenceOutputs& outputs);
+void backward(const Context& context, const RotatingRecurrence& call,
+              const RotatingRecurrenceUpstream& upstream, const RotatingRecurrenceGradients& gradients);
+
+/// What one decoding step of Mamba-3 carries on to the next.
+struct RotatingStates {
+  Tensor angles;      // B x H x P
+  Tensor matrix;      // B x H x V x K. The last token has only its own share in it.
+  Tensor last_key;    // B x rank x H x K, after it has turned.
+  Tensor last_value;  // B x H x V
+};
+
+/// One token of a RotatingRecurrence, from Mamba-3's own states. It has no gradients.
+struct RotatingStep {
+  Tensor query;       // B x rank x G x K
+  Tensor key;         // The same.
+  Tensor value;       // B x H x V
+  Tensor log_decay;   // B x H
+  Tensor steps;       // The same.
+  Tensor divisions;   // The same.
+  Tensor query_bias;  // H x rank x K
+  Tensor key_bias;    // The same.
+  Tensor rates;       // B x H x P
+  RotatingStates states;
+  std::optional<Tensor> skip = std::nullopt;  // H
+  std::optional<Tensor> gate = std::nullopt;  // B x H x V
+  /// These three are H x rank x V, and are one if absent. They give each row its value and its gate, and
+  /// weigh the rows' outputs in their sum.
+  std::optional<Tensor> value_weights = std::nullopt;
+  std::optional<Tensor> gate_weights = std::nullopt;
+  std::optional<Tensor> out_weights = std::nullopt;
+
+  bool pairs_are_adjacent = true;
+  DType out_dtype = DType::Float32;
+};
+
+struct RotatingStepOutputs {
+  Tensor out;  // B x H x V
+  /// The last value has the value's dtype, and the others are fp32. They share no memory with the arguments.
+  RotatingStates states;
+};
+
+RotatingStepOutputs allocate_outputs(const RotatingStep& call, const Allocator& allocate);
+void forward(const Context& context, const RotatingStep& call, const RotatingStepOutputs& outputs);
 
 enum class Gate { Silu, Sigmoid };
 

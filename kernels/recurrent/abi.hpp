@@ -11,10 +11,14 @@
 // Z has each token's residual. Without the delta rule, Z and R are V, and M is P. With a decay for each key
 // channel, exp(G) and E(last, j) are applied to copies of Q and K, and E to each term of their products.
 //
+// At a rank above one, each row counts as a token here. Only a token's first row decays, and in P all its
+// rows see each other, with the own beta.
+//
 // A few long sequences would leave most SMs idle, so each is then cut into segments. A segment maps its first
 // state S to A S + B. Its summary [B | A] is the last state of a run from [0 | I] on the values [V | 0].
 #pragma once
 
+#include "kernels/recurrent/decay_gate_abi.hpp"
 #include "kernels/recurrent/sequences.hpp"
 #include "kernels/sm90/abi.hpp"
 
@@ -25,6 +29,10 @@ constexpr int kPanelSize = 64;
 /// Narrower keys are padded with zeros.
 constexpr int kKeySize = 128;
 constexpr int kKeyPanels = kKeySize / kPanelSize;
+constexpr int kGroupWarps = kWarpGroupThreads / kWarpLanes;
+
+/// The rows of a token must lie in one block of 8 x 8.
+constexpr int kMaxChunkedRank = 8;
 
 /// The length of the axis of tokens in a pack's tensor maps. Every sequence ends where that axis does.
 constexpr int kPackedRows = 1 << 30;
@@ -42,6 +50,19 @@ struct Tile {
 using Panel = Tile<>;
 /// A chunk's queries or keys, or the transpose of 64 columns of a state.
 using KeyTile = Tile<kKeyPanels>;
+
+/// M or T, in blocks of 16 x 16 under the 32-byte swizzle. Each column of blocks begins at the diagonal. In
+/// shared memory the matrix takes a panel, and the columns begin with their zeros.
+struct LowerBlocks {
+  static constexpr int kSide = 4;
+  static constexpr int kBlockBytes = sizeof(Panel) / kSide / kSide;
+
+  static constexpr int offset_of(int row, int column) {
+    return (row + column * (2 * kSide - 1 - column) / 2) * kBlockBytes;
+  }
+
+  char bytes[kSide * (kSide + 1) / 2 * kBlockBytes];
+};
 
 /// What the mainloop multiplies each token's products by.
 struct alignas(16) Factors {
@@ -68,15 +89,15 @@ struct alignas(16) Gates {
   float own_beta[kChunkTokens];
   float query_norm[kChunkTokens];  // These two are reciprocals, and are one if the call does not normalise.
   float key_norm[kChunkTokens];
-  int is_clamped[kChunkTokens];
+  bool is_clamped[kChunkTokens];
 };
 
 /// Scratch memory, with a record for each head of each slot. A pointer is null if no pass needs it.
 struct Records {
   Factors* factors;
   Gates* gates;
-  Panel* mixing;   // M
-  Panel* inverse;  // T
+  LowerBlocks* mixing;   // M
+  LowerBlocks* inverse;  // T
   ChannelDecays* channel_decays;
   DecayedKeys* decayed_keys;
   // These two have a tile for each panel of the values.
@@ -108,25 +129,59 @@ struct GateViews {
   View skip;
 };
 
-/// A block of the prepare kernel takes a chunk and up to this many heads of one group.
+/// An item of the prepare kernel is a chunk and up to this many heads of one group.
 constexpr int prepared_heads(Rule rule) { return rule == Rule::DeltaByChannel ? 1 : 4; }
+
+/// Divides numbers below 2 to the 31 by a multiplication.
+struct Divisor {
+  unsigned value;
+  unsigned multiplier;
+  int shift;
+
+  static constexpr Divisor of(int value) {
+    int shift = 0;
+    while ((Index{1} << shift) < value) ++shift;
+    const Index multiplier = (((Index{1} << shift) - value) << 32) / value + 1;
+    return {static_cast<unsigned>(value), static_cast<unsigned>(multiplier), shift};
+  }
+  /// Replaces `number` by the quotient, and returns the remainder.
+  constexpr int take_from(unsigned& number) const {
+    const unsigned whole = number;
+    number = (static_cast<unsigned>(Index{whole} * multiplier >> 32) + whole) >> shift;
+    return static_cast<int>(whole - number * value);
+  }
+};
 
 struct PrepareParams {
   TensorMap query;
   TensorMap key;
   ChunkedProblem problem;
   GateViews gates;
+  DecayGateView gate;
   Records records;
-  int tokens_ahead;  // A block fetches into L2 what the one that is so far ahead will load.
+  unsigned items;
+  // The items of a group, the groups, and the chunks of a member of the batch.
+  Divisor parts;
+  Divisor key_heads;
+  Divisor chunks;
 };
 
-template <int kPreparedHeads>
+/// What the prepare kernel multiplies one head's scores by.
+struct alignas(16) ScoreFactors {
+  float exponent[kChunkTokens];  // G, as a power of two.
+  float weights[kChunkTokens];   // Beta times the key's norm.
+  float own_weights[kChunkTokens];
+  float skips[kChunkTokens];
+  /// The weights, decayed up to the last token before each warp's own, and zero from there on.
+  float earlier[kGroupWarps][kChunkTokens - kChunkTokens / kGroupWarps];
+};
+
+template <Rule kRule>
 struct PrepareStorage {
-  Panel operands[2 * kKeyPanels];  // Q and K, and later the workspace of the inverse.
-  Panel results[2];                // M and T on their way out.
-  Gates gates[kPreparedHeads];
-  alignas(16) float weights[kPreparedHeads][kChunkTokens];  // Beta times the key's norm.
-  float skips[kPreparedHeads][kChunkTokens];
+  Panel operands[2 * kKeyPanels];  // Q and K.
+  /// For the inverse, and for M and T on their way out.
+  Panel workspace[kRule == Rule::Plain ? 1 : 4];
+  ScoreFactors heads[prepared_heads(kRule)];
   float squares[2][kChunkTokens];  // Each query's and each key's product with itself.
   float own_scores[kChunkTokens];
   unsigned long long barrier;
@@ -139,9 +194,11 @@ struct PrepareStorage {
 };
 
 struct ChannelPrepareStorage {
-  Panel earlier_keys[kKeyPanels];
-  PrepareStorage<1> common;
-  alignas(16) float exponents[kChunkTokens][kKeySize + 8];  // G. The padding avoids bank conflicts.
+  PrepareStorage<Rule::DeltaByChannel> common;
+  alignas(16) float totals[kGroupWarps][kKeySize];  // Each warp's share of G.
+  /// In pairs of bf16, the square roots of the decays from one warp's keys to another's readers. The decays
+  /// themselves could underflow where they matter.
+  unsigned moves[kGroupWarps][kGroupWarps][kKeySize / 2];
 };
 
 enum class Pass {
@@ -189,6 +246,9 @@ struct MainloopConfig {
   [[nodiscard]] constexpr int stage_bytes() const {
     return stage_panels() * int{sizeof(Panel)} + vector_bytes();
   }
+  [[nodiscard]] constexpr int loaded_bytes() const {
+    return stage_bytes() - (stage_panels() - mixing_at()) * int{sizeof(Panel) - sizeof(LowerBlocks)};
+  }
   [[nodiscard]] constexpr int shared_bytes(int stages) const {
     constexpr int kBarrierBytes = 16;
     return staging_panels() * int{sizeof(Panel)} + stages * (stage_bytes() + kBarrierBytes);
@@ -220,6 +280,24 @@ struct ChainParams {
   View last_state;
 };
 
+/// Each entry is the derivative of the loss by a factor on some paths through a chunk.
+template <int kReaders>
+struct alignas(16) HeadSums {
+  /// Reading the state with the queries, or with the keys.
+  struct Reader {
+    float from_state[kChunkTokens];   // The paths from S to a token.
+    float from_tokens[kChunkTokens];  // Those from earlier tokens to it.
+    /// Those from a token to each warp's later ones, without its beta and its key's norm.
+    float to_tokens[kGroupWarps][kChunkTokens];
+  };
+
+  Reader readers[kReaders];
+  float to_state[kChunkTokens];  // From a token to S', without its beta.
+  float own_beta[kChunkTokens];
+  float skip[kChunkTokens];
+  float past_chunk[kGroupWarps];  // From S to S', without the decay.
+};
+
 struct GradientParams {
   TensorMap query;
   TensorMap key;
@@ -228,18 +306,23 @@ struct GradientParams {
   TensorMap grad_value;
   TensorMap grad_query;
   TensorMap grad_key;
+  TensorMap raw_decay;  // These two are used only with a gate.
+  TensorMap grad_raw_decay;
   ChunkedProblem problem;
   int slots;
   /// One for each group. With a decay for each channel, each head is an item and has its own dQ and dK.
   int items_of_slot;
-  View log_decay;  // In fp32. It is read only with a decay for each channel.
+  View log_decay;  // In fp32, or before a gate in bf16. It is read only with a decay for each channel.
+  DecayGateView gate;
+  float* rate_sums;  // These two are [slot, head, channel].
+  float* bias_sums;
   Records records;
   GateViews gradients;
   bool has_own_beta;
 };
 
 constexpr int kGradientThreads = 3 * kWarpGroupThreads;
-constexpr int kGradientSharedBytes = 216 * 1024;
+constexpr int kGradientSharedBytes = 226 * 1024;
 
 /// The columns that a thread of the copy takes.
 constexpr int kCopiedColumns = 8;

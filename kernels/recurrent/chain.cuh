@@ -1,11 +1,13 @@
 // Finds the state at the start of each segment from the segments' summaries (abi.hpp), in fp32.
 //
-// A block takes eight columns of one state. A thread has one of their rows, and a quarter of each sum.
+// A block takes eight columns of one state. A thread keeps two of them in one row. In the products, a warp
+// takes 32 rows and a quarter of each sum.
 #pragma once
 
 #include "kernels/common/launch.cuh"
 #include "kernels/recurrent/abi.hpp"
 #include "kernels/recurrent/elements.cuh"
+#include "kernels/recurrent/wide_products.cuh"
 
 namespace stretto::device::recurrent {
 
@@ -16,7 +18,8 @@ STRETTO_DEVICE void chain_segments(const ChainParams& params) {
   constexpr int kTerms = kKeySize / kParts;
   constexpr int kOwnColumns = kChainColumns / kParts;
   alignas(16) __shared__ float state[kKeySize][kChainColumns];
-  __shared__ float sums[kParts][kChainColumns][kKeySize];
+  alignas(16)
+      __shared__ float sums[kParts][kChainColumns][kKeySize + 4];  // The padding avoids bank conflicts.
 
   const ChunkedProblem& problem = params.problem;
   const unsigned across_values = problem.value_size / kChainColumns;
@@ -36,33 +39,64 @@ STRETTO_DEVICE void chain_segments(const ChainParams& params) {
   for (int i = 0; i < kOwnColumns; ++i)
     own[i] = load_if(has_row && params.first_state.data != nullptr,
                      at(params.first_state, sequence, first_column + i));
-#pragma unroll 1
-  for (int step = 0; step < problem.segments; ++step) {
-    const int segment =
-        sequence * problem.segments + (params.is_reverse ? problem.segments - 1 - step : step);
+  const auto segment_at = [&](int step) {
+    return sequence * problem.segments + (params.is_reverse ? problem.segments - 1 - step : step);
+  };
+  // Each segment's summary is loaded while the one before is applied.
+  const int lane = row % abi::kWarpLanes;
+  const int first_row = row / 4 * 4;  // A lane multiplies four adjacent rows, by every fourth term.
+  const int first_term = part * kTerms + lane % 4;
+  uint4 next_factors[kTerms / 4];
+  float next_terms[kOwnColumns];
+  const auto load_summary = [&](int step) {
+    const bool exists = has_row && step < problem.segments;
     const float* of_identity =
-        at(params.summaries, segment, problem.value_panels() * kPanelSize + part * kTerms);
-    float factors[kTerms];
+        at(params.summaries, segment_at(step), problem.value_panels() * kPanelSize + first_term) +
+        (first_row - row);
 #pragma unroll
-    for (int term = 0; term < kTerms; ++term)
-      factors[term] =
-          load_if(has_row && part * kTerms + term < problem.key_size, of_identity + term * kKeySize);
+    for (int i = 0; i < kTerms / 4; ++i)
+      next_factors[i] = load_if(exists && first_term + 4 * i < problem.key_size,
+                                reinterpret_cast<const uint4*>(of_identity + 4 * i * kKeySize));
+#pragma unroll
+    for (int i = 0; i < kOwnColumns; ++i)
+      next_terms[i] = load_if(exists, at(params.summaries, segment_at(step), first_column + i));
+  };
+  load_summary(0);
+#pragma unroll 2
+  for (int step = 0; step < problem.segments; ++step) {
+    float factors[kTerms / 4][4];
+#pragma unroll
+    for (int i = 0; i < kTerms; ++i) factors[i / 4][i % 4] = __uint_as_float((&next_factors[i / 4].x)[i % 4]);
 #pragma unroll
     for (int i = 0; i < kOwnColumns; ++i) {
       state[row][part * kOwnColumns + i] = own[i];
-      store_if(has_row, at(params.starts, segment, first_column + i), own[i]);
-      own[i] = load_if(has_row, at(params.summaries, segment, first_column + i));
+      store_if(has_row, at(params.starts, segment_at(step), first_column + i), own[i]);
+      own[i] = next_terms[i];
     }
+    load_summary(step + 1);
     __syncthreads();
-    float partial[kChainColumns] = {};
+    float2 partial[4] = {};
 #pragma unroll
-    for (int term = 0; term < kTerms; ++term) {
+    for (int i = 0; i < kTerms / 4; i += 2) {
+      const auto add = [&](bool of_factor, bool of_state) {
+        const auto right = [&](int j) { return part_of(state[first_term + 4 * j][lane / 4], of_state); };
+        const auto left = [&](int j, int own_row) { return part_of(factors[j][own_row], of_factor); };
 #pragma unroll
-      for (int column = 0; column < kChainColumns; ++column)
-        partial[column] += factors[term] * state[part * kTerms + term][column];
+        for (int upper = 0; upper < 4; upper += 2) {
+          add_wide_product(partial[upper], partial[upper + 1],
+                           {left(i, upper), left(i, upper + 1), left(i + 1, upper), left(i + 1, upper + 1)},
+                           right(i), right(i + 1));
+        }
+      };
+      add(false, true);
+      add(true, false);
+      add(true, true);
     }
-#pragma unroll
-    for (int column = 0; column < kChainColumns; ++column) sums[part][column][row] = partial[column];
+    const auto sums_of = [&](int i) {
+      return reinterpret_cast<float4*>(&sums[part][lane % 4 * 2 + i][first_row]);
+    };
+    *sums_of(0) = {partial[0].x, partial[1].x, partial[2].x, partial[3].x};
+    *sums_of(1) = {partial[0].y, partial[1].y, partial[2].y, partial[3].y};
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kOwnColumns; ++i) {

@@ -1,197 +1,284 @@
 // The prepare kernel's products when each key channel has its own decay, as in Kimi Delta Attention.
 //
-// E then lies inside the sums over channels, and exp(-G) would overflow. So the tokens are paired in spans of
-// 1, 2 ... 32, and between two such spans E is split at the last token of the earlier one. Neither factor
-// exceeds one, whatever the gates are. Each warp takes 16 tokens, and only the two largest sizes cross warps.
+// E then lies inside the sums over channels, and exp(-G) would overflow. So each warp takes a block of 16
+// tokens, and decays them only from or to a frame nearby, which is a value of G. Frames are even integers, so
+// moving an operand to another one multiplies it by powers of two and rounds nothing.
+//
+// A block that decays mildly has one frame, in its middle. Any other reads from its start and writes to its
+// end, which leaves out its own scores. For those its tokens are paired in spans of 1, 2, 4 and 8, and
+// between two such spans E is split at the last token of the earlier one. Then no factor is large, whatever
+// the gates.
 #pragma once
 
-#include "kernels/recurrent/elements.cuh"
+#include "kernels/recurrent/decay_gate.cuh"
 #include "kernels/recurrent/products.cuh"
 #include "kernels/recurrent/transfers.cuh"
 
 namespace stretto::device::recurrent {
 
+template <Decays kDecays>
 class ChannelScores {
  public:
   STRETTO_DEVICE explicit ChannelScores(ChannelPrepareStorage& shared)
       : shared_(shared), warp_(uniform_warp_index()) {}
 
-  /// Each thread sums the log decays of one channel.
-  STRETTO_DEVICE void sum_decays(const PrepareParams& params, const Chunk& chunk, int head,
-                                 abi::Index record) const {
+  /// Each lane sums the log decays of four channels over the warp's tokens.
+  STRETTO_DEVICE void sum_decays(const PrepareParams& params, const Chunk& chunk, int head) {
+    using Raw = cute::conditional_t<kDecays == Decays::Given, uint4, uint2>;
+    constexpr int kElementBytes = sizeof(Raw) / kChannels;
     const abi::View& view = params.gates.log_decay;
-    const int channel = static_cast<int>(threadIdx.x);
-    const int tokens = channel < params.problem.key_size ? chunk.tokens() : 0;
-    const float* next =
-        static_cast<const float*>(view.data) + view.offset(chunk.span.batch, chunk.first, head, channel);
-    float log_decays[kChunkTokens];
+    const int channel = kChannels * lane_index();
+    const bool exists = channel < params.problem.key_size;
+    const int tokens = exists ? chunk.tokens() - kBlock * warp_ : 0;
+    const char* next =
+        static_cast<const char*>(view.data) +
+        (view.offset(chunk.span.batch, chunk.first + kBlock * warp_, head) + channel) * kElementBytes;
+    Raw raw[kBlock];
 #pragma unroll
-    for (int token = 0; token < kChunkTokens; ++token, next += view.head_stride)
-      log_decays[token] = load_if(token < tokens, next);
-    float sum = 0;
+    for (int token = 0; token < kBlock; ++token, next += view.head_stride * kElementBytes)
+      raw[token] = load_if(token < tokens, reinterpret_cast<const Raw*>(next));
+    ChannelGate<kDecays> gates[kChannels];
 #pragma unroll
-    for (int token = 0; token < kChunkTokens; ++token)
-      shared_.exponents[token][channel] = sum += exponent_of(log_decays[token]);
-    params.records.channel_decays[record].at[channel] = exp2f(sum);
+    for (int i = 0; i < kChannels; ++i)
+      gates[i] = {params.gate, head * params.problem.key_size + channel + i, exists};
+    Four sums = {};
+#pragma unroll
+    for (int token = 0; token < kBlock; ++token) {
+      const Four x = Four::unpacked(raw[token]);
+      exponents_[token] = sums = Four::of([&](int i) {
+        return fmaf(PreciseMath::maximum(gates[i].log_decay(x[i]), kMinLogDecay),
+                    token < tokens ? kLog2E : 0.0F, sums[i]);
+      });
+    }
+    reinterpret_cast<Four*>(shared_.totals[warp_])[lane_index()] = sums;
     __syncthreads();
   }
 
   /// Finds Q Kᵀ and K Kᵀ below the diagonal, both with E, and the sums of `PrepareStorage`. It also stores
-  /// the mainloop's decayed queries and keys.
-  STRETTO_DEVICE void multiply(Accumulator<>& scores, Accumulator<>& key_scores, DecayedKeys* record) {
-    if (warp_ < 2) write_earlier_keys(2 * kBlock - 1, warp_);
-    if (warp_ % 2 == 0) write_earlier_keys(kBlock * (warp_ + 1) - 1, 2 + warp_ / 2);
-    __syncthreads();
-
-    Sums sums{};
-#pragma unroll 1
-    for (int column = 0; column < kKeySize / kBlock; ++column) add_channels(sums, column);
-    auto& common = shared_.common;
-    store_staged(queries(), &record->queries);
-    store_staged(keys(), &record->keys);
-    store_staged(common.results, &record->written_keys);
-
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float query = sum_over_row(sums.query_squares[half]);
-      const float key = sum_over_row(sums.key_squares[half]);
-      const float own = sum_over_row(sums.own_scores[half]);
-      if (is_first_in_row()) common.write_sums(row_of(half), query, key, own);
+  /// the mainloop's decays, and its decayed queries and keys.
+  STRETTO_DEVICE void multiply(Triangle& scores, Triangle& key_scores, const Records& records,
+                               abi::Index record) {
+    const Frames frames = find_frames(records.channel_decays[record]);
+    write_own_products();
+    BlockScores own = {};
+    if (!frames.is_mild) {
+      add_spans<1>(own);
+      add_spans<2>(own);
+      add_spans<4>(own);
+      add_spans<8>(own);
     }
-    gather<0>(sums, scores);
-    gather<1>(sums, key_scores);
-    wait_for_staging();
+    decay_rows(frames, records.decayed_keys[record]);
     __syncthreads();
+    if (frames.is_mild) add_block(own, warp_);
+    scores.own.assign([&](int pair) { return own[0][pair]; });
+    key_scores.own.assign([&](int pair) { return own[1][pair]; });
+#pragma unroll
+    for (int block = 0; block < kPanelBlocks - 1; ++block) {
+      BlockScores sums = {};
+      if (block < warp_) add_block(sums, block);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        scores.earlier.set(4 * block + i, sums[0][i]);
+        key_scores.earlier.set(4 * block + i, sums[1][i]);
+      }
+    }
   }
 
  private:
-  static constexpr int kSmallSizes = 3;  // Spans of 1, 2 and 4 lie within the blocks of 8 x 8.
+  static constexpr int kChannels = kKeySize / abi::kWarpLanes;
+  static constexpr int kSides = 2;  // The queries and the keys.
+  using BlockScores = float2[kSides][4];
 
-  /// In each array of two, the first entry is for the queries and the second for the keys.
-  struct Sums {
-    float2 small[kSmallSizes][2][2];  // For each size and each block of 8 x 8.
-    float2 corner[2];                 // Spans of 8.
-    float2 near[2][4];                // Spans of 16.
-    float2 far[2][2][4];              // Spans of 32, for each earlier block.
-    float query_squares[2];
-    float key_squares[2];
-    float own_scores[2];
+  /// A value for each of a lane's channels.
+  struct alignas(16) Four {
+    float at[kChannels];
+
+    template <class Function>
+    static STRETTO_DEVICE Four of(Function function) {
+      return {{function(0), function(1), function(2), function(3)}};
+    }
+    static STRETTO_DEVICE Four unpacked(uint4 words) {
+      return {{__uint_as_float(words.x), __uint_as_float(words.y), __uint_as_float(words.z),
+               __uint_as_float(words.w)}};
+    }
+    static STRETTO_DEVICE Four unpacked(uint2 words) {
+      const float2 first = unpack<kBFloat16>(words.x);
+      const float2 second = unpack<kBFloat16>(words.y);
+      return {{first.x, first.y, second.x, second.y}};
+    }
+    STRETTO_DEVICE float operator[](int i) const { return at[i]; }
+    STRETTO_DEVICE Four operator*(const Four& other) const {
+      return of([&](int i) { return at[i] * other[i]; });
+    }
+    STRETTO_DEVICE Four operator-(const Four& other) const {
+      return of([&](int i) { return at[i] - other[i]; });
+    }
+    STRETTO_DEVICE Four powers() const {
+      return of([&](int i) { return power_of_two(at[i]); });
+    }
+    STRETTO_DEVICE uint2 packed() const {
+      return {pack<kBFloat16>(at[0], at[1]), pack<kBFloat16>(at[2], at[3])};
+    }
   };
 
-  /// The warp's tokens, in 16 channels.
-  struct Channels {
-    int column;
-    Block queries;
-    Block keys;
-    BlockSum exponents;
+  struct Frames {
+    bool is_mild;
+    Four read;  // These two count from the block's start.
+    Four write;
+    uint2 from_start;  // The decay up to the frame for reading.
+    Four to_end;       // The decay from the frame for writing on.
   };
 
   STRETTO_DEVICE Panel* queries() const { return shared_.common.operands; }
   STRETTO_DEVICE Panel* keys() const { return shared_.common.operands + kKeyPanels; }
-  STRETTO_DEVICE float2 exponents_at(int token, int column, int pair) const {
-    return at_columns(shared_.exponents[token] + column * kBlock, pair);
-  }
-  static STRETTO_DEVICE Block scaled(const Block& block, const BlockSum& factors) {
-    return Block::of([&](int pair) { return times(block[pair], factors[pair]); });
-  }
-  /// The decays from the warp's tokens to a later one.
-  STRETTO_DEVICE BlockSum decays_to(int token, int column) const {
-    BlockSum decays;
-    decays.assign([&](int pair) {
-      return power_of_two(minus(exponents_at(token, column, pair), exponents_at(row_of(pair), column, pair)));
-    });
-    return decays;
+
+  STRETTO_DEVICE Panel* written_keys() const { return shared_.common.workspace; }
+
+  /// The lane's channels of one of the warp's tokens, in a tile in either memory.
+  STRETTO_DEVICE uint2& own_part(void* tile, int token) const {
+    const int first =
+        lane_index() / 16 * kPanelBytes + kBlock * warp_ * abi::kSwizzleBytes + lane_index() % 16 * 8;
+    return *reinterpret_cast<uint2*>(static_cast<char*>(tile) + (first ^ token % 8 * 16) +
+                                     token * abi::kSwizzleBytes);
   }
 
-  /// Writes the warp's keys, decayed up to `split`, as the `row`-th block of rows of `earlier_keys`.
-  STRETTO_DEVICE void write_earlier_keys(int split, int row) const {
-#pragma unroll 2
-    for (int column = 0; column < kKeySize / kBlock; ++column)
-      scaled(Block::load(keys(), warp_, column), decays_to(split, column))
-          .store(shared_.earlier_keys, row, column);
+  /// It also writes the factors that bring each block's keys into the warp's frame for reading.
+  STRETTO_DEVICE Frames find_frames(ChannelDecays& decays) const {
+    Frames frames;
+    Four start = {};
+    Four read;
+    Four writes[kPanelBlocks];
+#pragma unroll
+    for (int block = 0; block < kPanelBlocks; ++block) {
+      const Four total = reinterpret_cast<const Four*>(shared_.totals[block])[lane_index()];
+      const bool is_mild = __all_sync(kAllLanes, is_mild_decay(total[0]) && is_mild_decay(total[1]) &&
+                                                     is_mild_decay(total[2]) && is_mild_decay(total[3]));
+      const auto frame_at = [&](float share) {
+        return Four::of([&](int i) { return 2 * rintf((start[i] + share * total[i]) / 2); });
+      };
+      writes[block] = frame_at(is_mild ? 0.5F : 1.0F);
+      if (block == warp_) {
+        read = is_mild ? writes[block] : frame_at(0);
+        frames = {is_mild, read - start, writes[block] - start, read.powers().packed(), writes[block]};
+      }
+      start = Four::of([&](int i) { return start[i] + total[i]; });
+    }
+    frames.to_end = (start - frames.to_end).powers();
+    if (warp_ == 0)
+      reinterpret_cast<Four*>(decays.at)[lane_index()] = Four::of([&](int i) { return exp2f(start[i]); });
+#pragma unroll
+    for (int block = 0; block < kPanelBlocks; ++block) {
+      reinterpret_cast<uint2*>(shared_.moves[warp_][block])[lane_index()] =
+          Four::of([&](int i) { return power_of_two((read[i] - writes[block][i]) / 2); }).packed();
+    }
+    return frames;
   }
 
-  /// The warp's queries and keys, decayed from `split`, times `kCount` blocks of `earlier_keys` from `row`
-  /// on.
-  template <int kCount>
-  STRETTO_DEVICE void add_earlier_keys(const Channels& own, int split, int row, float2 (*sums)[2][4]) const {
-    BlockSum decays;
-    decays.assign([&](int pair) {
-      return power_of_two(minus(own.exponents[pair], exponents_at(split, own.column, pair)));
-    });
-    const Block readers[2] = {scaled(own.queries, decays), scaled(own.keys, decays)};
+  /// One instruction multiplies eight queries and eight keys by eight of either.
+  static STRETTO_DEVICE void add_halves(float2 (&sums)[kSides], const Block& queries, const Block& keys,
+                                        int half, const Block& right, int right_half) {
+    add_warp_product<kBFloat16>(sums[0], sums[1],
+                                {queries.at[half], keys.at[half], queries.at[half + 2], keys.at[half + 2]},
+                                right.at[right_half], right.at[right_half + 2]);
+  }
+
+  /// Each token's products with itself.
+  STRETTO_DEVICE void write_own_products() const {
+    float2 products[3][4] = {};  // Q Qᵀ, K Kᵀ and Q Kᵀ.
 #pragma unroll
-    for (int block = 0; block < kCount; ++block) {
-      const Block earlier = Block::load(shared_.earlier_keys, row + block, own.column);
+    for (int column = 0; column < kKeySize / kBlock; ++column) {
+      const Block q = Block::load(queries(), warp_, column);
+      const Block k = Block::load(keys(), warp_, column);
+      add_block_product(products[0], q, q);
+      add_block_product(products[1], k, k);
+      add_block_product(products[2], q, k);
+    }
+    const auto own = [](float2 pair) { return select(diagonal_distance() == 0, pair.x, pair.y); };
 #pragma unroll
-      for (int side = 0; side < 2; ++side) add_block_product(sums[block][side], readers[side], earlier);
+    for (int half = 0; half < 2; ++half) {
+      if (holds_diagonal())
+        shared_.common.write_sums(row_of(half), own(products[0][3 * half]), own(products[1][3 * half]),
+                                  own(products[2][3 * half]));
     }
   }
 
-  /// Spans of `kSize` within the warp's tokens. One instruction multiplies eight queries and eight keys.
+  /// The scores between spans of `kSize` of the warp's tokens. The larger sizes must come later.
   template <int kSize>
-  STRETTO_DEVICE void add_spans(const Channels& own, float2 (*sums)[2]) const {
-    BlockSum decays;
-    decays.assign([&](int pair) {
-      const int token = row_of(pair);
+  STRETTO_DEVICE void add_spans(BlockScores& own) const {
+    Panel* decayed_queries = written_keys() + kKeyPanels;
+    Panel* decayed_keys = written_keys();
+#pragma unroll
+    for (int token = 0; token < kBlock; ++token) {
       const int split = token / (2 * kSize) * 2 * kSize + kSize - 1;
-      const float2 distance = minus(own.exponents[pair], exponents_at(split, own.column, pair));
-      return power_of_two(times(distance, token > split ? 1.0F : -1.0F));
-    });
-    const Block q = scaled(own.queries, decays);
-    const Block k = scaled(own.keys, decays);
+      const Four decays = (exponents_[max(token, split)] - exponents_[min(token, split)]).powers();
+      own_part(decayed_keys, token) = (Four::unpacked(own_part(keys(), token)) * decays).packed();
+      if (token > split)
+        own_part(decayed_queries, token) = (Four::unpacked(own_part(queries(), token)) * decays).packed();
+    }
+    __syncwarp();
+    float2 sums[2][kSides] = {};
+#pragma unroll 2
+    for (int column = 0; column < kKeySize / kBlock; ++column) {
+      const Block q = Block::load(decayed_queries, warp_, column);
+      const Block k = Block::load(decayed_keys, warp_, column);
+      if constexpr (kSize < 8) add_halves(sums[0], q, k, 0, k, 0);
+      add_halves(sums[1], q, k, 1, k, kSize < 8 ? 1 : 0);
+    }
+    __syncwarp();
+    // Two tokens first share a span of twice the size that their highest differing bit gives.
+    const bool is_theirs = kSize == 1 || (Fragment::lane_row() ^ Fragment::lane_column()) >= kSize;
 #pragma unroll
-    for (int earlier = 0; earlier < (kSize < 8 ? 2 : 1); ++earlier) {
-      const int later = kSize < 8 ? earlier : 1;
-      add_warp_product<kBFloat16>(sums[earlier][0], sums[earlier][1],
-                                  {q.at[later], k.at[later], q.at[later + 2], k.at[later + 2]}, k.at[earlier],
-                                  k.at[earlier + 2]);
+    for (int side = 0; side < kSides; ++side) {
+      if constexpr (kSize < 8) {
+        own[side][0] = select(is_theirs, sums[0][side], own[side][0]);
+        own[side][3] = select(is_theirs, sums[1][side], own[side][3]);
+      } else {
+        own[side][1] = sums[1][side];
+      }
     }
   }
 
-  STRETTO_DEVICE void add_channels(Sums& sums, int column) const {
-    Channels own{column, Block::load(queries(), warp_, column), Block::load(keys(), warp_, column), {}};
-    own.exponents.assign([&](int pair) { return exponents_at(row_of(pair), column, pair); });
-#pragma unroll
-    for (int pair = 0; pair < Block::kPairs; ++pair) {
-      add_dot(sums.query_squares[pair % 2], own.queries[pair], own.queries[pair]);
-      add_dot(sums.key_squares[pair % 2], own.keys[pair], own.keys[pair]);
-      add_dot(sums.own_scores[pair % 2], own.queries[pair], own.keys[pair]);
-    }
-    add_spans<1>(own, sums.small[0]);
-    add_spans<2>(own, sums.small[1]);
-    add_spans<4>(own, sums.small[2]);
-    add_spans<8>(own, &sums.corner);
-    if (warp_ % 2 == 1) add_earlier_keys<1>(own, kBlock * warp_ - 1, 2 + warp_ / 2, &sums.near);
-    if (warp_ >= 2) add_earlier_keys<2>(own, 2 * kBlock - 1, 0, sums.far);
-
-    BlockSum from_start;
-    from_start.assign([&](int pair) { return power_of_two(own.exponents[pair]); });
-    scaled(own.keys, decays_to(kChunkTokens - 1, column)).store(shared_.common.results, warp_, column);
-    scaled(own.queries, from_start).store(queries(), warp_, column);
-    scaled(own.keys, from_start).store(keys(), warp_, column);
-  }
-
-  template <int kSide>
-  STRETTO_DEVICE void gather(const Sums& sums, Accumulator<>& scores) const {
-    const auto within_eight = [&](int half) {
-      // Two tokens first share a span of twice the size that their highest differing bit gives.
-      const int bits = Fragment::lane_row() ^ Fragment::lane_column();
-      return select(bits >= 4, sums.small[2][half][kSide],
-                    select(bits >= 2, sums.small[1][half][kSide], sums.small[0][half][kSide]));
+  /// Brings the warp's queries and keys into its frames, and stores them as the mainloop needs them.
+  STRETTO_DEVICE void decay_rows(const Frames& frames, DecayedKeys& record) const {
+    const auto from_start = [&](uint2 rows) {
+      return uint2{times_in_bfloat16(rows.x, frames.from_start.x),
+                   times_in_bfloat16(rows.y, frames.from_start.y)};
     };
-    const float2 diagonal[4] = {within_eight(0), sums.corner[kSide], {}, within_eight(1)};
-    scores.assign([&](int pair) {
-      const int block = pair / 4;
-      float2 found = select(block == warp_, diagonal[pair % 4], {});
-      if (block % 2 == 0) found = select(block + 1 == warp_, sums.near[kSide][pair % 4], found);
-      if (block < 2) found = select(warp_ >= 2, sums.far[block % 2][kSide][pair % 4], found);
-      return found;
-    });
+    __syncwarp();
+#pragma unroll
+    for (int token = 0; token < kBlock; ++token) {
+      const Four key = Four::unpacked(own_part(keys(), token));
+      const Four read = (exponents_[token] - frames.read).powers();
+      const Four written = key * (frames.write - exponents_[token]).powers();
+      const uint2 query_row = (Four::unpacked(own_part(queries(), token)) * read).packed();
+      const uint2 key_row = (key * read).packed();
+      own_part(queries(), token) = query_row;
+      own_part(keys(), token) = key_row;
+      own_part(written_keys(), token) = written.packed();
+      __stwb(&own_part(&record.queries, token), from_start(query_row));
+      __stwb(&own_part(&record.keys, token), from_start(key_row));
+      __stwb(&own_part(&record.written_keys, token), (written * frames.to_end).packed());
+    }
+  }
+
+  /// Adds the warp's queries and keys, times the keys of a block.
+  STRETTO_DEVICE void add_block(BlockScores& sums, int block) const {
+#pragma unroll 4
+    for (int column = 0; column < kKeySize / kBlock; ++column) {
+      Block written = Block::load(written_keys(), block, column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const unsigned move = shared_.moves[warp_][block][(column * kBlock + column_of(i)) / 2];
+        written.at[i] = times_in_bfloat16(times_in_bfloat16(written.at[i], move), move);
+      }
+      add_block_product(sums[0], Block::load(queries(), warp_, column), written);
+      add_block_product(sums[1], Block::load(keys(), warp_, column), written);
+    }
   }
 
   ChannelPrepareStorage& shared_;
   int warp_;
+  Four exponents_[kBlock];  // G, counted from the block's start.
 };
 
 }  // namespace stretto::device::recurrent

@@ -19,6 +19,29 @@ STRETTO_DEVICE void store_if(bool condition, float* address, float value) {
                "l"(address), "f"(value));
 }
 
+STRETTO_DEVICE uint2 load_if(bool condition, const uint2* address) {
+  uint2 value = {};
+  asm volatile("{\n.reg .pred p;\nsetp.ne.s32 p, %2, 0;\n@p ld.global.v2.b32 {%0, %1}, [%3];\n}"
+               : "+r"(value.x), "+r"(value.y)
+               : "r"(int{condition}), "l"(address));
+  return value;
+}
+
+STRETTO_DEVICE uint4 load_if(bool condition, const uint4* address) {
+  uint4 value = {};
+  asm volatile("{\n.reg .pred p;\nsetp.ne.s32 p, %4, 0;\n@p ld.global.v4.b32 {%0, %1, %2, %3}, [%5];\n}"
+               : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "r"(int{condition}), "l"(address));
+  return value;
+}
+
+STRETTO_DEVICE void store_if(bool condition, uint4* address, uint4 value) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.s32 p, %0, 0;\n@p st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}" ::"r"(
+          int{condition}),
+      "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
 /// Starts copying an element to shared memory, or else a zero.
 STRETTO_DEVICE void start_copy_if(bool condition, const float* from, float* to) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
@@ -28,9 +51,10 @@ STRETTO_DEVICE void start_copy_if(bool condition, const float* from, float* to) 
 }
 STRETTO_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-/// Starts loading the line of 128 bytes around an address into L2.
-STRETTO_DEVICE void prefetch(const float* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+/// Starts loading the sector of 32 bytes around an element of a floating dtype into L2.
+STRETTO_DEVICE void prefetch(const abi::View& view, abi::Index offset) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(view.data) +
+                                                offset * (view.dtype == DType::Float32 ? 4 : 2)));
 }
 
 /// An element of any floating dtype, whose load nothing waits for until `value` is called.
@@ -56,7 +80,7 @@ class PendingElement {
   }
 
  private:
-  DType dtype_;
+  DType dtype_ = DType::Float32;
   unsigned wide_ = 0;
   unsigned narrow_ = 0;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/recurrent/abi.hpp"
+#include "kernels/recurrent/powers.cuh"
 #include "kernels/sm90/fragment.cuh"
 #include "kernels/sm90/warp_group.cuh"
 #include "kernels/sm90/wgmma.cuh"
@@ -11,7 +12,6 @@ namespace stretto::device::recurrent {
 using namespace abi::recurrent;
 
 constexpr DType kBFloat16 = DType::BFloat16;
-constexpr int kGroupWarps = kWarpGroupThreads / abi::kWarpLanes;
 /// The side of the blocks that ldmatrix moves, and the K of one wgmma.
 constexpr int kBlock = Fragment::kWidth;
 constexpr int kPanelBlocks = kPanelSize / kBlock;
@@ -25,8 +25,13 @@ STRETTO_DEVICE int row_of(int pair) { return kBlock * warp_in_group() + Fragment
 STRETTO_DEVICE int column_of(int pair) { return pair / 2 * 8 + Fragment::lane_column(); }
 /// In a block of 8 x 8, how far a thread's row lies below the diagonal at its first column.
 STRETTO_DEVICE int diagonal_distance() { return Fragment::lane_row() - Fragment::lane_column(); }
+STRETTO_DEVICE bool holds_diagonal() { return diagonal_distance() == 0 || diagonal_distance() == 1; }
 STRETTO_DEVICE bool is_first_in_row() { return Fragment::lane_column() == 0; }
 STRETTO_DEVICE float sum_over_row(float own) { return combine_lanes<Combine::Sum, 1, 4>(own); }
+STRETTO_DEVICE void store_row_sum(float* vector, int half, float own) {
+  const float sum = sum_over_row(own);
+  if (is_first_in_row()) vector[row_of(half)] = sum;
+}
 
 /// The two entries of a vector in shared memory that belong to the columns of a pair.
 STRETTO_DEVICE float2 at_columns(const float* vector, int pair) {
@@ -48,16 +53,16 @@ STRETTO_DEVICE float2 times(float2 x, float y) { return {x.x * y, x.y * y}; }
 STRETTO_DEVICE float2 plus(float2 x, float2 y) { return {x.x + y.x, x.y + y.y}; }
 STRETTO_DEVICE void add_dot(float& sum, float2 x, float2 y) { sum = fmaf(x.y, y.y, fmaf(x.x, y.x, sum)); }
 STRETTO_DEVICE float2 minus(float2 x, float2 y) { return {x.x - y.x, x.y - y.y}; }
-
-STRETTO_DEVICE float power_of_two(float exponent) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-  return exponent;
+STRETTO_DEVICE unsigned times_in_bfloat16(unsigned pair, unsigned factors) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  return pair;
 }
+
 STRETTO_DEVICE float2 power_of_two(float2 exponent) {
   return {power_of_two(exponent.x), power_of_two(exponent.y)};
 }
+STRETTO_DEVICE float2 sigmoid(float2 x) { return {FastMath::sigmoid(x.x), FastMath::sigmoid(x.y)}; }
 
-constexpr float kLog2E = 1.4426950408889634F;
 /// A stronger decay would cost the later ones of its chunk their precision, and this one leaves only 1e-13.
 constexpr float kMinLogDecay = -30;
 
@@ -66,19 +71,36 @@ STRETTO_DEVICE float exponent_of(float log_decay) {
   return PreciseMath::maximum(log_decay, kMinLogDecay) * kLog2E;
 }
 
+/// Whether a block of 16 tokens with this share of G may be decayed from and to its middle, which scales its
+/// operands by up to 2 to the 60. That holds for all gates with a lower bound of -5.
+STRETTO_DEVICE bool is_mild_decay(float exponent) {
+  constexpr float kMaxExponent = 118;
+  return fabsf(exponent) <= kMaxExponent;
+}
+
 /// A pair of a diagonal block of 8 x 8, whose entry in the thread's row is `value`.
 STRETTO_DEVICE float2 on_diagonal(float value) {
   return {select(diagonal_distance() == 0, value, 0.0F), select(diagonal_distance() == 1, value, 0.0F)};
 }
 
-/// Replaces a pair's entries on and above the diagonal by zeros.
+/// How many tokens a row comes after both columns of a pair, if each token has an even `kRank` of rows.
+template <int kRank>
+STRETTO_DEVICE int tokens_between(int row, int pair) {
+  return row / kRank - column_of(pair) / kRank;
+}
+
+/// Keeps a pair's entries whose columns belong to earlier tokens than their row.
+template <int kRank = 1>
 STRETTO_DEVICE float2 below_diagonal(float2 values, int pair) {
   const int distance = row_of(pair) - column_of(pair);
-  return {select(distance > 0, values.x, 0.0F), select(distance > 1, values.y, 0.0F)};
+  if constexpr (kRank == 1)
+    return {select(distance > 0, values.x, 0.0F), select(distance > 1, values.y, 0.0F)};
+  return select(tokens_between<kRank>(row_of(pair), pair) > 0, values, {});
 }
 
 /// The exponents of E for one pair.
-STRETTO_DEVICE float2 exponents_between(const Gates& gates, int pair) {
+template <class AnyGates>
+STRETTO_DEVICE float2 exponents_between(const AnyGates& gates, int pair) {
   const float own = gates.exponent[row_of(pair)];
   return minus({own, own}, at_columns(gates.exponent, pair));
 }
@@ -188,20 +210,21 @@ struct Operand {
   }
   STRETTO_DEVICE void store(Panel* panels, int row = warp_in_group(), int column = 0) const {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const unsigned* from = at + 4 * block;
-      asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       address_of(panels, row, column + block)),
-                   "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-                   : "memory");
-    }
+    for (int block = 0; block < kBlocks; ++block) store_block(block, address_of(panels, row, column + block));
   }
-  STRETTO_DEVICE void store_transposed(Panel* panel) const {
+  /// Each lane brings the address of 16 bytes: of a row's first half, or from the 16th lane on of its second.
+  STRETTO_DEVICE void store_block(int block, unsigned address) const {
+    const unsigned* from = at + 4 * block;
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+  }
+  STRETTO_DEVICE void store_transposed(Panel* panel, int row = 0) const {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const unsigned* from = at + 4 * block;
       asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       transposed_address_of(panel, block, warp_in_group())),
+                       transposed_address_of(panel, row + block, warp_in_group())),
                    "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                    : "memory");
     }
@@ -228,9 +251,52 @@ struct Operand {
   }
 };
 
+template <class Matrix>
+STRETTO_DEVICE Operand<> with_columns_scaled(const Matrix& matrix, const float* factors) {
+  return Operand<>::of([&](int pair) { return times(matrix[pair], at_columns(factors, pair)); });
+}
+STRETTO_DEVICE void scale_columns(Accumulator<>& matrix, const float* factors) {
+  matrix.assign([&](int pair) { return times(matrix[pair], at_columns(factors, pair)); });
+}
+
 /// One warp's matrix of 16 x 16.
 using Block = Operand<kBlock>;
 using BlockSum = Accumulator<kBlock>;
+
+/// A warp's rows of a matrix that is needed only up to its diagonal.
+struct Triangle {
+  static constexpr int kEarlierColumns = kPanelSize - kBlock;
+  static constexpr int kEarlierPairs = kEarlierColumns / 4;
+
+  static STRETTO_DEVICE Triangle of(const Accumulator<>& matrix) {
+    Triangle triangle;
+    triangle.earlier.assign([&](int pair) { return matrix[pair]; });
+    triangle.own.assign([&](int pair) {
+      float2 found = matrix[pair];
+#pragma unroll
+      for (int block = 1; block < kPanelBlocks; ++block)
+        found = select(block == warp_in_group(), matrix[4 * block + pair], found);
+      return found;
+    });
+    return triangle;
+  }
+
+  /// The diagonal's entry in one of the thread's rows, if the thread `holds_diagonal`.
+  STRETTO_DEVICE float diagonal(int half) const {
+    return select(diagonal_distance() == 0, own[3 * half].x, own[3 * half].y);
+  }
+
+  Accumulator<kEarlierColumns> earlier;  // Only the blocks before the warp's own count.
+  BlockSum own;                          // The block on the diagonal.
+};
+
+/// A pair of the block on the diagonal, with `value` on that diagonal and zeros above it.
+STRETTO_DEVICE float2 with_diagonal(float2 values, int pair, float value = 0) {
+  if (pair % 3 != 0) return pair == 1 ? values : float2{};
+  const float2 rest = on_diagonal(value);
+  return {select(diagonal_distance() > 0, values.x, rest.x),
+          select(diagonal_distance() > 1, values.y, rest.y)};
+}
 
 /// Adds up each column over the warp's rows. Returns the columns from twice the lane's index on.
 STRETTO_DEVICE float2 sum_over_columns(float2 (&own)[kPanelSize / 8]) {

@@ -9,23 +9,6 @@
 
 namespace stretto::device::recurrent {
 
-/// Each entry is the derivative of the loss by a factor on some paths through a chunk.
-struct alignas(16) HeadSums {
-  /// Reading the state with the queries, or with the keys.
-  struct Reader {
-    float from_state[kChunkTokens];   // The paths from S to a token.
-    float from_tokens[kChunkTokens];  // Those from earlier tokens to it.
-    /// Those from a token to each warp's later ones, without its beta and its key's norm.
-    float to_tokens[kGroupWarps][kChunkTokens];
-  };
-
-  Reader readers[2];
-  float to_state[kChunkTokens];  // From a token to S', without its beta.
-  float own_beta[kChunkTokens];
-  float skip[kChunkTokens];
-  float past_chunk[kGroupWarps];  // From S to S', without the decay.
-};
-
 /// The sum of `value` over the lanes before this one, or else over those after it.
 template <bool kBefore>
 STRETTO_DEVICE float sum_over_other_lanes(float value) {
@@ -39,14 +22,23 @@ STRETTO_DEVICE float sum_over_other_lanes(float value) {
   return from(value, 1);
 }
 
-/// A lane takes two adjacent tokens.
-template <int kReaders>
-STRETTO_DEVICE void store_gate_gradients(const GradientParams& params, const Gates& gates,
-                                         const HeadSums& sums, const Chunk& chunk, int head) {
-  const auto store = [&](const abi::View& view, int token, float value) {
-    if (view.data != nullptr && token < chunk.tokens())
-      store_element(view, view.offset(chunk.span.batch, chunk.first + token, head), value);
+/// A lane takes two adjacent rows.
+template <int kRank = 1, class AnyGates, int kReaders>
+STRETTO_DEVICE void store_gate_gradients(const GateViews& gradients, bool has_own_beta, const AnyGates& gates,
+                                         const HeadSums<kReaders>& sums, const Chunk& chunk, int head) {
+  const auto store_first = [&](const abi::View& view, int row, float value) {
+    if (view.data != nullptr && row < chunk.tokens() && row % kRank == 0)
+      store_element(view, view.offset(chunk.span.batch, (chunk.first + row) / kRank, head), value);
   };
+  // It stores the sum over each token's rows.
+  const auto store = [&](const abi::View& view, const float(&values)[2]) {
+    if constexpr (kRank > 1) {
+      store_first(view, 2 * lane_index(), combine_lanes<Combine::Sum, 1, kRank / 2>(values[0] + values[1]));
+    } else {
+      for (int i = 0; i < 2; ++i) store_first(view, 2 * lane_index() + i, values[i]);
+    }
+  };
+  float of_beta[2];
   float from_state[2] = {};
   float leaving[2] = {};  // What starts at a token, less what ends there.
 #pragma unroll
@@ -55,18 +47,21 @@ STRETTO_DEVICE void store_gate_gradients(const GradientParams& params, const Gat
     float to_tokens = 0;
 #pragma unroll
     for (int index = 0; index < kReaders; ++index) {
-      const HeadSums::Reader& reader = sums.readers[index];
+      const auto& reader = sums.readers[index];
       from_state[i] += reader.from_state[token];
       leaving[i] -= reader.from_tokens[token];
 #pragma unroll
       for (int warp = 0; warp < kGroupWarps; ++warp) to_tokens += reader.to_tokens[warp][token];
     }
-    const float to_later = to_tokens * gates.key_norm[token] + sums.to_state[token];
+    if constexpr (requires { gates.key_norm; }) to_tokens *= gates.key_norm[token];
+    const float to_later = to_tokens + sums.to_state[token];
     leaving[i] += gates.beta[token] * to_later;
-    store(params.gradients.beta, token, params.has_own_beta ? to_later : to_later + sums.own_beta[token]);
-    store(params.gradients.own_beta, token, sums.own_beta[token]);
-    store(params.gradients.skip, token, sums.skip[token]);
+    of_beta[i] = has_own_beta ? to_later : to_later + sums.own_beta[token];
   }
+  const int first = 2 * lane_index();
+  store(gradients.beta, of_beta);
+  store(gradients.own_beta, {sums.own_beta[first], sums.own_beta[first + 1]});
+  store(gradients.skip, {sums.skip[first], sums.skip[first + 1]});
   float past_chunk = 0;
 #pragma unroll
   for (const float part : sums.past_chunk) past_chunk += part;
@@ -77,7 +72,7 @@ STRETTO_DEVICE void store_gate_gradients(const GradientParams& params, const Gat
   for (int i = 0; i < 2; ++i) {
     const int token = 2 * lane_index() + i;
     const float gradient = both + (i == 0 ? from_state[0] : leaving[0]);
-    store(params.gradients.log_decay, token, gates.is_clamped[token] != 0 ? 0.0F : gradient);
+    store_first(gradients.log_decay, token, gates.is_clamped[token] ? 0.0F : gradient);
   }
 }
 

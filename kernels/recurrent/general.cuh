@@ -3,10 +3,12 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/recurrent/convolution.hpp"
+#include "kernels/recurrent/rotating_step.hpp"
 #include "kernels/recurrent/rotation_gradients.hpp"
 #include "kernels/recurrent/runs.cuh"
 #include "kernels/recurrent/state_update.hpp"
 #include "kernels/recurrent/token_loop.hpp"
+#include "kernels/recurrent/trapezoid.hpp"
 
 namespace stretto::device::recurrent {
 

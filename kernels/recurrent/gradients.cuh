@@ -15,12 +15,12 @@
 
 namespace stretto::device::recurrent {
 
-template <Rule kRule>
+template <Rule kRule, Decays kDecays, int kRank>
 class Gradients {
  public:
   static STRETTO_DEVICE void run(const GradientParams& params) {
-    constexpr int kProducerRegisters = kIsDeltaRule ? 40 : 56;
-    constexpr int kConsumerRegisters = kIsDeltaRule ? 232 : 224;
+    constexpr int kProducerRegisters = kIsByChannel ? 24 : (kIsDeltaRule ? 40 : 56);
+    constexpr int kConsumerRegisters = kIsByChannel ? 240 : (kIsDeltaRule ? 232 : 224);
     Storage& shared = storage();
     const int warp = uniform_warp_index();
     if (threadIdx.x == 0) shared.init();
@@ -49,6 +49,7 @@ class Gradients {
  private:
   static constexpr bool kIsDeltaRule = kRule != Rule::Plain;
   static constexpr bool kIsByChannel = kRule == Rule::DeltaByChannel;
+  static constexpr bool kHasGate = kDecays != Decays::Given;
   static constexpr int kKeyStages = kIsByChannel ? 1 : 2;
   static constexpr int kValueStages = 2;
   static constexpr int kHeadStages = 4;
@@ -60,9 +61,9 @@ class Gradients {
   struct Storage {
     KeyStage keys[kKeyStages];
     ValueStage values[kValueStages];
-    Panel weights[2];
+    Panel panels[2 + (kHasGate ? kKeyPanels : 0)];
     Gates gates[kHeadStages];
-    cute::conditional_t<kIsByChannel, ChannelWorkspace, HeadSums[kHeadStages]> sums;
+    cute::conditional_t<kIsByChannel, ChannelWorkspace, HeadSums<kIsDeltaRule ? 2 : 1>[kHeadStages]> sums;
     Barrier keys_loaded[kKeyStages];
     Barrier keys_finished[kKeyStages];
     Barrier values_loaded[kValueStages];
@@ -70,6 +71,9 @@ class Gradients {
     Barrier gates_loaded[kHeadStages];
     Barrier head_summed[kHeadStages];
     Barrier head_finished[kHeadStages];
+
+    STRETTO_DEVICE Panel* weights() { return panels; }
+    STRETTO_DEVICE Panel* raw_decays() { return panels + 2; }
 
     STRETTO_DEVICE void init() {
       const auto init_all = [](auto& barriers, int arrivals) {
@@ -125,7 +129,9 @@ class Gradients {
     const auto load_next = [&](int stage) {
       if (!loaded.next()) return;
       Barrier& full = shared.keys_loaded[stage];
-      full.arrive_expecting(sizeof(KeyStage));
+      full.arrive_expecting(sizeof(KeyStage) + (kHasGate ? sizeof(KeyTile) : 0));
+      if constexpr (kHasGate)
+        loaded.rows().load_keys(params.raw_decay, loaded.in_slot(), shared.raw_decays(), full);
       loaded.rows().load_keys(params.query, loaded.key_head(), shared.keys[stage].queries, full);
       loaded.rows().load_keys(params.key, loaded.key_head(), shared.keys[stage].keys, full);
     };
@@ -138,6 +144,8 @@ class Gradients {
       for (int panel = 0; panel < kKeyPanels; ++panel) {
         stored.rows().store(params.grad_query, stored.in_slot(), panel, stage.queries + panel);
         stored.rows().store(params.grad_key, stored.in_slot(), panel, stage.keys + panel);
+        if constexpr (kHasGate)
+          stored.rows().store(params.grad_raw_decay, stored.in_slot(), panel, shared.raw_decays() + panel);
       }
       wait_for_tma_stores();
       load_next(position.stage);
@@ -176,9 +184,17 @@ class Gradients {
         // These have no second stage, so they wait in L2.
         rows.prefetch_keys(params.query, items.key_head(), problem.key_size);
         rows.prefetch_keys(params.key, items.key_head(), problem.key_size);
+        if constexpr (kHasGate) {
+          rows.prefetch_keys(params.raw_decay, items.first_head(), problem.key_size);
+        } else {
+          const abi::View& view = params.log_decay;
+          const Chunk& chunk = items.chunk();
 #pragma unroll 1
-        for (int token = 0; token < kChunkTokens; ++token)
-          prefetch_log_decays(params.log_decay, problem.key_size, items.chunk(), token, items.first_head());
+          for (int token = chunk.first; token < min(chunk.first + kChunkTokens, chunk.span.end); ++token)
+            prefetch_bytes(static_cast<const float*>(view.data) +
+                               view.offset(chunk.span.batch, token, items.first_head()),
+                           problem.key_size * int{sizeof(float)});
+        }
       }
     }
   }
@@ -191,9 +207,8 @@ class Gradients {
       for (int head = 0; head < params.problem.group; ++head, position.step()) {
         shared.gates_loaded[position.stage].wait(position.parity);
         shared.head_summed[position.stage].wait(position.parity);
-        store_gate_gradients<kIsDeltaRule ? 2 : 1>(params, shared.gates[position.stage],
-                                                   shared.sums[position.stage], items.chunk(),
-                                                   items.first_head() + head);
+        store_gate_gradients<kRank>(params.gradients, params.has_own_beta, shared.gates[position.stage],
+                                    shared.sums[position.stage], items.chunk(), items.first_head() + head);
         arrive_as_warp(shared.head_finished[position.stage]);
       }
     }
@@ -206,8 +221,9 @@ class Gradients {
     RingPosition<kValueStages> of_panel;
     for (Items items(params); __shfl_sync(kAllLanes, int{items.next()}, 0) != 0;
          of_item.step(), of_head.step()) {
-      ChannelGradient gradient(params, items.chunk(), items.first_head(), key_panel,
-                               shared.sums.exponents[key_panel]);
+      ChannelGradient<kDecays> gradient(params, items.chunk(), items.first_head(),
+                                        params.problem.record(items.slot(), items.first_head()), key_panel,
+                                        shared.sums.exponents[key_panel]);
 #pragma unroll 1
       for (int panel = 0; panel < params.problem.value_panels(); ++panel, of_panel.step()) {
         shared.values_loaded[of_panel.stage].wait(of_panel.parity);
@@ -216,8 +232,8 @@ class Gradients {
       }
       shared.gates_loaded[of_head.stage].wait(of_head.parity);
       shared.keys_loaded[of_item.stage].wait(of_item.parity);
-      gradient.finish_and_store(shared.keys[of_item.stage], shared.gates[of_head.stage], shared.weights,
-                                shared.sums);
+      gradient.finish_and_store(shared.keys[of_item.stage], shared.raw_decays(), shared.gates[of_head.stage],
+                                shared.weights(), shared.sums);
       arrive_as_warp(shared.head_finished[of_head.stage]);
       arrive_as_warp(shared.keys_finished[of_item.stage]);
     }
@@ -232,7 +248,7 @@ class Gradients {
     RingPosition<kValueStages> of_panel;
     for (Items items(params); __shfl_sync(kAllLanes, int{items.next()}, 0) != 0; of_item.step()) {
       shared.keys_loaded[of_item.stage].wait(of_item.parity);
-      KeyGradient<kIsDeltaRule, kIsQuery> gradient(shared.keys[of_item.stage], problem.scale);
+      KeyGradient<kIsDeltaRule, kIsQuery, kRank> gradient(shared.keys[of_item.stage], problem.scale);
 #pragma unroll 1
       for (int head = 0; head < problem.group; ++head, of_head.step()) {
         const Gates& gates = shared.gates[of_head.stage];
@@ -247,7 +263,7 @@ class Gradients {
         gradient.end_head(gates, shared.sums[of_head.stage]);
         arrive_as_warp(shared.head_summed[of_head.stage]);
       }
-      gradient.finish_and_store(shared.weights, problem.normalizes);
+      gradient.finish_and_store(shared.weights(), problem.normalizes);
       arrive_as_warp(shared.keys_finished[of_item.stage]);
     }
   }

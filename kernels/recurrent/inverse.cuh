@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/recurrent/products.cuh"
+#include "kernels/recurrent/transfers.cuh"
 
 namespace stretto::device::recurrent {
 
@@ -42,22 +43,15 @@ STRETTO_DEVICE TwoBlocks joining(const TwoBlocks& blocks, int size) {
 }
 
 /// Each warp inverts its own diagonal block of 16 x 16.
-STRETTO_DEVICE HalfMatrix invert_own_block(const HalfMatrix& a) {
-  const auto own = [&](int quarter) {
-    unsigned found = a.at[quarter];
-#pragma unroll
-    for (int block = 1; block < kPanelBlocks; ++block)
-      found = select(block == warp_in_group(), a.at[4 * block + quarter], found);
-    return unpack<DType::Float16>(found);
-  };
-  const TwoBlocks diagonal{own(0), own(3)};
+STRETTO_DEVICE HalfMatrix invert_own_block(const BlockSum& own) {
+  const TwoBlocks diagonal{own[0], own[3]};
   const float2 identity = on_diagonal(1);
   TwoBlocks t = joining(diagonal, 1);
   t = {plus(t.upper, identity), plus(t.lower, identity)};
 #pragma unroll
   for (int size = 2; size < 8; size *= 2)
     t = multiply_blocks(joining(multiply_blocks(t, diagonal), size), t, t);
-  const float2 corner = multiply_blocks(multiply_blocks({t.lower, {}}, {own(1), {}}), {t.upper, {}}).upper;
+  const float2 corner = multiply_blocks(multiply_blocks({t.lower, {}}, {own[1], {}}), {t.upper, {}}).upper;
 
   const unsigned quarters[4] = {pack_half(t.upper), pack_half(corner), 0, pack_half(t.lower)};
   HalfMatrix whole;
@@ -105,10 +99,13 @@ STRETTO_DEVICE HalfMatrix without_identity(HalfMatrix t) {
   return t;
 }
 
-/// `workspace` has three panels. A barrier of the block must come before the next call.
-STRETTO_DEVICE HalfMatrix invert(const HalfMatrix& a, Panel* workspace) {
-  a.store(workspace);
-  HalfMatrix t = invert_own_block(a);
+/// The blocks of `a.earlier` from the diagonal on must be zero. `workspace` has three panels, of which the
+/// last two may still be staging the warp's rows. A barrier of the block must come before the next call.
+STRETTO_DEVICE HalfMatrix invert(const Triangle& a, Panel* workspace) {
+  // The last block of columns joins nothing, so its products are dropped.
+  Operand<Triangle::kEarlierColumns, DType::Float16>::rounded(a.earlier).store(workspace);
+  HalfMatrix t = invert_own_block(a.own);
+  wait_for_staging();
   double_blocks<1>(t, workspace, workspace + 1);
   double_blocks<2>(t, workspace, workspace + 2);
   return t;

@@ -29,9 +29,11 @@ struct KeyStage {
   Panel keys[kKeyPanels];
 };
 
-template <bool kIsDeltaRule, bool kIsQuery>
+template <bool kIsDeltaRule, bool kIsQuery, int kRank>
 class KeyGradient {
  public:
+  using Sums = HeadSums<kIsDeltaRule ? 2 : 1>;
+
   STRETTO_DEVICE KeyGradient(KeyStage& stage, float scale) : stage_(stage), scale_(kIsQuery ? scale : -1.0F) {
     if constexpr (kReads && !kIsDeltaRule) find_scores();
     if constexpr (kReads) weights_.clear();
@@ -49,8 +51,8 @@ class KeyGradient {
       const Panel* gradient = kIsQuery ? &values.grad_out : &values.grad_value;
       start_adding(grad_scores_, AlongRows(gradient), AlongRows(&values.residual));
       const float factors[2] = {read_factor(gates, 0), read_factor(gates, 1)};
-      finish(grad_scores_);
       add_product(gradient, values.state, factors, from_state_);
+      grad_scores_.fence();
     }
     if constexpr (!kIsQuery) {
       const auto factor = [&](int half) { return write_factor(gates, half) * gates.beta[row_of(half)]; };
@@ -65,7 +67,7 @@ class KeyGradient {
     }
   }
 
-  STRETTO_DEVICE void end_head(const Gates& gates, HeadSums& sums) {
+  STRETTO_DEVICE void end_head(const Gates& gates, Sums& sums) {
     // The delta rule has no registers to keep the scores in.
     if constexpr (kIsDeltaRule) find_scores();
     if constexpr (kReads) add_weights(gates, sums);
@@ -116,10 +118,6 @@ class KeyGradient {
     named_barrier_arrive(1 + 2 * meeting + (kIsQuery ? 1 : 0), 2 * kWarpGroupThreads);
     named_barrier_sync(1 + 2 * meeting + (kIsQuery ? 0 : 1), 2 * kWarpGroupThreads);
   }
-  static STRETTO_DEVICE void store_row_sum(float* vector, int half, float own) {
-    const float sum = sum_over_row(own);
-    if (is_first_in_row()) vector[row_of(half)] = sum;
-  }
   static STRETTO_DEVICE float norm_of(const Gates& gates, int half) {
     return (kIsQuery ? gates.query_norm : gates.key_norm)[row_of(half)];
   }
@@ -160,8 +158,8 @@ class KeyGradient {
   }
 
   /// Adds the head's B to those of the earlier heads, and sums the paths between its tokens.
-  STRETTO_DEVICE void add_weights(const Gates& gates, HeadSums& sums) {
-    HeadSums::Reader& reader = sums.readers[kIsQuery ? 0 : 1];
+  STRETTO_DEVICE void add_weights(const Gates& gates, Sums& sums) {
+    auto& reader = sums.readers[kIsQuery ? 0 : 1];
     const float factors[2] = {norm_of(gates, 0) * scale_, norm_of(gates, 1) * scale_};
     float own_weights[2] = {};
     if constexpr (kIsQuery) {
@@ -171,27 +169,43 @@ class KeyGradient {
         const float scaled = own * factors[half] * gates.key_norm[row_of(half)];
         own_weights[half] = scaled * gates.own_beta[row_of(half)];
         store_row_sum(sums.skip, half, own);
-        store_row_sum(sums.own_beta, half, scaled * scores_.own_diagonal(half));
+        if constexpr (kRank == 1) store_row_sum(sums.own_beta, half, scaled * scores_.own_diagonal(half));
       }
     }
     float rows[2] = {};
     float2 columns[kPanelSize / 8] = {};
     weights_.assign([&](int pair) {
       const float2 decayed = times(times(grad_scores_[pair], factors[pair % 2]),
-                                   below_diagonal(power_of_two(exponents_between(gates, pair)), pair));
+                                   below_diagonal<kRank>(power_of_two(exponents_between(gates, pair)), pair));
       const float2 betas = times(at_columns(gates.beta, pair), at_columns(gates.key_norm, pair));
       const float2 paths = times(decayed, scores_[pair]);
       columns[pair / 2] = pair % 2 == 0 ? paths : plus(columns[pair / 2], paths);
       add_dot(rows[pair % 2], paths, betas);
       return plus(weights_[pair], times(decayed, betas));
     });
-    if constexpr (kIsQuery) weights_.add_to_diagonal(own_weights);
+    if constexpr (kIsQuery && kRank == 1) weights_.add_to_diagonal(own_weights);
+    if constexpr (kIsQuery && kRank > 1) add_weights_within_tokens(gates, factors, sums);
     reinterpret_cast<float2*>(reader.to_tokens[warp_in_group()])[lane_index()] = sum_over_columns(columns);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       store_row_sum(reader.from_tokens, half, rows[half]);
       store_row_sum(reader.from_state, half, from_state_[half] * read_factor(gates, half));
     }
+  }
+
+  /// The paths between the rows of one token.
+  STRETTO_DEVICE void add_weights_within_tokens(const Gates& gates, const float (&factors)[2], Sums& sums) {
+    float rows[2] = {};
+#pragma unroll
+    for (int pair = 0; pair < Accumulator<>::kPairs; ++pair) {
+      if (pair % 4 % 3 != 0 || tokens_between<kRank>(row_of(pair), pair) != 0) continue;
+      const float2 scaled =
+          times(times(grad_scores_[pair], factors[pair % 2]), at_columns(gates.key_norm, pair));
+      add_dot(rows[pair % 2], scaled, scores_[pair]);
+      weights_.set(pair, plus(weights_[pair], times(scaled, gates.own_beta[row_of(pair)])));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) store_row_sum(sums.own_beta, half, rows[half]);
   }
 
   /// The gradient so far treats the norms as constants.

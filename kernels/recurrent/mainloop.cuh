@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/common/launch.cuh"
+#include "kernels/recurrent/lower_blocks.cuh"
 #include "kernels/recurrent/state.cuh"
 #include "kernels/sm90/ring_position.cuh"
 
@@ -27,6 +28,7 @@ class Mainloop {
       }
       publish_barriers();
     }
+    shared.clear_matrices();
     __syncthreads();
     wait_for_earlier_kernels();
 
@@ -55,6 +57,16 @@ class Mainloop {
       return reinterpret_cast<ChannelDecays*>(factors(index) + kConfig.heads);
     }
     STRETTO_DEVICE Panel* staging(int group) { return stage(kStages) + group * kKeyPanels; }
+
+    /// No load reaches the upper blocks of M and T.
+    STRETTO_DEVICE void clear_matrices() {
+      constexpr int kRuns = (kConfig.stage_panels() - kConfig.mixing_at()) * sizeof(Panel) / sizeof(uint4);
+      for (int index = 0; index < kStages; ++index) {
+        for (int run = static_cast<int>(threadIdx.x); run < kRuns; run += kConfig.threads())
+          reinterpret_cast<uint4*>(stage(index) + kConfig.mixing_at())[run] = {};
+      }
+      fence_shared_memory();
+    }
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes(kStages));
 
@@ -101,7 +113,7 @@ class Mainloop {
       if (step >= chunks_) continue;
 
       Barrier& loaded = shared.loaded[position.stage];
-      loaded.arrive_expecting(kConfig.stage_bytes());
+      loaded.arrive_expecting(kConfig.loaded_bytes());
       const ChunkRows rows = rows_at(step);
       const Records& records = params_.records;
       const abi::Index record = record_at(step, 0);
@@ -116,9 +128,9 @@ class Mainloop {
       }
       load_records(records.factors + record, kConfig.heads, shared.factors(position.stage), loaded);
       if constexpr (kConfig.reads_queries())
-        load_records(records.mixing + record, kConfig.heads, stage + kConfig.mixing_at(), loaded);
+        load_lower_blocks(records.mixing + record, kConfig.heads, stage + kConfig.mixing_at(), loaded);
       if constexpr (kConfig.rule != Rule::Plain)
-        load_records(records.inverse + record, kConfig.heads, stage + kConfig.inverse_at(), loaded);
+        load_lower_blocks(records.inverse + record, kConfig.heads, stage + kConfig.inverse_at(), loaded);
       wait_for_tma_stores();
       for (int group = 0; group < kConfig.groups; ++group)
         rows.load(params_.value, head_of(group), panel_of(group), values + group, loaded);

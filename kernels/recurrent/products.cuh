@@ -6,7 +6,8 @@
 namespace stretto::device::recurrent {
 
 /// Adjacent panels in shared memory as an operand. The sum runs along their rows, or else down their columns.
-template <bool kAlongRows>
+/// If it `kIsLower`, it is one panel with the layout of LowerBlocks.
+template <bool kAlongRows, bool kIsLower = false>
 class SharedOperand {
  public:
   STRETTO_DEVICE explicit SharedOperand(const Panel* panels)
@@ -17,21 +18,27 @@ class SharedOperand {
 
   /// The descriptor of the `block`-th 16 terms of the sum.
   STRETTO_DEVICE uint64_t descriptor(int block) const {
-    constexpr uint64_t kHigh =
-        descriptor_offset(8 * abi::kSwizzleBytes) | static_cast<unsigned>(gmma::LayoutType::B128) << 30;
-    const int bytes = kAlongRows ? block / kPanelBlocks * kPanelBytes + block % kPanelBlocks * 2 * kBlock
-                                 : block * kBlock * abi::kSwizzleBytes;
+    constexpr int kRowBytes = kIsLower ? 2 * kBlock : abi::kSwizzleBytes;
+    constexpr auto kLayout = kIsLower ? gmma::LayoutType::B32 : gmma::LayoutType::B128;
+    constexpr uint64_t kHigh = descriptor_offset(8 * kRowBytes) | static_cast<unsigned>(kLayout) << 30;
+    const int along_row = block * 2 * kBlock;
+    const int bytes = kAlongRows ? along_row / kRowBytes * kColumnBytes + along_row % kRowBytes
+                                 : block * kBlock * kRowBytes;
     return kHigh << 32 | (low_ + descriptor_offset(bytes));
   }
 
  private:
-  static constexpr unsigned kLeadingOffset = kAlongRows ? 1 : descriptor_offset(kPanelBytes);
+  /// From one run of columns that the swizzle spans to the next.
+  static constexpr int kColumnBytes = kIsLower ? kPanelBytes / kPanelBlocks : kPanelBytes;
+  static constexpr unsigned kLeadingOffset = kAlongRows ? 1 : descriptor_offset(kColumnBytes);
 
   unsigned low_;
 };
 
 using AlongRows = SharedOperand<true>;
 using DownColumns = SharedOperand<false>;
+using AlongLowerRows = SharedOperand<true, true>;
+using DownLowerColumns = SharedOperand<false, true>;
 
 template <int kWidth, bool kA, bool kB>
 STRETTO_DEVICE void start_block(Accumulator<kWidth>& sum, const SharedOperand<kA>& a,
@@ -39,9 +46,9 @@ STRETTO_DEVICE void start_block(Accumulator<kWidth>& sum, const SharedOperand<kA
   wgmma<kBFloat16, kWidth, kA, kB>(a.descriptor(block), b.descriptor(block), sum.at, overwrites);
 }
 
-template <int kWidth, int kDepth, DType kDType, bool kB>
+template <int kWidth, int kDepth, DType kDType, bool kB, bool kIsLower>
 STRETTO_DEVICE void start_block(Accumulator<kWidth>& sum, const Operand<kDepth, kDType>& a,
-                                const SharedOperand<kB>& b, int block, bool overwrites) {
+                                const SharedOperand<kB, kIsLower>& b, int block, bool overwrites) {
   wgmma_from_registers<kDType, kWidth, kB>(a.at + 4 * block, b.descriptor(block), sum.at, overwrites);
 }
 

@@ -155,7 +155,13 @@ struct GradBias {
   template <class Elements>
   void at(Index index) const {
     double total = 0;
-    for (Index slot = 0; slot < slots; ++slot) total += sums[slot * heads * rank * channels + index];
+    constexpr int kAtOnce = 32;  // So many loads are in flight.
+    for (Index first = 0; first < slots; first += kAtOnce) {
+      float some[kAtOnce];
+      for (int i = 0; i < kAtOnce; ++i)
+        some[i] = first + i < slots ? sums[(first + i) * heads * rank * channels + index] : 0;
+      for (const float each : some) total += each;
+    }
     Optional<Elements>::store(static_cast<float>(total), gradient, static_cast<int>(index / channels / rank),
                               static_cast<int>(index / channels % rank), static_cast<int>(index % channels));
   }

@@ -103,6 +103,20 @@ struct CheckBoundaries {
   }
 };
 
+/// For each boundary of a pack. It counts rows in place of tokens.
+struct CountRows {
+  static constexpr const char* kName = "CountRows";
+
+  const int* starts;
+  int rank;
+  int* in_rows;
+
+  template <class Elements>
+  void at(Index index) const {
+    in_rows[index] = starts[index] * rank;
+  }
+};
+
 /// Reads and writes tensors that may be absent. An absent one reads as zero.
 template <class Elements>
 struct Optional {

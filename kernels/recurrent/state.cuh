@@ -71,10 +71,10 @@ class State {
       finish<1>(known);
       values = unknown_part(values, known, factors);
       Accumulator<> residuals;
-      start_product(residuals, values, AlongRows(chunk.inverse));
+      start_product(residuals, values, AlongLowerRows(chunk.inverse));
       finish<1>(out, rounded);
       scale_columns(out, factors.query);
-      start_adding(out, values, AlongRows(chunk.mixing));
+      start_adding(out, values, AlongLowerRows(chunk.mixing));
       finish<1>(residuals);
       Operand<> written = with_columns_scaled(residuals, factors.write);
       start_adding(state_, written, DownColumns(chunk.written_keys));
@@ -86,7 +86,7 @@ class State {
       start_adding(state_, written, DownColumns(chunk.written_keys));
       finish<1>(out, rounded);
       scale_columns(out, factors.query);
-      start_adding(out, values, AlongRows(chunk.mixing));
+      start_adding(out, values, AlongLowerRows(chunk.mixing));
       finish(out, values, state_, written);
       store_result(out, chunk);
     }
@@ -104,7 +104,7 @@ class State {
       finish(known, rounded);
       values = unknown_part(values, known, factors);
       Accumulator<> residuals;
-      start_product(residuals, values, AlongRows(chunk.inverse));
+      start_product(residuals, values, AlongLowerRows(chunk.inverse));
       finish(residuals, values);
       Operand<> written = with_columns_scaled(residuals, factors.write);
       start_adding(state_, written, DownColumns(chunk.written_keys));
@@ -128,11 +128,11 @@ class State {
     Operand<> read = with_columns_scaled(grad_out, factors.query);
     if constexpr (kIsDeltaRule) {
       Accumulator<> grad_values;
-      start_product(grad_values, grad_out, DownColumns(chunk.mixing));
+      start_product(grad_values, grad_out, DownLowerColumns(chunk.mixing));
       finish<1>(from_later, rounded);
       Operand<> scaled = with_columns_scaled(from_later, factors.write);
       finish(grad_values, grad_out);
-      start_adding(grad_values, scaled, DownColumns(chunk.inverse));
+      start_adding(grad_values, scaled, DownLowerColumns(chunk.inverse));
       start_adding(state_, read, DownColumns(chunk.queries));
       finish<1>(grad_values, scaled);
       Operand<> erased = with_columns_scaled(grad_values, factors.key);
@@ -144,7 +144,7 @@ class State {
       start_adding(state_, read, DownColumns(chunk.queries));
       finish<1>(from_later, rounded);
       scale_columns(from_later, factors.write);
-      start_adding(from_later, grad_out, DownColumns(chunk.mixing));
+      start_adding(from_later, grad_out, DownLowerColumns(chunk.mixing));
       finish(from_later, grad_out, state_, read);
       store_result(from_later, chunk);
     }
@@ -154,13 +154,6 @@ class State {
   static constexpr bool kIsDeltaRule = kRule != Rule::Plain;
   using Rounded = Operand<kKeySize>;
 
-  template <class Matrix>
-  static STRETTO_DEVICE Operand<> with_columns_scaled(const Matrix& matrix, const float* factors) {
-    return Operand<>::of([&](int pair) { return times(matrix[pair], at_columns(factors, pair)); });
-  }
-  static STRETTO_DEVICE void scale_columns(Accumulator<>& matrix, const float* factors) {
-    matrix.assign([&](int pair) { return times(matrix[pair], at_columns(factors, pair)); });
-  }
   /// R, from V and K S.
   static STRETTO_DEVICE Operand<> unknown_part(const Operand<>& values, const Accumulator<>& known,
                                                const Factors& factors) {

@@ -3,7 +3,7 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/view.cuh"
-#include "kernels/recurrent/elements.cuh"
+#include "kernels/recurrent/decay_gate.cuh"
 #include "kernels/recurrent/step_abi.hpp"
 
 namespace stretto::device::recurrent {
@@ -22,8 +22,17 @@ STRETTO_DEVICE void add_multiple(float4& sum, float factor, float4 x) {
          fmaf(factor, x.w, sum.w)};
 }
 
+STRETTO_DEVICE float dot(float4 x, float4 y) { return x.x * y.x + x.y * y.y + x.z * y.z + x.w * y.w; }
+
+/// A decay of zero clears even a NaN.
+STRETTO_DEVICE float4 decayed(float4 state, float decay) {
+  float4 found = {};
+  if (decay != 0) add_multiple(found, decay, state);
+  return found;
+}
+
 /// One token of a Recurrence. A block takes 64 columns of one state, and a thread four columns of eight rows.
-template <bool kIsWhole>
+template <bool kIsWhole, Decays kDecays>
 STRETTO_DEVICE void step(const StepParams& params) {
   constexpr int kLanesInRow = kStepColumns / 4;
   constexpr int kRowsApart = kStepThreads / kLanesInRow;
@@ -63,10 +72,13 @@ STRETTO_DEVICE void step(const StepParams& params) {
     };
     const PendingElement loads[3] = {load(in.query, head / params.group), load(in.key, head / params.group),
                                      load(in.log_decay, head)};
+    const ChannelGate<kDecays> gate(params.gate,
+                                    params.decays_by_channel ? head * params.key_size + thread : head,
+                                    thread < params.key_size);
     const auto sum = [](float own) { return combine_lanes<Combine::Sum, 1, abi::kWarpLanes>(own); };
     const float query = loads[0].value();
     const float key = loads[1].value();
-    channels[thread] = {query, key, expf(loads[2].value()), 0};
+    channels[thread] = {query, key, expf(gate.log_decay(loads[2].value())), 0};
     const float4 sums = {sum(query * query), sum(key * key), sum(query * key), 0};
     if (thread % abi::kWarpLanes == 0) dots[thread / abi::kWarpLanes] = sums;
   } else if (const int i = thread - kMaxStepKeySize; i < kStepColumns) {
@@ -84,11 +96,9 @@ STRETTO_DEVICE void step(const StepParams& params) {
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     const float4 channel = channels[first_row + i * kRowsApart];
-    float4 decayed = {};
-    if (channel.z != 0) add_multiple(decayed, channel.z, state[i]);  // A decay of zero clears even a NaN.
-    state[i] = decayed;
-    add_multiple(read[0], channel.x, decayed);
-    add_multiple(read[1], channel.y, decayed);
+    state[i] = decayed(state[i], channel.z);
+    add_multiple(read[0], channel.x, state[i]);
+    add_multiple(read[1], channel.y, state[i]);
   }
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -106,11 +116,11 @@ STRETTO_DEVICE void step(const StepParams& params) {
       add_multiple(total, 1, readings[side][warp][thread % kLanesInRow]);
     return total;
   };
-  float4 dot = {};
+  float4 sums = {};
 #pragma unroll
-  for (int warp = 0; warp < kKeyWarps; ++warp) add_multiple(dot, 1, dots[warp]);
-  const float query_norm = params.normalizes ? rsqrtf(dot.x + kNormEps) : 1.0F;
-  const float key_norm = params.normalizes ? rsqrtf(dot.y + kNormEps) : 1.0F;
+  for (int warp = 0; warp < kKeyWarps; ++warp) add_multiple(sums, 1, dots[warp]);
+  const float query_norm = params.normalizes ? rsqrtf(sums.x + kNormEps) : 1.0F;
+  const float key_norm = params.normalizes ? rsqrtf(sums.y + kNormEps) : 1.0F;
   const auto [beta, own_beta, skip] = numbers;
   float4 residual = reinterpret_cast<const float4*>(values)[thread % kLanesInRow];
   if (params.is_delta_rule) add_multiple(residual, -key_norm, reading(1));
@@ -120,13 +130,14 @@ STRETTO_DEVICE void step(const StepParams& params) {
 #pragma unroll
   for (int i = 0; i < kRows; ++i, to += kRowsApart * params.final_state.row_stride) {
     add_multiple(state[i], beta * key_norm * channels[first_row + i * kRowsApart].y, residual);
+    // The compiler would split a plain assignment into four stores.
     if (first_row + i * kRowsApart < rows && params.final_state.data != nullptr)
-      *reinterpret_cast<float4*>(to) = state[i];
+      __stcs(reinterpret_cast<float4*>(to), state[i]);
   }
   if (first_row > 0 || rows == 0) return;
   float4 out = {};
   add_multiple(out, params.scale * query_norm, reading(0));
-  add_multiple(out, params.scale * query_norm * own_beta * key_norm * dot.z + skip, residual);
+  add_multiple(out, params.scale * query_norm * own_beta * key_norm * sums.z + skip, residual);
   const float outputs[4] = {out.x, out.y, out.z, out.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i)
@@ -184,8 +195,8 @@ STRETTO_DEVICE void update_state(const ForEach<UpdateState>& params) {
       float4 after = {};
       add_multiple(after, __shfl_sync(kAllLanes, decay, done + i), before[i]);
       add_multiple(after, __shfl_sync(kAllLanes, step * input, done + i), b);
-      if (has_columns) *at_row(done + i) = after;
-      const float own = after.x * c.x + after.y * c.y + after.z * c.z + after.w * c.w;
+      if (has_columns) __stcs(at_row(done + i), after);
+      const float own = dot(after, c);
       const float read = combine_lanes<Combine::Sum, 1, abi::kWarpLanes>(has_columns ? own : 0.0F);
       if (lane == done + i) total += read;
     }

@@ -36,15 +36,20 @@ class ChunkRows {
   int wrap_;
 };
 
-/// Starts loading one token's log decays into L2, if the chunk has that token.
-STRETTO_DEVICE void prefetch_log_decays(const abi::View& view, int key_size, const Chunk& chunk, int token,
-                                        int head) {
-  constexpr int kLineChannels = 32;
-  const float* first =
-      static_cast<const float*>(view.data) + view.offset(chunk.span.batch, chunk.first + token, head);
+/// A warp group starts loading one head's rows of a chunk into L2. They are contiguous, with up to
+/// `kMaxBytes`.
+template <int kMaxBytes>
+STRETTO_DEVICE void prefetch_rows(const abi::View& view, int columns, const Chunk& chunk, int head) {
+  constexpr int kSectorBytes = 32;
+  constexpr int kSectors = kMaxBytes / kSectorBytes;
+  constexpr int kRowsApart = kWarpGroupThreads / kSectors;
+  const int thread = static_cast<int>(threadIdx.x % kWarpGroupThreads);
+  const int column = thread % kSectors * (view.dtype == DType::Float32 ? kSectorBytes / 4 : kSectorBytes / 2);
+  const abi::Index first = view.offset(chunk.span.batch, chunk.first + thread / kSectors, head) + column;
 #pragma unroll
-  for (int channel = 0; channel < kKeySize; channel += kLineChannels) {
-    if (token < chunk.tokens() && channel < key_size) prefetch(first + channel * view.column_stride);
+  for (int row = 0; row < kChunkTokens; row += kRowsApart) {
+    if (row + thread / kSectors < chunk.tokens() && column < columns)
+      prefetch(view, first + row * view.head_stride);
   }
 }
 
@@ -57,10 +62,30 @@ STRETTO_DEVICE void load_records(const Record* from, int count, void* to, Barrie
       : "memory");
 }
 
+/// Starts loading whole and aligned runs of 16 bytes into L2.
+STRETTO_DEVICE void prefetch_bytes(const void* first, int count) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(count));
+}
+template <class Record>
+STRETTO_DEVICE void prefetch_record(const Record* record) {
+  prefetch_bytes(record, sizeof(Record));
+}
+
 /// Waits until the warp's earlier `store_staged` calls have read their staging memory.
 STRETTO_DEVICE void wait_for_staging() {
   cute::tma_store_wait<0>();
   __syncwarp();
+}
+
+/// One lane of the warp starts storing from shared memory.
+template <int kBytes>
+STRETTO_DEVICE void store_bytes_if(bool condition, unsigned from, void* to) {
+  asm volatile(
+      "{\n.reg .pred first, wanted;\nelect.sync _|first, 0xffffffff;\nsetp.ne.s32 wanted, %3, 0;\nand.pred "
+      "first, first, wanted;\n"
+      "@first cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n}" ::"l"(to),
+      "r"(from), "n"(kBytes), "r"(int{condition})
+      : "memory");
 }
 
 /// Each warp stores the rows that it has written to `staging`. Call `wait_for_staging` before those are used
@@ -73,11 +98,7 @@ STRETTO_DEVICE void store_staged(const Panel* staging, Tile<kPanels>* to) {
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
     const int offset = panel * kPanelBytes + warp_in_group() * kWarpBytes;
-    asm volatile(
-        "{\n.reg .pred first;\nelect.sync _|first, 0xffffffff;\n"
-        "@first cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n}" ::"l"(to->bytes + offset),
-        "r"(shared_address(staging) + offset), "n"(kWarpBytes)
-        : "memory");
+    store_bytes_if<kWarpBytes>(true, shared_address(staging) + offset, to->bytes + offset);
   }
   cute::tma_store_arrive();
 }

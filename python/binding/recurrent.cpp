@@ -16,11 +16,14 @@ void recurrence_tensors(Fields& fields, const char* prefix, Tensors& each) {
   fields.tensor({prefix, "own_beta"}, each.own_beta, kAnyShape);
   fields.tensor({prefix, "skip"}, each.skip, kAnyShape);
   fields.tensor({prefix, "initial_state"}, each.initial_state, kAnyShape);
+  fields.tensor({prefix, "decay_rate"}, each.decay_rate, kAnyShape);
+  fields.tensor({prefix, "decay_bias"}, each.decay_bias, kAnyShape);
 }
 
 void recurrence_arguments(Fields& fields, Recurrence& call) {
   recurrence_tensors(fields, "", call);
   fields.tensor("cu_seqlens", call.cu_seqlens, kAnyShape);
+  fields.option("lower_bound", call.lower_bound);
   fields.option("is_delta_rule", call.is_delta_rule);
   fields.option("normalizes", call.normalizes);
   fields.option("scale", call.scale);
@@ -39,26 +42,6 @@ void outputs(Fields& fields, RecurrenceOutputs& outputs) {
 void upstream(Fields& fields, RecurrenceUpstream& d) {
   fields.tensor("d_out", d.out, kAnyShape);
   fields.tensor("d_final_state", d.final_state, kAnyShape);
-}
-
-void gate_arguments(Fields& fields, DecayGate& call) {
-  fields.tensor("x", call.x, kByToken);
-  fields.tensor("rate", call.rate, kVector);
-  fields.tensor("bias", call.bias, kVector);
-  fields.option("lower_bound", call.lower_bound);
-}
-
-void gate_outputs(Fields& fields, DecayGateOutputs& outputs) {
-  fields.tensor("log_decay", outputs.log_decay, kByToken);
-}
-void gate_upstream(Fields& fields, Matrix& d_log_decay) {
-  fields.tensor("d_log_decay", d_log_decay, kByToken);
-}
-
-void gate_gradients(Fields& fields, DecayGateGradients& d) {
-  fields.tensor("d_x", d.x, kByToken);
-  fields.tensor("d_rate", d.rate, kVector);
-  fields.tensor("d_bias", d.bias, kVector);
 }
 
 void conv_arguments(Fields& fields, CausalConv& call) {
@@ -108,6 +91,74 @@ void rotation_outputs(Fields& fields, RotationOutputs& outputs) { rotation_resul
 void rotation_upstream(Fields& fields, RotationUpstream& d) { rotation_results(fields, "d_", d); }
 void rotation_gradients(Fields& fields, RotationGradients& d) { rotation_tensors(fields, "d_", d); }
 
+template <class Tensors>
+void rotating_tensors(Fields& fields, const char* prefix, Tensors& each) {
+  fields.tensor({prefix, "query"}, each.query, kAnyShape);
+  fields.tensor({prefix, "key"}, each.key, kAnyShape);
+  fields.tensor({prefix, "value"}, each.value, kAnyShape);
+  fields.tensor({prefix, "log_decay"}, each.log_decay, kAnyShape);
+  fields.tensor({prefix, "steps"}, each.steps, kAnyShape);
+  fields.tensor({prefix, "divisions"}, each.divisions, kAnyShape);
+  fields.tensor({prefix, "query_bias"}, each.query_bias, kAnyShape);
+  fields.tensor({prefix, "key_bias"}, each.key_bias, kAnyShape);
+  fields.tensor({prefix, "rates"}, each.rates, kAnyShape);
+  fields.tensor({prefix, "skip"}, each.skip, kAnyShape);
+  fields.tensor({prefix, "gate"}, each.gate, kAnyShape);
+  fields.tensor({prefix, "initial_state"}, each.initial_state, kAnyShape);
+  fields.tensor({prefix, "initial_angles"}, each.initial_angles, kAnyShape);
+}
+
+void rotating_arguments(Fields& fields, RotatingRecurrence& call) {
+  rotating_tensors(fields, "", call);
+  fields.tensor("cu_seqlens", call.cu_seqlens, kAnyShape);
+  fields.option("pairs_are_adjacent", call.pairs_are_adjacent);
+  fields.dtype("out_dtype", call.out_dtype);
+  fields.option("returns_final_state", call.returns_final_state);
+}
+
+template <class Tensors>
+void rotating_results(Fields& fields, const char* prefix, Tensors& each) {
+  fields.tensor({prefix, "out"}, each.out, kAnyShape);
+  fields.tensor({prefix, "final_state"}, each.final_state, kAnyShape);
+  fields.tensor({prefix, "final_angles"}, each.final_angles, kAnyShape);
+}
+
+void rotating_outputs(Fields& fields, RotatingRecurrenceOutputs& all) { rotating_results(fields, "", all); }
+void rotating_upstream(Fields& fields, RotatingRecurrenceUpstream& d) { rotating_results(fields, "d_", d); }
+void rotating_gradients(Fields& fields, RotatingRecurrenceGradients& d) { rotating_tensors(fields, "d_", d); }
+
+void rotating_states(Fields& fields, const char* prefix, RotatingStates& states) {
+  fields.tensor({prefix, "angles"}, states.angles, kAnyShape);
+  fields.tensor({prefix, "matrix"}, states.matrix, kAnyShape);
+  fields.tensor({prefix, "last_key"}, states.last_key, kAnyShape);
+  fields.tensor({prefix, "last_value"}, states.last_value, kAnyShape);
+}
+
+void step_arguments(Fields& fields, RotatingStep& call) {
+  fields.tensor("query", call.query, kAnyShape);
+  fields.tensor("key", call.key, kAnyShape);
+  fields.tensor("value", call.value, kAnyShape);
+  fields.tensor("log_decay", call.log_decay, kAnyShape);
+  fields.tensor("steps", call.steps, kAnyShape);
+  fields.tensor("divisions", call.divisions, kAnyShape);
+  fields.tensor("query_bias", call.query_bias, kAnyShape);
+  fields.tensor("key_bias", call.key_bias, kAnyShape);
+  fields.tensor("rates", call.rates, kAnyShape);
+  fields.tensor("skip", call.skip, kAnyShape);
+  fields.tensor("gate", call.gate, kAnyShape);
+  fields.tensor("value_weights", call.value_weights, kAnyShape);
+  fields.tensor("gate_weights", call.gate_weights, kAnyShape);
+  fields.tensor("out_weights", call.out_weights, kAnyShape);
+  rotating_states(fields, "", call.states);
+  fields.option("pairs_are_adjacent", call.pairs_are_adjacent);
+  fields.dtype("out_dtype", call.out_dtype);
+}
+
+void step_outputs(Fields& fields, RotatingStepOutputs& outputs) {
+  fields.tensor("out", outputs.out, kAnyShape);
+  rotating_states(fields, "new_", outputs.states);
+}
+
 void norm_arguments(Fields& fields, GatedNorm& call) {
   constexpr std::array kGates = {std::pair("silu", Gate::Silu), std::pair("sigmoid", Gate::Sigmoid)};
   fields.tensor("x", call.x, kByToken);
@@ -148,12 +199,13 @@ void update_outputs(Fields& fields, StateUpdateOutputs& outputs) {
 void bind(nb::module_& /*module*/) {
   define("recurrence", forward, recurrence_arguments, outputs);
   define("recurrence_backward", backward, recurrence_arguments, upstream, recurrence_gradients);
-  define("decay_gate", forward, gate_arguments, gate_outputs);
-  define("decay_gate_backward", backward, gate_arguments, gate_upstream, gate_gradients);
   define("causal_conv", forward, conv_arguments, outputs);
   define("causal_conv_backward", backward, conv_arguments, upstream, conv_gradients);
   define("rotation", forward, rotation_arguments, rotation_outputs);
   define("rotation_backward", backward, rotation_arguments, rotation_upstream, rotation_gradients);
+  define("rotating_recurrence", forward, rotating_arguments, rotating_outputs);
+  define("rotating_recurrence_backward", backward, rotating_arguments, rotating_upstream, rotating_gradients);
+  define("rotating_step", forward, step_arguments, step_outputs);
   define("gated_norm", forward, norm_arguments, norm_outputs);
   define("gated_norm_backward", backward, norm_arguments, norm_upstream, norm_gradients);
   define("state_update", forward, update_arguments, update_outputs);

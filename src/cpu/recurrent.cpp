@@ -43,6 +43,11 @@ void launch(Host /*host*/, const detail::RecurrentWorkParams& params) {
 
 bool launch(Host /*host*/, const detail::RecurrenceStepParams& /*step*/) { return false; }
 bool launch(Host /*host*/, const detail::StateUpdateParams& /*params*/) { return false; }
+bool launch(Host /*host*/, const detail::RotatingStepParams& /*params*/) { return false; }
+bool launch(Host /*host*/, const detail::HeadNormParams& /*params*/) { return false; }
+bool launch(Host /*host*/, const detail::ChunkedQuestion& /*question*/) { return false; }
+bool launch(Host /*host*/, const detail::RotatingForwardParams& /*params*/) { return false; }
+bool launch(Host /*host*/, const detail::RotatingBackwardParams& /*params*/) { return false; }
 
 std::optional<std::string> launch(Host /*host*/, const detail::ChunkedForwardParams& /*params*/) {
   return kHasNoChunks;

@@ -18,7 +18,7 @@ def test_each_workload_is_timed_beside_its_peer_and_its_floor(name):
     )
     (row,) = measure(CpuHarness(fake_recurrences=stretto.recurrent), shape)
     assert row["time over floor"] == row["stretto ms"] / row["floor ms"]
-    assert ("peer ms" in row) == (name not in ("mamba3-mimo", "gdn-norm"))
+    assert ("peer ms" in row) == (name not in ("mamba3-mimo", "mamba3-decode", "gdn-norm"))
 
 
 def test_a_result_that_differs_from_the_peers_is_not_timed():

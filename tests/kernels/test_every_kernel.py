@@ -105,6 +105,8 @@ FEATURES = [
         for kernel in ("Prepare<", "Pass::Outputs", "Pass::States", "Pass::Reverse", "Gradients<")
         for rule in ("Plain", "Delta", "DeltaByChannel")
     ),
+    *([f"stretto_recurrent_rotating_{name}"] for name in ("outputs", "states", "gradients", "step")),
+    ["stretto_recurrent_gated_norm_backward"],
     ["stretto_recurrent_step"],
     ["stretto_recurrent_update_state"],
     ["RouteSorter::count"],

@@ -9,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import stretto
-from stretto import _native
+from stretto import _native, recurrent
 from stretto._core import runtime
 from stretto._ops.layer.norm import rms_norm
 from stretto.optim._matrices import Step, Weight
+from tests.support.recurrent_cases import mamba3_inputs
 from tests.support.workloads import WORKLOADS
 
 NAMES = [
@@ -25,6 +26,7 @@ NAMES = [
     "paged",
     "recurrences",
     "recurrences_chunked",
+    "recurrences_rotating_step",
     "loss",
     "token_logprobs",
     "moe",
@@ -57,6 +59,11 @@ def parts_of_a_step():
     step.descend(weight.parameter, direction, 8, 0)
 
 
+def last_key_of_mamba3():
+    tensors = mamba3_inputs("cpu", torch.float32, batch=1, tokens=3)
+    recurrent.mamba3_siso_combined(**tensors, return_final_states=True)[3].sum().backward()
+
+
 def final_norm():
     x, gain = torch.randn(5, 8, requires_grad=True), torch.randn(8, requires_grad=True)
     rms_norm(x, gain, 1e-6).sum().backward()
@@ -65,7 +72,7 @@ def final_norm():
 def test_schemas_and_fake_outputs_are_true():
     steps = [WORKLOADS[name]("cpu", 17).step for name in NAMES]
     with Recorder() as recorder:
-        for step in (*steps, parts_of_a_step, final_norm):
+        for step in (*steps, parts_of_a_step, last_key_of_mamba3, final_norm):
             step()
     for operator, arguments in recorder.calls.items():
         # A call among ranks cannot be repeated alone.
@@ -73,7 +80,7 @@ def test_schemas_and_fake_outputs_are_true():
         if named.get("peer_memory"):
             arguments = tuple({**named, "peer_memory": [], "phase": "all", **of_one_rank(named)}.values())
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
-    assert len(recorder.calls) == 38
+    assert len(recorder.calls) == 39
 
 
 def of_one_rank(named):

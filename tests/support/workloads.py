@@ -259,6 +259,52 @@ def chunked_recurrences(device, tokens):
     return Workload(ours, reference, arguments)
 
 
+def rotating_recurrence(device, tokens):
+    """Mamba-3 on two packed sequences."""
+    tokens = min(tokens, 100)
+    starts = attention_cases.boundaries([tokens // 3, tokens - tokens // 3], device)
+    shapes = (1, tokens, 1, 32), *[(1, tokens, 2, 32)] * 2, (1, 2, tokens), (2, 32)
+    arguments = [randn(*shape, dtype=BF16, device=device) for shape in shapes]
+
+    def applied(scan, k, v, z, steps, bias, **options):
+        steps = steps.to(torch.promote_types(steps.dtype, torch.float32)).sigmoid() / 4
+        return scan(k, k, v, -steps, steps, steps, bias, bias, z[..., :8], Z=z, **options)
+
+    def reference(k, v, z, steps, bias):
+        parts = slice(tokens // 3), slice(tokens // 3, None)
+        alone = [
+            applied(recurrences.mamba3_siso, k[:, part], v[:, part], z[:, part], steps[..., part], bias)[0]
+            for part in parts
+        ]
+        return torch.cat(alone, 1)
+
+    return Workload(
+        functools.partial(applied, recurrent.mamba3_siso_combined, cu_seqlens=starts), reference, arguments
+    )
+
+
+def head_norm(device, tokens):
+    shapes = (tokens, 40), (tokens, 40), (40,)
+    arguments = [randn(*shape, dtype=BF16, device=device) for shape in shapes]
+    return Workload(recurrent.gated_rms_norm, functools.partial(recurrences.gated_norm, eps=1e-6), arguments)
+
+
+def rotating_step(device, _tokens):
+    shapes = (3, 1, 1, 40), (3, 1, 2, 32), (3, 2, 1), (2, 40), (3, 2, 32, 40)
+    arguments = [randn(*shape, dtype=torch.float32, device=device, grad=False) for shape in shapes]
+
+    def applied(scan, k, v, steps, bias, state, **options):
+        states = state[..., 0, :8], state, state[:, :, 1], state[..., 2]
+        steps = steps.sigmoid()
+        out, _, *others = tree_leaves(
+            scan(k, k, v, -steps, steps, steps, bias, bias, v[..., :8], Input_States=states, **options)
+        )
+        return out, *others
+
+    ours = functools.partial(applied, recurrent.mamba3_siso_combined, return_final_states=True)
+    return Workload(ours, functools.partial(applied, recurrences.mamba3_siso), arguments)
+
+
 def short_convolution(device, tokens):
     """Two packed sequences."""
     tokens = min(tokens, 700)
@@ -460,6 +506,9 @@ WORKLOADS = {
     "recurrences_chunked": chunked_recurrences,
     "recurrences_convolution": short_convolution,
     "recurrences_long": long_recurrence,
+    "recurrences_norm": head_norm,
+    "recurrences_rotating": rotating_recurrence,
+    "recurrences_rotating_step": rotating_step,
     "recurrences_step": recurrent_steps,
     "loss": functools.partial(head, function=early),
     "loss_by_token": functools.partial(head, function=recomputed),

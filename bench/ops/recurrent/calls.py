@@ -72,7 +72,8 @@ def kda(harness: Harness, shape: Workload) -> Call:
         "A_log": _uniform(harness, -1, 1, shape.heads),
         "dt_bias": _uniform(harness, -5, -2, shape.heads * shape.key_size),
     }
-    return Call("chunk_kda", "fla.ops.kda", call.tensors | gate, call.options | {"use_gate_in_kernel": True})
+    function = "chunk_kda" if shape.length > 1 else "fused_recurrent_kda"
+    return Call(function, "fla.ops.kda", call.tensors | gate, call.options | {"use_gate_in_kernel": True})
 
 
 def bounded_kda(harness: Harness, shape: Workload) -> Call:
@@ -143,3 +144,17 @@ def mamba3_mimo(harness: Harness, shape: Workload) -> Call:
     widths |= dict.fromkeys(("MIMO_V", "MIMO_Z", "MIMO_Out"), shape.value_size)
     tensors |= {name: _uniform(harness, 0, 1, shape.heads, 4, width) for name, width in widths.items()}
     return Call("mamba3_mimo_combined", None, tensors, {})
+
+
+def mamba3_step(harness: Harness, shape: Workload) -> Call:
+    tensors = mamba3(harness, shape).tensors
+    tensors |= {name: tensors[name][:, 0] for name in ("Q", "K", "V", "Angles", "Z")}
+    tensors |= {name: tensors[name][..., 0] for name in ("ADT", "DT", "Trap")}
+    last_key = harness.randn(shape.batch, shape.heads, shape.key_size).float()
+    states = (
+        _uniform(harness, 0, 6, *tensors["Angles"].shape),
+        _state(harness, shape),
+        last_key,
+        tensors["V"].clone(),
+    )
+    return Call("mamba3_siso_step", None, tensors, {"Input_States": states})

@@ -27,7 +27,9 @@ WORKLOADS = {
     "gdn-convolution": Workload(calls.convolution, 8, 4096, 16, 32),
     "gdn-norm": Workload(calls.gated_norm, 8, 4096, 16, 32),
     "gdn-decode": Workload(calls.gated_delta_net, 128, 1, 16, 32),
+    "kda-decode": Workload(calls.kda, 128, 1, 32, 32),
     "mamba2-decode": Workload(calls.mamba2, 128, 1, 8, 128, value_size=64),
+    "mamba3-decode": Workload(calls.mamba3_step, 128, 1, 1, 64, value_size=64),
 }
 
 
@@ -67,7 +69,8 @@ def _decode(harness: Harness, call: Call, functions: dict[str, Callable[..., Any
     works: dict[str, Work] = {
         name: functools.partial(_forward, each, call) for name, each in functions.items()
     }
-    works["floor"] = _copy_of(harness, _bytes_of([*call.tensors.values(), *results["stretto"]]))
+    moved = [*call.tensors.values(), *call.options.get("Input_States", ()), *results["stretto"]]
+    works["floor"] = _copy_of(harness, _bytes_of(moved))
     times = benchmark(harness, {name: harness.replayed(work) for name, work in works.items()}, "floor")
     return {**times.columns(), "time over floor": times.speed("floor", over="stretto"), "noise": times.noise}
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backend/recurrent.hpp"
-#include "cuda/recurrent/operands.hpp"
+#include "cuda/recurrent/launches.hpp"
 #include "cuda/recurrent/plan.hpp"
 #include "support/arithmetic.hpp"
 #include "support/text.hpp"
@@ -15,39 +15,32 @@ namespace {
 using namespace abi::recurrent;  // NOLINT(google-build-using-namespace): it is the same component.
 using detail::view_of;
 
-Rule rule_of(const Recurrence& call) {
-  if (!call.is_delta_rule) return Rule::Plain;
-  return call.log_decay.sizes[3] > 1 ? Rule::DeltaByChannel : Rule::Delta;
-}
-
 /// The kernels of one pass, and the scratch memory that they share.
-class ChunkedCall {
+class ChunkedCall : ChunkedLaunches {
  public:
   ChunkedCall(Launcher& launcher, const Recurrence& call, const Sequences& sequences)
-      : launcher_(launcher),
+      : ChunkedLaunches(launcher, call.key, call.value, sequences, call.cu_seqlens.has_value()),
         call_(call),
+        tokens_(sequences),
         rule_(rule_of(call)),
-        problem_{.sequences = sequences,
-                 .heads = static_cast<int>(call.value.sizes[2]),
-                 .group = static_cast<int>(call.value.sizes[2] / call.key.sizes[2]),
-                 .key_size = static_cast<int>(call.key.sizes[3]),
-                 .value_size = static_cast<int>(call.value.sizes[3]),
-                 .normalizes = call.normalizes,
-                 .scale = static_cast<float>(call.scale),
-                 .segments = count_segments(call, sequences.count)},
-        slots_(sequences.slots(call.cu_seqlens.has_value())),
         query_(Staged::input(launcher, Form::Rows, call.query, call.query)),
         key_(Staged::input(launcher, Form::Rows, call.key, call.key)),
         value_(Staged::input(launcher, Form::Rows, call.value, call.value)),
-        log_decay_(is_by_channel() ? Staged::input(launcher, Form::Floats, call.log_decay, call.log_decay)
-                                   : Staged{}) {}
+        log_decay_(is_by_channel() ? Staged::input(launcher, call.decay_rate ? Form::Rows : Form::FloatRows,
+                                                   call.log_decay, call.log_decay)
+                                   : Staged{}) {
+    if (call.rank > 1) count_rows();
+    problem_.normalizes = call.normalizes;
+    problem_.scale = static_cast<float>(call.scale);
+    problem_.segments = count_segments(call, sequences.count);
+  }
 
   void forward(const RecurrenceOutputs& outputs) {
     const std::vector<detail::Buffer> matrices = prepare();
     const Staged out = Staged::output(launcher_, Form::Rows, outputs.out, call_.value);
     run_mainloop(Pass::Outputs, value_, out, call_.initial_state, outputs.final_state);
     out.write_back(launcher_);
-    clear_outside({outputs.out});
+    clear_outside(problem_.sequences, {outputs.out});
   }
 
   void backward(const RecurrenceUpstream& upstream, const RecurrenceGradients& gradients) {
@@ -67,9 +60,14 @@ class ChunkedCall {
     const int parts = is_by_channel() ? problem_.group : 1;
     const Staged grad_query = Staged::output(launcher_, Form::Rows, gradients.query, call_.query, parts);
     const Staged grad_key = Staged::output(launcher_, Form::Rows, gradients.key, call_.key, parts);
-    const Staged grad_decay = staged_output(is_by_channel() ? gradients.log_decay : std::nullopt);
+    const bool has_gate = call_.decay_rate.has_value();
+    const Staged grad_decay =
+        has_gate ? Staged::output(launcher_, Form::Rows, gradients.log_decay, call_.log_decay)
+                 : staged_output(is_by_channel() ? gradients.log_decay : std::nullopt);
+    const detail::Buffer rate_sums = allocate_gate_sums();
+    const detail::Buffer bias_sums = allocate_gate_sums();
     const int items = problem_.key_heads() * parts;
-    launch(gradients_source(rule_), "all chunks in parallel",
+    launch(gradients_source(call_), "all chunks in parallel",
            std::min<int64_t>(slots_ * items, launcher_.sm_count()), [&] {
              return GradientParams{.query = map(query_),
                                    .key = map(key_),
@@ -78,21 +76,39 @@ class ChunkedCall {
                                    .grad_value = map(grad_value),
                                    .grad_query = map(grad_query),
                                    .grad_key = map(grad_key),
+                                   .raw_decay = map(has_gate ? log_decay_ : key_),
+                                   .grad_raw_decay = map(has_gate ? grad_decay : key_),
                                    .problem = problem_,
                                    .slots = static_cast<int>(slots_),
                                    .items_of_slot = items,
                                    .log_decay = log_decay_.view(),
+                                   .gate = gate_of(call_),
+                                   .rate_sums = static_cast<float*>(rate_sums.data),
+                                   .bias_sums = static_cast<float*>(bias_sums.data),
                                    .records = records_,
                                    .gradients = gates_of(gradients, grad_decay),
                                    .has_own_beta = call_.own_beta.has_value()};
            });
     for (const Staged* gradient : {&grad_query, &grad_key, &grad_decay}) gradient->write_back(launcher_);
-    clear_outside({gradients.query, gradients.key, gradients.value, gradients.log_decay, gradients.beta,
-                   gradients.own_beta, gradients.skip});
+    sum_slots(rate_sums, gradients.decay_rate);
+    sum_slots(bias_sums, gradients.decay_bias);
+    clear_outside(problem_.sequences, {gradients.query, gradients.key, gradients.value});
+    clear_outside(tokens_, {gradients.log_decay, gradients.beta, gradients.own_beta, gradients.skip});
   }
 
  private:
   [[nodiscard]] bool is_by_channel() const { return rule_ == Rule::DeltaByChannel; }
+
+  void count_rows() {
+    const auto rank = static_cast<int>(call_.rank);
+    problem_.sequences.tokens *= rank;
+    slots_ = problem_.sequences.slots(is_packed_);
+    if (!is_packed_) return;
+    row_starts_ = launcher_.allocate(DType::Int32, tokens_.count + 1, 1);
+    const CountRows work{tokens_.starts, rank, static_cast<int*>(row_starts_.data)};
+    cuda::launch(launcher_, detail::RecurrentWorkParams{work, tokens_.count + 1});
+    problem_.sequences.starts = work.in_rows;
+  }
 
   template <class Tensors>
   [[nodiscard]] GateViews gates_of(const Tensors& each, const Staged& channel_decays) const {
@@ -100,33 +116,20 @@ class ChunkedCall {
             view_of(each.own_beta), view_of(each.skip)};
   }
 
-  /// An fp32 result that the kernel skips if it is absent.
-  Staged staged_output(const std::optional<Tensor>& tensor) {
-    return tensor ? Staged::output(launcher_, Form::Floats, tensor, *tensor) : Staged{};
+  /// For each channel of each head of each slot, if there is a gate. No kernel writes a pack's unused slots.
+  detail::Buffer allocate_gate_sums() {
+    if (!call_.decay_rate) return {};
+    const int64_t count = slots_ * call_.decay_rate->elements();
+    detail::Buffer sums = launcher_.allocate(DType::Float32, count, 1);
+    if (is_packed_) launcher_.clear(sums.data, count * sizeof(float));
+    return sums;
   }
-
-  [[nodiscard]] abi::TensorMap map(const Staged& tensor) const {
-    return tensor.map(call_.cu_seqlens.has_value());
-  }
-
-  /// `make_params` is not called in a dry run, which has no driver.
-  template <class MakeParams>
-  void launch(const KernelSource& source, const std::string& description, int64_t blocks,
-              const MakeParams& make_params) {
-    const Kernel* kernel = launcher_.load(source, description);
-    if (kernel == nullptr) return;
-    auto params = make_params();
-    std::array<void*, 1> arguments = {&params};
-    kernel->launch(launcher_.stream(), {blocks}, arguments);
-  }
-
-  /// Points `records` at `count` of them for each head of each slot.
-  template <class Record>
-  detail::Buffer allocate(Record*& records, int64_t count = 1) {
-    detail::Buffer buffer = launcher_.allocate(DType::Float32, slots_ * problem_.heads,
-                                               count * int64_t{sizeof(Record) / sizeof(float)});
-    records = static_cast<Record*>(buffer.data);
-    return buffer;
+  void sum_slots(const detail::Buffer& sums, const std::optional<Tensor>& gradient) {
+    if (!gradient) return;
+    const int64_t count = gradient->elements();
+    const GradBias work{
+        static_cast<const float*>(sums.data), slots_, static_cast<int>(count), 1, 1, view_of(gradient)};
+    cuda::launch(launcher_, detail::RecurrentWorkParams{work, count});
   }
 
   /// Returns the memory of the records that only the mainloop reads.
@@ -137,12 +140,20 @@ class ChunkedCall {
       buffers.push_back(allocate(records_.channel_decays));
       buffers.push_back(allocate(records_.decayed_keys));
     }
-    const int blocks_of_slot = problem_.key_heads() * abi::ceil_div(problem_.group, prepared_heads(rule_));
-    // That is about one wave of blocks.
-    const int tokens_ahead = abi::ceil_div(2 * launcher_.sm_count(), blocks_of_slot) * kChunkTokens;
-    launch(prepare_source(rule_), "all chunks in parallel", slots_ * blocks_of_slot, [&] {
-      return PrepareParams{map(query_), map(key_),   problem_, gates_of(call_, log_decay_),
-                           records_,    tokens_ahead};
+    const int parts = abi::ceil_div(problem_.group, prepared_heads(rule_));
+    const int64_t items = slots_ * problem_.key_heads() * parts;
+    const int64_t blocks = int64_t{resident_in_prepare(rule_)} * launcher_.sm_count();
+    launch(prepare_source(call_), "all chunks in parallel", std::min(items, blocks), [&] {
+      return PrepareParams{map(query_),
+                           map(key_),
+                           problem_,
+                           gates_of(call_, log_decay_),
+                           gate_of(call_),
+                           records_,
+                           static_cast<unsigned>(items),
+                           Divisor::of(parts),
+                           Divisor::of(problem_.key_heads()),
+                           Divisor::of(abi::ceil_div(problem_.sequences.tokens, kChunkTokens))};
     });
     return buffers;
   }
@@ -164,8 +175,7 @@ class ChunkedCall {
 
   void run_mainloop(Pass pass, const Staged& values, const Staged& results,
                     const std::optional<Tensor>& first_state, const std::optional<Tensor>& last_state) {
-    const Staged first =
-        first_state ? Staged::input(launcher_, Form::Floats, first_state, *first_state) : Staged{};
+    const Staged first = staged_input(first_state);
     const Staged last = staged_output(last_state);
     const auto run = [&](bool summarizes, const abi::View& from, const abi::View& to) {
       const MainloopPlan& plan = plan_mainloop(
@@ -191,28 +201,10 @@ class ChunkedCall {
     last.write_back(launcher_);
   }
 
-  void clear_outside(const std::vector<std::optional<Tensor>>& tensors) {
-    if (!call_.cu_seqlens) return;
-    static const KernelSource source =
-        source_calling("recurrent_clear_outside", "recurrent/side_passes", "recurrent::ClearOutsideParams",
-                       "recurrent::clear_outside", kThreads);
-    ClearOutsideParams params{problem_.sequences, {}};
-    size_t count = 0;
-    for (const std::optional<Tensor>& tensor : tensors) {
-      if (!tensor) continue;
-      params.targets[count++] = {view_of(tensor), static_cast<int>(tensor->sizes[2]),
-                                 tensor->rank > 3 ? static_cast<int>(tensor->sizes[3]) : 1};
-    }
-    constexpr int64_t kBlocksPerSm = 4;
-    launcher_.launch(source, "for the tokens outside all sequences", {kBlocksPerSm * launcher_.sm_count()},
-                     params);
-  }
-
-  Launcher& launcher_;
   const Recurrence& call_;
+  Sequences tokens_;  // Those of the problem count rows.
+  detail::Buffer row_starts_;
   Rule rule_;
-  ChunkedProblem problem_;
-  int64_t slots_;
   Staged query_;
   Staged key_;
   Staged value_;
@@ -222,6 +214,10 @@ class ChunkedCall {
 
 }  // namespace
 }  // namespace recurrent
+
+bool launch(Launcher& launcher, const detail::ChunkedQuestion& question) {
+  return !recurrent::fallback_reason(launcher, question.call);
+}
 
 std::optional<std::string> launch(Launcher& launcher, const detail::ChunkedForwardParams& params) {
   std::optional<std::string> reason = recurrent::fallback_reason(launcher, params.call);

@@ -22,8 +22,8 @@ bool has_form(const Tensor& tensor, Form form) {
   constexpr int64_t kMaxStride = kWrappingPitch / kElementBytes;
   if (tensor.dtype != dtype_of(form)) return false;
   const abi::View view = detail::view_of(tensor);
-  const auto fits = [](int64_t stride) {
-    return stride >= 0 && stride < kMaxStride && stride * kElementBytes % kAlignment == 0;
+  const auto fits = [&](int64_t stride) {
+    return stride >= 0 && stride < kMaxStride && stride * size_of(tensor.dtype) % kAlignment == 0;
   };
   return form == Form::Floats ||
          (reinterpret_cast<uintptr_t>(view.data) % kAlignment == 0 && view.column_stride == 1 &&

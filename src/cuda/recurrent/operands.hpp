@@ -11,8 +11,9 @@
 namespace stretto::cuda::recurrent {
 
 enum class Form {
-  Rows,    // bf16, in rows that TMA can move.
-  Floats,  // fp32, with any strides.
+  Rows,       // bf16, in rows that TMA can move.
+  Floats,     // fp32, with any strides.
+  FloatRows,  // fp32, in contiguous and aligned rows.
 };
 
 /// A tensor itself if it has the form, and otherwise scratch memory that stands in for it.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backend/view.hpp"
 #include "support/arithmetic.hpp"
 #include "support/memo.hpp"
 #include "support/text.hpp"
@@ -13,11 +14,6 @@ namespace {
 using namespace abi::recurrent;  // NOLINT(google-build-using-namespace): it is the same component.
 
 constexpr int kMinSize = 32;
-
-const char* name_of(Rule rule) {
-  constexpr std::array kNames = {"Rule::Plain", "Rule::Delta", "Rule::DeltaByChannel"};
-  return kNames.at(static_cast<size_t>(rule));
-}
 
 MainloopConfig config_for(const Launcher& launcher, const ChunkedProblem& problem, Pass pass, bool summarizes,
                           Rule rule) {
@@ -30,6 +26,17 @@ MainloopConfig config_for(const Launcher& launcher, const ChunkedProblem& proble
     config.groups = config.heads = 2;
   }
   return config;
+}
+
+// The prepare kernel and that of the gradients depend on the same parts of a call.
+std::string key_of(const Recurrence& call) {
+  std::string key;
+  add_to_key(key, rule_of(call), decays_of(call), call.rank);
+  return key;
+}
+
+std::string run_of(const char* kernel, const Recurrence& call) {
+  return text(kernel, "<", name_of(rule_of(call)), ", ", name_of(decays_of(call)), ", ", call.rank, ">::run");
 }
 
 }  // namespace
@@ -54,7 +61,11 @@ std::optional<std::string> fallback_reason(const Launcher& launcher, const Recur
   if (call.value.dtype != DType::BFloat16) return text("the values are ", call.value.dtype, ", not bfloat16");
   if (call.log_decay.sizes[3] > 1 && !call.is_delta_rule)
     return "each key channel has its own decay, but there is no delta rule";
-  if (call.rank > 1) return text("the rank is ", call.rank, ", not 1");
+  if (call.decay_rate &&
+      (call.log_decay.sizes[3] == 1 || call.log_decay.dtype != DType::BFloat16 || !has_readable_gate(call)))
+    return "the gate must run before the kernels";
+  if (kMaxChunkedRank % call.rank != 0 || (call.is_delta_rule && call.rank > 1))
+    return text("the rank is ", call.rank, call.is_delta_rule ? ", not 1" : ", not 1, 2, 4 or 8");
   if (const int64_t size = call.key.sizes[3]; size % 8 != 0 || size < kMinSize || size > kKeySize)
     return text("the key size ", size, " is not a multiple of 8 from ", kMinSize, " to ", kKeySize);
   if (const int64_t size = call.value.sizes[3]; size % 8 != 0 || size < kMinSize)
@@ -62,6 +73,40 @@ std::optional<std::string> fallback_reason(const Launcher& launcher, const Recur
   if (call.value.elements() == 0 || (call.cu_seqlens && call.cu_seqlens->sizes[0] == 1))
     return "there are no tokens or no sequences";
   return std::nullopt;
+}
+
+Rule rule_of(const Recurrence& call) {
+  if (!call.is_delta_rule) return Rule::Plain;
+  return call.log_decay.sizes[3] > 1 ? Rule::DeltaByChannel : Rule::Delta;
+}
+
+Decays decays_of(const Recurrence& call) {
+  if (!call.decay_rate) return Decays::Given;
+  return call.lower_bound ? Decays::Bounded : Decays::Softplus;
+}
+
+const char* name_of(Rule rule) {
+  constexpr std::array kNames = {"Rule::Plain", "Rule::Delta", "Rule::DeltaByChannel"};
+  return kNames.at(static_cast<size_t>(rule));
+}
+
+const char* name_of(Decays decays) {
+  constexpr std::array kNames = {"Decays::Given", "Decays::Softplus", "Decays::Bounded"};
+  return kNames.at(static_cast<size_t>(decays));
+}
+
+bool has_readable_gate(const Recurrence& call) {
+  return std::ranges::all_of(
+      std::array{call.decay_rate, call.decay_bias}, [](const std::optional<Tensor>& vector) {
+        return !vector ||
+               (vector->dtype == DType::Float32 && (vector->strides[0] == 1 || vector->sizes[0] == 1));
+      });
+}
+
+DecayGateView gate_of(const Recurrence& call) {
+  return {static_cast<const float*>(detail::view_of(call.decay_rate).data),
+          static_cast<const float*>(detail::view_of(call.decay_bias).data),
+          static_cast<float>(call.lower_bound.value_or(0))};
 }
 
 int count_segments(const Recurrence& call, int sequences) {
@@ -101,16 +146,15 @@ const MainloopPlan& plan_mainloop(const Launcher& launcher, const ChunkedProblem
   });
 }
 
-const KernelSource& prepare_source(Rule rule) {
-  const auto source = [](Rule each, int resident, int shared_bytes) {
-    return source_of("prepare", "prepare", "PrepareParams", text("Prepare<", name_of(each), ">::run"),
-                     abi::kWarpGroupThreads, resident, shared_bytes);
-  };
-  constexpr int kScalarBytes = sizeof(PrepareStorage<prepared_heads(Rule::Delta)>);
-  static const std::array sources = {source(Rule::Plain, 4, kScalarBytes),
-                                     source(Rule::Delta, 3, kScalarBytes),
-                                     source(Rule::DeltaByChannel, 2, sizeof(ChannelPrepareStorage))};
-  return sources.at(static_cast<size_t>(rule));
+const KernelSource& prepare_source(const Recurrence& call) {
+  static Memo<KernelSource> sources;
+  return sources.get(key_of(call), [&] {
+    constexpr std::array kBytes = {sizeof(PrepareStorage<Rule::Plain>), sizeof(PrepareStorage<Rule::Delta>),
+                                   sizeof(ChannelPrepareStorage)};
+    const Rule rule = rule_of(call);
+    return source_of("prepare", "prepare", "PrepareParams", run_of("Prepare", call), abi::kWarpGroupThreads,
+                     resident_in_prepare(rule), static_cast<int>(kBytes.at(static_cast<size_t>(rule))));
+  });
 }
 
 const KernelSource& chain_source() {
@@ -119,13 +163,12 @@ const KernelSource& chain_source() {
   return source;
 }
 
-const KernelSource& gradients_source(Rule rule) {
-  const auto source = [](Rule each) {
-    return source_of("gradients", "gradients", "GradientParams", text("Gradients<", name_of(each), ">::run"),
-                     kGradientThreads, 1, kGradientSharedBytes);
-  };
-  static const std::array sources = {source(Rule::Plain), source(Rule::Delta), source(Rule::DeltaByChannel)};
-  return sources.at(static_cast<size_t>(rule));
+const KernelSource& gradients_source(const Recurrence& call) {
+  static Memo<KernelSource> sources;
+  return sources.get(key_of(call), [&] {
+    return source_of("gradients", "gradients", "GradientParams", run_of("Gradients", call), kGradientThreads,
+                     1, kGradientSharedBytes);
+  });
 }
 
 }  // namespace stretto::cuda::recurrent

@@ -17,6 +17,14 @@ KernelSource source_of(const char* name, const char* header, const char* params_
 /// Why the call must take the general path, if it must.
 std::optional<std::string> fallback_reason(const Launcher& launcher, const Recurrence& call);
 
+abi::recurrent::Rule rule_of(const Recurrence& call);
+abi::recurrent::Decays decays_of(const Recurrence& call);
+const char* name_of(abi::recurrent::Rule rule);
+const char* name_of(abi::recurrent::Decays decays);
+/// Whether a kernel can read the vectors of the call's gate. That holds if it has none.
+bool has_readable_gate(const Recurrence& call);
+abi::recurrent::DecayGateView gate_of(const Recurrence& call);
+
 /// The segments to cut each sequence into.
 int count_segments(const Recurrence& call, int sequences);
 
@@ -30,8 +38,12 @@ struct MainloopPlan {
 const MainloopPlan& plan_mainloop(const Launcher& launcher, const abi::recurrent::ChunkedProblem& problem,
                                   abi::recurrent::Pass pass, bool summarizes, abi::recurrent::Rule rule);
 
-const KernelSource& prepare_source(abi::recurrent::Rule rule);
+/// The blocks of the prepare kernel that share an SM.
+constexpr int resident_in_prepare(abi::recurrent::Rule rule) {
+  return rule == abi::recurrent::Rule::Plain ? 4 : 3;
+}
+const KernelSource& prepare_source(const Recurrence& call);
 const KernelSource& chain_source();
-const KernelSource& gradients_source(abi::recurrent::Rule rule);
+const KernelSource& gradients_source(const Recurrence& call);
 
 }  // namespace stretto::cuda::recurrent

@@ -3,6 +3,8 @@
 #include "cuda/recurrent/plan.hpp"
 #include "kernels/recurrent/step_abi.hpp"
 #include "support/arithmetic.hpp"
+#include "support/memo.hpp"
+#include "support/text.hpp"
 
 namespace stretto::cuda {
 namespace {
@@ -26,22 +28,31 @@ bool takes_sizes(const Launcher& launcher, int key_size, int value_size) {
          key_size <= kMaxStepKeySize;
 }
 
+const KernelSource& step_source(bool is_whole, Decays decays) {
+  static Memo<KernelSource> sources;
+  std::string key;
+  add_to_key(key, is_whole, decays);
+  return sources.get(key, [&] {
+    constexpr int kResident = 3;
+    return recurrent::source_of("step", "step", "StepParams",
+                                text("step<", is_whole, ", ", recurrent::name_of(decays), ">"), kStepThreads,
+                                kResident, 0);
+  });
+}
+
 }  // namespace
 
 bool launch(Launcher& launcher, const detail::RecurrenceStepParams& step) {
-  const StepParams& params = step.token;
+  const StepParams params{step.token, recurrent::gate_of(step.call)};
   const Sequences& sequences = params.sequences;
   const bool is_whole = has_whole_columns(params.in.initial_state);
   if (!takes_sizes(launcher, params.key_size, params.value_size) || params.value_size % 4 != 0 ||
-      sequences.count == 0 || params.rank != 1 || !has_whole_columns(params.final_state) ||
+      sequences.count == 0 || params.rank != 1 || !recurrent::has_readable_gate(step.call) ||
+      !has_whole_columns(params.final_state) ||
       (!is_whole && params.in.initial_state.dtype != DType::Float32))
     return false;
-  const auto source = [](const char* function) {
-    constexpr int kResident = 3;
-    return recurrent::source_of("step", "step", "StepParams", function, kStepThreads, kResident, 0);
-  };
-  static const std::array sources = {source("step<false>"), source("step<true>")};
-  launcher.launch(sources.at(is_whole ? 1 : 0), "a block for each 64 columns of each state",
+  launcher.launch(step_source(is_whole, recurrent::decays_of(step.call)),
+                  "a block for each 64 columns of each state",
                   {params.items() * abi::ceil_div(params.value_size, kStepColumns)}, params);
   return true;
 }
@@ -57,6 +68,20 @@ bool launch(Launcher& launcher, const detail::StateUpdateParams& params) {
                      "recurrent::ForEach<abi::recurrent::UpdateState>", "recurrent::update_state", kThreads);
   launcher.launch(source, "a warp for each 32 rows of each state", {ceil_div(params.update.count, kThreads)},
                   params.update);
+  return true;
+}
+
+bool launch(Launcher& launcher, const detail::RotatingStepParams& params) {
+  const RotatingStepProblem& step = params.problem;
+  if (!takes_sizes(launcher, step.key_size, step.value_size) || step.key_size % 4 != 0 ||
+      step.rank > kMaxStepRank || params.batch * step.heads == 0 || !has_whole_columns(step.before.matrix) ||
+      !has_whole_columns(step.after.matrix))
+    return false;
+  constexpr int kResident = 4;
+  static const KernelSource source = recurrent::source_of(
+      "rotating_step", "rotating/step", "RotatingStepProblem", "rotating_step", kThreads, kResident, 0);
+  launcher.launch(source, "a block for each 64 rows of each state",
+                  {params.batch * step.heads * abi::ceil_div(step.value_size, kRotatingStepRows)}, step);
   return true;
 }
 

@@ -1,4 +1,5 @@
 // The GatedNorm operation of stretto/recurrent.hpp.
+#include "backend/recurrent.hpp"
 #include "engine/engine.hpp"
 #include "ops/arguments.hpp"
 #include "ops/outputs.hpp"
@@ -50,8 +51,10 @@ GatedNormOutputs allocate_outputs(const GatedNorm& call, const Allocator& alloca
 
 void forward(const Context& context, const GatedNorm& call, const GatedNormOutputs& outputs) {
   describe(call, outputs, {call.x.rows, detail::Direction::Forward});
-  detail::Engine(context).run(program_for(call, false), Shape{call.x.rows, call.x.columns},
-                              {call.x, call.z, call.weight, call.eps}, {outputs.y});
+  detail::Engine engine(context);
+  if (engine.launch(detail::HeadNormParams{call, outputs.y, false, {}})) return;
+  engine.run(program_for(call, false), Shape{call.x.rows, call.x.columns},
+             {call.x, call.z, call.weight, call.eps}, {outputs.y});
 }
 
 void backward(const Context& context, const GatedNorm& call, const Matrix& d_y,
@@ -61,9 +64,10 @@ void backward(const Context& context, const GatedNorm& call, const Matrix& d_y,
   detail::require_gradient("x", gradients.x, call.x);
   detail::require_gradient("z", gradients.z, call.z);
   detail::require_gradient("weight", gradients.weight, call.weight);
-  detail::Engine(context).run(program_for(call, true), Shape{call.x.rows, call.x.columns},
-                              {call.x, call.z, call.weight, call.eps, d_y},
-                              {gradients.x, gradients.z, gradients.weight});
+  detail::Engine engine(context);
+  if (engine.launch(detail::HeadNormParams{call, d_y, true, gradients})) return;
+  engine.run(program_for(call, true), Shape{call.x.rows, call.x.columns},
+             {call.x, call.z, call.weight, call.eps, d_y}, {gradients.x, gradients.z, gradients.weight});
 }
 
 }  // namespace stretto

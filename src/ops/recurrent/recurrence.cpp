@@ -38,6 +38,12 @@ detail::OutputShapes describe(const Recurrence& call) {
   require_sizes("beta", call.beta, {batch, tokens, heads}, "[batch, tokens, value heads]");
   require_sizes("own_beta", call.own_beta, {batch, tokens, heads}, "[batch, tokens, value heads]");
   require_sizes("skip", call.skip, {batch, tokens, heads}, "[batch, tokens, value heads]");
+  for (const auto& [name, vector] :
+       {std::pair("decay_rate", call.decay_rate), {"decay_bias", call.decay_bias}})
+    require_sizes(name, vector, {heads * call.log_decay.sizes[3]}, "one for each decay of each head");
+  require(
+      call.decay_rate.has_value() == call.decay_bias.has_value() && (call.decay_rate || !call.lower_bound),
+      "A gate needs both `decay_rate` and `decay_bias`, and only a gate has a `lower_bound`.");
   require(!call.skip || !call.is_delta_rule, "The delta rule has no `skip`. Add it to the output instead.");
   const int64_t sequences = detail::count_sequences(call.cu_seqlens, batch);
   require_sizes("initial_state", call.initial_state, {sequences, heads, key_size, value_size},
@@ -72,6 +78,55 @@ TokenLoopParams params_of(const Recurrence& call, const abi::recurrent::Sequence
   return params;
 }
 
+/// The log decays or their gradient, with a row for each token.
+Matrix as_matrix(const Tensor& tensor) {
+  const auto joined_stride = [&](int outer) {
+    const int64_t size = tensor.sizes.at(outer + 1);
+    const int64_t stride = tensor.strides.at(size > 1 ? outer + 1 : outer);
+    require(size <= 1 || tensor.sizes.at(outer) <= 1 || tensor.strides.at(outer) == size * stride ||
+                tensor.elements() == 0,
+            "With a gate, dimensions ", outer, " and ", outer + 1,
+            " of `log_decay` and of its gradient must be one in memory, but their strides are ",
+            tensor.strides.at(outer), " and ", stride, ". Make it contiguous.");
+    return stride;
+  };
+  const auto [batch, tokens, heads, channels] = tensor.sizes;
+  return {tensor.data, tensor.dtype, batch * tokens, heads * channels, joined_stride(0), joined_stride(2)};
+}
+
+std::optional<Matrix> as_row(const std::optional<Tensor>& vector) {
+  if (!vector) return std::nullopt;
+  return Matrix{vector->data,      vector->dtype, 1, vector->sizes[0], vector->sizes[0] * vector->strides[0],
+                vector->strides[0]};
+}
+
+/// A call whose gate runs as an operation of its own, for kernels that do not apply it.
+struct SeparateGate {
+  SeparateGate(detail::Engine& engine, const Recurrence& call)
+      : gate{as_matrix(call.log_decay), as_row(call.decay_rate).value(), as_row(call.decay_bias).value(),
+             call.lower_bound},
+        rest(call) {
+    rest.decay_rate = rest.decay_bias = std::nullopt;
+    rest.lower_bound = std::nullopt;
+    rest.log_decay = allocate_decays(engine);
+    forward(engine.context(), gate, {as_matrix(rest.log_decay)});
+  }
+
+  Tensor allocate_decays(detail::Engine& engine) {
+    const auto [batch, tokens, heads, channels] = rest.log_decay.sizes;
+    scratch.push_back(engine.allocate(DType::Float32, gate.x.rows, gate.x.columns));
+    return Tensor::contiguous(scratch.back().data, DType::Float32, {batch, tokens, heads, channels});
+  }
+
+  DecayGate gate;
+  Recurrence rest;
+  std::vector<detail::Buffer> scratch;
+};
+
+bool needs_separate_gate(detail::Engine& engine, const Recurrence& call) {
+  return call.decay_rate && !engine.launch(detail::ChunkedQuestion{call});
+}
+
 }  // namespace
 
 RecurrenceOutputs allocate_outputs(const Recurrence& call, const Allocator& allocate) {
@@ -87,7 +142,8 @@ void forward(const Context& context, const Recurrence& call, const RecurrenceOut
   params.out = view_of(outputs.out);
   params.final_state = view_of(outputs.final_state);
   const bool is_step = call.beta.sizes[1] == 1 && !call.cu_seqlens;
-  if (is_step && engine.launch(detail::RecurrenceStepParams{params})) return;
+  if (is_step && engine.launch(detail::RecurrenceStepParams{call, params})) return;
+  if (needs_separate_gate(engine, call)) return forward(context, SeparateGate(engine, call).rest, outputs);
   if (const auto reason = engine.launch(detail::ChunkedForwardParams{call, checked.sequences, outputs}))
     engine.launch(detail::GeneralRecurrenceParams{params, *reason});
   detail::throw_cpu_fault();
@@ -104,8 +160,22 @@ void backward(const Context& context, const Recurrence& call, const RecurrenceUp
   detail::require_gradient_of("own_beta", gradients.own_beta, call.own_beta);
   detail::require_gradient_of("skip", gradients.skip, call.skip);
   detail::require_gradient_of("initial_state", gradients.initial_state, call.initial_state);
+  detail::require_gradient_of("decay_rate", gradients.decay_rate, call.decay_rate);
+  detail::require_gradient_of("decay_bias", gradients.decay_bias, call.decay_bias);
 
   detail::Engine engine(context);
+  if (needs_separate_gate(engine, call)) {
+    SeparateGate separate(engine, call);
+    const bool is_wanted = gradients.log_decay || gradients.decay_rate || gradients.decay_bias;
+    RecurrenceGradients of_rest = gradients;
+    of_rest.decay_rate = of_rest.decay_bias = std::nullopt;
+    if (is_wanted) of_rest.log_decay = separate.allocate_decays(engine);
+    backward(context, separate.rest, upstream, of_rest);
+    if (!of_rest.log_decay) return;
+    return backward(context, separate.gate, as_matrix(*of_rest.log_decay),
+                    {gradients.log_decay ? std::optional(as_matrix(*gradients.log_decay)) : std::nullopt,
+                     as_row(gradients.decay_rate), as_row(gradients.decay_bias)});
+  }
   const int64_t tokens = call.beta.sizes[1];
   const detail::CheckedSequences checked =
       detail::check_sequences(engine, call.cu_seqlens, call.beta.sizes[0], tokens, false);

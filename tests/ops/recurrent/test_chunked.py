@@ -176,6 +176,22 @@ def test_mamba3(device):
     compare(ours, definition, tensors, 2, in_16_bits)
 
 
+@pytest.mark.parametrize(("rank", "lengths"), [(4, [70, 0, 17, 1]), (2, None), (8, None)])
+def test_mamba3_in_its_mimo_form(device, rank, lengths):
+    shape = (2, 41) if lengths is None else (1, sum(lengths))
+    tensors = mamba3_inputs(device, BF16, rank, *shape, 1, 3, 128, 64)
+    tensors["ADT"].data /= 8
+    tensors["Input_States"] = mamba3_states(
+        device, BF16, 2 if lengths is None else len(lengths), rank, 3, 128, 64
+    )
+    starts = None if lengths is None else boundaries(lengths, device)
+    ours = functools.partial(recurrent.mamba3_mimo_combined, return_final_states=True, cu_seqlens=starts)
+    definition = recurrences.mamba3_mimo
+    if starts is not None:
+        definition = each_alone(definition, starts.tolist(), MAMBA3_AXES, "Input_States")
+    compare(ours, definition, tensors, 2, in_16_bits)
+
+
 def similar_keys(device, by_channel, tokens, spread, beta):
     """With almost no decay, the sums over a chunk then cancel."""
     tensors = rule_inputs(device, by_channel, tokens=tokens)
@@ -212,6 +228,33 @@ def test_strong_decays(device, by_channel, strength, share):
     compare(delta_rule, recurrences.delta_rule, tensors, near=in_16_bits)
     (gradient,) = torch.autograd.grad(delta_rule(**tensors)[0].sum(), tensors["g"])
     assert (gradient[:, 0] == 0).all() and (strength < 1000 or (gradient[is_strong] == 0).all())
+
+
+@pytest.mark.parametrize("length", [1e-6, 1e6])
+@pytest.mark.parametrize("total", [80, 83])
+def test_a_block_of_tokens_that_decays_all_at_once(device, length, total):
+    """Up to about 82 in 16 tokens, a block is decayed from and to its middle, which scales the most here."""
+    tensors = rule_inputs(device, True, tokens=128)
+    for first in (0, 29, 32, 77, 96, 122):
+        tensors["g"].data[:, first : first + 3, :, ::3] = -total / 3
+        tensors["g"].data[:, first : first + 3, :, 1::3] *= 0
+    tensors["q"].data *= length
+    tensors["v"].data *= length
+    compare(delta_rule, recurrences.delta_rule, tensors, near=in_16_bits)
+
+
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_a_pack_with_saturated_gates(device, lower_bound):
+    tensors, starts = rule_inputs(device, True, 1, sum(LENGTHS), 1, 4, 72, 64), boundaries(LENGTHS, device)
+    tensors |= {"g": normal(device, BF16, *tensors["g"].shape, times=3), "A_log": normal(device, FP32, 4)}
+    tensors["dt_bias"] = normal(device, FP32, 4 * 72, times=8)
+
+    def definition(g, A_log, dt_bias, **others):
+        alone = each_alone(recurrences.delta_rule, starts.tolist(), DELTA_AXES, "initial_state")
+        return alone(g=recurrences.log_decay(g, A_log, dt_bias, lower_bound), **others)
+
+    ours = functools.partial(delta_rule, use_gate_in_kernel=True, lower_bound=lower_bound, cu_seqlens=starts)
+    compare(ours, definition, tensors, 2, in_16_bits)
 
 
 def test_a_slow_decay_is_not_rounded(device):

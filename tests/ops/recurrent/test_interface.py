@@ -99,6 +99,14 @@ def test_the_listing_says_why_a_call_takes_the_general_path(options, reason):
     assert reason in found[0].obstacle
 
 
+@pytest.mark.parametrize("rank", [3, 4])
+def test_the_mimo_form_is_chunked_if_its_rank_divides_eight(rank):
+    found = stretto.kernels(
+        recurrent.mamba3_mimo_combined, **mamba3_inputs("meta", BF16, rank, 1, 9, 1, 2, 64, 32)
+    )
+    assert any(each.obstacle for each in found.forward + found.backward) == (rank == 3)
+
+
 def test_the_general_path_compiles_without_warnings():
     assert "warning" not in planned(size=12)[0].compiler_log
 

@@ -49,6 +49,19 @@ def test_the_delta_rule(device, by_channel, dtype, size, width, normalizes, stat
     assert_all_near(delta_step(**tensors, **options), recurrences.delta_rule(**tensors, **options))
 
 
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_the_gate(device, by_channel, lower_bound):
+    tensors = delta_inputs(device, BF16, 3, 1, by_channel, 2, 4, 96, 64)
+    tensors["initial_state"] = torch.randn(3, 4, 96, 64, device=device)
+    g = (4 * torch.randn_like(tensors.pop("g"))).to(BF16)
+    gate = {"A_log": torch.randn(4, device=device), "dt_bias": torch.randn(g[0].numel(), device=device)}
+    assert_all_near(
+        delta_step(**tensors, g=g, **gate, lower_bound=lower_bound, use_gate_in_kernel=True),
+        recurrences.delta_rule(**tensors, g=recurrences.log_decay(g, **gate, lower_bound=lower_bound)),
+    )
+
+
 def test_a_decay_of_zero_clears_a_nan(device):
     tensors = delta_inputs(device, BF16, 1, 1, False, 1, 1, 64, 64)
     tensors["g"].fill_(-math.inf)
@@ -74,8 +87,15 @@ def test_mamba2(device, size, width, is_gated):
     assert_all_near([found, state], [out[:, 0], exact_state])
 
 
-def test_mamba3(device):
-    tensors = mamba3_inputs(device, BF16, None, 2, 1, 2, 4, 128, 64)
-    tensors["Input_States"] = mamba3_states(device, BF16, 2, None, 4, 128, 64)
-    found = recurrent.mamba3_siso_combined(**tensors, return_final_states=True)
-    assert_all_near(found, recurrences.mamba3_siso(**tensors))
+@pytest.mark.parametrize(
+    ("rank", "size", "width"), [(None, 128, 64), (None, 36, 100), (4, 128, 64), (3, 40, 33), (2, 6, 5)]
+)
+@pytest.mark.parametrize("absent", [(), ("D", "Z")], ids=str)
+def test_mamba3(device, operations, rank, size, width, absent):
+    tensors = mamba3_inputs(device, BF16, rank, 2, 1, 2, 4, size, width)
+    tensors = {name: each for name, each in tensors.items() if name not in absent}
+    tensors["Input_States"] = mamba3_states(device, BF16, 2, rank, 4, size, width)
+    ours = recurrent.mamba3_mimo_combined if rank else recurrent.mamba3_siso_combined
+    definition = recurrences.mamba3_mimo if rank else recurrences.mamba3_siso
+    assert_all_near(ours(**tensors, return_final_states=True), definition(**tensors))
+    assert operations == ["rotating_step"]

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from stretto._core.arguments import as_number
 from stretto._ops.recurrent.arguments import check, check_boundaries, check_if_given, ignore_tuning
-from stretto._ops.recurrent.decay_gate import log_decay
 from stretto._ops.recurrent.operation import count_sequences, recurrence
 
 Results = tuple[Tensor, Tensor | None]
@@ -86,18 +85,40 @@ def chunk_gated_delta_rule(
         "query": q,
         "key": k,
         "value": v,
-        "log_decay": log_decay(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g,
+        "log_decay": g,
         "beta": beta.float().sigmoid() * (2 if allow_neg_eigval else 1)
         if use_beta_sigmoid_in_kernel
         else beta,
         "initial_state": initial_state.mT if state_v_first and initial_state is not None else initial_state,
         "cu_seqlens": cu_seqlens,
     }
+    if use_gate_in_kernel:
+        tensors |= _gate(g, A_log, dt_bias)
+    bound = as_number("lower_bound", lower_bound) if use_gate_in_kernel and lower_bound is not None else None
     scale = max(q.shape[3], 1) ** -0.5 if scale is None else as_number("scale", scale)
     out, state = recurrence(
-        tensors, v.dtype, output_final_state, scale=scale, normalizes=bool(use_qk_l2norm_in_kernel)
+        tensors,
+        v.dtype,
+        output_final_state,
+        scale=scale,
+        normalizes=bool(use_qk_l2norm_in_kernel),
+        lower_bound=bound,
     )
     return out, state.mT.contiguous() if state_v_first and state is not None else state
+
+
+def _gate(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None) -> dict[str, Tensor]:
+    """`g` is [B, T, H, 1 or K]."""
+    batch, tokens, heads, channels = g.shape
+    A_log = g.new_zeros(heads, dtype=torch.float32) if A_log is None else A_log.flatten()
+    bias = g.new_zeros(heads * channels, dtype=torch.float32) if dt_bias is None else dt_bias.flatten()
+    check("dt_bias", bias, g, [heads * channels], "one for each head and each of its decays")
+    check("A_log", A_log, g, [heads], "one for each value head")
+    return {
+        "log_decay": g.reshape(batch * tokens, heads * channels).view(g.shape),
+        "decay_rate": A_log.float().unsqueeze(1).expand(heads, channels).exp().flatten(),
+        "decay_bias": bias.float().contiguous(),
+    }
 
 
 chunk_kda = chunk_gated_delta_rule

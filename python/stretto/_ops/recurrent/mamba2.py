@@ -74,7 +74,9 @@ def mamba_chunk_scan_combined(
     check_if_given("initial_states", initial_states, x, sizes, "sequences, heads, head size and state size")
 
     dt = dt.float() if dt_bias is None else dt.float() + dt_bias
-    dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
+    dt = F.softplus(dt) if dt_softplus else dt
+    if not (dt_softplus and dt_limit[0] <= 0 and dt_limit[1] == math.inf):
+        dt = dt.clamp(*dt_limit)
     log_decay = dt * A
     if seq_idx is not None:
         log_decay = log_decay.masked_fill(_restarts(seq_idx, cu_seqlens, x).unsqueeze(-1), -math.inf)

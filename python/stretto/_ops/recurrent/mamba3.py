@@ -4,17 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from stretto._core.autograd import call
-from stretto._core.precision import DTYPE_NAMES
 from stretto._ops.recurrent.arguments import check, check_boundaries, check_if_given, ignore_tuning
-from stretto._ops.recurrent.operation import ROTATION, count_sequences, recurrence
-from stretto._ops.recurrent.packing import Sequences
+from stretto._ops.recurrent.mamba3_scan import Operands, run
+from stretto._ops.recurrent.operation import count_sequences
 
 _STATE_NAMES = ("angle", "matrix", "last key", "last value")
-_MIN_CHUNKED_SIZE = 32
 
 
 def mamba3_mimo_combined(
@@ -79,17 +75,10 @@ def mamba3_mimo_combined(
     check("MIMO_V", MIMO_V, Q, sizes, meaning)
     (check_if_given if Z is None else check)("MIMO_Z", MIMO_Z, Q, sizes, meaning)
     check_if_given("MIMO_Out", MIMO_Out, Q, sizes, meaning)
-    up, gate, down = (
-        None if each is None else each.float().transpose(0, 1) for each in (MIMO_V, MIMO_Z, MIMO_Out)
-    )
     _check(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, Input_States, cu_seqlens)
     wants_states = return_final_states or return_state
-    out, states = _scan(
-        Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Input_States, cu_seqlens, up, wants_states
-    )
-    if Z is not None and gate is not None:
-        out = out * F.silu(Z.float().unsqueeze(2) * gate)
-    out = (out if down is None else (out * down).sum(2)).to(dtype or V.dtype)
+    operands = Operands(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out)
+    out, states = run(operands, Input_States, cu_seqlens, wants_states, dtype or V.dtype)
     return (out, *states) if wants_states else out
 
 
@@ -120,21 +109,9 @@ def mamba3_siso_combined(
     given = (
         None if Input_States is None else [*Input_States[:2], Input_States[2].unsqueeze(1), Input_States[3]]
     )
-    operands = (
-        Q.unsqueeze(2),
-        K.unsqueeze(2),
-        V,
-        ADT,
-        DT,
-        Trap,
-        Q_bias.unsqueeze(1),
-        K_bias.unsqueeze(1),
-        Angles,
-        D,
-    )
-    out, states = _scan(*operands, given, cu_seqlens, None, return_final_states)
-    out = out.squeeze(2)
-    out = (out if Z is None else out * F.silu(Z.to(out.dtype))).to(V.dtype)
+    biases = Q_bias.unsqueeze(1), K_bias.unsqueeze(1)
+    operands = Operands(Q.unsqueeze(2), K.unsqueeze(2), V, ADT, DT, Trap, *biases, Angles, D, Z)
+    out, states = run(operands, given, cu_seqlens, return_final_states, V.dtype)
     return (out, *states[:2], states[2].squeeze(1), states[3]) if return_final_states else out
 
 
@@ -254,74 +231,3 @@ def _check(
     for position, (name, shape) in enumerate(zip(_STATE_NAMES, shapes, strict=True)):
         sizes = count_sequences(Q, cu_seqlens), *shape
         check(f"Input_States[{position}]", states[position], Q, sizes, f"each sequence's {name}")
-
-
-def _scan(
-    Q: Tensor,
-    K: Tensor,
-    V: Tensor,
-    ADT: Tensor,
-    DT: Tensor,
-    Trap: Tensor,
-    Q_bias: Tensor,
-    K_bias: Tensor,
-    Angles: Tensor,
-    D: Tensor | None,
-    states: Sequence[Tensor] | None,
-    cu_seqlens: Tensor | None,
-    up: Tensor | None,
-    wants_states: bool,
-) -> tuple[Tensor, list[Tensor]]:
-    """Returns [B, T, R, H, V]. `up` is [R, H, V], and None for the SISO form.
-
-    A token's key and value enter the state once, with their share of both its own step and the next.
-    """
-    sequences, rank = Sequences(V, cu_seqlens), Q.shape[2]
-    steps, share = DT.mT.float(), Trap.mT.float()
-    own, of_previous = share.sigmoid() * steps, (-share).sigmoid() * steps
-    # The chunked kernels take and give bf16, so more bits would only cost time and memory.
-    is_large = V.shape[1] > 1 and min(Q.shape[4], V.shape[3]) >= _MIN_CHUNKED_SIZE
-    is_chunked = V.dtype == torch.bfloat16 and not V.is_cpu and up is None and is_large
-    dtype = torch.bfloat16 if is_chunked else torch.float32
-    turning = {
-        "query": Q.flatten(1, 2),
-        "key": K.flatten(1, 2),
-        "query_bias": Q_bias,
-        "key_bias": K_bias,
-        "rates": Angles,
-        "steps": steps,
-        "initial_state": None if states is None else states[0],
-        "cu_seqlens": cu_seqlens,
-    }
-    options = {
-        "pairs_are_adjacent": up is None,
-        "out_dtype": DTYPE_NAMES[dtype],
-        "returns_final_state": bool(wants_states),
-    }
-    queries, keys, *last_angle = call(ROTATION, turning, options)
-
-    def widened(values: Tensor) -> Tensor:
-        return values.unsqueeze(-3) if up is None else values.unsqueeze(-3) * up
-
-    values, initial = widened(V), None
-    if states is not None:
-        last = (states[2].float().unsqueeze(-1) * widened(states[3]).unsqueeze(-2)).sum(1)
-        initial = states[1].mT + sequences.first(of_previous)[..., None, None] * last
-    tensors = {
-        "query": queries,
-        "key": keys,
-        "value": values.flatten(1, 2),
-        "log_decay": ADT.mT.unsqueeze(-1),
-        "beta": own + sequences.following(of_previous),
-        "own_beta": own,
-        "skip": None if D is None else D.float().expand(own.shape),
-        "initial_state": initial,
-        "cu_seqlens": cu_seqlens,
-    }
-    out, matrix = recurrence(tensors, dtype, wants_states, is_delta_rule=False, rank=rank)
-    out = out.view(values.shape)
-    if matrix is None:
-        return out, []
-    key, value = (0.0, 0.0) if states is None else states[2:]
-    last_key = sequences.last(keys.unflatten(1, (V.shape[1], rank)), key).float()
-    return out, [*last_angle, matrix.mT.contiguous(), last_key, sequences.last(V, value)]

@@ -47,19 +47,46 @@ def _rotation_specs(arguments: Arguments) -> Specs:
     return specs
 
 
-def _differentiable(name: str, operation: Operation, results: Collection[str] = ("out",)) -> Differentiable:
+def _rotating_specs(arguments: Arguments) -> Specs:
+    specs = _recurrence_specs(arguments)
+    if arguments["returns_final_state"]:
+        specs["final_angles"] = ((specs["final_state"][0][0], *arguments["rates"].shape[2:]), torch.float32)
+    return specs
+
+
+def _step_specs(arguments: Arguments) -> Specs:
+    value = arguments["value"]
+    return {
+        "out": (tuple(value.shape), DTYPES_BY_NAME[arguments["out_dtype"]]),
+        **{
+            f"new_{name}": (tuple(arguments[name].shape), torch.float32)
+            for name in ("angles", "matrix", "last_key")
+        },
+        "new_last_value": (tuple(value.shape), value.dtype),
+    }
+
+
+def _differentiable(
+    name: str, operation: Operation, results: Collection[str] = ("out", "final_state")
+) -> Differentiable:
     def forward(arguments: Arguments, _: Collection[str]) -> tuple[tuple[Tensor, ...], Arguments]:
         return tuple([each for each in operation(arguments).values() if each is not None]), {}
 
     backward = BackwardOperation(f"{operation.name}_backward")
-    upstream = [f"d_{each}" for each in (*results, "final_state")]
+    upstream = [f"d_{each}" for each in results]
     return Differentiable(name, forward, backward, upstream, takes_absent_gradients=True)
 
 
 _RECURRENCE = _differentiable("recurrent", Operation("recurrence", specs=_recurrence_specs))
 ROTATION = _differentiable(
-    "recurrent", Operation("rotation", specs=_rotation_specs), ["turned_query", "turned_key"]
+    "recurrent", Operation("rotation", specs=_rotation_specs), ["turned_query", "turned_key", "final_state"]
 )
+ROTATING_RECURRENCE = _differentiable(
+    "recurrent",
+    Operation("rotating_recurrence", specs=_rotating_specs),
+    ["out", "final_state", "final_angles"],
+)
+ROTATING_STEP = Operation("rotating_step", specs=_step_specs)
 CAUSAL_CONV = _differentiable("recurrent.causal_conv1d", Operation("causal_conv", specs=_conv_specs))
 
 

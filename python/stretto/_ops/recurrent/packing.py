@@ -16,27 +16,21 @@ class Sequences:
             torch.arange(batch + 1, device=like.device) * length if cu_seqlens is None else cu_seqlens.long()
         )
         self._starts, self._ends = bounds[:-1], bounds[1:]
-        self._tokens = torch.arange(batch * length, device=like.device)
-        # A token outside all sequences counts as part of the nearest.
-        self._numbers = torch.bucketize(self._tokens, bounds[1:-1].contiguous(), right=True)
-        self._is_empty = batch * length == 0 or bounds.shape[0] == 1
+        self._tokens = batch * length
 
-    def _at(self, values: Tensor, tokens: Tensor, otherwise: Tensor | float) -> Tensor:
-        if self._is_empty:
-            return values.new_zeros(tokens.shape[0], *values.shape[2:]) + otherwise
-        found = values.flatten(0, 1)[tokens.clamp(0, self._tokens.shape[0] - 1)]
-        return found.where((self._ends > self._starts).view(-1, *[1] * (found.dim() - 1)), otherwise)
+    def _at(self, values: Tensor, tokens: Tensor) -> Tensor:
+        if self._tokens == 0:
+            return values.new_zeros(tokens.shape[0], *values.shape[2:])
+        tokens = tokens.clamp(0, self._tokens - 1)
+        return self.unless_empty(values[tokens // values.shape[1], tokens % values.shape[1]], 0.0)
+
+    def unless_empty(self, of_sequences: Tensor, otherwise: Tensor | float) -> Tensor:
+        has_tokens = self._ends > self._starts
+        return of_sequences.where(has_tokens.view(-1, *[1] * (of_sequences.dim() - 1)), otherwise)
 
     def first(self, values: Tensor) -> Tensor:
         """Each sequence's first value, or zero if it is empty."""
-        return self._at(values, self._starts, 0.0)
+        return self._at(values, self._starts)
 
-    def last(self, values: Tensor, otherwise: Tensor | float) -> Tensor:
-        return self._at(values, self._ends - 1, otherwise)
-
-    def following(self, values: Tensor) -> Tensor:
-        """Each token's successor's value in [B, T, H], or zero at a sequence's end."""
-        if self._is_empty:
-            return values
-        continues = self._tokens + 1 < self._ends[self._numbers]
-        return values.flatten(0, 1).roll(-1, 0).where(continues[:, None], 0.0).view(values.shape)
+    def last(self, values: Tensor) -> Tensor:
+        return self._at(values, self._ends - 1)
