@@ -166,3 +166,10 @@ def test_text_from_a_tokenizer_that_falls_back_to_bytes():
     for _ in range(200):
         prompt, tokens = (rng.choices([256, 10, *"龘".encode()], k=each) for each in (8, 20))
         assert text(prompt, tokens).count("cat") == tokens.count(256)
+
+
+def test_closing_a_stream_that_was_never_read_cancels_it(engine):
+    stream = engine.stream([5, 6, 7])
+    assert engine.statistics()["waiting"] == 1
+    stream.close()
+    assert engine.statistics()["waiting"] == 0

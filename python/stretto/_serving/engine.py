@@ -1,8 +1,9 @@
 """The public `Engine`. It imports transformers only when one is made."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -134,8 +135,14 @@ class Engine:
         chosen, ids = Options.of(options), encoded(prompt, self.tokenizer)
         requests = self._requests([ids], 1, chosen)
         parts = self._parts(requests, chosen, self._autocast(), self.tokenizer)
-        next(parts)  # A request that is refused raises here, and one that is never read is still cancelled.
-        return (part for _, part in filter(None, parts))
+
+        def started() -> Iterator[Any]:
+            with contextlib.closing(parts):
+                yield from (each and each[1] for each in parts)
+
+        # A request that is refused raises here. And closing a generator cleans up only once it has started.
+        next(stream := started())
+        return stream
 
     def score(
         self, token_ids: Sequence[Prompt] | Prompt, temperature: float = 1.0, adapter: str | None = None
@@ -274,7 +281,7 @@ class Engine:
         autocast: torch.dtype | None,
         tokenizer: Any,
         is_eager: bool = True,
-    ) -> Iterator[tuple[int, Completion] | None]:
+    ) -> Generator[tuple[int, Completion] | None, None, None]:
         """Yields None once the requests are queued, and then each part with the index of its request.
 
         Unless `is_eager`, each completion comes as one part.
