@@ -14,6 +14,7 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
+from torch.utils._pytree import tree_leaves
 
 from stretto._graph.options import Options
 from stretto._patching import interception
@@ -128,6 +129,9 @@ class Capture:
         # Layers then share a graph, though each passes its own index to the cache.
         indices = torch.compiler.config.patch(dynamic_sources=r".*\.layer_idx")  # type: ignore[attr-defined]
         current.is_tracing, current.choices = True, []
+        for each in tree_leaves(arguments) if current.varying_size else ():
+            if isinstance(each, torch.Tensor) and current.varying_size in each.shape:
+                torch._dynamo.maybe_mark_dynamic(each, each.shape.index(current.varying_size))
         try:
             with (
                 _collecting_garbage(),

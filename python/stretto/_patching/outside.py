@@ -34,6 +34,7 @@ class _Current(threading.local):
         # The same for the last packed layer under the user's torch.compile, and a reference to its trace.
         self.compiled_choices: list[Any] = []
         self.compiled_trace: Callable[[], Any] = lambda: None
+        self.varying_size: int | None = None  # A trace takes axes of this size to have any size.
 
 
 current = _Current()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from stretto._native import MAX_POSITIONS
 from stretto._patching.continuations import Scan
+from stretto._patching.outside import current
 from stretto._serving.attention import Call, UnsupportedError
 from stretto._serving.cache import LayerShape, Layout
 from stretto._serving.forward import Forward
@@ -123,6 +124,8 @@ def structure_of(model: Any, autocast: torch.dtype | None) -> Structure:
     """Raises UnsupportedError with the reason if the model cannot be served."""
     if autocast is None and model.device.type == "cuda" and model.dtype == torch.float32:
         autocast = torch.bfloat16  # A trainer will run it so, and has no use for the slow kernels of fp32.
+    # Otherwise the layers would be traced for the probe's rows, and then again for any number.
+    current.varying_size = _ROWS
     try:
         return _run(model, autocast)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -132,3 +135,5 @@ def structure_of(model: Any, autocast: torch.dtype | None) -> Structure:
         raise UnsupportedError(
             f"its forward pass does not run on packed tokens with paged attention ({first_line})"
         ) from error
+    finally:
+        current.varying_size = None
