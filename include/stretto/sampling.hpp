@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -81,5 +82,24 @@ void check(const Distribution& distribution);
 
 /// Takes one Draw for each row of `logits.x`. It waits for the device, and so cannot be captured in a graph.
 std::vector<Drawn> sample(const Context& context, const Logits& logits, std::span<const Draw> draws);
+
+/// `sample` in two halves, between which the caller can queue more work.
+class PendingDraws {
+ public:
+  /// Queues the kernels on the context's stream.
+  PendingDraws(const Context& context, const Logits& logits, std::span<const Draw> draws);
+  PendingDraws(PendingDraws&& other) noexcept;
+  PendingDraws& operator=(PendingDraws&& other) noexcept;
+  ~PendingDraws();
+
+  /// Queues a copy of the tokens of `rows` to the memory of the device. An invalid token becomes zero.
+  void copy_tokens(const Context& context, std::span<const int64_t> rows, int32_t* to) const;
+  /// Waits for these draws, but for nothing that was queued after them.
+  [[nodiscard]] std::vector<Drawn> wait() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
 
 }  // namespace stretto

@@ -84,6 +84,9 @@ struct Batch {
   int adapter = 0;
   /// Its sizes have been rounded up to one of a few shapes, each of which is worth a CUDA graph.
   bool is_padded = false;
+  /// It is set only with Settings::runs_ahead, while the device is still drawing the tokens. The model must
+  /// then copy `tokens` to the device, and call this with their address before it reads them.
+  std::function<void(int32_t*)> fill_tokens = nullptr;
 };
 
 class Model {
@@ -117,6 +120,9 @@ struct Settings {
   /// The model has recurrent states beside its pages. Those cannot go back to an earlier token, so requests
   /// share no pages, and `speculate` must be zero.
   bool has_states = false;
+  /// While all requests are decoding, queues each step before it waits for the tokens of the one before. See
+  /// Batch::fill_tokens. No result changes. Speculation, penalties and constraints rule it out.
+  bool runs_ahead = false;
 };
 
 struct Statistics {
@@ -153,9 +159,9 @@ class Engine {
   /// Forgets a request and frees its pages. It does nothing if the request has finished.
   void cancel(RequestId request);
 
-  /// Runs one batch, and waits for any draws. A step on another stream must wait for this one. Guesses come
-  /// from `draft`, or without one from repeats within each request. If a model throws, the cache is emptied
-  /// and no request is lost.
+  /// Runs one batch, and waits for any draws. A step on another stream must wait for this one's stream.
+  /// Guesses come from `draft`, or without one from repeats within each request. If a model throws, the cache
+  /// is emptied and no request is lost.
   std::vector<Update> step(const Context& context, Model& model, Model* draft = nullptr);
 
   /// Empties the cache and gives it a new size, which every unfinished request must fit. Those requests

@@ -21,7 +21,10 @@ STRETTO_DEVICE void produce_pages(const PagedParams& params, int warp) {
     if (warp == 2) PagedFp8Loader<P>::copy_values(params.call);
     if (warp >= kGroupWarps) PagedFp8Loader<P>::widen_all();
   } else {
-    if (warp == 3) return PagedLoader<P>::clear_dead_values();
+    if (warp == 3) {
+      PagedLoader<P>::prefetch_first_item(params);
+      return PagedLoader<P>::clear_dead_values();
+    }
     if (!cute::elect_one_sync()) return;
     if (warp == 1) PagedLoader<P>::load_keys(params);
     if (warp == 2 && !kConfig.is_latent) PagedLoader<P>::load_values(params);
@@ -40,10 +43,17 @@ STRETTO_DEVICE void paged(const PagedParams& params) {
   constexpr int kProducerRegisters = kConfig.widens() ? 128 : 56;
   constexpr int kConsumerRegisters = kConfig.widens() ? 240 : 224;
 
+  if (kConfig.halves_rows || params.plans_early) release_next_kernel();
   const int warp = uniform_warp_index();
   if (threadIdx.x == 0) shared_storage<Storage>().init();
+  if (warp == 1 && !kConfig.widens() && cute::elect_one_sync()) {
+    prefetch_tensor_map(params.key);
+    prefetch_tensor_map(params.value);
+  }
   __syncthreads();
-  wait_for_earlier_kernels();
+  // The planner and the TMA loaders wait by themselves, once they have read the tables.
+  const bool waits_later = warp == 0 || (warp < kProducerWarps && !kConfig.widens());
+  if (!params.plans_early || !waits_later) wait_for_earlier_kernels();
 
   if (warp < kProducerWarps) {
     if constexpr (kMovesRegisters) release_registers<kProducerRegisters>();

@@ -26,13 +26,18 @@ struct PagedConfig {
   /// columns.
   bool is_latent;
   bool splits_keys;  // An item takes a part of its tile's keys, and stores its results in fp32.
+  /// Each thread uses only the first of its two rows, which halves both the tile and the softmax's time.
+  bool halves_rows;
   int query_stages;
   int key_stages;
   int value_stages;
   int code_stages;  // Of FP8 keys and of FP8 values, before they are widened. Zero for a cache of 16 bits.
 
   [[nodiscard]] constexpr bool widens() const { return code_stages > 0; }
-  [[nodiscard]] constexpr int tile_rows() const { return is_latent ? kGroupRows : groups * kGroupRows; }
+  /// The rows of the products, of which a tile takes all or half.
+  [[nodiscard]] constexpr int places() const { return is_latent ? kGroupRows : groups * kGroupRows; }
+  [[nodiscard]] constexpr int tile_rows() const { return places() / (halves_rows ? 2 : 1); }
+  [[nodiscard]] constexpr int place_of(int row) const { return halves_rows ? row + row / 8 * 8 : row; }
   [[nodiscard]] constexpr int own_columns() const { return variant.value_size / (is_latent ? groups : 1); }
   /// A block of keys is loaded in boxes of this many, each of which lies in one page.
   [[nodiscard]] constexpr int box_rows() const {
@@ -42,10 +47,10 @@ struct PagedConfig {
   [[nodiscard]] constexpr int threads() const { return (producer_groups() + groups) * kWarpGroupThreads; }
   [[nodiscard]] constexpr int shared_bytes() const {
     constexpr int kRowBytes = sizeof(PagedRow);
-    return 2 * (query_stages * tile_rows() + key_stages * block_keys) * variant.head_size +
+    return 2 * (query_stages * places() + key_stages * block_keys) * variant.head_size +
            2 * value_stages * block_keys * variant.value_size +
            code_stages * block_keys * (variant.head_size + variant.value_size + 2 * size_of(DType::Float32)) +
-           kPagedQueueStages * tile_rows() * kRowBytes + 4 * groups * kStagingBytes + kControlBytes;
+           kPagedQueueStages * places() * kRowBytes + 4 * groups * kStagingBytes + kControlBytes;
   }
 };
 
@@ -117,6 +122,11 @@ struct PagedParams {
   PagedProblem call;  // If keys are split, its results are those of the parts.
   unsigned* tickets;  // Zero before and after a launch.
   int parts;
+  /// As in a decoding step, no earlier kernel writes the tables or the sinks. A block then plans its first
+  /// item before it waits for those kernels, and fetches this many blocks of that item's keys and values into
+  /// L2.
+  bool plans_early;
+  int prefetched_blocks;
 };
 
 /// Joins the results of the parts, which are dense arrays of [part, row] and [part, row, column] in fp32.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention/paged_storage.cuh"
+#include "kernels/common/launch.cuh"
 
 namespace stretto::device::attention {
 
@@ -11,6 +12,8 @@ class PagedLoader {
   static constexpr PagedConfig kConfig = P::kConfig;
   static constexpr int kBoxRows = kConfig.box_rows();
   static constexpr int kBoxes = kConfig.block_keys / kBoxRows;
+  /// In decoding each page is read once, and would push the tables and the kernels' own code out of L2.
+  static constexpr CacheHint kHint = kConfig.halves_rows ? CacheHint::EvictFirst : CacheHint::Normal;
   using Storage = PagedStorage<P>;
 
  public:
@@ -20,6 +23,7 @@ class PagedLoader {
     RingPosition<kConfig.key_stages> position;
     shared.template for_each_block<false, true>([&](const KeyBlocks& blocks, int first_key) {
       const Boxes boxes(params.call.requests, blocks, first_key);
+      wait_for_earlier_kernels();
       Barrier& full = shared.key_ring.acquire(position);
       boxes.load(params.key, shared.key[position.stage],
                  kConfig.is_latent ? shared.values_landed[position.stage] : full);
@@ -32,10 +36,31 @@ class PagedLoader {
     RingPosition<Storage::kValueStages> position;
     shared.template for_each_block<false, false>([&](const KeyBlocks& blocks, int first_key) {
       const Boxes boxes(params.call.requests, blocks, first_key);
+      wait_for_earlier_kernels();
       shared.value_ring.acquire(position);
       boxes.load(params.value, shared.value_tile(position.stage), shared.values_landed[position.stage]);
       position.step();
     });
+  }
+
+  /// L2 is coherent, so this is right even for a page that an earlier kernel is still to write.
+  static STRETTO_DEVICE void prefetch_first_item(const PagedParams& params) {
+    if (params.prefetched_blocks == 0) return;
+    Storage& shared = shared_storage<Storage>();
+    shared.queue.wait({});
+    const KeyBlocks blocks = shared.entries[0].blocks;
+#pragma unroll 1
+    for (int box = lane_index(); box < min(blocks.count, params.prefetched_blocks) * kBoxes;
+         box += abi::kWarpLanes) {
+      const int key = blocks.first_key + box * kBoxRows;
+      const int page = blocks.page_of(params.call.requests, key);
+      if (page == kNoPage) continue;
+      for (int column = 0; column < kConfig.variant.head_size; column += kPanelColumns)
+        tma_prefetch(params.key, column, key % kPageRows, blocks.kv_head, page);
+      for (int column = 0; !kConfig.is_latent && column < kConfig.variant.value_size; column += kPanelColumns)
+        tma_prefetch(params.value, column, key % kPageRows, blocks.kv_head, page);
+    }
+    __syncwarp();
   }
 
   static STRETTO_DEVICE void clear_dead_values() {
@@ -77,8 +102,8 @@ class PagedLoader {
         const int row = kBoxRows == kPageRows ? 0 : (first_key_ + box * kBoxRows) % kPageRows;
 #pragma unroll
         for (int column = 0; column < kColumns; column += kPanelColumns)
-          tma_load(map, landed, tile.bytes + T::offset(box * kBoxRows, column), column, row, kv_head_,
-                   pages_[box]);
+          tma_load<1, kHint>(map, landed, tile.bytes + T::offset(box * kBoxRows, column), column, row,
+                             kv_head_, pages_[box]);
       }
     }
 

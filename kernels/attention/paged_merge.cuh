@@ -9,6 +9,7 @@
 namespace stretto::device::attention {
 
 STRETTO_DEVICE void merge_parts(const MergeParams& params) {
+  release_next_kernel();
   wait_for_earlier_kernels();
   const abi::Index elements = abi::Index{params.rows} * params.columns;
   const abi::Index element = abi::Index{blockIdx.x} * kGeneralThreads + threadIdx.x;

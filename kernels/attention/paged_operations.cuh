@@ -110,7 +110,8 @@ class PagedOperations {
   STRETTO_DEVICE int first_column() const { return kConfig.is_latent ? group_ * kColumns : 0; }
   STRETTO_DEVICE const auto& query_tile() const { return shared().query[query_position_.stage][unit()]; }
   /// One of the thread's two rows.
-  STRETTO_DEVICE const PagedRow& own_row(int entry, int row) const {
+  STRETTO_DEVICE PagedRow own_row(int entry, int row) const {
+    if (kConfig.halves_rows && row == 1) return {{0, -1}, -1, 0};
     return shared().entries[entry].rows[unit() * kGroupRows + Scores::row_of(row)];
   }
 
@@ -156,6 +157,11 @@ class PagedOperations {
                  own_columns_in<kConfig.block_keys>({keys.first - first_key, keys.last - first_key}));
       }
     }
+    if constexpr (kConfig.halves_rows) {
+      // Given equal scores, the compiler computes the unused row's exponential only once.
+#pragma unroll
+      for (int column = 0; column < Scores::kOwnColumns; ++column) scores(1, column) = 0.0F;
+    }
     softmax_.template update_maxima<kIsFirst>(scores, scale());
   }
 
@@ -163,7 +169,7 @@ class PagedOperations {
   STRETTO_DEVICE float2 store_lse(int entry) const {
     // Of the four lanes that share two rows, the even ones finish the first and the odd ones the second.
     const int row = lane_index() % 2;
-    const PagedRow& own = own_row(entry, row);
+    const PagedRow own = own_row(entry, row);
     const FinishedRow finished = softmax_.template finish<false>(row, scale(), own.sink);
     store_if(own.index >= 0 && lane_index() % 4 < 2 && first_column() == 0, call_.lse + own.index,
              finished.lse);

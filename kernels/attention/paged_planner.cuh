@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/paged_storage.cuh"
+#include "kernels/common/launch.cuh"
 
 namespace stretto::device::attention {
 
@@ -48,6 +49,7 @@ class PagedPlanner {
   /// The grid has no more blocks than items, and each block takes one ticket that has no item. So the counter
   /// is raised once for each item, and the last time it wraps around to zero.
   static STRETTO_DEVICE unsigned take_ticket(const PagedParams& params) {
+    wait_for_earlier_kernels();
     const unsigned taken = lane_index() == 0 ? atomicInc(params.tickets, items_of(params) - 1) : 0;
     return gridDim.x + __shfl_sync(kAllLanes, taken, 0);
   }
@@ -66,7 +68,8 @@ class PagedPlanner {
       // The sink counts in only one part.
       const float sink =
           item.part == 0 ? sink_of(call.problem, item.tile.head_of(item.kv_head, row)) : -infinity();
-      entry.rows[row] = {item.tile.keys_of(row), item.result_index(call, row), sink};
+      entry.rows[PagedConfig{kConfig}.place_of(row)] = {item.tile.keys_of(row), item.result_index(call, row),
+                                                        sink};
     }
   }
 
@@ -82,12 +85,14 @@ class PagedPlanner {
       // Each lane finds one row, and then eight lanes copy each.
       const int own = first + lane_index();
       const abi::Index own_offset = call.query.offset(tile.token_of(own), tile.head_of(item.kv_head, own), 0);
-#pragma unroll 1
+      wait_for_earlier_kernels();
+#pragma unroll 2
       for (int lane = lane_index() / kPanelRuns; lane < abi::kWarpLanes;
            lane += abi::kWarpLanes / kPanelRuns) {
         const abi::Index offset = __shfl_sync(kAllLanes, own_offset, lane);
         const int row = first + lane;
-        char* to = run_in(tiles[row / kGroupRows], row % kGroupRows, run);
+        const int place = PagedConfig{kConfig}.place_of(row);
+        char* to = run_in(tiles[place / kGroupRows], place % kGroupRows, run);
 #pragma unroll
         for (int panel = 0; panel < kConfig.variant.head_size; panel += kPanelColumns) {
           const int column = panel + run * kRunColumns;

@@ -36,10 +36,10 @@ struct PagedStorage {
 
   struct Entry {
     KeyBlocks blocks;
-    PagedRow rows[kConfig.tile_rows()];
+    PagedRow rows[kConfig.places()];
   };
 
-  QueryTile query[kConfig.query_stages][kConfig.tile_rows() / kGroupRows];
+  QueryTile query[kConfig.query_stages][kConfig.places() / kGroupRows];
   KeyTile key[kConfig.key_stages];
   Stages<ValueTile, kConfig.value_stages> value;
   Stages<CodeTile<kConfig.block_keys, kConfig.variant.head_size>, kConfig.code_stages> key_codes;

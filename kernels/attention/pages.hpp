@@ -137,6 +137,8 @@ struct WritePagesParams {
   int heads;
   int pool_pages;
   PageFault* fault;
+  /// As in a decoding step, no earlier kernel writes the slots, and the next may start at once.
+  bool starts_early = false;
 
   /// A token's slot. It is negative if the token is skipped, or if the slot is bad, which is reported.
   [[nodiscard]] constexpr int slot(int token) const {

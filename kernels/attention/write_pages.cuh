@@ -3,6 +3,7 @@
 
 #include "kernels/attention/general_abi.hpp"
 #include "kernels/attention/pages.hpp"
+#include "kernels/common/elements.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/view.cuh"
 
@@ -13,13 +14,17 @@ STRETTO_DEVICE void write_pages(const abi::attention::WritePagesParams& params) 
   using abi::kWarpLanes;
   using abi::attention::kPageRows;
   using abi::attention::Pages;
-  wait_for_earlier_kernels();
+#if __CUDA_ARCH__ >= 900
+  if (params.starts_early) release_next_kernel();
+#endif
+  if (!params.starts_early) wait_for_earlier_kernels();
   const abi::Index warp =
       (abi::Index{blockIdx.x} * abi::attention::kGeneralThreads + threadIdx.x) / kWarpLanes;
   if (warp >= abi::Index{params.tokens} * params.heads) return;
   const int token = static_cast<int>(warp) / params.heads;
   const int head = static_cast<int>(warp) % params.heads;
   const int slot = params.slot(token);
+  wait_for_earlier_kernels();
   if (slot < 0) return;
 
   const abi::attention::WrittenRows& part = params.parts[blockIdx.y];
@@ -31,8 +36,27 @@ STRETTO_DEVICE void write_pages(const abi::attention::WritePagesParams& params) 
     return load_element(part.from, part.from.offset(token, head, column));
   };
   if (!to.are_quantized()) {
-    for (int column = lane; column < part.columns; column += kWarpLanes)
-      store_element(to.values, to.values.offset(page, head, row, column), value(column));
+    // A load would have to wait for an earlier store, so several come first.
+    constexpr int kAtOnce = 4;
+    for (int first = lane; first < part.columns; first += kAtOnce * kWarpLanes) {
+      float values[kAtOnce];
+      const auto load_all = [&]<DType kDType>() {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int column = ::min(first + i * kWarpLanes, part.columns - 1);
+          values[i] = load<kDType>(part.from.data, part.from.offset(token, head, column));
+        }
+      };
+      if (part.from.dtype == DType::BFloat16) load_all.template operator()<DType::BFloat16>();
+      if (part.from.dtype == DType::Float16) load_all.template operator()<DType::Float16>();
+      if (part.from.dtype == DType::Float32) load_all.template operator()<DType::Float32>();
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int column = first + i * kWarpLanes;
+        if (column < part.columns)
+          store_element(to.values, to.values.offset(page, head, row, column), values[i]);
+      }
+    }
     return;
   }
   unsigned largest = 0;

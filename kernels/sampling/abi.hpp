@@ -8,6 +8,8 @@ namespace stretto::abi::sampling {
 constexpr int kThreads = 1024;
 constexpr int kWordBits = 32;
 constexpr int kNoToken = -1;
+/// The rows of logits are aligned and padded to this many.
+constexpr int kGroupTokens = 4;
 
 using Bits = unsigned long long;
 
@@ -31,6 +33,7 @@ struct Row {
   int adjustments;
   int alternatives;
   int first_allowed_word;  // It is negative if every token is allowed.
+  float gain;              // For the kernels of the log-probabilities.
 };
 
 /// A row-major fp32 matrix.

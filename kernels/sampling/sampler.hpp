@@ -11,7 +11,8 @@
 namespace stretto::abi::sampling {
 
 /// `Team` has the functions `exp`, `log`, `log1p` and `tanh`. Its `for_each`, `sum` and `max` take a count
-/// and a function, divide the calls among the team's threads, and wait for all of them.
+/// and a function, divide the calls among the team's threads, and wait for all of them. Its
+/// `nearby_max` returns its argument, or a larger one of another thread's.
 template <class Team>
 class Sampler {
  public:
@@ -30,6 +31,8 @@ class Sampler {
  private:
   static constexpr unsigned kSign = 1U << (kWordBits - 1);
   static constexpr unsigned kInfinityBits = 0x7F800000U;
+  static constexpr float kMinusInfinity = __builtin_bit_cast(float, kSign | kInfinityBits);
+  static_assert(kGroupTokens == kPhiloxWords);
   /// The noise lies between -2.9 and 22.9, so a token this far below the likeliest never wins.
   static constexpr float kHopelessGap = -26;
   /// The fixed-point probability of the likeliest token. 2^24 of them still fit 64 bits.
@@ -55,13 +58,37 @@ class Sampler {
   static constexpr int token_in(Bits rank) { return static_cast<int>(~static_cast<unsigned>(rank)); }
   static constexpr unsigned key_in(Bits rank) { return static_cast<unsigned>(rank >> kWordBits); }
 
-  [[nodiscard]] constexpr float plain_logit(int token) const {
-    const float raw = raw_[token];
+  [[nodiscard]] constexpr float scaled(float raw) const {
     return params_.factor * (params_.inverse_cap == 0 ? raw : Team::tanh(raw * params_.inverse_cap));
   }
+  [[nodiscard]] constexpr float plain_logit(int token) const { return scaled(raw_[token]); }
   [[nodiscard]] constexpr float logit(int token) const {
     return adjusted_ != nullptr ? adjusted_[token] : plain_logit(token);
   }
+
+  /// Passes over a row take this many tokens at once, with one load.
+  struct alignas(kGroupTokens * sizeof(float)) Group {
+    float at[kGroupTokens];
+  };
+  [[nodiscard]] constexpr int groups() const { return ceil_div(params_.vocabulary, kGroupTokens); }
+  /// Tokens past the vocabulary get minus infinity.
+  [[nodiscard]] Group logits_of(int group) const {
+    Group logits = reinterpret_cast<const Group*>(adjusted_ != nullptr ? adjusted_ : raw_)[group];
+    for (int i = 0; i < kGroupTokens; ++i) {
+      const float value = adjusted_ != nullptr ? logits.at[i] : scaled(logits.at[i]);
+      logits.at[i] = group * kGroupTokens + i < params_.vocabulary ? value : kMinusInfinity;
+    }
+    return logits;
+  }
+  template <class Function>
+  [[nodiscard]] constexpr Bits sum_over_logits(Function function) const {
+    return Team::sum(groups(), [&](int group) {
+      Bits total = 0;
+      for (const float value : logits_of(group).at) total += function(value);
+      return total;
+    });
+  }
+
   /// The comparison keeps a fused multiply-add from giving the likeliest token a gap.
   [[nodiscard]] constexpr float gap_of(float logit) const {
     return logit == largest_ ? 0 : (logit - largest_) * row_.inverse_temperature;
@@ -93,8 +120,7 @@ class Sampler {
   constexpr void adjust() {
     float* const adjusted = params_.adjusted.row(index_);
     Team::for_each(params_.vocabulary, [&](int token) {
-      adjusted[token] =
-          is_allowed(token) ? plain_logit(token) : __builtin_bit_cast(float, kSign | kInfinityBits);
+      adjusted[token] = is_allowed(token) ? plain_logit(token) : kMinusInfinity;
     });
     Team::for_each(row_.adjustments, [&](int index) {
       const Adjustment change = params_.adjustments[row_.first_adjustment + index];
@@ -107,8 +133,15 @@ class Sampler {
 
   constexpr int draw() {
     if (row_.adjustments > 0 || row_.first_allowed_word >= 0) adjust();
-    const Bits likeliest =
-        Team::max(params_.vocabulary, [&](int token) { return rank_of(logit(token), token); });
+    const Bits likeliest = Team::max(groups(), [&](int group) {
+      const Group logits = logits_of(group);
+      Bits best = 0;
+      for (int i = 0; i < kGroupTokens; ++i) {
+        const Bits rank = rank_of(logits.at[i], group * kGroupTokens + i);
+        best = rank > best ? rank : best;
+      }
+      return best;
+    });
     largest_ = value_of(key_in(likeliest));
     if (!is_finite(largest_)) return kNoToken;
     if (row_.inverse_temperature == 0) return token_in(likeliest);
@@ -133,8 +166,8 @@ class Sampler {
     unsigned high = key_of(largest_);
     while (low < high) {
       const unsigned middle = high - (high - low) / 2;
-      const Bits count = Team::sum(params_.vocabulary,
-                                   [&](int token) -> Bits { return key_of(logit(token)) >= middle ? 1 : 0; });
+      const Bits count =
+          sum_over_logits([&](float value) -> Bits { return key_of(value) >= middle ? 1 : 0; });
       if (count == wanted) return middle;
       if (count > wanted) {
         low = middle;
@@ -146,26 +179,37 @@ class Sampler {
   }
 
   [[nodiscard]] constexpr Bits mass_from(unsigned lowest) const {
-    return Team::sum(params_.vocabulary, [&](int token) {
-      const float value = logit(token);
+    return sum_over_logits([&](float value) {
       return key_of(value) >= lowest ? static_cast<Bits>(Team::exp(gap_of(value)) * kLargestMass) : 0;
     });
   }
 
+  /// A bound that spares most tokens their two logarithms. The noise is below -log(uniform), and a number's
+  /// bits never exceed its binary logarithm in fixed point.
+  static constexpr float noise_at_most(float uniform) {
+    constexpr float kLn2 = 0.6931472F;  // NOLINT(*-use-std-numbers): device code has no <numbers>.
+    constexpr float kRoundingSlack = 0.01F;
+    return (127 - static_cast<float>(__builtin_bit_cast(int, uniform)) * 0x1p-23F) * kLn2 + kRoundingSlack;
+  }
+
   [[nodiscard]] constexpr int winner_from(unsigned lowest) const {
     const float min_gap = row_.log_min_p > kHopelessGap ? row_.log_min_p : kHopelessGap;
-    return token_in(Team::max(ceil_div(params_.vocabulary, kPhiloxWords), [&](int group) {
+    unsigned to_beat = 0;  // The key of a score that some token has.
+    return token_in(Team::max(groups(), [&](int group) {
+      const Group logits = logits_of(group);
       const Words random =
           philox(row_.seed, {{static_cast<unsigned>(group), static_cast<unsigned>(row_.position), 0, 0}});
       Bits best = 0;
       for (int word = 0; word < kPhiloxWords; ++word) {
         const int token = group * kPhiloxWords + word;
-        if (token >= params_.vocabulary) continue;
-        const float value = logit(token);
+        const float value = logits.at[word];
         const float gap = gap_of(value);
-        if (key_of(value) < lowest || gap < min_gap) continue;
-        const Bits rank = rank_of(gap - Team::log(-Team::log1p(-open_uniform(random.at[word]))), token);
-        best = rank > best ? rank : best;
+        const float uniform = open_uniform(random.at[word]);
+        if (key_of(value) >= lowest && gap >= min_gap && key_of(gap + noise_at_most(uniform)) >= to_beat) {
+          const Bits rank = rank_of(gap - Team::log(-Team::log1p(-uniform)), token);
+          best = rank > best ? rank : best;
+        }
+        to_beat = Team::nearby_max(key_in(best) > to_beat ? key_in(best) : to_beat);
       }
       return best;
     }));

@@ -17,12 +17,19 @@ std::shared_ptr<void> allocate_with(nb::handle allocate, int device, size_t byte
 
 }  // namespace
 
+std::shared_ptr<const detail::Decoding>& decoding_of_thread() {
+  thread_local std::shared_ptr<const detail::Decoding> decoding;
+  return decoding;
+}
+
 CallContext::CallContext(int device, uintptr_t stream, nb::handle allocate, const Settings& settings,
                          bool allow_tf32, bool is_exact, DryRunTarget dry_run)
     : observer_(settings.observer),
+      decoding_(decoding_of_thread()),
       diagnostics_{.tuning = settings.tuning,
                    .tunes = settings.tunes,
                    .is_exact = is_exact,
+                   .decoding = decoding_.get(),
                    .attention_schedule = settings.attention_schedule,
                    .architecture = std::get<0>(dry_run),
                    .device_index = std::get<1>(dry_run)},

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -31,6 +32,10 @@ constexpr int kMeta = -2;
 
 using KernelReports = std::optional<std::vector<detail::KernelReport>>;
 
+/// What this thread's calls take for Diagnostics::decoding. It is not an argument of each call, whose cost
+/// would show in a small one.
+std::shared_ptr<const detail::Decoding>& decoding_of_thread();
+
 class CallContext {
  public:
   /// `allocate` must outlive it.
@@ -48,6 +53,7 @@ class CallContext {
 
  private:
   std::optional<nb::callable> observer_;
+  std::shared_ptr<const detail::Decoding> decoding_;
   detail::Diagnostics diagnostics_;
   Context context_;
 };

@@ -2,10 +2,14 @@
 
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "binding/call_context.hpp"
 #include "binding/operation.hpp"
@@ -28,8 +32,13 @@ class PythonModel final : public serve::Model {
       sizes.append(table->size());
       joined.insert(joined.end(), table->begin(), table->end());
     }
+    // The function is valid only during this call.
+    const nb::object fill_tokens =
+        !batch.fill_tokens ? nb::none() : nb::cpp_function([&batch](uintptr_t address) {
+          batch.fill_tokens(reinterpret_cast<int32_t*>(address));  // NOLINT(performance-no-int-to-ptr)
+        });
     result_ = function_(nb::bytearray(joined.data(), joined.size() * sizeof(int32_t)),
-                        nb::tuple(nb::handle(sizes)), batch.adapter, batch.is_padded);
+                        nb::tuple(nb::handle(sizes)), batch.adapter, batch.is_padded, fill_tokens);
 
     TensorReader& tensors = tensors_.emplace(mode_);
     const auto fields = nb::cast<nb::tuple>(result_);
@@ -112,6 +121,14 @@ void constrain(serve::Request& request, Constraint function) {
   };
 }
 
+/// Whether every element is a plain int, not of a subclass such as bool, and fits 32 bits.
+bool are_int32(const nb::list& values) {
+  return std::all_of(values.begin(), values.end(), [](nb::handle value) {
+    int32_t converted = 0;
+    return PyLong_CheckExact(value.ptr()) && nb::try_cast(value, converted);
+  });
+}
+
 void bind_request(nb::module_& module) {
   using serve::Request;
   nb::class_<Distribution>(module, "Distribution")
@@ -153,8 +170,18 @@ void bind(nb::module_& module) {
       .def_rw("speculate", &serve::Settings::speculate)
       .def_rw("small_step_tokens", &serve::Settings::small_step_tokens)
       .def_rw("pads_small_steps", &serve::Settings::pads_small_steps)
-      .def_rw("has_states", &serve::Settings::has_states);
+      .def_rw("has_states", &serve::Settings::has_states)
+      .def_rw("runs_ahead", &serve::Settings::runs_ahead);
   bind_request(module);
+  module.def("are_int32", are_int32);
+  nb::class_<detail::Decoding>(module, "Decoding")
+      .def(nb::init<const std::vector<detail::Decoding::Range>&>());
+  module.def(
+      "exchange_decoding",
+      [](std::shared_ptr<const detail::Decoding> next) {
+        return std::exchange(decoding_of_thread(), std::move(next));
+      },
+      nb::arg().none());
   const nb::arg any;
   nb::class_<serve::Engine>(module, "Engine")
       .def(nb::init<const serve::Settings&>())

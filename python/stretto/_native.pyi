@@ -107,6 +107,7 @@ class EngineSettings:
     small_step_tokens: int
     pads_small_steps: bool
     has_states: bool
+    runs_ahead: bool
 
 class Distribution:
     temperature: float
@@ -136,6 +137,15 @@ class Request:
     def check(self, settings: EngineSettings, /) -> int:
         """Returns how many pages it needs by its end."""
 
+class Decoding:
+    """The class of src/backend/decoding.hpp."""
+
+    def __init__(self, settled: list[tuple[int, int]], /) -> None: ...
+
+def are_int32(values: list[Any], /) -> bool: ...
+def exchange_decoding(step: Decoding | None, /) -> Decoding | None:
+    """Sets it for this thread's calls, and returns the one before."""
+
 class Engine:
     def __init__(self, settings: EngineSettings, /) -> None: ...
     def add(self, request: Request, /) -> int: ...
@@ -150,8 +160,8 @@ class Engine:
     ) -> list[KernelReport] | None:
         """Appends each request's id, its new scored and generated tokens, and any end to `updates`.
 
-        A model takes the int32 tables of a batch in one buffer, their sizes, the adapter, and whether the
-        batch is padded. It returns the fields of Logits.
+        A model takes the int32 tables of a batch in one buffer, their sizes, the adapter, whether the
+        batch is padded, and its `fill_tokens`. It returns the fields of Logits.
         """
 
     def reset_cache(self, pages: int, /) -> None: ...

@@ -14,6 +14,11 @@ constexpr int64_t kLineBytes = 128;
 
 }  // namespace
 
+std::unique_ptr<Download> Backend::make_download(size_t bytes) {
+  const auto zeros = std::make_shared<std::vector<char>>(bytes);
+  return std::make_unique<Download>(std::shared_ptr<void>(zeros, zeros->data()));
+}
+
 Buffer Backend::allocate(DType dtype, int64_t rows, int64_t columns) {
   const int64_t row_bytes = columns * size_of(dtype);
   const bool is_padded = columns > 1 && row_bytes % kRowAlignment != 0;

@@ -89,6 +89,24 @@ struct Outcome {
   std::optional<std::string> fallback_reason = std::nullopt;
 };
 
+/// Memory of the host that the device's kernels can write. This class serves a device that never runs behind.
+class Download {
+ public:
+  explicit Download(std::shared_ptr<void> memory) : memory_(std::move(memory)) {}
+  virtual ~Download() = default;
+  Download(const Download&) = delete;
+  Download& operator=(const Download&) = delete;
+
+  [[nodiscard]] void* memory() const { return memory_.get(); }
+  /// Call this once the kernels that write it have been queued.
+  virtual void mark_written() {}
+  /// Waits for those kernels, but for nothing that was queued after them.
+  virtual void wait() {}
+
+ private:
+  std::shared_ptr<void> memory_;
+};
+
 class Backend {
  public:
   explicit Backend(const Context& context) : context_(context) {}
@@ -109,6 +127,8 @@ class Backend {
   /// Waits for the device and copies from it to the host. Returns false in a dry run or a graph capture,
   /// where it cannot wait.
   virtual bool read(void* to, const void* from, size_t bytes) = 0;
+  /// In a dry run its memory is zeros.
+  virtual std::unique_ptr<Download> make_download(size_t bytes);
   /// Copies from the host to the device, in stream order. `from` may be freed as soon as this returns.
   virtual void write(void* to, const void* from, size_t bytes) = 0;
   std::optional<int32_t> read_count(const Matrix& count) {

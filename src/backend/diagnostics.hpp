@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/decoding.hpp"
 #include "stretto/context.hpp"
 
 namespace stretto::detail {
@@ -54,6 +55,8 @@ struct Diagnostics {
   /// products take the fused GEMM instead of cuBLAS, no saved tuning changes a row's sum, and the compiler
   /// fuses no multiply-add. The CPU back end needs none of that.
   bool is_exact = false;
+  /// It is set for the calls of an inference engine's step.
+  const Decoding* decoding = nullptr;
   /// Names the tables that order attention's loops, such as "serial". It is empty for the default.
   std::string attention_schedule = {};  // NOLINT(*-member-init)
   /// Lets a benchmark time an operation's kernels on their real operands. The GemmRun is valid only during
@@ -77,6 +80,15 @@ inline bool is_dry_run(const Context& context) { return reports_of(context) != n
 
 inline bool is_exact(const Context& context) {
   return context.diagnostics != nullptr && context.diagnostics->is_exact;
+}
+
+inline const Decoding* decoding_of(const Context& context) {
+  return context.diagnostics != nullptr ? context.diagnostics->decoding : nullptr;
+}
+
+/// Whether a kernel over so many rows is to let the next one start at once.
+inline bool releases_early(const Context& context, int64_t rows) {
+  return decoding_of(context) != nullptr && rows <= kFewRows;
 }
 
 }  // namespace stretto::detail

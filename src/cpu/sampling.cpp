@@ -15,6 +15,7 @@ struct OneThread {
   static float log(float x) { return std::log(x); }
   static float log1p(float x) { return std::log1p(x); }
   static float tanh(float x) { return std::tanh(x); }
+  static unsigned nearby_max(unsigned key) { return key; }
 
   template <class Function>
   static void for_each(int count, Function function) {

@@ -8,6 +8,7 @@
 #include "backend/diagnostics.hpp"
 #include "cuda/bindings.hpp"
 #include "cuda/cublas.hpp"
+#include "cuda/download.hpp"
 #include "cuda/gemm/formats.hpp"
 #include "cuda/gemm/operands.hpp"
 #include "cuda/gemm/plan.hpp"
@@ -17,6 +18,7 @@
 #include "cuda/gemv/gemv.hpp"
 #include "cuda/launcher.hpp"
 #include "cuda/map/plan.hpp"
+#include "cuda/narrow/narrow.hpp"
 #include "support/arithmetic.hpp"
 #include "support/memo.hpp"
 #include "support/text.hpp"
@@ -53,8 +55,16 @@ class CudaBackend final : public detail::Backend {
     }
     if (auto fallback_reason = format_fallback_reason(call)) return {{}, std::move(fallback_reason)};
     if (auto fallback_reason = layout_fallback_reason(call)) return {{}, std::move(fallback_reason)};
+    if (call.grouping == nullptr && has_quantized_copy(call.results) &&
+        detail::releases_early(context(), call.rows))
+      return {{}, "the narrow GEMM does not quantize its results"};
     const GemmPlan& plan = gemm_plan(call, tuning_);
     if (plan.fallback_reason) return {{}, plan.fallback_reason};
+    if (const narrow::Plan* few_rows = narrow::plan_for(launcher_, call, plan.config)) {
+      std::vector<Buffer> partials = allocate_tile_partials(call, plan.config);
+      narrow::run(launcher_, call, *few_rows, partials);
+      return {std::move(partials)};
+    }
     const Tuning tuning = tuning_ == Tuning{} ? saved_tuning(call, plan) : tuning_;
     return {run_gemm(call, tuning == tuning_ ? plan : gemm_plan(call, tuning), tuning)};
   }
@@ -73,6 +83,10 @@ class CudaBackend final : public detail::Backend {
     expect(driver().cuMemcpyDtoHAsync(to, address_of(from), bytes, launcher_.stream()), "read from the GPU");
     expect(driver().cuStreamSynchronize(launcher_.stream()), "wait for the GPU");
     return true;
+  }
+
+  std::unique_ptr<detail::Download> make_download(size_t bytes) override {
+    return launcher_.is_dry_run() ? Backend::make_download(bytes) : pinned_download(launcher_, bytes);
   }
 
   void write(void* to, const void* from, size_t bytes) override {
@@ -131,8 +145,11 @@ class CudaBackend final : public detail::Backend {
     static Memo<MapPlan> plans;
     const MapLayout layout = choose_map_layout(call);
     std::string key = key_of(call);
-    add_to_key(key, layout.lanes, layout.vector, layout.rows_adjacent, layout.column_lanes, is_exact_);
-    return plans.get(key, [&] { return plan_map(call, layout, is_exact_); });
+    const bool decodes = has_fused_gemm() && detail::releases_early(context(), call.rows);
+    const MapMode mode = decodes ? map_mode_for_decoding(call, layout) : MapMode::Plain;
+    add_to_key(key, layout.lanes, layout.vector, layout.rows_adjacent, layout.column_lanes, is_exact_, mode);
+    if (mode == MapMode::BlockForEachRow) add_to_key(key, call.columns);
+    return plans.get(key, [&] { return plan_map(call, layout, is_exact_, mode); });
   }
 
   std::vector<Buffer> allocate_all_partials(const KernelCall& call, int64_t row_blocks,
@@ -146,11 +163,14 @@ class CudaBackend final : public detail::Backend {
     return partials;
   }
 
+  std::vector<Buffer> allocate_tile_partials(const KernelCall& call, const abi::GemmConfig& config) {
+    const int64_t tile_columns = ceil_div(call.columns, config.tile_width / call.kernel.graph.accumulators);
+    return allocate_all_partials(call, ceil_div(call.rows, abi::kWarpRows), tile_columns);
+  }
+
   std::vector<Buffer> run_gemm(const KernelCall& call, const GemmPlan& plan, const Tuning& tuning) {
     const abi::GemmConfig& config = plan.config;
-    const int64_t tile_columns = ceil_div(call.columns, config.tile_width / call.kernel.graph.accumulators);
-    std::vector<Buffer> partials =
-        allocate_all_partials(call, ceil_div(call.rows, abi::kWarpRows), tile_columns);
+    std::vector<Buffer> partials = allocate_tile_partials(call, config);
     const Kernel* kernel = launcher_.load(plan.source, plan.description);
     if (kernel == nullptr) return partials;
     if (call.row_count != nullptr) clear_column_partials(call, partials);
@@ -215,7 +235,7 @@ class CudaBackend final : public detail::Backend {
 
   std::vector<Buffer> run_map(const KernelCall& call) {
     const MapPlan& plan = map_plan(call);
-    const int64_t row_blocks = ceil_div(call.rows, plan.config.block_rows());
+    const int64_t row_blocks = ceil_div(call.rows, plan.block_rows);
     std::vector<Buffer> partials = allocate_all_partials(call, row_blocks * plan.config.bands(), 1);
     if (row_blocks == 0) return partials;
     const Kernel* kernel = launcher_.load(plan.source, plan.description);

@@ -16,23 +16,31 @@ CUtensorMapDataType type_of(DType dtype) {
   return dtype == DType::BFloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
 }
 
-struct Axis {
-  int64_t size;
-  int64_t pitch;  // In bytes.
-};
+abi::TensorMap encode(const Tensor& tensor, std::span<const MapAxis> outer, int box_rows) {
+  constexpr int kBoxBytes = 128;
+  return tensor_map(tensor.data, tensor.dtype, tensor.sizes[3], outer, box_rows,
+                    kBoxBytes / size_of(tensor.dtype));
+}
 
-/// `outer` has the axes after that of the columns. A box is one element long on all of them but the first.
-abi::TensorMap encode(void* data, DType dtype, int64_t columns, std::span<const Axis> outer, int box_rows,
-                      int box_columns) {
+/// The stride of an axis of one element may be anything.
+MapAxis axis_of(const Tensor& tensor, int index) {
+  const int64_t size = tensor.sizes.at(index);
+  return {size, size > 1 ? tensor.strides.at(index) * size_of(tensor.dtype) : 0};
+}
+
+}  // namespace
+
+abi::TensorMap tensor_map(void* data, DType dtype, int64_t columns, std::span<const MapAxis> outer,
+                          int box_rows, int box_columns) {
   constexpr size_t kMaxAxes = 5;
   std::array<cuuint64_t, kMaxAxes> sizes = {static_cast<cuuint64_t>(columns)};
   std::array<cuuint64_t, kMaxAxes - 1> pitches = {};
+  std::array<cuuint32_t, kMaxAxes> box = {static_cast<cuuint32_t>(box_columns)};
   for (size_t axis = 0; axis < outer.size(); ++axis) {
     sizes.at(axis + 1) = outer[axis].size;
     pitches.at(axis) = outer[axis].pitch;
+    box.at(axis + 1) = axis == 0 ? box_rows : outer[axis].box;
   }
-  const std::array<cuuint32_t, kMaxAxes> box = {static_cast<cuuint32_t>(box_columns),
-                                                static_cast<cuuint32_t>(box_rows), 1, 1, 1};
   const std::array<cuuint32_t, kMaxAxes> steps = {1, 1, 1, 1, 1};
   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
   if (box_columns * size_of(dtype) == 128) swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
@@ -47,25 +55,11 @@ abi::TensorMap encode(void* data, DType dtype, int64_t columns, std::span<const 
   return std::bit_cast<abi::TensorMap>(map);
 }
 
-abi::TensorMap encode(const Tensor& tensor, std::span<const Axis> outer, int box_rows) {
-  constexpr int kBoxBytes = 128;
-  return encode(tensor.data, tensor.dtype, tensor.sizes[3], outer, box_rows,
-                kBoxBytes / size_of(tensor.dtype));
-}
-
-/// The stride of an axis of one element may be anything.
-Axis axis_of(const Tensor& tensor, int index) {
-  const int64_t size = tensor.sizes.at(index);
-  return {size, size > 1 ? tensor.strides.at(index) * size_of(tensor.dtype) : 0};
-}
-
-}  // namespace
-
 abi::TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_columns, std::optional<Stacked> stack) {
-  const std::array outer = {Axis{matrix.rows, aligned_pitch(matrix).value()},
-                            stack ? Axis{stack->count, stack->stride * size_of(matrix.dtype)} : Axis{}};
-  return encode(matrix.data, matrix.dtype, matrix.columns, std::span(outer).first(stack ? 2 : 1), box_rows,
-                box_columns);
+  const std::array outer = {MapAxis{matrix.rows, aligned_pitch(matrix).value()},
+                            stack ? MapAxis{stack->count, stack->stride * size_of(matrix.dtype)} : MapAxis{}};
+  return tensor_map(matrix.data, matrix.dtype, matrix.columns, std::span(outer).first(stack ? 2 : 1),
+                    box_rows, box_columns);
 }
 
 abi::TensorMap heads_map(const Tensor& tensor, int box_rows) {
@@ -73,8 +67,8 @@ abi::TensorMap heads_map(const Tensor& tensor, int box_rows) {
 }
 
 abi::TensorMap sequence_map(const Tensor& tensor, int box_rows, bool is_packed) {
-  const Axis rows = axis_of(tensor, 2);
-  std::array outer = {rows, axis_of(tensor, 1), axis_of(tensor, 0), Axis{abi::kPackedRows + 1, 0}};
+  const MapAxis rows = axis_of(tensor, 2);
+  std::array outer = {rows, axis_of(tensor, 1), axis_of(tensor, 0), MapAxis{abi::kPackedRows + 1, 0}};
   if (is_packed) {
     outer[0].size = abi::kPackedRows;
     outer[2] = {rows.size + 1, rows.pitch};

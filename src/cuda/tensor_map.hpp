@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "kernels/sm90/abi.hpp"
 #include "kernels/sm90/sequence_map.hpp"
@@ -20,6 +21,17 @@ struct Stacked {
 /// give zeros, and writes there are dropped.
 abi::TensorMap tensor_map(const Matrix& matrix, int box_rows, int box_columns,
                           std::optional<Stacked> stack = std::nullopt);
+
+struct MapAxis {
+  int64_t size;
+  int64_t pitch;  // In bytes.
+  int box = 1;
+};
+
+/// The same for any axes. `outer` has those after that of the columns, and `box_rows` is the box of the
+/// first.
+abi::TensorMap tensor_map(void* data, DType dtype, int64_t columns, std::span<const MapAxis> outer,
+                          int box_rows, int box_columns);
 
 /// The bytes from one row to the next must be fewer than this in `sequence_map`.
 constexpr int64_t kMaxSequencePitch = (int64_t{1} << 62) / (abi::kPackedRows / 4);

@@ -260,6 +260,15 @@ void Engine::copy(const Operand& from, const Result& to) {
   run(program, Shape{to.matrix.value().rows, to.matrix.value().columns}, {from}, {to});
 }
 
+std::unique_ptr<Download> Engine::start_reading(const Matrix& from) {
+  // A kernel makes the copy, because a stream takes many microseconds to change to a copy engine and back.
+  std::unique_ptr<Download> download =
+      backend_->make_download(bytes_of(from.dtype, from.rows * from.columns));
+  copy(from, Matrix::row_major(download->memory(), from.dtype, from.rows, from.columns));
+  download->mark_written();
+  return download;
+}
+
 Buffer Engine::packed(DType dtype, const Matrix& matrix) {
   return matrix.dtype == dtype && row_pitch(matrix) ? Buffer{matrix} : copy_of(matrix, dtype);
 }

@@ -54,8 +54,9 @@ class Engine {
     if (bytes > 0) backend_->write(buffer.data, values.data(), bytes);
     return buffer;
   }
-  /// See Backend::read.
-  bool read(void* to, const void* from, size_t bytes) { return backend_->read(to, from, bytes); }
+
+  /// Starts copying a matrix to the host, where it will be dense and row-major.
+  std::unique_ptr<Download> start_reading(const Matrix& from);
 
   /// These run a program, as `run` in stretto/run.hpp does.
   void run(const Program& program, const Product& product, const std::vector<Operand>& operands,

@@ -62,7 +62,9 @@ void BatchBuilder::finish() {
   }
 }
 
-std::vector<Drawn> BatchBuilder::run(const Context& context, Model& model) {
+PendingDraws BatchBuilder::start(const Context& context, Model& model,
+                                 std::function<void(int32_t*)> fill_tokens) {
+  batch_.fill_tokens = std::move(fill_tokens);
   finish();
   Logits logits = model.forward(batch_);
   require(logits.x.rows == count_of(batch_.outputs), "The model returned ", logits.x.rows, " rows for ",
@@ -75,7 +77,7 @@ std::vector<Drawn> BatchBuilder::run(const Context& context, Model& model) {
     draws_[draw].allowed = request.constraint(sequence->tokens().subspan(request.prompt.size()));
   }
   logits.x = logits.x.row_range(0, count_of(draws_));
-  return sample(context, logits, draws_);
+  return {context, logits, draws_};
 }
 
 }  // namespace stretto::serve

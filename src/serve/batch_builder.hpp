@@ -20,8 +20,9 @@ class BatchBuilder {
   /// Asks for a draw at a position of the sequence that was added last.
   void draw_at(int position, Draw draw);
 
-  /// Runs the model, and returns the draws' results in order. It can be called only once.
-  std::vector<Drawn> run(const Context& context, Model& model);
+  /// Queues the model and the draws. It can be called only once. `fill_tokens` is that of Batch.
+  PendingDraws start(const Context& context, Model& model,
+                     std::function<void(int32_t*)> fill_tokens = nullptr);
 
  private:
   void finish();

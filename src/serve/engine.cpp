@@ -1,5 +1,6 @@
 // One step of the engine: plan, guess, run the model, and keep what it drew.
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "serve/batch_builder.hpp"
@@ -59,44 +60,112 @@ Update keep(const Work& work, std::span<Drawn> results, Statistics& statistics) 
   return update;
 }
 
+/// A step whose kernels have been queued.
+struct Queued {
+  std::vector<Work> works;
+  /// For each work, the first of its draws and how many it has.
+  std::vector<std::pair<int, int>> places;
+  PendingDraws draws;
+};
+
+/// A step that was queued before the tokens of the one before were known. It has one draw for each request,
+/// some of which may have ended since.
+struct Ahead {
+  std::vector<RequestId> requests;
+  PendingDraws draws;
+};
+
 }  // namespace
 
 struct Engine::State {
   explicit State(const Settings& given) : settings(given) {}
 
   std::vector<Update> step(const Context& context, Model& model, Model* draft) {
-    std::vector<Work> works = scheduler.plan();
-    if (works.empty()) return {};
-    if (draft != nullptr) {
-      guess_with_draft(context, *draft, settings, works);
-    } else {
-      std::ranges::for_each(works, guess_from_repeats);
-    }
-    BatchBuilder batch(settings);
-    std::vector<int> draws;
-    for (const Work& work : works) draws.push_back(add_to(batch, work));
-    std::vector<Drawn> drawn = batch.run(context, model);
+    const std::optional<Queued> queued = ahead ? take_ahead() : queue_planned(context, model, draft);
+    if (!queued) return {};
+    const bool guesses = settings.speculate > 0 || draft != nullptr;
+    if (settings.runs_ahead && !guesses && scheduler.plan_ahead(queued->works))
+      queue_ahead(context, model, *queued);
+    std::vector<Drawn> drawn = queued->draws.wait();
 
     ++statistics.steps;
     std::vector<Update> updates;
-    std::span<Drawn> rest = drawn;
-    for (size_t index = 0; index < works.size(); ++index) {
-      Update update = keep(works[index], rest.first(draws[index]), statistics);
-      rest = rest.subspan(draws[index]);
-      Sequence& sequence = *works[index].sequence;
-      CachedPrefix& cache = sequence.cache;
+    for (size_t index = 0; index < queued->works.size(); ++index) {
+      const Work& work = queued->works[index];
+      const auto [first, count] = queued->places[index];
+      Update update = keep(work, std::span(drawn).subspan(first, count), statistics);
+      CachedPrefix& cache = work.sequence->cache;
       cache.drafted = draft != nullptr ? std::min(cache.drafted, cache.computed) : cache.computed;
-      scheduler.publish_computed(sequence);
-      if (update.finish) scheduler.remove(sequence.id());
+      scheduler.publish_computed(*work.sequence);
+      if (update.finish) remove(update.request);
       if (update.finish || !update.tokens.empty() || !update.prompt_tokens.empty())
         updates.push_back(std::move(update));
     }
     return updates;
   }
 
+  std::optional<Queued> queue_planned(const Context& context, Model& model, Model* draft) {
+    std::vector<Work> works = scheduler.plan();
+    if (works.empty()) return std::nullopt;
+    if (draft != nullptr) {
+      guess_with_draft(context, *draft, settings, works);
+    } else {
+      std::ranges::for_each(works, guess_from_repeats);
+    }
+    BatchBuilder batch(settings);
+    std::vector<std::pair<int, int>> places;
+    int first = 0;
+    for (const Work& work : works) first += places.emplace_back(first, add_to(batch, work)).second;
+    return Queued{std::move(works), std::move(places), batch.start(context, model)};
+  }
+
+  /// Each token that `before` is drawing stands here as a guess, which the device replaces by the true one.
+  /// If a request ends at that token, its row is wasted. That row writes past the end of the request's
+  /// tokens, and does so before any step that could reuse the page.
+  void queue_ahead(const Context& context, Model& model, const Queued& before) {
+    BatchBuilder batch(settings);
+    std::vector<RequestId> requests;
+    std::vector<int64_t> rows;
+    for (size_t index = 0; index < before.works.size(); ++index) {
+      Sequence& sequence = *before.works[index].sequence;
+      if (sequence.remaining() == 1) continue;
+      add_to(batch,
+             {.sequence = &sequence, .first = sequence.size(), .end = sequence.size(), .guesses = {0}});
+      requests.push_back(sequence.id());
+      rows.push_back(before.places[index].first);
+    }
+    const auto fill_tokens = [&](int32_t* tokens) { before.draws.copy_tokens(context, rows, tokens); };
+    ahead = {std::move(requests), batch.start(context, model, fill_tokens)};
+  }
+
+  Queued take_ahead() {
+    Ahead taken = std::exchange(ahead, std::nullopt).value();
+    Queued queued{{}, {}, std::move(taken.draws)};
+    for (int row = 0; row < count_of(taken.requests); ++row) {
+      if (Sequence* sequence = scheduler.find(taken.requests[row])) {
+        queued.works.push_back({sequence, sequence->size() - 1, sequence->size()});
+        queued.places.emplace_back(row, 1);
+      }
+    }
+    return queued;
+  }
+
+  /// A step that no request is left to want is dropped.
+  void remove(RequestId request) {
+    scheduler.remove(request);
+    const auto is_running = [this](RequestId each) { return scheduler.find(each) != nullptr; };
+    if (ahead && std::ranges::none_of(ahead->requests, is_running)) ahead.reset();
+  }
+
+  void reset(int64_t pages) {
+    ahead.reset();
+    scheduler.reset(pages);
+  }
+
   Settings settings;
   Statistics statistics;
   Scheduler scheduler{settings, statistics};
+  std::optional<Ahead> ahead;
   RequestId next_id = 0;
 };
 
@@ -113,13 +182,13 @@ RequestId Engine::add(Request request) {
   return state_->next_id++;
 }
 
-void Engine::cancel(RequestId request) { state_->scheduler.remove(request); }
+void Engine::cancel(RequestId request) { state_->remove(request); }
 
 std::vector<Update> Engine::step(const Context& context, Model& model, Model* draft) {
   try {
     return state_->step(context, model, draft);
   } catch (...) {
-    state_->scheduler.reset(state_->settings.pages);
+    state_->reset(state_->settings.pages);
     throw;
   }
 }
@@ -132,7 +201,7 @@ void Engine::reset_cache(int64_t pages) {
   require(pages >= needed, "`pages` is ", pages, ", but an unfinished request needs ", needed,
           ". Cancel it first.");
   state_->settings = settings;
-  state_->scheduler.reset(pages);
+  state_->reset(pages);
 }
 
 Statistics Engine::statistics() const {

@@ -48,7 +48,7 @@ void guess_with_draft(const Context& context, Model& draft, const Settings& sett
       batch.draw_at(end - 1, std::move(draw));
       guessing.push_back(work);
     }
-    const std::vector<Drawn> drawn = batch.run(context, draft);
+    const std::vector<Drawn> drawn = batch.start(context, draft).wait();
     pending.clear();
     for (size_t index = 0; index < guessing.size(); ++index) {
       if (!drawn[index].is_valid()) continue;

@@ -17,6 +17,7 @@ void Scheduler::add(Sequence sequence) {
 }
 
 void Scheduler::remove(RequestId id) {
+  is_full_ = false;
   waiting_.erase(id);
   if (const auto node = running_.extract(id)) release(node.mapped());
 }
@@ -44,6 +45,7 @@ std::vector<int> Scheduler::adapters_in_turn() const {
 std::vector<Work> Scheduler::plan_for(int adapter) {
   std::vector<Work> works;
   int64_t tokens = 0;
+  is_full_ = false;
   const auto schedule = [&](Sequence& sequence) {
     const int first = sequence.cache.computed;
     const int end =
@@ -64,8 +66,31 @@ std::vector<Work> Scheduler::plan_for(int adapter) {
   while (tokens < settings_.step_tokens && count_of(running_) < settings_.step_requests &&
          !waiting_.empty() && waiting_.begin()->second.request().adapter == adapter && start_oldest_waiting())
     schedule(running_.rbegin()->second);
+  is_full_ = !waiting_.empty() && tokens < settings_.step_tokens &&
+             waiting_.begin()->second.request().adapter == adapter;
   allow_guesses(works, tokens);
   return works;
+}
+
+bool Scheduler::plan_ahead(const std::vector<Work>& works) {
+  const auto decodes = [](const Work& work) {
+    const Sequence& sequence = *work.sequence;
+    return work.first + 1 == work.end && work.end == sequence.size() && sequence.remaining() > 0 &&
+           !sequence.draws_by_history();
+  };
+  const auto goes_on = [](const Work& work) { return work.sequence->remaining() > 1; };
+  if (works.size() != running_.size() || !std::ranges::all_of(works, decodes) ||
+      std::ranges::none_of(works, goes_on))
+    return false;
+  // A request that might start must not be held up.
+  if (!waiting_.empty() && !(is_full_ && std::ranges::all_of(works, goes_on))) return false;
+  return std::ranges::all_of(
+      works, [&](const Work& work) { return !goes_on(work) || grow(*work.sequence, work.end + 1); });
+}
+
+Sequence* Scheduler::find(RequestId id) {
+  const auto found = running_.find(id);
+  return found == running_.end() ? nullptr : &found->second;
 }
 
 /// Gives a running sequence pages for all its tokens. Returns false if it had to give way itself.

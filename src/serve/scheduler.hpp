@@ -35,6 +35,11 @@ class Scheduler {
   /// the step will fill are published at once, so that copies of a prompt share its prefill. A step that
   /// fails must therefore be followed by `reset`.
   std::vector<Work> plan();
+  /// Whether the step after `works` is known before their tokens are. It then has one token of each of their
+  /// sequences that is not at its end, and those have been given pages for it.
+  bool plan_ahead(const std::vector<Work>& works);
+  /// Returns null unless the request is running.
+  Sequence* find(RequestId id);
   /// Call this once the sequence's cache has been advanced by a step.
   void publish_computed(Sequence& sequence);
 
@@ -67,6 +72,8 @@ class Scheduler {
   /// Every place up to the highest in use is either a running sequence's or in here.
   std::set<int> free_states_;
   int last_adapter_ = 0;
+  /// The oldest waiting request could not start, and no other has ended since.
+  bool is_full_ = false;
 };
 
 }  // namespace stretto::serve

@@ -46,6 +46,9 @@ class Sequence {
   /// How to draw the token that follows its tokens and then `guesses`.
   [[nodiscard]] Draw next_draw(std::span<const Token> guesses) const;
 
+  /// Whether `next_draw` depends on the values of the tokens so far.
+  [[nodiscard]] bool draws_by_history() const { return has_penalties() || request_.constraint; }
+
   /// Records the result of the next scoring draw, or of `next_draw`. Each may finish the request.
   void add_score(Drawn drawn, Update& update);
   void add_token(Drawn drawn, Update& update);

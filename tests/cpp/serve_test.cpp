@@ -24,10 +24,12 @@ class ToyModel final : public Model {
 
   Logits forward(const Batch& batch) override {
     if (std::exchange(fails_next, false)) throw std::runtime_error("the model failed");
-    for (size_t row = 0; row < batch.tokens.size(); ++row) {
+    std::vector<int32_t> tokens = batch.tokens;
+    if (batch.fill_tokens) batch.fill_tokens(tokens.data());
+    steps_ahead += batch.fill_tokens ? 1 : 0;
+    for (size_t row = 0; row < tokens.size(); ++row) {
       if (batch.slots[row] >= 0)
-        slots_.at(batch.slots[row]) =
-            (batch.positions[row] * 16 + batch.adapter) * kVocabulary + batch.tokens[row];
+        slots_.at(batch.slots[row]) = (batch.positions[row] * 16 + batch.adapter) * kVocabulary + tokens[row];
     }
     std::set<int> places;
     for (size_t request = 0; request < batch.lengths.size(); ++request)
@@ -46,6 +48,7 @@ class ToyModel final : public Model {
   }
 
   bool fails_next = false;
+  int steps_ahead = 0;
 
  private:
   [[nodiscard]] uint64_t hash_of_prefix(const Batch& batch, int row) const {
@@ -130,12 +133,13 @@ class Random {
   std::mt19937 bits_;
 };
 
-void run_random_traffic(int seed, Statistics& totals) {
+void run_random_traffic(int seed, Statistics& totals, int& steps_ahead) {
   Random random(seed);
   Settings settings = settings_with(random.one_of({4, 5, 7, 30}));
   settings.step_tokens = random.one_of({7, 64, 100, 2048});
   settings.step_requests = random.one_of({2, 256});
-  settings.speculate = random.one_of({0, 1, 4});
+  settings.speculate = random.one_of({0, 0, 1, 4});
+  settings.runs_ahead = random.below(4) > 0;
   settings.pads_small_steps = random.below(2) == 0;
   Engine engine(settings);
   ToyModel model(settings.pages);
@@ -156,9 +160,17 @@ void run_random_traffic(int seed, Statistics& totals) {
     }
     if (!open.empty() && random.below(150) == 0) {
       model.fails_next = true;
-      EXPECT_THROW(engine.step({}, model, guesser), std::runtime_error);
     }
-    for (const Update& update : engine.step({}, model, guesser)) {
+    // A step that was queued ahead may end without a call of the model.
+    std::vector<Update> updates;
+    const bool may_fail = model.fails_next;
+    try {
+      updates = engine.step({}, model, guesser);
+      EXPECT_EQ(model.fails_next, may_fail);
+    } catch (const std::runtime_error&) {
+      EXPECT_TRUE(may_fail);
+    }
+    for (const Update& update : updates) {
       Outcome& outcome = open.at(update.request);
       outcome.add(update);
       if (!outcome.finish) continue;
@@ -170,6 +182,7 @@ void run_random_traffic(int seed, Statistics& totals) {
   }
   const Statistics found = engine.statistics();
   EXPECT_EQ(found.used_pages + found.running + found.waiting, 0);
+  steps_ahead += model.steps_ahead;
   totals.preemptions += found.preemptions;
   totals.reused_tokens += found.reused_tokens;
   totals.guesses += found.guesses;
@@ -178,10 +191,12 @@ void run_random_traffic(int seed, Statistics& totals) {
 
 TEST(Serve, EachRequestEqualsItsRunAloneAndEveryPageComesBack) {
   Statistics totals;
-  for (int seed = 0; seed < 12 && !HasFailure(); ++seed) {
+  int steps_ahead = 0;
+  for (int seed = 0; seed < 20 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    run_random_traffic(seed, totals);
+    run_random_traffic(seed, totals, steps_ahead);
   }
+  EXPECT_GT(steps_ahead, 0);
   EXPECT_GT(totals.preemptions, 0);
   EXPECT_GT(totals.reused_tokens, 0);
   EXPECT_GT(totals.accepted_guesses, 0);

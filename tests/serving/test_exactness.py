@@ -9,6 +9,7 @@ import torch
 
 import stretto
 from stretto._serving.completions import joined
+from stretto._serving.runner import Runner
 from tests.support.models import FAMILIES, MIXTURES, llama, mixtral, with_lora
 from tests.support.serving import prompts_of, served, stock_logprobs, training_logprobs
 from tests.support.slow import slow_but
@@ -56,7 +57,9 @@ def test_each_request_equals_its_run_alone_and_every_page_comes_back(device, see
     size = pages * PAGE_BYTES * (1 if draft is None else 2)
     engine = stretto.Engine(model, cache_bytes=size, speculate=seed % 3 * 2, draft=draft, frozen=True)
     engine._loop.configure(
-        step_tokens=rng.choice([23, 64, 2048]), pads_small_steps=device == "cuda" or seed % 2 == 1
+        step_tokens=rng.choice([23, 64, 2048]),
+        pads_small_steps=device == "cuda" or seed % 2 == 1,
+        runs_ahead=True,
     )
     waiting, running, finished = [random_request(rng) for _ in range(12)], [], []
     while waiting or running:
@@ -78,6 +81,22 @@ def test_each_request_equals_its_run_alone_and_every_page_comes_back(device, see
         assert [result] == alone.generate([prompt], **options)
         trained = training_logprobs(model, prompt + result.token_ids, options["temperature"] or 1)
         assert result.logprobs == trained[len(prompt) - 1 :]
+
+
+def test_running_ahead_is_invisible(device, monkeypatch):
+    """Requests stop at different steps, so the rows of the others move up."""
+    model, prompts = served(llama, device), prompts_of(58, 61, 62, 5)
+    options = {"max_tokens": 12, "seed": 0, "stop_token_ids": range(0, 256, 8)}
+    engine, fills, call = stretto.Engine(model), [], Runner.__call__
+    engine._loop.configure(runs_ahead=False)
+    wanted = engine.generate(prompts, **options)
+    assert len({len(each.token_ids) for each in wanted}) > 2
+
+    engine._loop.configure(runs_ahead=True)
+    monkeypatch.setattr(Runner, "__call__", lambda *given: fills.append(given[-1]) or call(*given))
+    assert engine.generate(prompts, **options) == wanted
+    # Only the prefill and the first decoding step wait for the tokens before them.
+    assert fills[:2] == [None, None] and None not in fills[2:] and len(fills) > 5
 
 
 def test_preemption_is_invisible(device):

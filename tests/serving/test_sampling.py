@@ -150,5 +150,5 @@ def test_no_token_comes_from_logits_without_a_distribution(device, logits, bias)
     assert on_logits(logits, device, logit_bias=bias, top_k=1, top_p=0.5) == [[[], "invalid"]]
 
 
-def test_on_hopper_it_is_one_gemm_and_two_small_kernels():
-    assert [each.kind for each in planned_sampling()] == ["gemm", "map", "map"]
+def test_on_hopper_it_is_one_gemm_and_three_small_kernels():
+    assert [each.kind for each in planned_sampling()] == ["gemm", "map", "map", "map"]

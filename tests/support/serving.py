@@ -107,7 +107,8 @@ def run_head(
 
     while steps and any(finish is None for _, finish in results.values()):
         updates, steps = [], steps - 1
-        runtime.launch_with(functools.partial(engine.step, model, None, updates), weight.device)
+        with runtime.decoding(runtime.decoding_with()):
+            runtime.launch_with(functools.partial(engine.step, model, None, updates), weight.device)
         for number, scored, generated, finish in updates:
             results[number] = [results[number][0] + scored + generated, finish]
     return list(results.values())

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import stretto
 from bench.ops.moe.virtual_ranks import InTurns, virtual_contexts
 from stretto import recurrent
-from stretto._core import kernel_listing, rollback
+from stretto._core import kernel_listing, rollback, runtime
 from stretto.flex_attention import create_block_mask
 from tests.support import attention_cases, moe_cases, polar_reference, recurrences
 from tests.support.accuracy import TILES, randn, tuning, weight
@@ -482,6 +482,20 @@ def gemv_of_experts(device, tokens):
     return _from_nvfp4(stretto.moe, moe_cases.reference, routed, [w13, w2])
 
 
+def decoded(function, *arguments, settled=()):
+    """Calls `function` as an exact engine's step would, whose weights are `settled`."""
+    with runtime.decoding(runtime.decoding_with(settled)):
+        return runtime.exactly(function, *arguments)
+
+
+def decoding(device, tokens, workload, **options):
+    """The forward pass of another workload, with few rows."""
+    found = workload(device, 2 + tokens % 128, **options)
+    return Workload(
+        functools.partial(decoded, found.ours), found.reference, frozen(found.arguments), found.tolerance
+    )
+
+
 # Each workload takes a device and a number of tokens. Those without tokens scale their work by that number.
 WORKLOADS = {
     "linear": functools.partial(linear, name="residual_norm"),
@@ -522,6 +536,10 @@ WORKLOADS = {
     "quantize_mxfp8": functools.partial(quantize, format="mxfp8", columns=200),
     "quantize_odd_width": functools.partial(quantize, format="fp8", columns=131),
     "clear_if": clear_if,
+    "narrow_before_attention": functools.partial(decoding, workload=before_attention),
+    "narrow_after_attention": functools.partial(decoding, workload=after_attention),
+    "narrow_fp8": functools.partial(decoding, workload=mlp, precision="fp8"),
+    "paged_decoding": functools.partial(decoding, workload=paged_attention, size=64),
     "gemv": gemv,
     "gemv_of_experts": gemv_of_experts,
 }

@@ -141,8 +141,12 @@ def test_another_stream_occupies_sms(held):
     """Grids are sized for the whole GPU, so no block may wait for one that has not started."""
     names, count = list(WORKLOADS), 32
     if held == "all but 4":
-        # cuBLAS may want larger clusters than fit in what is left.
-        names = [name for name in names if all(kernel.kind != "library" for kernel in planned(name))]
+        # cuBLAS and the narrow GEMM may want larger clusters than fit in what is left.
+        names = [
+            name
+            for name in names
+            if not any(kernel.kind == "library" or "narrow" in kernel.name for kernel in planned(name))
+        ]
         count = torch.cuda.get_device_properties().multi_processor_count - 4
     repeatable = Repeatable("cuda", (301, SEVERAL_WAVES), names)
     ours, theirs = torch.cuda.Stream(), torch.cuda.Stream()

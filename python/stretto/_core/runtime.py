@@ -1,11 +1,12 @@
 """What every call into C++ needs from PyTorch: memory, the device and its stream, and the settings."""
 
+import contextlib
 import functools
 import importlib.util
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,24 @@ def exactly(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     finally:
         exactness.is_on = was_on
+
+
+def decoding_with(weights: Iterable[Tensor] = ()) -> _native.Decoding:
+    """A promise that no kernel writes to these while a step's kernels run. The caller keeps them alive."""
+    plain = [each for each in weights if type(each) is Tensor and each.is_cuda]
+    return _native.Decoding(
+        [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in plain if each.is_contiguous()]
+    )
+
+
+@contextlib.contextmanager
+def decoding(step: _native.Decoding) -> Iterator[None]:
+    """Inside, this thread's calls with few rows take the kernels that are made for those."""
+    before = _native.exchange_decoding(step)
+    try:
+        yield
+    finally:
+        _native.exchange_decoding(before)
 
 
 def _add_pip_library_folders() -> None:

@@ -14,10 +14,11 @@ from stretto import _native
 from stretto._core import runtime
 from stretto._serving import cache
 from stretto._serving.completions import Drawn, Job
-from stretto._serving.runner import Runner
+from stretto._serving.runner import FillTokens, Runner
 from stretto._serving.turns import Turns
 
 _numbers = itertools.count()
+_DECODING = runtime.decoding_with()
 
 
 @dataclasses.dataclass(eq=False)
@@ -201,12 +202,18 @@ class Loop:
         self._pages, self._states = pages, states
 
     def _model(
-        self, index: int, tables: bytearray, sizes: tuple[int, ...], number: int, is_padded: bool
+        self,
+        index: int,
+        tables: bytearray,
+        sizes: tuple[int, ...],
+        number: int,
+        is_padded: bool,
+        fill_tokens: FillTokens,
     ) -> Any:
         runner = self._variants[number].runners[index]
         runner.use(self._caches[index])
         with torch.inference_mode(False):
-            return runner(torch.frombuffer(tables, dtype=torch.int32), sizes, is_padded)
+            return runner(torch.frombuffer(tables, dtype=torch.int32), sizes, is_padded, fill_tokens)
 
     def _step(self) -> list[Job]:
         if self._place is None or not self._jobs:
@@ -216,7 +223,10 @@ class Loop:
         updates: list[tuple[int, list[Drawn], list[Drawn], str | None]] = []
         try:
             self._follow_last_stream(self._place[0])
-            runtime.launch_with(functools.partial(self._native.step, model, draft, updates), self._place[0])
+            with runtime.decoding(_DECODING):
+                runtime.launch_with(
+                    functools.partial(self._native.step, model, draft, updates), self._place[0]
+                )
             jobs = [self._jobs[number][0] for number, _, _, _ in updates]
             for job, (number, scored, generated, finish) in zip(jobs, updates, strict=True):
                 job.add(scored, generated, finish)

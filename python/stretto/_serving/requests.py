@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+import itertools
 import numbers
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -84,7 +85,10 @@ def token_ids(name: str, values: Any) -> list[int]:
     values = _as_list(values)
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"`{name}` is {reprlib.repr(values)}, but must be a list of token ids.")
-    return [integer(f"A token id in `{name}`", each, 32) for each in values]
+    found = list(values)
+    if _native.are_int32(found):  # Checking long prompts' ids here would take as long as several steps.
+        return found
+    return [integer(f"A token id in `{name}`", each, 32) for each in found]
 
 
 def as_prompts(prompts: Any) -> tuple[list[Any], bool]:
@@ -129,14 +133,13 @@ def requests_for(
     if not 1 <= integer("n", samples) <= MAX_SAMPLES:
         raise ValueError(f"`n` is {samples}, but must be from 1 to {MAX_SAMPLES}.")
     common = _common_request(options, end_tokens)
-    copies: collections.Counter[tuple[int, ...]] = collections.Counter()
+    copies: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
     found = []
     for prompt in prompts:
-        common.prompt, key = prompt, tuple(prompt)
-        for sample in range(copies[key], copies[key] + samples):
+        common.prompt = prompt
+        for sample in itertools.islice(copies[tuple(prompt)], samples):
             common.sample = sample
             found.append(_native.Request(common))
-        copies[key] += samples
     return found
 
 

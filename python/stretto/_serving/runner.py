@@ -1,13 +1,16 @@
 """A model as the native engine calls it: on a batch's tables, with its pages and its CUDA graphs."""
 
+import contextlib
 import functools
+import gc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stretto._core import runtime
 from stretto._ops.attention.paged import paged_attention, write_pages
 from stretto._patching.continuations import Scan
 from stretto._serving.attention import Call
@@ -15,6 +18,10 @@ from stretto._serving.cache import Cache, Pages
 from stretto._serving.forward import Forward, Logits
 
 Sizes = tuple[int, ...]
+# Batch::fill_tokens of include/stretto/serve.hpp, which takes the address of the tokens.
+FillTokens = Callable[[int], None] | None
+# A larger copy from pageable memory may wait for the step that is still running.
+_INLINE_COPY_BYTES = 64 * 1024
 
 
 class _Tables(NamedTuple):
@@ -36,10 +43,25 @@ class _Graph(NamedTuple):
     logits: Logits
 
 
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """The collector may free another engine's graphs or wait for its stream, which would spoil a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Runner:
     def __init__(self, forward: Forward, is_exact: bool) -> None:
         self.forward, self._is_exact = forward, is_exact
         self._cache = Cache()
+        # While these are held, no other tensor can come to lie at their addresses.
+        self._weights = [each.data for each in (*forward.twin.parameters(), *forward.twin.buffers())]
+        self._decoding = runtime.decoding_with(self._weights)
         # None stands for a shape that has run once, which has compiled and loaded its kernels.
         self._graphs: dict[Sizes, _Graph | None] = {}
         self._pool: Any = None
@@ -50,17 +72,26 @@ class Runner:
         if memory is not self._cache:
             self._cache, self._graphs, self._pool = memory, {}, None
 
-    def __call__(self, tables: Tensor, sizes: Sizes, is_padded: bool) -> Logits:
+    def __call__(
+        self, tables: Tensor, sizes: Sizes, is_padded: bool, fill_tokens: FillTokens = None
+    ) -> Logits:
         """`tables` is on the host."""
         device = self.forward.device
         wants_graph = is_padded and device.type == "cuda" and self._can_capture
-        if wants_graph and sizes in self._graphs:
+        graph = self._graphs.get(sizes) if wants_graph else None
+        if wants_graph and graph is None and sizes in self._graphs:
             with torch.cuda.device(device):
-                if (graph := self._graphs[sizes] or self._capture(tables.to(device), sizes)) is not None:
-                    graph.tables.copy_(tables, non_blocking=True)
-                    graph.graph.replay()
-                    return graph.logits
-        logits = self._run(tables.to(device, non_blocking=True), sizes)
+                graph = self._capture(tables.to(device), sizes)
+        if device.type == "cuda" and tables.nbytes > _INLINE_COPY_BYTES:
+            tables = tables.pin_memory()
+        joined = torch.empty_like(tables, device=device) if graph is None else graph.tables
+        joined.copy_(tables, non_blocking=True)
+        if fill_tokens is not None:
+            fill_tokens(joined.data_ptr())
+        if graph is not None:
+            graph.graph.replay()
+            return graph.logits
+        logits = self._run(joined, sizes)
         if wants_graph:
             self._graphs[sizes] = None
         return logits
@@ -71,6 +102,7 @@ class Runner:
         try:
             # A capture that fails does not restore the stream.
             with (
+                _without_collector(),
                 torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, self._pool, capturing, capture_error_mode="thread_local"),
             ):
@@ -93,7 +125,9 @@ class Runner:
             functools.partial(self._attend, tables, layers),
             functools.partial(_carry, tables, states),
         )
-        logits = self.forward(tables.tokens, tables.positions, tables.outputs, attend, carry)
+        tokens, positions = joined[: 2 * len(tables.tokens)].long().view(2, -1)  # One kernel casts both.
+        with runtime.decoding(self._decoding):
+            logits = self.forward(tokens, positions, tables.outputs, attend, carry)
         if next(layers, None) is not None or next(states, None) is not None:
             raise _changed()
         return logits

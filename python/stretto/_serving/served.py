@@ -121,9 +121,10 @@ class Served:
         return settings
 
     def _settings_for_device(self) -> dict[str, int]:
+        has_graphs = self._device.type == "cuda" and not any(each.waits for each in self._structures)
         found: dict[str, int] = {
-            "pads_small_steps": self._device.type == "cuda"
-            and not any(each.waits for each in self._structures)
+            "pads_small_steps": has_graphs,
+            "runs_ahead": has_graphs and self.team is None,
         }
         if state_bytes := sum(each.layout.state_bytes() for each in self._structures):
             most = max(cache.max_state_bytes(self._device) // state_bytes, 1)

@@ -31,13 +31,27 @@ void launch_tuned(Launcher& launcher, const PagedAttention& call, const PagedPro
     return config.widens() ? abi::TensorMap{}
                            : heads_map(AlignedTensor::copy_of(launcher, pages).tensor(), config.box_rows());
   };
-  PagedParams params{map_of(call.k_pages), map_of(call.v_pages), problem, &tile_counter(launcher)->claimed,
-                     plan.parts};
+  const int64_t blocks =
+      std::min<int64_t>(PagedItem::count(problem, config, plan.parts), launcher.sm_count());
+  const bool plans_early =
+      detail::releases_early(launcher.context(), call.q.sizes[0]) &&
+      (!call.sinks || detail::decoding_of(launcher.context())->is_settled(call.sinks->data));
+  // More than this would push its own beginning out of L2.
+  constexpr int64_t kPrefetchedBytes = int64_t{16} << 20;
+  const int64_t block_bytes =
+      int64_t{2} * config.block_keys * (config.variant.head_size + config.variant.value_size);
+  PagedParams params{
+      .key = map_of(call.k_pages),
+      .value = map_of(call.v_pages),
+      .call = problem,
+      .tickets = &tile_counter(launcher)->claimed,
+      .parts = plan.parts,
+      .plans_early = plans_early,
+      .prefetched_blocks = plans_early ? static_cast<int>(kPrefetchedBytes / (blocks * block_bytes)) : 0};
   const View by_head = query.view();
   params.call.query = {by_head.data, by_head.row_stride, by_head.head_stride, 1, 0, by_head.dtype};
   std::array<void*, 1> arguments = {&params};
-  const int64_t items = PagedItem::count(problem, config, plan.parts);
-  kernel->launch(launcher.stream(), {std::min<int64_t>(items, launcher.sm_count())}, arguments);
+  kernel->launch(launcher.stream(), {blocks}, arguments);
 }
 
 void launch_in_parts(Launcher& launcher, const PagedAttention& call, const PagedProblem& whole,
@@ -78,8 +92,11 @@ void launch(Launcher& launcher, const abi::attention::WritePagesParams& params) 
       attention::small_kernel("write_pages", "write_pages", "WritePagesParams", "write_pages");
   const int64_t warps = int64_t{params.tokens} * params.heads;
   if (warps == 0) return;
+  abi::attention::WritePagesParams launched = params;
+  launched.starts_early = detail::releases_early(launcher.context(), params.tokens);
   launcher.launch(source, "a warp for each head of each token",
-                  {ceil_div(warps, attention::kGeneralThreads / abi::kWarpLanes), params.part_count}, params);
+                  {ceil_div(warps, attention::kGeneralThreads / abi::kWarpLanes), params.part_count},
+                  launched);
 }
 
 }  // namespace stretto::cuda

@@ -68,6 +68,7 @@ PagedConfig config_of(const PagedAttention& call, const ForwardConfig& trained, 
                      .holds_query = trained.holds_query,
                      .is_latent = is_latent(call),
                      .splits_keys = false,
+                     .halves_rows = false,
                      .query_stages = 1,
                      .key_stages = 1,
                      .value_stages = 1,
@@ -80,6 +81,7 @@ PagedConfig config_of(const PagedAttention& call, const ForwardConfig& trained, 
     config.groups = 2;
     config.value_stages = 0;
   }
+  config.halves_rows = config.groups == 1 && rows <= kGroupRows / 2 * call.page_table.sizes[0];
   add_stages(config);
   return config;
 }
@@ -104,8 +106,8 @@ Plan<PagedConfig> plan_of(const PagedConfig& config) {
   const std::string members =
       text("  static constexpr abi::attention::PagedConfig kConfig{", in_source(config.variant), ", ",
            config.groups, ", ", config.block_keys, ", ", config.holds_query, ", ", config.is_latent, ", ",
-           config.splits_keys, ", ", config.query_stages, ", ", config.key_stages, ", ", config.value_stages,
-           ", ", config.code_stages, "};\n", tables_in_source({table}));
+           config.splits_keys, ", ", config.halves_rows, ", ", config.query_stages, ", ", config.key_stages,
+           ", ", config.value_stages, ", ", config.code_stages, "};\n", tables_in_source({table}));
   return {config, source_of("paged", "PagedParams", members, config.threads(), config.shared_bytes()),
           text(describe(config.variant, ""), ", ", config.tile_rows(), " rows x ", config.block_keys, " keys",
                config.widens() ? ", from FP8" : "", config.is_latent ? ", with the values in the keys" : "",
@@ -129,7 +131,7 @@ PagedPlan plan_paged(const Launcher& launcher, const PagedAttention& call) {
   config.splits_keys = parts > 1;
   static Memo<Plan<PagedConfig>> plans;
   std::string key = key_of(config.variant);
-  add_to_key(key, config.groups, config.splits_keys, config.widens());
+  add_to_key(key, config.groups, config.splits_keys, config.halves_rows, config.widens());
   return {&plans.get(key, [&] { return plan_of(config); }), "", parts};
 }
 

@@ -29,6 +29,14 @@ constexpr int kMinLanes = 16;
 // only one band, and row reductions get passes of their own.
 constexpr int kFewReductions = 8;
 
+// A block with a whole row to itself keeps all the row's summands in shared memory.
+constexpr int kMaxSummandBytes = 40 * 1024;
+
+int summand_bytes(const KernelCall& call, const MapLayout& layout) {
+  return count_of(call.kernel.graph.reductions()) * static_cast<int>(call.columns / layout.vector) *
+         size_of(DType::Float32);
+}
+
 bool has_few_reductions(const KernelCall& call) {
   const std::vector<Node>& nodes = call.kernel.graph.nodes;
   const auto reduces = [](const Node& node) { return node.op == detail::Op::Reduce; };
@@ -104,7 +112,16 @@ MapLayout choose_map_layout(const KernelCall& call) {
           .column_lanes = column_lanes_for(call, vector)};
 }
 
-MapPlan plan_map(const KernelCall& call, const MapLayout& layout, bool is_exact) {
+MapMode map_mode_for_decoding(const KernelCall& call, const MapLayout& layout) {
+  const Graph& graph = call.kernel.graph;
+  const bool fits = !graph.reductions().empty() && graph.head_size == 0 && call.kernel.partials.empty() &&
+                    call.columns > 0 && call.row_count == nullptr && call.column_count == nullptr &&
+                    (call.kernel.domain == Domain::Whole || call.kernel.domain == Domain::RowPartials) &&
+                    call.columns <= kMaxSummandBytes && summand_bytes(call, layout) <= kMaxSummandBytes;
+  return fits ? MapMode::BlockForEachRow : MapMode::ReleasesEarly;
+}
+
+MapPlan plan_map(const KernelCall& call, const MapLayout& layout, bool is_exact, MapMode mode) {
   const Graph& graph = call.kernel.graph;
   const std::vector<int> before = passes_before(graph);
   abi::MapConfig config{.lanes = layout.lanes,
@@ -140,20 +157,27 @@ MapPlan plan_map(const KernelCall& call, const MapLayout& layout, bool is_exact)
       text("struct Plan : Program {\n  static constexpr abi::MapConfig kMap = {.lanes = ", config.lanes,
            ", .vector = ", config.vector, ", .rows_adjacent = ", config.rows_adjacent,
            ", .row_passes = ", config.row_passes, ", .column_lanes = ", config.column_lanes, "};\n};\n");
-  const std::string entry_point = text("extern \"C\" __global__ void __launch_bounds__(abi::kMapThreads) ",
-                                       name, "(\n", "    const __grid_constant__ Bindings<Plan> bindings,\n",
-                                       "    const __grid_constant__ abi::MapShape shape) {\n",
-                                       "  MapKernel<Plan>::run(bindings, shape);\n}\n");
+  const bool is_by_row = mode == MapMode::BlockForEachRow;
+  const int threads =
+      (is_by_row && call.columns / layout.vector > abi::kMapThreads ? 2 : 1) * abi::kMapThreads;
+  const char* kernel = is_by_row ? "BlockMapKernel" : "MapKernel";
+  const std::string entry_point =
+      text("extern \"C\" __global__ void __launch_bounds__(", is_by_row ? "2 * " : "", "abi::kMapThreads) ",
+           name, "(\n", "    const __grid_constant__ Bindings<Plan> bindings,\n",
+           "    const __grid_constant__ abi::MapShape shape) {\n",
+           mode == MapMode::ReleasesEarly ? "  release_next_kernel();\n" : "", "  ", kernel,
+           "<Plan>::run(bindings, shape);\n}\n");
+  const std::string source =
+      join_source(is_by_row ? "kernels/map/block_kernel.cuh" : "kernels/map/kernel.cuh",
+                  {program, plan, entry_point}, call.kernel.bit_exact || is_exact);
   const int passes = config.row_passes + (column_pass ? 1 : 0);
-  return {
-      config,
-      sides_of(graph),
-      reduces_rows,
-      {name,
-       join_source("kernels/map/kernel.cuh", {program, plan, entry_point}, call.kernel.bit_exact || is_exact),
-       abi::kMapThreads},
-      text(config.lanes, " threads a row, ", config.vector, " columns a load, ", passes,
-           passes == 1 ? " pass" : " passes")};
+  return {config,
+          sides_of(graph),
+          reduces_rows,
+          is_by_row ? 1 : config.block_rows(),
+          {name, source, threads, is_by_row ? summand_bytes(call, layout) : 0},
+          text(is_by_row ? threads : config.lanes, " threads a row, ", config.vector, " columns a load, ",
+               passes, passes == 1 ? " pass" : " passes")};
 }
 
 }  // namespace stretto::cuda

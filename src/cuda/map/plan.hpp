@@ -16,17 +16,26 @@ struct MapLayout {
   int column_lanes = 0;
 };
 
+/// What a decoding step changes about a map kernel with few rows. No result changes.
+enum class MapMode {
+  Plain,
+  ReleasesEarly,   // It lets the next kernel start at once.
+  BlockForEachRow  // It does that too, and is the kernel of kernels/map/block_kernel.cuh.
+};
+
 struct MapPlan {
   abi::MapConfig config;
   int sides;
   bool reduces_rows;
+  int block_rows;
   KernelSource source;
   std::string description;
 };
 
 MapLayout choose_map_layout(const detail::KernelCall& call);
+MapMode map_mode_for_decoding(const detail::KernelCall& call, const MapLayout& layout);
 /// `is_exact` is that of Diagnostics.
-MapPlan plan_map(const detail::KernelCall& call, const MapLayout& layout, bool is_exact);
+MapPlan plan_map(const detail::KernelCall& call, const MapLayout& layout, bool is_exact, MapMode mode);
 
 /// For each node, how many passes over the row must be complete before its value is known.
 std::vector<int> passes_before(const detail::Graph& graph);

@@ -1,13 +1,29 @@
 #include "backend/sampling.hpp"
 
+#include <algorithm>
+#include <bit>
+
 #include "cuda/launcher.hpp"
+#include "support/memo.hpp"
+#include "support/text.hpp"
 
 namespace stretto::cuda {
 
 void launch(Launcher& launcher, const detail::SampleParams& params) {
-  static const KernelSource source = source_calling("sample", "sampling/kernel", "sampling::Params",
-                                                    "sampling::sample", abi::sampling::kThreads);
-  launcher.launch(source, "a block for each row", {params.rows}, params.arguments);
+  // Rows are divided only as far as that gives idle multiprocessors work. It changes no result.
+  constexpr int64_t kLargestCluster = 8;
+  const auto blocks = static_cast<int>(
+      std::bit_floor<uint64_t>(std::clamp<int64_t>(launcher.sm_count() / params.rows, 1, kLargestCluster)));
+  const int cluster = launcher.architecture() >= kHopper ? blocks : 0;
+  static Memo<KernelSource> sources;
+  const KernelSource& source = sources.get(text(cluster), [=] {
+    KernelSource found = source_calling("sample", "sampling/kernel", "sampling::Params", "sampling::sample",
+                                        abi::sampling::kThreads);
+    found.cluster = cluster;
+    return found;
+  });
+  launcher.launch(source, "a cluster of blocks for each row", {params.rows * std::max(cluster, 1)},
+                  params.arguments);
 }
 
 }  // namespace stretto::cuda

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <utility>
 
 #include "backend/diagnostics.hpp"
@@ -81,29 +82,27 @@ struct Tables {
          .first_adjustment = count_of(adjustments),
          .adjustments = count_of(draw.adjustments),
          .alternatives = static_cast<int>(std::min(draw.alternatives, vocabulary)),
-         .first_allowed_word = draw.allowed.empty() ? -1 : count_of(allowed)});
+         .first_allowed_word = draw.allowed.empty() ? -1 : count_of(allowed),
+         .gain = 1});
     allowed.insert(allowed.end(), draw.allowed.begin(), draw.allowed.end());
     for (const Adjustment& change : draw.adjustments)
       adjustments.push_back({change.token, change.bias, change.repetition, change.penalty});
-    max_alternatives = std::max<int64_t>(max_alternatives, rows.back().alternatives);
     // A scale is a smaller cap and a lower temperature. This rounds as TokenLogprobs does when given those.
     const double cap = logits.softcap ? *logits.softcap / logits.scale : 1;
-    gains.push_back(static_cast<float>(cap / (temperature_of(draw) / logits.scale)));
+    rows.back().gain = static_cast<float>(cap / (temperature_of(draw) / logits.scale));
   }
 
   std::vector<kernel::Row> rows;
   std::vector<kernel::Adjustment> adjustments;
   std::vector<uint32_t> allowed;
-  std::vector<float> gains;
-  int64_t max_alternatives = 0;
 };
 
 kernel::Floats floats_of(const Matrix& matrix) {
   return {static_cast<float*>(matrix.data), matrix.row_stride};
 }
 
-/// Queues the kernels, and returns the matrix that they fill.
-Buffer launch(Engine& engine, const Logits& logits, const Tables& tables) {
+/// Queues the kernels that fill `found`.
+void launch(Engine& engine, const Logits& logits, const Tables& tables, const Matrix& found) {
   static const BlockwiseProgram plain = softmax_statistics(false, true);
   static const BlockwiseProgram capped = softmax_statistics(true, true);
   const BlockwiseProgram& program = logits.softcap ? capped : plain;
@@ -114,16 +113,20 @@ Buffer launch(Engine& engine, const Logits& logits, const Tables& tables) {
   const Buffer rows = engine.upload(tables.rows);
   const Buffer adjustments = engine.upload(tables.adjustments);
   const Buffer allowed = engine.upload(tables.allowed);
-  const Buffer gains = engine.upload(tables.gains).transposed();
-  const Buffer raw = engine.allocate(DType::Float32, count, vocabulary);
+  // Each upload is a gap in the stream, so the gains come with the rows.
+  constexpr int64_t kRowFloats = sizeof(kernel::Row) / sizeof(float);
+  const Matrix gains = Matrix::row_major(rows.data, DType::Float32, count, kRowFloats)
+                           .column_range(offsetof(kernel::Row, gain) / sizeof(float), 1);
+  const int64_t padded = round_up(vocabulary, kernel::kGroupTokens);
+  const Buffer raw = engine.allocate(DType::Float32, count, padded);
   const Buffer adjusted = engine.allocate(
-      DType::Float32, tables.adjustments.empty() && tables.allowed.empty() ? 0 : count, vocabulary);
-  Buffer found = engine.allocate(DType::Float32, count, kAlternatives + 2 * tables.max_alternatives);
+      DType::Float32, tables.adjustments.empty() && tables.allowed.empty() ? 0 : count, padded);
   const auto column = [&](Column which) { return found.column_range(which, 1); };
 
-  const std::vector<Buffer> blocks = engine.reduce_blocks(
-      program, product(engine.packed(logits.x.dtype, logits.x), {logits.weight}),
-      {logits.bias, double{kernel::kNoToken}, inverse_cap, gains}, {Result::padded(raw)});
+  const std::vector<Buffer> blocks =
+      engine.reduce_blocks(program, product(engine.packed(logits.x.dtype, logits.x), {logits.weight}),
+                           {logits.bias, double{kernel::kNoToken}, inverse_cap, gains},
+                           {Result::padded(raw.column_range(0, vocabulary))});
   engine.launch(SampleParams{{.rows = static_cast<const kernel::Row*>(rows.data),
                               .adjustments = static_cast<const kernel::Adjustment*>(adjustments.data),
                               .allowed = static_cast<const unsigned*>(allowed.data),
@@ -138,30 +141,24 @@ Buffer launch(Engine& engine, const Logits& logits, const Tables& tables) {
                              count});
   engine.combine_blocks(program, blocks, {inverse_cap, gains},
                         {std::nullopt, column(kTargetGap), column(kLogTotal), std::nullopt, std::nullopt});
-  return found;
 }
 
-Drawn drawn_from(const float* found, const Draw& draw, int alternatives) {
+/// What the host must remember of a draw to read its row of results.
+struct Asked {
+  double temperature;
+  int64_t alternatives;
+};
+
+Drawn drawn_from(const float* found, Asked asked) {
   Drawn drawn{{static_cast<int32_t>(found[kToken]), found[kTargetGap] - found[kLogTotal]}};
   if (std::isnan(drawn.logprob)) drawn.token = kernel::kNoToken;
   const float* pair = found + kAlternatives;
-  for (int place = 0; drawn.is_valid() && place < alternatives; ++place, pair += 2) {
+  for (int place = 0; drawn.is_valid() && place < asked.alternatives; ++place, pair += 2) {
     const auto token = static_cast<int32_t>(pair[0]);
-    const auto logprob = static_cast<float>(pair[1] / temperature_of(draw) - found[kLogTotal]);
+    const auto logprob = static_cast<float>(pair[1] / asked.temperature - found[kLogTotal]);
     drawn.alternatives.push_back({token, token == drawn.token ? drawn.logprob : logprob});
   }
   return drawn;
-}
-
-void sample_chunk(Engine& engine, const Logits& logits, std::span<const Draw> draws,
-                  std::vector<Drawn>& drawn) {
-  const Tables tables(logits, draws);
-  const Buffer on_device = launch(engine, logits, tables);
-  std::vector<float> found(on_device.rows * on_device.row_stride);
-  engine.read(found.data(), on_device.data, found.size() * sizeof(float));
-  for (int row = 0; row < count_of(draws); ++row)
-    drawn.push_back(
-        drawn_from(&found[row * on_device.row_stride], draws[row], tables.rows[row].alternatives));
 }
 
 }  // namespace
@@ -176,19 +173,76 @@ void check(const Distribution& distribution) {
   require(min_p >= 0 && min_p <= 1, "`min_p` is ", min_p, ", but must be from 0 to 1.");
 }
 
-std::vector<Drawn> sample(const Context& context, const Logits& logits, std::span<const Draw> draws) {
+struct PendingDraws::State {
+  std::vector<detail::Asked> asked;
+  bool is_dry_run = false;
+  detail::Buffer found;
+  std::unique_ptr<detail::Download> download;
+};
+
+PendingDraws::PendingDraws(const Context& context, const Logits& logits, std::span<const Draw> draws)
+    : state_(std::make_unique<State>()) {
   detail::check_logits(logits, draws.size());
-  for (const Draw& draw : draws) detail::check_draw(draw, logits.weight.rows);
+  int64_t alternatives = 0;
+  for (const Draw& draw : draws) {
+    detail::check_draw(draw, logits.weight.rows);
+    state_->asked.push_back({detail::temperature_of(draw), std::min(draw.alternatives, logits.weight.rows)});
+    alternatives = std::max(alternatives, state_->asked.back().alternatives);
+  }
+  state_->is_dry_run = detail::is_dry_run(context);
   detail::Engine engine(context);
-  std::vector<Drawn> drawn;
+  if (draws.empty()) return;
+  state_->found = engine.allocate(DType::Float32, logits.x.rows, detail::kAlternatives + 2 * alternatives);
+  const Matrix& found = state_->found;
   for (int64_t first = 0; first < logits.x.rows; first += detail::kChunkRows) {
     Logits chunk = logits;
     chunk.x = logits.x.row_range(first, std::min(detail::kChunkRows, logits.x.rows - first));
-    detail::sample_chunk(engine, chunk, draws.subspan(first, chunk.x.rows), drawn);
+    detail::launch(engine, chunk, detail::Tables(chunk, draws.subspan(first, chunk.x.rows)),
+                   found.row_range(first, chunk.x.rows));
+  }
+  state_->download = engine.start_reading(found);
+}
+
+PendingDraws::PendingDraws(PendingDraws&& other) noexcept = default;
+PendingDraws& PendingDraws::operator=(PendingDraws&& other) noexcept = default;
+PendingDraws::~PendingDraws() = default;
+
+// NOLINTNEXTLINE(readability-non-const-parameter): a kernel writes to it.
+void PendingDraws::copy_tokens(const Context& context, std::span<const int64_t> rows, int32_t* to) const {
+  static const Program program = Program::trace("drawn_tokens", [](PerRow token) { return relu(token); });
+  bool are_first = true;
+  for (int index = 0; index < count_of(rows); ++index) {
+    require(rows[index] >= 0 && rows[index] < count_of(state_->asked), "`rows` has ", rows[index],
+            ", but there are only ", state_->asked.size(), " draws.");
+    are_first = are_first && rows[index] == index;
+  }
+  if (rows.empty()) return;
+  detail::Engine engine(context);
+  const Matrix tokens = state_->found.column_range(detail::kToken, 1);
+  const Matrix target = Matrix::row_major(to, DType::Int32, count_of(rows), 1);
+  const Shape shape{target.rows, 1};
+  if (are_first) return engine.run(program, shape, {tokens.row_range(0, target.rows)}, {target});
+  const detail::Buffer indices = engine.upload(std::vector(rows.begin(), rows.end()));
+  engine.run(program, shape,
+             {Operand::gathered(tokens, Matrix::row_major(indices.data, DType::Int64, target.rows, 1))},
+             {target});
+}
+
+std::vector<Drawn> PendingDraws::wait() const {
+  std::vector<Drawn> drawn;
+  if (state_->download) {
+    state_->download->wait();
+    const auto* found = static_cast<const float*>(state_->download->memory());
+    for (int row = 0; row < count_of(state_->asked); ++row)
+      drawn.push_back(detail::drawn_from(found + row * state_->found.columns, state_->asked[row]));
   }
   // The device has finished the model's kernels too, so no token leaves here after one of them failed.
-  if (!detail::is_dry_run(context)) detail::throw_device_fault();
+  if (!state_->is_dry_run) detail::throw_device_fault();
   return drawn;
+}
+
+std::vector<Drawn> sample(const Context& context, const Logits& logits, std::span<const Draw> draws) {
+  return PendingDraws(context, logits, draws).wait();
 }
 
 }  // namespace stretto

@@ -40,7 +40,7 @@ def block_keys(kernel):
 def test_keys_come_in_the_blocks_of_training(sizes):
     key, value = (meta(1, 1, 9, each, grad=False) for each in sizes)
     (trained,) = stretto.kernels(stretto.attention, key, key, value).forward
-    for requests, queries, rows in ((500, 1, 64), (8, 16, 64), (8, 17, 128), (200, 10, 128)):
+    for requests, queries, rows in ((500, 1, 32), (8, 8, 32), (8, 16, 64), (8, 17, 128), (200, 10, 128)):
         (paged,) = planned(*sizes, requests, queries).forward
         assert block_keys(paged) == block_keys(trained) and f" {rows} rows" in paged.configuration
 

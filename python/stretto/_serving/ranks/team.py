@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stretto._serving import cache
 from stretto._serving.forward import Forward, Logits
-from stretto._serving.runner import Runner, Sizes
+from stretto._serving.runner import FillTokens, Runner, Sizes
 
 Result = TypeVar("Result")
 # A server may be idle for any time. A rank that dies closes its connections, which the others notice at once.
@@ -103,7 +103,10 @@ class LeadingRunner(Runner):
             self._team.send("allocate", memory.size)
         super().use(memory)
 
-    def __call__(self, tables: Tensor, sizes: Sizes, is_padded: bool) -> Logits:
+    def __call__(
+        self, tables: Tensor, sizes: Sizes, is_padded: bool, fill_tokens: FillTokens = None
+    ) -> Logits:
+        """The other ranks need the tokens from the host, so a team never runs ahead."""
         self._team.send("run", bytearray(tables.numpy()), sizes, is_padded)
         run = super().__call__
         return self._team.guarded(lambda: run(tables, sizes, is_padded))
