@@ -26,7 +26,9 @@ struct Layout {
 
   /// Each term has one for A, and then one for each B by accumulator and segment.
   static constexpr int kMapsPerTerm = 1 + P::kAccumulators * kConfig.segments;
-  using Maps = abi::TensorMaps<kConfig.terms * kMapsPerTerm>;
+  struct Maps {
+    abi::TensorMap at[kConfig.terms * kMapsPerTerm];
+  };
   struct Fp8Operands {
     abi::Fp8Operand at[kConfig.is_scaled() ? kConfig.terms * kMapsPerTerm : 1];
   };

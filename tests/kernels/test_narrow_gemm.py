@@ -20,6 +20,7 @@ from tests.support.layer_cases import (
     with_head_norms,
 )
 from tests.support.precision_cases import mlp_problem, our_mlp
+from tests.support.slow import slow_but
 from tests.support.workloads import decoded, frozen, with_epilogue
 
 BF16 = torch.bfloat16
@@ -144,3 +145,9 @@ def test_row_sums_follow_the_tile_of_training(tile):
 def test_only_few_rows_take_it(name):
     for rows, kernel in ((1, "narrow"), (64, "narrow"), (257, "gemm")):
         assert {each.name.split("_")[1] for each in products_of(CALLS[name], rows)} == {kernel}
+
+
+@pytest.mark.parametrize("name", slow_but(["mlp_ragged"], CALLS))
+def test_it_neither_spills_nor_waits_for_each_wgmma(name):
+    for kernel in products_of(CALLS[name], 1):
+        assert kernel.spill_bytes == 0 and "serialized" not in kernel.compiler_log
