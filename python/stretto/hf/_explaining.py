@@ -113,7 +113,8 @@ def _quantized_part(name: str, layer: nn.Module) -> list[Part]:
 def attention_of(model: nn.Module) -> str | None:
     for module in model.modules():
         attributes = vars(module)
-        config, size = attributes.get("config"), attributes.get("qk_head_dim") or attributes.get("head_dim")
+        config = attributes.get("config")
+        size = attributes.get("qk_head_dim") or attributes.get("head_dim") or attributes.get("head_size")
         if size is None or getattr(config, "_attn_implementation", None) != IMPLEMENTATION:
             continue
         first = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
