@@ -29,11 +29,11 @@ class Workload(NamedTuple):
     recurrence: Literal["stock", "fastest"] | None = None
 
 
+# Those with 8 rows have so many weights that with 4, their gradients would be most of the memory.
 WORKLOADS = {
-    "qwen3.5": Workload("qwen3_5_text", {"num_hidden_layers": 4}, recurrence="stock"),
+    "qwen3.5": Workload("qwen3_5_text", {"num_hidden_layers": 4}, batch=8, recurrence="stock"),
     "qwen3.5-fla": Workload("qwen3_5_text", {"num_hidden_layers": 4}, recurrence="fastest"),
     "gemma4": Workload("gemma4_text", {"num_hidden_layers": 6}),
-    # With 4 rows, these two models' gradients alone would be more than 0.8 of either candidate's memory.
     "gpt-oss": Workload(
         "gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 32}, batch=8, has_sinks=True
     ),
