@@ -14,16 +14,15 @@ from tests.support import machine_code
 from tests.support.attention_cases import boundaries, operands
 
 OTHERS = _native.SCHEDULE_NAMES[1:]
-# In bytes. With dropout these kernels spill in the default order too. FlashAttention-3's backward order
-# leaves too little room for the half of V that the plain kernel holds in registers. Three of the solver's
-# tables beat proposals that spill less.
+# In bytes. FlashAttention-3's backward order leaves too little room for the half of V that the plain kernel
+# holds in registers.
 KNOWN_SPILLS = {
     "forward:64:heavy": {"fa3": 40},
-    "backward:64:light": {"solved": 4},
-    "backward:64:heavy": {"fa3": 224, "serial": 168, "solved": 280},
+    "backward:64:light": {"fa3": 8},
+    "backward:64:heavy": {"fa3": 224, "serial": 168},
     "backward:128:none": {"fa3": 20},
-    "backward:128:light": {"solved": 20},
-    "backward:128:heavy": {"serial": 16, "solved": 32},
+    "backward:128:light": {"fa3": 4},
+    "backward:128:heavy": {"serial": 16, "solved": 8},
     "backward:256:heavy": {"fa3": 16},
 }
 

@@ -146,6 +146,13 @@ def test_a_table_keeps_the_cycles_of_its_solution_and_beats_the_serial_one(kerne
     assert own == timing.cycles < serial
 
 
+def test_a_tight_schedule_has_all_products_and_no_arithmetic_in_its_turn():
+    kernel = Kernel("forward", "128")
+    (table,) = tables_of(kernel, solve(loop_of(kernel), is_tight=True).timing, is_tight=True)
+    in_turn = set(re.search("take_turn (.*) pass_turn", table.body)[1].split())
+    assert in_turn - {"open_keys"} == {"scores", "output@1"} and "fence" not in table.body
+
+
 def test_the_solver_divides_the_work_among_roles_if_the_transfer_pays():
     def solved(transfer):
         both = ("first", "second")

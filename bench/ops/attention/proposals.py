@@ -34,19 +34,12 @@ class Shape(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Workload:
     kernel: Kernel
-    proposals: int
+    proposals: int = 48
     # In the first, only the steady state counts. In the second, the ends of tiles do too.
     shapes: tuple[Shape, ...] = (Shape(1, 33, 33, 4096, False), Shape(8, 16, 4, 2048, True))
 
 
-def _proposals_for(kernel: Kernel) -> int:
-    """The loop with five products for each group has the most orders."""
-    return 16 if kernel.direction == "backward" and len(kernel.loops) == 1 else 8
-
-
-WORKLOADS = {
-    str(each).replace(":", "-").replace("/", "-"): Workload(each, _proposals_for(each)) for each in KERNELS
-}
+WORKLOADS = {str(each).replace(":", "-").replace("/", "-"): Workload(each) for each in KERNELS}
 
 
 def _proposed(kernel: Kernel, count: int) -> dict[str, str]:

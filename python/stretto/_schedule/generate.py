@@ -14,23 +14,29 @@ from stretto._schedule.simulation import simulate_short_runs
 
 # For each proposal: whether it is tight, the solver's seed, the most slack that counts, and whether it is
 # cautious with registers.
-_PROPOSALS = list(itertools.product((False, True), range(4), (MAX_SLACK, MAX_SLACK // 3), (False, True)))
+_PROPOSALS = [
+    (is_tight, *others)
+    for is_tight, seeds in ((False, 4), (True, 8))
+    for others in itertools.product(range(seeds), (MAX_SLACK, MAX_SLACK // 3), (False, True))
+]
 # The proposal that won `make bench ARGS=proposals`, unless that was the first.
 _WINNERS = {
-    "forward:64:none": 6,
+    "forward:64:none": 16,
     "forward:64:light": 2,
     "forward:64:heavy": 7,
+    "forward:128:none": 16,
     "forward:128:light": 2,
-    "forward:192/128:none": 2,
+    "forward:192/128:none": 16,
     "forward:192/128:light": 2,
-    "forward:192:none": 2,
-    "forward:256:none": 2,
+    "forward:192:none": 42,
+    "forward:256:none": 22,
     "forward:256:heavy": 2,
-    "backward:64:none": 11,
-    "backward:64:light": 4,
+    "backward:64:none": 19,
+    "backward:64:light": 2,
     "backward:64:heavy": 12,
-    "backward:128:none": 9,
-    "backward:128:light": 10,
+    "backward:128:none": 39,
+    "backward:128:light": 17,
+    "backward:128:heavy": 23,
     "backward:192/128:none": 4,
     "backward:192/128:light": 1,
     "backward:192/128:heavy": 1,

@@ -9,10 +9,10 @@ namespace stretto::cuda::attention::tables {
 
 // clang-format off
 constexpr SolvedTables kSolved[] = {
-    // forward:64:none, proposal 6, takes 1536 cycles, and 1504 cycles were proved impossible.
+    // forward:64:none, proposal 16, takes 1536 cycles, and 1504 cycles were proved impossible.
     {{false, 64, 64, 192, 128, ScoreCost::None},
-     {{"take_turn output@1 open_keys scores pass_turn wait(output) store_statistics@1 wait(scores) maxima "
-       "rescale low_exponentials high_exponentials round store_output@1"}}},
+     {{"open_keys take_turn scores output@1 pass_turn store_statistics@1 wait(scores) maxima "
+       "low_exponentials wait(output) high_exponentials rescale round store_output@1"}}},
     // forward:64:light, proposal 2, takes 3072 cycles, and 3040 cycles were proved impossible.
     {{false, 64, 64, 192, 128, ScoreCost::Light},
      {{"take_turn output@1 open_keys scores pass_turn wait(output) store_statistics@1 wait(scores) maxima "
@@ -21,10 +21,10 @@ constexpr SolvedTables kSolved[] = {
     {{false, 64, 64, 192, 128, ScoreCost::Heavy},
      {{"open_keys take_turn output@1 wait(output) scores pass_turn store_statistics@1 wait(scores) maxima "
        "low_exponentials high_exponentials round rescale store_output@1"}}},
-    // forward:128:none, proposal 0, takes 2048 cycles, and 2016 cycles were proved impossible.
+    // forward:128:none, proposal 16, takes 2048 cycles, and 2016 cycles were proved impossible.
     {{false, 128, 128, 128, 128, ScoreCost::None},
      {{"open_keys take_turn scores output@1 pass_turn store_statistics@1 wait(scores) maxima "
-       "low_exponentials fence wait(output) high_exponentials round rescale store_output@1"}}},
+       "low_exponentials high_exponentials wait(output) rescale round store_output@1"}}},
     // forward:128:light, proposal 2, takes 2176 cycles, and 2144 cycles were proved impossible.
     {{false, 128, 128, 128, 128, ScoreCost::Light},
      {{"open_keys take_turn scores output@1 pass_turn store_statistics@1 wait(scores) maxima wait(output) "
@@ -33,10 +33,10 @@ constexpr SolvedTables kSolved[] = {
     {{false, 128, 128, 128, 128, ScoreCost::Heavy},
      {{"open_keys take_turn scores rescale@1 output@1 pass_turn store_statistics@1 wait(scores) maxima "
        "wait(output) low_exponentials high_exponentials round store_output@1"}}},
-    // forward:192/128:none, proposal 2, takes 2560 cycles, and 2528 cycles were proved impossible.
+    // forward:192/128:none, proposal 16, takes 2560 cycles, and 2528 cycles were proved impossible.
     {{false, 192, 128, 128, 128, ScoreCost::None},
-     {{"take_turn output@1 open_keys scores pass_turn wait(output) store_statistics@1 wait(scores) maxima "
-       "low_exponentials rescale high_exponentials round store_output@1"}}},
+     {{"open_keys take_turn scores output@1 pass_turn store_statistics@1 wait(scores) maxima "
+       "low_exponentials wait(output) high_exponentials rescale round store_output@1"}}},
     // forward:192/128:light, proposal 2, takes 2560 cycles, and 2528 cycles were proved impossible.
     {{false, 192, 128, 128, 128, ScoreCost::Light},
      {{"open_keys take_turn scores output@1 pass_turn store_statistics@1 wait(scores) maxima wait(output) "
@@ -45,10 +45,10 @@ constexpr SolvedTables kSolved[] = {
     {{false, 192, 128, 128, 128, ScoreCost::Heavy},
      {{"open_keys take_turn scores rescale@1 output@1 pass_turn store_statistics@1 wait(scores) maxima "
        "wait(output) low_exponentials high_exponentials round store_output@1"}}},
-    // forward:192:none, proposal 2, takes 2304 cycles, and 2272 cycles were proved impossible.
+    // forward:192:none, proposal 42, takes 2304 cycles, and 2272 cycles were proved impossible.
     {{false, 192, 192, 128, 96, ScoreCost::None},
-     {{"take_turn output@1 open_keys scores pass_turn wait(output) store_statistics@1 wait(scores) maxima "
-       "low_exponentials rescale high_exponentials round store_output@1"}}},
+     {{"open_keys take_turn scores output@1 pass_turn store_statistics@1 wait(scores) maxima "
+       "low_exponentials high_exponentials wait(output) round rescale store_output@1"}}},
     // forward:192:light, proposal 0, takes 2304 cycles, and 2272 cycles were proved impossible.
     {{false, 192, 192, 128, 96, ScoreCost::Light},
      {{"open_keys take_turn scores output@1 pass_turn store_statistics@1 wait(scores) maxima wait(output) "
@@ -57,10 +57,10 @@ constexpr SolvedTables kSolved[] = {
     {{false, 192, 192, 128, 96, ScoreCost::Heavy},
      {{"open_keys take_turn scores rescale@1 output@1 pass_turn store_statistics@1 wait(scores) maxima "
        "wait(output) low_exponentials high_exponentials round store_output@1"}}},
-    // forward:256:none, proposal 2, takes 2048 cycles, and 2016 cycles were proved impossible.
+    // forward:256:none, proposal 22, takes 2048 cycles, and 2016 cycles were proved impossible.
     {{false, 256, 256, 128, 64, ScoreCost::None},
-     {{"take_turn output@1 open_keys scores pass_turn wait(output) store_statistics@1 wait(scores) maxima "
-       "low_exponentials rescale high_exponentials round store_output@1"}}},
+     {{"open_keys take_turn scores output@1 pass_turn store_statistics@1 wait(scores) maxima "
+       "low_exponentials high_exponentials wait(output) round rescale store_output@1"}}},
     // forward:256:light, proposal 0, takes 2048 cycles, and 2016 cycles were proved impossible.
     {{false, 256, 256, 128, 64, ScoreCost::Light},
      {{"open_keys take_turn scores output@1 pass_turn store_statistics@1 wait(scores) maxima wait(output) "
@@ -69,17 +69,11 @@ constexpr SolvedTables kSolved[] = {
     {{false, 256, 256, 128, 64, ScoreCost::Heavy},
      {{"open_keys take_turn scores rescale@1 output@1 pass_turn store_statistics@1 wait(scores) maxima "
        "wait(output) low_exponentials high_exponentials round store_output@1"}}},
-    // backward:64:none, proposal 11, takes 2560 cycles, and 2528 cycles were proved impossible.
+    // backward:64:none, proposal 19, takes 2560 cycles, and 2528 cycles were proved impossible.
     {{true, 64, 64, 128, 128, ScoreCost::None},
-     {{"take_turn grad_value@1 piece@2 open_query open_grad_out load_statistics wait(grad_value) scores "
-       "wait(piece) write_piece@2 grad_probabilities pass_turn wait(scores) probabilities "
-       "wait(grad_probabilities) grad_scores open_grad_scores@1 open_sum@1 grad_key publish_grad_scores "
-       "wait(grad_key)"}}},
-    // backward:64:light, proposal 4, takes 2560 cycles, and 2528 cycles were proved impossible.
-    {{true, 64, 64, 128, 128, ScoreCost::Light},
-     {{"take_turn grad_value@1 publish_grad_scores@1 open_grad_scores@2 piece@2 open_query load_statistics "
-       "grad_key@1 open_grad_out open_sum@2 wait(grad_value) scores wait(piece) write_piece@2 "
-       "wait(grad_key) grad_probabilities pass_turn wait(scores) probabilities wait(grad_probabilities) "
+     {{"take_turn grad_value@1 grad_key@1 open_grad_scores@2 piece@2 publish_grad_scores@1 open_query "
+       "wait(grad_value) wait(grad_key) scores load_statistics open_sum@2 open_grad_out wait(piece) "
+       "write_piece@2 grad_probabilities pass_turn wait(scores) probabilities wait(grad_probabilities) "
        "grad_scores",
        "open_query scores open_grad_out grad_probabilities load_statistics wait(scores) probabilities "
        "wait(grad_probabilities) grad_scores",
@@ -87,6 +81,17 @@ constexpr SolvedTables kSolved[] = {
        "publish_grad_scores@1 grad_value@1 open_grad_scores@1 piece@1 grad_key@1 wait(grad_value) "
        "wait(piece) release_keys@1 release_grad_out@1 release_grad_scores@1 open_sum@1 write_piece@1 "
        "wait(grad_key) release_query@1"}}},
+    // backward:64:light, proposal 2, takes 2560 cycles, and 2528 cycles were proved impossible.
+    {{true, 64, 64, 128, 128, ScoreCost::Light},
+     {{"take_turn grad_value@1 piece@2 open_grad_out grad_key@1 publish_grad_scores@1 open_query "
+       "load_statistics wait(grad_value) scores wait(piece) write_piece@2 wait(grad_key) "
+       "grad_probabilities pass_turn wait(scores) probabilities wait(grad_probabilities) open_sum@1 "
+       "grad_scores open_grad_scores@1",
+       "open_query scores open_grad_out grad_probabilities load_statistics wait(scores) probabilities "
+       "wait(grad_probabilities) grad_scores",
+       "piece@2 wait(piece) release_grad_scores@2 write_piece@2 publish_grad_scores@1 grad_value@1 "
+       "open_grad_scores@1 piece@1 grad_key@1 wait(grad_value) wait(piece) release_keys@1 "
+       "release_grad_out@1 release_grad_scores@1 open_sum@1 write_piece@1 wait(grad_key) release_query@1"}}},
     // backward:64:heavy, proposal 12, takes 2688 cycles, and 2656 cycles were proved impossible.
     {{true, 64, 64, 128, 128, ScoreCost::Heavy},
      {{"take_turn grad_value@1 publish_grad_scores@1 open_grad_scores@2 open_query piece@2 open_grad_out "
@@ -99,37 +104,37 @@ constexpr SolvedTables kSolved[] = {
        "publish_grad_scores@1 grad_value@1 open_grad_scores@1 piece@1 grad_key@1 wait(grad_value) "
        "wait(piece) release_keys@1 release_grad_out@1 release_grad_scores@1 open_sum@1 write_piece@1 "
        "wait(grad_key) release_query@1"}}},
-    // backward:128:none, proposal 9, takes 2560 cycles, and 2528 cycles were proved impossible.
+    // backward:128:none, proposal 39, takes 2560 cycles, and 2528 cycles were proved impossible.
     {{true, 128, 128, 64, 128, ScoreCost::None},
-     {{"take_turn grad_key@1 open_grad_out grad_value@1 piece@2 publish_grad_scores@1 open_query "
-       "load_statistics wait(grad_key) wait(grad_value) scores pass_turn wait(piece) write_piece@2 "
-       "grad_probabilities wait(scores) probabilities open_grad_scores@1 open_sum@1 "
-       "wait(grad_probabilities) grad_scores",
-       "open_query scores open_grad_out grad_probabilities load_statistics wait(scores) probabilities "
-       "wait(grad_probabilities) grad_scores",
-       "piece@2 wait(piece) release_grad_scores@2 write_piece@2 publish_grad_scores@1 grad_value@1 "
-       "open_grad_scores@1 piece@1 grad_key@1 wait(grad_value) wait(piece) release_keys@1 "
-       "release_grad_out@1 release_grad_scores@1 open_sum@1 write_piece@1 wait(grad_key) release_query@1"}}},
-    // backward:128:light, proposal 10, takes 2560 cycles, and 2528 cycles were proved impossible.
-    {{true, 128, 128, 64, 128, ScoreCost::Light},
-     {{"take_turn piece@2 grad_value@1 grad_key@1 open_query open_grad_out load_statistics wait(piece) "
-       "write_piece@2 wait(grad_value) scores wait(grad_key) grad_probabilities pass_turn wait(scores) "
-       "probabilities wait(grad_probabilities) grad_scores open_sum@1 open_grad_scores@1 "
+     {{"take_turn piece@2 grad_key@1 grad_value@1 open_sum@2 wait(piece) write_piece@2 open_query "
+       "wait(grad_key) wait(grad_value) scores load_statistics open_grad_out grad_probabilities pass_turn "
+       "wait(scores) probabilities open_grad_scores@1 wait(grad_probabilities) grad_scores "
        "publish_grad_scores",
        "open_query scores open_grad_out grad_probabilities load_statistics wait(scores) probabilities "
        "wait(grad_probabilities) grad_scores publish_grad_scores",
-       "piece@2 wait(piece) release_grad_scores@2 write_piece@2 grad_value@1 open_grad_scores@1 piece@1 "
-       "grad_key@1 wait(grad_value) wait(piece) release_keys@1 release_grad_out@1 release_grad_scores@1 "
-       "open_sum@1 write_piece@1 wait(grad_key) release_query@1"}}},
-    // backward:128:heavy, proposal 0, takes 2560 cycles, and 2528 cycles were proved impossible.
-    {{true, 128, 128, 64, 128, ScoreCost::Heavy},
-     {{"take_turn grad_value@1 open_grad_out piece@2 grad_key@1 publish_grad_scores@1 open_query "
-       "load_statistics wait(grad_value) scores wait(piece) write_piece@2 wait(grad_key) "
+       "piece@2 wait(piece) release_grad_scores@2 open_sum@2 write_piece@2 grad_value@1 open_grad_scores@1 "
+       "piece@1 grad_key@1 wait(grad_value) wait(piece) release_keys@1 release_grad_out@1 "
+       "release_grad_scores@1 open_sum@1 write_piece@1 wait(grad_key) release_query@1"}}},
+    // backward:128:light, proposal 17, takes 2560 cycles, and 2528 cycles were proved impossible.
+    {{true, 128, 128, 64, 128, ScoreCost::Light},
+     {{"take_turn piece@2 grad_key@1 grad_value@1 wait(piece) publish_grad_scores@1 open_sum@2 "
+       "write_piece@2 open_query load_statistics wait(grad_key) wait(grad_value) scores open_grad_out "
        "grad_probabilities pass_turn wait(scores) probabilities wait(grad_probabilities) grad_scores "
-       "open_grad_scores@1 open_sum@1",
+       "open_grad_scores@1",
        "open_query scores open_grad_out grad_probabilities load_statistics wait(scores) probabilities "
        "wait(grad_probabilities) grad_scores",
-       "piece@2 wait(piece) release_grad_scores@2 write_piece@2 publish_grad_scores@1 grad_value@1 "
+       "piece@2 wait(piece) release_grad_scores@2 open_sum@2 write_piece@2 publish_grad_scores@1 "
+       "grad_value@1 open_grad_scores@1 piece@1 grad_key@1 wait(grad_value) wait(piece) release_keys@1 "
+       "release_grad_out@1 release_grad_scores@1 open_sum@1 write_piece@1 wait(grad_key) release_query@1"}}},
+    // backward:128:heavy, proposal 23, takes 2560 cycles, and 2528 cycles were proved impossible.
+    {{true, 128, 128, 64, 128, ScoreCost::Heavy},
+     {{"take_turn grad_key@1 grad_value@1 open_grad_scores@2 wait(grad_key) piece@2 open_query "
+       "wait(grad_value) scores load_statistics open_sum@2 wait(piece) write_piece@2 open_grad_out "
+       "grad_probabilities pass_turn wait(scores) probabilities wait(grad_probabilities) grad_scores "
+       "publish_grad_scores",
+       "open_query scores open_grad_out grad_probabilities load_statistics wait(scores) probabilities "
+       "wait(grad_probabilities) grad_scores publish_grad_scores",
+       "open_grad_scores@2 piece@2 wait(piece) release_grad_scores@2 open_sum@2 write_piece@2 grad_value@1 "
        "open_grad_scores@1 piece@1 grad_key@1 wait(grad_value) wait(piece) release_keys@1 "
        "release_grad_out@1 release_grad_scores@1 open_sum@1 write_piece@1 wait(grad_key) release_query@1"}}},
     // backward:192/128:none, proposal 4, takes 2048 cycles, and 2016 cycles were proved impossible.
