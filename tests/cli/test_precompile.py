@@ -1,5 +1,6 @@
 """`stretto precompile` compiles the kernels that training will launch."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -72,7 +73,9 @@ def one_small_kernel(monkeypatch, tmp_path):
     """Replaces a model's kernels, which take a minute to compile on two cores, with one small kernel."""
 
     def smallest(*arguments, found=precompile.kernels_of_training):
-        return [min(found(*arguments), key=lambda each: len(each.source))]
+        kernel = min(found(*arguments), key=lambda each: len(each.source))
+        # A kernel that this process has compiled before would not be stored again.
+        return [dataclasses.replace(kernel, source=f"{kernel.source}// {tmp_path}\n")]
 
     monkeypatch.setattr(precompile, "kernels_of_training", smallest)
     monkeypatch.setenv("STRETTO_CACHE_DIR", str(tmp_path / "cache"))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import stretto
+from stretto._patching import rehearsal
 from stretto._patching.recurrences import has_loop
 from tests.support.architectures import CLASSES, VOCABULARY, loss_and_gradients, tiny_model
 from tests.support.model_table import fused_in
@@ -44,6 +45,9 @@ def test_the_loss_is_fused_and_nothing_changes(monkeypatch, operations, record_p
         assert model_type not in QUICK
         pytest.skip("it does not train at a tiny size")
     wanted = loss_and_gradients(model)
+    # As on a GPU, the first call also looks for the kernels to compile.
+    monkeypatch.setattr(rehearsal, "needs_kernels", lambda tensor: True)
+    monkeypatch.setattr(rehearsal, "start_compiling", lambda kernels: None)
     stretto.patch(model)
     if model_type not in QUICK and any(map(has_loop, model.modules())):
         loss_and_gradients(model, length=17)  # A short loop is unrolled until the length has changed.

@@ -36,6 +36,8 @@ _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
+# Stretto's attention draws other masks than `sdpa` does from the same seed.
+_ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
 
 
 def _shrink(config):
@@ -47,6 +49,8 @@ def _shrink(config):
             setattr(config, name, _SIZE_OF[name])
         elif type(value) is int and name in ("pad_token_id", "bos_token_id", "eos_token_id"):
             setattr(config, name, min(value, 2))
+        elif name in _ATTENTION_DROPOUT:
+            setattr(config, name, 0.0)
         elif isinstance(value, list | tuple) and len(value) == layers and layers > 2:
             setattr(config, name, [value[0], next((each for each in value if each != value[0]), value[0])])
     if "vl_text" in config.model_type and isinstance(getattr(config, "rope_parameters", None), dict):

@@ -29,8 +29,9 @@ def _rehearse_attention(config: Any, dtype: torch.dtype) -> None:
     if not sdpa_is_equivalent(config):
         return
     boundaries = torch.empty(3, dtype=torch.int64, device="meta")
-    for case in itertools.product({0.0, config.attention_dropout}, (128, 32768), (None, boundaries)):
-        if (out := rehearse(heads_of(config), dtype, *case)) is not None:
+    cases = itertools.product(heads_of(config), (False, True), (128, 32768), (None, boundaries))
+    for heads, trains, length, packing in cases:
+        if (out := rehearse(heads, dtype, trains, length, packing)) is not None:
             out.backward(torch.empty_like(out))
 
 

@@ -19,18 +19,26 @@ class Heads(NamedTuple):
     keys: int
     size: int
     value_size: int
+    dropout: float
 
 
-def heads_of(config: Any) -> Heads:
+def _heads_of_layer(config: Any) -> Heads:
     count = config.num_attention_heads
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     size = size or config.hidden_size // count
     keys = getattr(config, "num_key_value_heads", None) or count
-    return Heads(count, keys, size, getattr(config, "v_head_dim", None) or size)
+    dropout = getattr(config, "attention_dropout", None) or getattr(config, "attn_pdrop", 0.0)
+    return Heads(count, keys, size, getattr(config, "v_head_dim", None) or size, dropout)
+
+
+def heads_of(config: Any) -> set[Heads]:
+    """Each kind that the layers have, as far as the configuration has the usual names for it."""
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    return {_heads_of_layer(each) for each in layers if hasattr(each, "num_attention_heads")}
 
 
 def rehearse(
-    heads: Heads, dtype: torch.dtype, dropout: float, length: int, boundaries: Tensor | None = None
+    heads: Heads, dtype: torch.dtype, trains: bool, length: int, boundaries: Tensor | None = None
 ) -> Tensor | None:
     """A causal call on meta tensors, unless a model would leave it to `sdpa`."""
     shapes = (heads.queries, heads.size), (heads.keys, heads.size), (heads.keys, heads.value_size)
@@ -40,15 +48,16 @@ def rehearse(
     )
     if why_sdpa(query, value) is not None:
         return None
+    dropout = heads.dropout if trains else 0.0
     out: Tensor = attention(query, key, value, None, dropout, True, enable_gqa=True, cu_seqlens=boundaries)
     return out
 
 
 @functools.cache
-def _start(mode: Mode, architecture: int, heads: Heads, dtype: torch.dtype, dropout: float) -> None:
+def _start(mode: Mode, architecture: int, heads: Heads, dtype: torch.dtype, trains: bool) -> None:
     long_enough = 32768  # Shorter calls may need one more small kernel.
     rehearsal.rehearse_apart(
-        mode, architecture, True, functools.partial(rehearse, heads, dtype, dropout, long_enough)
+        mode, architecture, True, functools.partial(rehearse, heads, dtype, trains, long_enough)
     )
 
 
@@ -58,5 +67,5 @@ def start_compiling_attention(model: Any, weight: Tensor, mask: Any) -> None:
     is_ours = config._attn_implementation == IMPLEMENTATION and sdpa_is_equivalent(config)
     if is_ours and (mask is None or getattr(mask, "ndim", 0) == 2) and rehearsal.needs_kernels(weight):
         mode = torch.is_grad_enabled(), autocast_dtype(weight)
-        dropout = getattr(config, "attention_dropout", 0.0) if model.training else 0.0
-        _start(mode, architecture_of(weight), heads_of(config), mode[1] or weight.dtype, dropout)
+        for heads in heads_of(config):
+            _start(mode, architecture_of(weight), heads, mode[1] or weight.dtype, model.training)

@@ -14,7 +14,8 @@ from stretto._patching.target import Target
 from stretto.hf._attention_kernels import start_compiling_attention
 from stretto.hf._backbone import handing_down, would_lose_packing
 from stretto.hf._lazy_logits import lazy_logits
-from stretto.hf._lm_head import head_obstacle, head_of, operands_of, stand_in_operands
+from stretto.hf._linears import projection_of
+from stretto.hf._lm_head import head_obstacle, head_of, operands_of, stand_in_operands, unsharded
 from stretto.hf._logit_forms import fused_cross_entropy
 from stretto.hf._logit_values import HeadCall
 from stretto.hf._signatures import by_name, parameters_of
@@ -44,7 +45,7 @@ class _LazyHead:
         head = self._head
         if len(args) != 1 or kwargs or self.calls is None:
             return type(head).forward(head, *args, **kwargs)
-        operands = operands_of(fsdp.without_fsdp(head) if fsdp.is_sharded(head) else head, args[0])
+        operands = operands_of(unsharded(head), args[0])
         call = HeadCall(self._patch, head, operands)
         logits = lazy_logits(call, operands.hidden)
         if not self._keeps_weight:
@@ -112,7 +113,7 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     if patch.falls_back(_COMPILED_WITHOUT_LABELS if is_compiled else head_obstacle(self)):
         return type(self).forward(self, *args, **kwargs)
     if not (torch.compiler.is_compiling() or patch.rehearsed_modes):
-        start_compiling_attention(self, next(head.parameters()), named.get("attention_mask"))
+        start_compiling_attention(self, projection_of(unsharded(head)).weight, named.get("attention_mask"))
     return _with_lazy_head(patch, self, head, args, kwargs)
 
 

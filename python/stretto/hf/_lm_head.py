@@ -54,9 +54,12 @@ def operands_of(head: Any, hidden: Tensor, get: Callable[[Any, str], Any] = geta
     )
 
 
+def unsharded(head: Any) -> Any:
+    return fsdp.without_fsdp(head) if fsdp.is_sharded(head) else head
+
+
 def stand_in_operands(model: Any, tokens: int) -> Operands:
-    head = head_of(model)
-    head = fsdp.without_fsdp(head) if fsdp.is_sharded(head) else head
+    head = unsharded(head_of(model))
     weight = projection_of(head).weight
     hidden = torch.empty(tokens, weight.shape[1], dtype=weight.dtype, device="meta", requires_grad=True)
     return operands_of(head, hidden, stand_in)
