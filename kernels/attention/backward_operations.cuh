@@ -361,7 +361,7 @@ class BackwardOperations {
       const unsigned own_hash = Dropout::row_hash(step.head_hash, step.query_row + first + lane_index());
       kept[0] <<= kAtOnce;
       kept[1] <<= kAtOnce;
-#pragma unroll
+#pragma unroll 4
       for (int column = 0; column < kAtOnce; ++column) {
         const unsigned hash = __shfl_sync(kAllLanes, own_hash, Scores::column_of(column));
 #pragma unroll

@@ -14,16 +14,15 @@ from tests.support import machine_code
 from tests.support.attention_cases import boundaries, operands
 
 OTHERS = _native.SCHEDULE_NAMES[1:]
-# In bytes. FlashAttention-3's backward order leaves too little room for the half of V that the plain kernel
-# holds in registers.
+# In bytes, under NVRTC 13. These tables are there for the race, and the default ones spill nothing.
 KNOWN_SPILLS = {
-    "forward:64:heavy": {"fa3": 40},
+    "forward:64:heavy": {"hand": 40, "fa3": 40},
+    "backward:64:none": {"hand": 16},
     "backward:64:light": {"fa3": 8},
-    "backward:64:heavy": {"fa3": 224, "serial": 168},
+    "backward:64:heavy": {"hand": 24, "fa3": 12},
     "backward:128:none": {"fa3": 20},
-    "backward:128:light": {"fa3": 4},
-    "backward:128:heavy": {"serial": 16, "solved": 8},
-    "backward:256:heavy": {"fa3": 16},
+    "backward:128:light": {"hand": 8, "fa3": 4},
+    "backward:256:heavy": {"hand": 16, "fa3": 16},
 }
 
 
@@ -67,7 +66,7 @@ def test_a_broken_table_does_not_compile():
             marks=[] if (str(each), name) == ("backward:128:none", "solved") else pytest.mark.slow,
         )
         for each in KERNELS
-        for name in OTHERS
+        for name in _native.SCHEDULE_NAMES
     ],
     ids=str,
 )

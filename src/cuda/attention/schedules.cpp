@@ -79,7 +79,7 @@ std::vector<Table> checked_tables(const Config& config, ScoreCost cost, std::str
   if (!is_given && (name.empty() || name.starts_with("forward;") || name.starts_with("backward;")))
     name = kScheduleNames.front();
   require(is_given || std::ranges::find(kScheduleNames, name) != kScheduleNames.end(),
-          "Attention has no schedule named '", name, "'. Choose 'hand', 'fa3', 'serial' or 'solved'.");
+          "Attention has no schedule named '", name, "'. Choose 'solved', 'hand', 'fa3' or 'serial'.");
   std::vector<Table> found = is_given ? given_tables(name).tables() : unchecked_tables(config, cost, name);
   const std::vector<Loop> loops = loops_of(config);
   require(found.size() == loops.size(), "This attention kernel takes ", loops.size(), " tables, not ",

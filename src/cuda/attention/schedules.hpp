@@ -38,7 +38,7 @@ struct SolvedTables {
 };
 
 /// The kinds of table. The first is the default.
-constexpr std::array<std::string_view, 4> kScheduleNames = {"hand", "fa3", "serial", "solved"};
+constexpr std::array<std::string_view, 4> kScheduleNames = {"solved", "hand", "fa3", "serial"};
 
 /// The tables of that name for a kernel, already checked. An empty name gives the default. The backward pass
 /// of wide heads has a table for each consumer group, and every other kernel has one for all.
