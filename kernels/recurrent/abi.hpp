@@ -268,7 +268,8 @@ struct MainloopParams {
 };
 
 constexpr int kChainThreads = 4 * kKeySize;
-constexpr int kChainColumns = 8;
+/// Each block reads all of every A, so narrower ones would be bound by L2.
+constexpr int kChainColumns = 16;
 
 /// All four tensors are fp32 states.
 struct ChainParams {

@@ -20,6 +20,19 @@ STRETTO_DEVICE int lane_index() { return Fragment::lane(); }
 STRETTO_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / abi::kWarpLanes % kGroupWarps); }
 STRETTO_DEVICE unsigned shared_address(const void* pointer) { return cute::cast_smem_ptr_to_uint(pointer); }
 
+/// Where a block's dynamic shared memory begins on Hopper, if it has no other and is in no cluster.
+constexpr unsigned kSharedStart = 1024;
+
+/// The block's shared memory, at an address that the compiler knows. Otherwise it would keep the descriptors
+/// of wgmma in registers, and spill them. A kernel that uses this must first call `check_shared_start`.
+template <class Storage>
+STRETTO_DEVICE Storage& shared_storage() {
+  return *static_cast<Storage*>(__cvta_shared_to_generic(kSharedStart));
+}
+STRETTO_DEVICE void check_shared_start() {
+  if (shared_address(dynamic_shared_memory()) != kSharedStart) __trap();
+}
+
 // A thread holds pairs of adjacent columns. Its even pairs lie in one row, and its odd pairs in another.
 STRETTO_DEVICE int row_of(int pair) { return kBlock * warp_in_group() + Fragment::lane_row() + pair % 2 * 8; }
 STRETTO_DEVICE int column_of(int pair) { return pair / 2 * 8 + Fragment::lane_column(); }

@@ -21,6 +21,7 @@ class Gradients {
   static STRETTO_DEVICE void run(const GradientParams& params) {
     constexpr int kProducerRegisters = kIsByChannel ? 24 : (kIsDeltaRule ? 40 : 56);
     constexpr int kConsumerRegisters = kIsByChannel ? 240 : (kIsDeltaRule ? 232 : 224);
+    check_shared_start();
     Storage& shared = storage();
     const int warp = uniform_warp_index();
     if (threadIdx.x == 0) shared.init();
@@ -91,7 +92,7 @@ class Gradients {
   };
   static_assert(sizeof(Storage) <= kGradientSharedBytes);
 
-  static STRETTO_DEVICE Storage& storage() { return *reinterpret_cast<Storage*>(dynamic_shared_memory()); }
+  static STRETTO_DEVICE Storage& storage() { return shared_storage<Storage>(); }
 
   /// Goes through the block's items, and skips the unused slots.
   class Items {

@@ -19,6 +19,7 @@ class Mainloop {
   static STRETTO_DEVICE void run(const MainloopParams& params) {
     constexpr int kProducerRegisters = 40;
     constexpr int kStateRegisters = 232;
+    check_shared_start();
     Storage& shared = storage();
     const int warp = uniform_warp_index();
     if (threadIdx.x == 0) {
@@ -70,7 +71,7 @@ class Mainloop {
   };
   static_assert(sizeof(Storage) <= kConfig.shared_bytes(kStages));
 
-  static STRETTO_DEVICE Storage& storage() { return *reinterpret_cast<Storage*>(dynamic_shared_memory()); }
+  static STRETTO_DEVICE Storage& storage() { return shared_storage<Storage>(); }
 
   STRETTO_DEVICE explicit Mainloop(const MainloopParams& params) : params_(params), problem_(params.problem) {
     const unsigned across_values = kConfig.state_panels(problem_) / kPanelsOfHead;

@@ -17,6 +17,7 @@ template <Rule kRule, Decays kDecays, int kRank>
 class Prepare {
  public:
   static STRETTO_DEVICE void run(const PrepareParams& params) {
+    check_shared_start();
     Prepare block(params);
     if (threadIdx.x == 0) {
       block.loaded().init(1);
@@ -36,11 +37,15 @@ class Prepare {
   static constexpr int kPreparedHeads = prepared_heads(kRule);
   using Storage = PrepareStorage<kRule>;
 
+  /// With `shared_storage`, this one would spill.
+  static STRETTO_DEVICE ChannelPrepareStorage& channel_storage() {
+    return *reinterpret_cast<ChannelPrepareStorage*>(dynamic_shared_memory());
+  }
   static STRETTO_DEVICE Storage& storage() {
     if constexpr (kIsByChannel) {
-      return reinterpret_cast<ChannelPrepareStorage*>(dynamic_shared_memory())->common;
+      return channel_storage().common;
     } else {
-      return *reinterpret_cast<Storage*>(dynamic_shared_memory());
+      return shared_storage<Storage>();
     }
   }
 
@@ -124,7 +129,7 @@ class Prepare {
     LaneGates own;
     if (warp < item.heads) load_gates(own, item.chunk, item.first_head + warp);
     if constexpr (kIsByChannel) {
-      ChannelScores<kDecays> scores(*reinterpret_cast<ChannelPrepareStorage*>(dynamic_shared_memory()));
+      ChannelScores<kDecays> scores(channel_storage());
       scores.sum_decays(params_, item.chunk, item.first_head);
       loaded().wait(parity);
       wait_for_staging();
@@ -166,22 +171,26 @@ class Prepare {
   /// Finds Q Kᵀ, K Kᵀ and the norms.
   STRETTO_DEVICE void multiply() {
     float squares[2][2] = {};
-    Accumulator<> first;
+    Accumulator<> scores;
     if (kRule != Rule::Plain || params_.problem.normalizes) {
-      Accumulator<> second;
-      start_product<kKeySize>(first, AlongRows(queries()), AlongRows(queries()));
-      start_product<kKeySize>(second, AlongRows(keys()), AlongRows(keys()));
-      finish(first, second);
-      key_scores_ = Triangle::of(second);
+      Accumulator<> of_queries;
+      Accumulator<> of_keys;
+      start_product<kKeySize>(of_queries, AlongRows(queries()), AlongRows(queries()));
+      start_product<kKeySize>(of_keys, AlongRows(keys()), AlongRows(keys()));
+      if constexpr (kRule != Rule::Plain)
+        start_product<kKeySize>(scores, AlongRows(queries()), AlongRows(keys()));
+      finish<kRule != Rule::Plain ? 1 : 0>(of_queries, of_keys);
+      key_scores_ = Triangle::of(of_keys);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        squares[0][half] = Triangle::of(first).diagonal(half);
+        squares[0][half] = Triangle::of(of_queries).diagonal(half);
         squares[1][half] = key_scores_.diagonal(half);
       }
     }
-    start_product<kKeySize>(first, AlongRows(queries()), AlongRows(keys()));
-    finish(first);
-    scores_ = Triangle::of(first);
+    if constexpr (kRule == Rule::Plain)
+      start_product<kKeySize>(scores, AlongRows(queries()), AlongRows(keys()));
+    finish(scores);
+    scores_ = Triangle::of(scores);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (holds_diagonal())

@@ -38,6 +38,8 @@ struct RotatingStepProblem {
   States after;
   View out;
 
+  // The functions below read and write through an `Io` that is like Optional.
+
   /// One of a head's `rank` rows.
   struct Place {
     int member;
@@ -51,9 +53,8 @@ struct RotatingStepProblem {
 
   /// Calls `use(channel, query, key)` for both channels of a pair, once they have turned. If it `stores`, it
   /// also writes the new key and angle.
-  template <class Elements, class Use>
+  template <class Io, class Use>
   void turn_pair(const Place& place, int pair, bool stores, const Use& use) const {
-    using Io = Optional<Elements>;
     const auto [member, head, row] = place;
     float biased[kSides][2];
     for (int i = 0; i < 2 * kSides; ++i) {
@@ -61,12 +62,12 @@ struct RotatingStepProblem {
       biased[i / 2][i % 2] = Io::load(rows[i / 2], member, row, head / group, channel) +
                              Io::load(biases[i / 2], head, row, channel);
     }
-    float angle = 0;
-    if (pair < angles) {
-      const float turn = kPi * Io::load(steps, member, head) * ::tanhf(Io::load(rates, member, head, pair));
-      angle = static_cast<float>(within_a_turn(double{Io::load(before.angles, member, head, pair)} + turn));
-      if (stores && row == 0) Io::store(angle, after.angles, member, head, pair);
-    }
+    const bool turns = pair < angles;
+    const float earlier = Io::load_if(turns, before.angles, member, head, pair);
+    const float rate = Io::load_if(turns, rates, member, head, pair);
+    const float turn = kPi * Io::load_if(turns, steps, member, head) * ::tanhf(rate);
+    const auto angle = static_cast<float>(within_a_turn(double{earlier} + turn));
+    if (stores && turns && row == 0) Io::store(angle, after.angles, member, head, pair);
     float sine = 0;
     float cosine = 0;
     ::sincosf(angle, &sine, &cosine);
@@ -85,11 +86,10 @@ struct RotatingStepProblem {
     float skipped;  // It is added to the output,
     float of_out;   // and then this multiplies the sum.
   };
-  template <class Elements>
+  template <class Io>
   [[nodiscard]] Factors factors_of(const Place& place, int column) const {
-    using Io = Optional<Elements>;
     const auto weight = [&](const View& view) {
-      return view.data != nullptr ? Io::load(view, place.head, place.row, column) : 1.0F;
+      return Io::load(view, place.head, place.row, column) + (view.data != nullptr ? 0.0F : 1.0F);
     };
     const auto [member, head, row] = place;
     const float step = Io::load(steps, member, head);
@@ -98,9 +98,10 @@ struct RotatingStepProblem {
     const float own = Io::load(value, member, head, column) * up;
     const float last = Io::load(before.value, member, head, column) * up;
     const float z = Io::load(gate, member, head, column) * weight(gate_weights);
-    return {sigmoid_of(-division) * step * last, sigmoid_of(division) * step * own,
-            Io::load(skip, head) * own,
-            weight(out_weights) * (gate.data != nullptr ? z * sigmoid_of(z) : 1.0F)};
+    const float skipped = Io::load(skip, head) * own;
+    const float down = weight(out_weights);
+    return {sigmoid_of(-division) * step * last, sigmoid_of(division) * step * own, skipped,
+            down * (gate.data != nullptr ? z * sigmoid_of(z) : 1.0F)};
   }
 };
 
@@ -115,7 +116,7 @@ struct TurnToken : RotatingStepProblem {
     const Index rest = index / (key_size / 2);
     const Place place{static_cast<int>(rest / rank / heads), static_cast<int>(rest / rank % heads),
                       static_cast<int>(rest % rank)};
-    turn_pair<Elements>(
+    turn_pair<Optional<Elements>>(
         place, static_cast<int>(index % (key_size / 2)), true, [&](int channel, float query, float /*key*/) {
           Optional<Elements>::store(query, queries, place.member, place.row, place.head, channel);
         });
@@ -134,7 +135,7 @@ struct StepMatrix : TurnToken {
     const auto member = static_cast<int>(index / value_size / heads);
     const float decay = ::expf(Io::load(log_decay, member, head));
     for (int row = 0; row < rank; ++row) {
-      const Factors factors = factors_of<Elements>({member, head, row}, column);
+      const Factors factors = factors_of<Io>({member, head, row}, column);
       for (int i = 0; i < key_size; ++i) {
         const float last = factors.of_last_key * Io::load(before.key, member, row, head, i);
         const float kept = row == 0 ? last + Io::load(before.matrix, member, head, column, i) : last;
@@ -146,7 +147,7 @@ struct StepMatrix : TurnToken {
     }
     float total = 0;
     for (int row = 0; row < rank; ++row) {
-      const Factors factors = factors_of<Elements>({member, head, row}, column);
+      const Factors factors = factors_of<Io>({member, head, row}, column);
       float read = factors.skipped;
       for (int i = 0; i < key_size; ++i)
         read += Io::load(after.matrix, member, head, column, i) * Io::load(queries, member, row, head, i);

@@ -123,6 +123,9 @@ struct Optional {
   static float load(const View& view, int first, int second = 0, int third = 0, int fourth = 0) {
     return view.data != nullptr ? Elements::load(view, view.offset(first, second, third, fourth)) : 0.0F;
   }
+  static float load_if(bool exists, const View& view, int first, int second = 0, int third = 0) {
+    return exists ? load(view, first, second, third) : 0.0F;
+  }
   static void store(float value, const View& view, int first, int second = 0, int third = 0, int fourth = 0) {
     if (view.data != nullptr) Elements::store(view, view.offset(first, second, third, fourth), value);
   }

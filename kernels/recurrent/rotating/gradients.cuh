@@ -16,6 +16,7 @@ template <bool kIsGated>
 class RotatingGradients : OwnHead {
  public:
   static STRETTO_DEVICE void run(const RotatingGradientParams& params) {
+    check_shared_start();
     if (threadIdx.x == 0) {
       storage().keys_loaded.init(kSides);
       storage().values_loaded.init(2);
@@ -46,7 +47,7 @@ class RotatingGradients : OwnHead {
   };
   static_assert(sizeof(Storage) <= kRotatingSharedBytes);
 
-  static STRETTO_DEVICE Storage& storage() { return *reinterpret_cast<Storage*>(dynamic_shared_memory()); }
+  static STRETTO_DEVICE Storage& storage() { return shared_storage<Storage>(); }
 
   STRETTO_DEVICE explicit RotatingGradients(const RotatingGradientParams& params)
       : OwnHead(params.scan), all_(params), shared_(storage()), warp_(uniform_warp_index()) {}

@@ -13,6 +13,7 @@ template <RotatingConfig kConfig, bool kHasOutputs>
 class RotatingScan : OwnHead {
  public:
   static STRETTO_DEVICE void run(const RotatingParams& params) {
+    check_shared_start();
     if (threadIdx.x == 0) {
       for (Barrier& barrier : storage().loaded) barrier.init(kHasOutputs ? 3 : 2);
       storage().gate_loaded.init(1);
@@ -43,7 +44,7 @@ class RotatingScan : OwnHead {
   };
   static_assert(sizeof(Storage) <= kRotatingSharedBytes);
 
-  static STRETTO_DEVICE Storage& storage() { return *reinterpret_cast<Storage*>(dynamic_shared_memory()); }
+  static STRETTO_DEVICE Storage& storage() { return shared_storage<Storage>(); }
 
   STRETTO_DEVICE explicit RotatingScan(const RotatingParams& params)
       : OwnHead(params), shared_(storage()), warp_(uniform_warp_index()) {}

@@ -1,6 +1,6 @@
 // A decoding step of Mamba-3. It reads and writes the matrix once, in fp32 and without the tensor cores.
 //
-// A block takes 64 rows of one matrix, and a lane four columns of its warp's rows. While those are loading,
+// A block takes 64 rows of one matrix, and a lane four columns of its warp's rows. While those come into L2,
 // half of the threads turn the queries and keys, and the others find the rows' factors.
 #pragma once
 
@@ -9,13 +9,19 @@
 
 namespace stretto::device::recurrent {
 
-/// Its loads have no branches, so many can be in flight.
-struct PendingElements {
-  static STRETTO_DEVICE float load(const abi::View& view, abi::Index offset) {
-    return PendingElement(view, offset).value();
+/// As Optional, but its loads have no branches, so all of them are in flight together.
+struct BranchlessIo {
+  static STRETTO_DEVICE float load_if(bool exists, const abi::View& view, int first, int second = 0,
+                                      int third = 0, int fourth = 0) {
+    return PendingElement(view, view.offset(first, second, third, fourth), exists).value();
   }
-  static STRETTO_DEVICE void store(const abi::View& view, abi::Index offset, float value) {
-    store_element(view, offset, value);
+  static STRETTO_DEVICE float load(const abi::View& view, int first, int second = 0, int third = 0,
+                                   int fourth = 0) {
+    return load_if(true, view, first, second, third, fourth);
+  }
+  static STRETTO_DEVICE void store(float value, const abi::View& view, int first, int second, int third,
+                                   int fourth = 0) {
+    store_element(view, view.offset(first, second, third, fourth), value);
   }
 };
 
@@ -36,7 +42,7 @@ STRETTO_DEVICE float sum_each_over_warp(float (&own)[abi::kWarpLanes / 2]) {
 }
 
 STRETTO_DEVICE void rotating_step(const RotatingStepProblem& step) {
-  using Io = Optional<PendingElements>;
+  using Io = BranchlessIo;
   constexpr int kRows = kRotatingStepRows / (kThreads / abi::kWarpLanes);
   static_assert(kThreads == kRotatingStepRows + kMaxStepKeySize / 2);
   enum Vector { Query, Key, LastKey, Vectors };
@@ -58,31 +64,38 @@ STRETTO_DEVICE void rotating_step(const RotatingStepProblem& step) {
   };
   wait_for_earlier_kernels();
 
+  // A pair of lanes has a sector of each row.
+#pragma unroll
+  for (int i = 0; i < kRows; i += 2) {
+    const abi::View& view = step.before.matrix;
+    if (i + lane % 2 < rows)
+      prefetch(view,
+               view.offset(member, head, of_block + of_warp + lane % 2) + 4 * lane + i * view.row_stride);
+  }
+  const PendingElement log_decay(step.log_decay, step.log_decay.offset(member, head, 0));
+#pragma unroll 1
+  for (int row = 0; row < step.rank; ++row) {
+    if (const int own = thread - kMaxStepKeySize / 2; own >= 0) {
+      if (of_block + own >= step.value_size) break;
+      const PendingElement value(step.value, step.value.offset(member, head, of_block + own));
+      factors[row][own] = step.factors_of<Io>({member, head, row}, of_block + own);
+      if (row == 0) Io::store(value.value(), step.after.value, member, head, of_block + own);
+    } else if (2 * thread < step.key_size) {
+      const float last_keys[2] = {Io::load(step.before.key, member, row, head, 2 * thread),
+                                  Io::load(step.before.key, member, row, head, 2 * thread + 1)};
+      step.turn_pair<Io>({member, head, row}, thread, of_block == 0,
+                         [&](int channel, float query, float key) {
+                           vectors[row][Query][channel] = query;
+                           vectors[row][Key][channel] = key;
+                         });
+      reinterpret_cast<float2*>(vectors[row][LastKey])[thread] = {last_keys[0], last_keys[1]};
+    }
+  }
   float4 matrix[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     const uint4 bits = load_if(i < rows, reinterpret_cast<const uint4*>(at_row(step.before.matrix, i)));
     matrix[i] = reinterpret_cast<const float4&>(bits);
-  }
-  const float decay = expf(Io::load(step.log_decay, member, head));
-#pragma unroll 1
-  for (int row = 0; row < step.rank; ++row) {
-    if (const int own = thread - kMaxStepKeySize / 2; own >= 0) {
-      if (of_block + own >= step.value_size) break;
-      factors[row][own] = step.factors_of<PendingElements>({member, head, row}, of_block + own);
-      if (row == 0)
-        Io::store(Io::load(step.value, member, head, of_block + own), step.after.value, member, head,
-                  of_block + own);
-    } else if (2 * thread < step.key_size) {
-      const float last_keys[2] = {Io::load(step.before.key, member, row, head, 2 * thread),
-                                  Io::load(step.before.key, member, row, head, 2 * thread + 1)};
-      step.turn_pair<PendingElements>({member, head, row}, thread, of_block == 0,
-                                      [&](int channel, float query, float key) {
-                                        vectors[row][Query][channel] = query;
-                                        vectors[row][Key][channel] = key;
-                                      });
-      reinterpret_cast<float2*>(vectors[row][LastKey])[thread] = {last_keys[0], last_keys[1]};
-    }
   }
   __syncthreads();
 
@@ -95,6 +108,7 @@ STRETTO_DEVICE void rotating_step(const RotatingStepProblem& step) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) add_multiple(matrix[i], factors[row][of_warp + i].of_last_key, last_key);
   }
+  const float decay = expf(log_decay.value());
 #pragma unroll
   for (float4& each : matrix) each = decayed(each, decay);
 #pragma unroll 1

@@ -191,11 +191,11 @@ class ChunkedCall : ChunkedLaunches {
       const SegmentStates summaries = segment_states((problem_.value_panels() + kKeyPanels) * kPanelSize);
       const SegmentStates starts = segment_states(problem_.value_size);
       run(true, {}, summaries.view);
-      launcher_.launch(
-          chain_source(), text("finds the first states of ", problem_.segments, " segments"),
-          {int64_t{problem_.sequences.count} * problem_.heads * (problem_.value_size / kChainColumns)},
-          ChainParams{problem_, pass == Pass::Reverse, summaries.view, starts.view, first.view(),
-                      last.view()});
+      launcher_.launch(chain_source(), text("finds the first states of ", problem_.segments, " segments"),
+                       {int64_t{problem_.sequences.count} * problem_.heads *
+                        abi::ceil_div(problem_.value_size, kChainColumns)},
+                       ChainParams{problem_, pass == Pass::Reverse, summaries.view, starts.view, first.view(),
+                                   last.view()});
       run(false, starts.view, {});
     }
     last.write_back(launcher_);
