@@ -7,6 +7,7 @@
 #include "stretto/loss.hpp"
 #include "stretto/moe.hpp"
 #include "stretto/muon.hpp"
+#include "stretto/padding.hpp"
 #include "stretto/paged_attention.hpp"
 #include "stretto/quantize.hpp"
 #include "stretto/recurrent.hpp"

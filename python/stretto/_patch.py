@@ -58,6 +58,7 @@ def patch(
     logits: str = "lazy",
     recompute: str | None = None,
     attention: str = "stretto",
+    padding: str = "skip",
     strict: bool = False,
 ) -> ModelOrTrainer:
     """Makes a model run its layers and its loss on Stretto. In place; returns `model`.
@@ -71,11 +72,13 @@ def patch(
             the operands of the layers' and experts' GEMMs to that format, forward and backward. The head and
             routers stay as they are.
         logits: with labels or in training, "lazy" computes `output.logits` only if it is read. "eager" always
-            computes them, and the loss from them, as the unpatched model does.
+            computes them, also at padding, and the loss from them, as the unpatched model does.
         recompute: "mlp" keeps no gate and up, a layer's largest saved tensor, and repeats their GEMM in the
             backward pass.
         attention: "stretto" puts `stretto.attention` in the place of `sdpa`, and leaves any other
             implementation alone. "stock" keeps `sdpa`.
+        padding: in training, "skip" runs the layers on the tokens of a padded batch alone, once a step has
+            shown that the loss does not use the padding. "keep" always computes the outputs there too.
         strict: raises `FusionError` in place of each warning, here or in the call that cannot be fused.
     """
     models = _models_in(model)
@@ -86,6 +89,8 @@ def patch(
         raise ValueError(f'`recompute` is {recompute!r}, but must be "mlp" or None.')
     if attention not in ("stretto", "stock"):
         raise ValueError(f'`attention` is {attention!r}, but must be "stretto" or "stock".')
+    if padding not in ("skip", "keep"):
+        raise ValueError(f'`padding` is {padding!r}, but must be "skip" or "keep".')
     if not isinstance(strict, bool):
         raise TypeError(f"`strict` is {strict!r}, but must be True or False.")
     from stretto._patching.install import patch_models
@@ -95,11 +100,15 @@ def patch(
         from stretto.hf._trainers import check_can_be_patched
 
         check_can_be_patched(model)
-    patch_models(
-        models,
-        _integration_for(models[0]),
-        Options(precision, logits == "lazy", recompute == "mlp", strict, attention == "stretto"),
+    options = Options(
+        precision,
+        lazy_logits=logits == "lazy",
+        recomputes_mlp=recompute == "mlp",
+        strict=strict,
+        replaces_sdpa=attention == "stretto",
+        skips_padding=padding == "skip" and logits == "lazy",
     )
+    patch_models(models, _integration_for(models[0]), options)
     return model
 
 

@@ -28,6 +28,7 @@ struct Fault {
   abi::attention::BadIndex mod;
   abi::attention::PageFault page;
   float temperature;
+  float padding;
   float elsewhere;
 };
 
@@ -137,6 +138,13 @@ void throw_if_set(const Fault& found, bool is_on_cpu) {
     throw std::invalid_argument(text("`temperature` in ", call, " is not positive for some token. ",
                                      "For greedy decoding pass 1.0 and read `argmax`."));
   }
+  if (found.padding != 0) {
+    throw std::invalid_argument(
+        text("The backward pass of ", call,
+             " got a gradient at padding. The layers had skipped that, because the first ",
+             "step's loss did not use it. Mask those positions out of the loss, or patch the model with "
+             "padding=\"keep\"."));
+  }
   if (found.elsewhere != 0) {
     throw std::runtime_error(
         "An earlier step of an optimizer was not taken, because its gradients held NaN or another rank had a "
@@ -166,13 +174,17 @@ Result temperature_fault(const Context& context, int64_t rows) {
   return from_every_row(fault_of(context).temperature, rows);
 }
 
+Result padding_fault(const Context& context, int64_t rows) {
+  return from_every_row(fault_of(context).padding, rows);
+}
+
 void throw_device_fault() {
   Fault* fault = device_fault;
   const volatile Fault* latest = fault;
   if (fault == nullptr ||
       (latest->index.value == 0 && latest->expert.value == 0 && latest->boundary.argument == 0 &&
        latest->mod.source == 0 && latest->page.source == 0 && latest->peer.kind == abi::PeerFault::None &&
-       latest->temperature == 0 && latest->elsewhere == 0))
+       latest->temperature == 0 && latest->padding == 0 && latest->elsewhere == 0))
     return;
   // Wait before clearing the fault. A kernel may still be reporting bad labels, and a queued optimizer step
   // must still see the fault.
@@ -189,21 +201,21 @@ void before_throwing_device_fault(std::function<void()> action) { before_throwin
 bool may_have_device_fault() { return device_fault != nullptr; }
 
 void flag_device_fault(const Context& context, const std::optional<Matrix>& elsewhere, const Matrix& flag) {
-  static const Program program = Program::trace("fault_flag", [](PerRow index, PerRow expert, PerRow peer,
-                                                                 PerRow boundary, PerRow mod,
-                                                                 PerRow temperature, PerRow elsewhere_before,
-                                                                 PerRow elsewhere_now) {
-    const Value is_elsewhere = elsewhere_before || elsewhere_now;
-    return Values{index || expert || peer || boundary || mod || temperature || is_elsewhere, is_elsewhere};
-  });
+  static const Program program = Program::trace(
+      "fault_flag", [](PerRow index, PerRow expert, PerRow peer, PerRow boundary, PerRow mod,
+                       PerRow temperature, PerRow padding, PerRow elsewhere_before, PerRow elsewhere_now) {
+        const Value is_elsewhere = elsewhere_before || elsewhere_now;
+        return Values{index || expert || peer || boundary || mod || temperature || padding || is_elsewhere,
+                      is_elsewhere};
+      });
   const auto one = [](void* word, DType dtype) { return Matrix::row_major(word, dtype, 1, 1); };
   Fault& fault = fault_of(context);
   const Matrix reported = one(&fault.elsewhere, DType::Float32);
   Engine(context).run(program, Shape{1, 1},
                       {one(&fault.index.value, DType::Float32), one(&fault.expert.value, DType::Float32),
                        one(&fault.peer.kind, DType::Int32), one(&fault.boundary.argument, DType::Int32),
-                       one(&fault.mod, DType::Int32), one(&fault.temperature, DType::Float32), reported,
-                       elsewhere.value_or(reported)},
+                       one(&fault.mod, DType::Int32), one(&fault.temperature, DType::Float32),
+                       one(&fault.padding, DType::Float32), reported, elsewhere.value_or(reported)},
                       {flag, from_every_row(fault.elsewhere, 1)});
   throw_cpu_fault();
 }

@@ -35,6 +35,9 @@ std::array<Result, 2> results_for(abi::RangeFault* fault, int64_t rows);
 /// A per-row result that reports a temperature that is not positive, wherever it is not zero.
 Result temperature_fault(const Context& context, int64_t rows);
 
+/// A per-row result that reports a gradient at padding that was skipped, wherever it is not zero.
+Result padding_fault(const Context& context, int64_t rows);
+
 /// Where the peer barrier reports its errors.
 abi::PeerFault* peer_fault(const Context& context);
 

@@ -100,3 +100,25 @@ def test_in_place_of_sdpa_it_takes_padding_packing_and_a_cache(monkeypatch, oper
         torch.testing.assert_close(call(patched), wanted, rtol=1e-3, atol=1e-4)
     if model_type in TAKE_OUR_ATTENTION:
         assert "attention" in operations and "Attention is Stretto's" in str(stretto.explain(patched))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", sorted(CLASSES))
+def test_a_second_padded_step_equals_the_first(monkeypatch, operations, model_type):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    if (model := tiny_model(model_type)) is None:
+        pytest.skip("it does not train at a tiny size")
+    stretto.patch(model.eval())  # Dropout would draw other masks.
+    ids, columns = torch.randint(3, VOCABULARY, (3, 12)), torch.arange(12)
+    mask = torch.stack([columns < 12, columns < 5, columns >= 4])
+
+    def step():
+        loss = model(
+            input_ids=ids, attention_mask=mask.long(), labels=ids.where(mask, -100), use_cache=False
+        ).loss
+        return [loss, *torch.autograd.grad(loss, trained, materialize_grads=True)]
+
+    trained = [each for each in model.parameters() if each.requires_grad]
+    for right, found in zip(step(), step(), strict=True):
+        assert (found - right).norm() <= 1e-3 * (right.norm() + 1e-5)
+    assert "unpad" in operations or model_type not in TAKE_OUR_ATTENTION

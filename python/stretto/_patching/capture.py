@@ -22,6 +22,7 @@ from stretto._patching.fsdp import letting_dynamo_in
 from stretto._patching.fused_graph import FusedGraph, RefusedGraphError
 from stretto._patching.guards import CodeGuard
 from stretto._patching.outside import current, marked_in
+from stretto._patching.padding import run_on, tokens_in
 from stretto._patching.rehearsal import report_general_path
 from stretto._patching.state import Patch
 
@@ -72,12 +73,14 @@ def _run_graph(graph: FusedGraph, *inputs: Any) -> Any:
     patch: Patch = current.patch
     current.is_tracing, patch.graph = False, graph
     report_general_path(patch, graph.prepare(inputs))
+    tokens = tokens_in(current.objects)
+    run: Any = graph if tokens is None else functools.partial(run_on, tokens, patch, graph)
     if not current.modes:
-        return graph(*inputs)
+        return run(*inputs)
     for mode in current.modes:
         _push_mode(mode)
     try:
-        return graph(*inputs)
+        return run(*inputs)
     finally:
         for _ in current.modes:
             _pop_mode()

@@ -18,6 +18,7 @@ from stretto._graph.invariance import invariance_of
 from stretto._graph.nodes import changes_mode, name_of
 from stretto._graph.options import Options
 from stretto._graph.summary import summary_of
+from stretto._graph.unpadded import Unpadded, without_padding
 from stretto._patching import rehearsal
 from stretto._patching.choices import Choice
 from stretto._patching.outside import unknown
@@ -66,6 +67,7 @@ class FusedGraph:
         _LazyGraphModule.force_recompile(module)  # Otherwise each call would go through `nn.Module.__call__`.
         self.summary = summary_of(module.graph)
         self.invariance = invariance_of(module.graph) if options.is_exact else None
+        self._module, self._is_exact = module, options.is_exact
         self._forward = functools.partial(exactly, module.forward) if options.is_exact else module.forward
         self._stand_ins: list[Any] = []
         # Why its GEMMs take the general path, for each architecture and each state of `general_path()`.
@@ -97,6 +99,16 @@ class FusedGraph:
         if not self._stand_ins:
             self._remember(inputs)
         return self.general_path_reasons(compiles=True) if rehearsal.needs_kernels(self._like) else []
+
+    @functools.cached_property
+    def unpadded(self) -> Unpadded | None:
+        return without_padding(self._module)
+
+    def run_unpadded(self, *inputs: Any) -> Any:
+        assert self.unpadded is not None
+        forward = self.unpadded.forward
+        with _restoring_modes() if self._changes_mode else contextlib.nullcontext():
+            return exactly(forward, *inputs) if self._is_exact else forward(*inputs)
 
     def __call__(self, *inputs: Any) -> Any:
         if not (self._is_meta or self._changes_mode):

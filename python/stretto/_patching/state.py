@@ -29,6 +29,7 @@ class Options:
     recomputes_mlp: bool = False
     strict: bool = False
     replaces_sdpa: bool = True
+    skips_padding: bool = True
     # A token's result must not depend on its batch. It is no argument: an exact engine turns it on.
     is_exact: bool = False
     # A pass without gradients need not round as training does. An engine that embeds or reranks turns it on.
@@ -74,6 +75,8 @@ class Patch:
     traces: Counter[Any] = dataclasses.field(default_factory=Counter)
     # Why its latest calls with gradients ran as written, by the address of their input.
     obstacles_by_input: dict[Any, Obstacle] = dataclasses.field(default_factory=dict)
+    # Whether a gradient has reached the padding of its result. It is None until a step has shown that.
+    padding_is_used: bool | None = None
 
     @property
     def precision(self) -> str | None:
@@ -95,7 +98,7 @@ class Patch:
 
     def change_options(self, options: Options) -> None:
         """Also forgets the graphs and the rehearsals that the old options led to."""
-        self.options, self.capture, self.graph = options, None, None
+        self.options, self.capture, self.graph, self.padding_is_used = options, None, None, None
         self.traces.clear()
         self.rehearsed_modes.clear()
 

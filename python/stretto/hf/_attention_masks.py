@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from stretto._patching.padding import Tokens
 from stretto.hf._attention_choice import sdpa_is_equivalent
+from stretto.hf._labels import has_label_outside
 
 MaskFunction = Callable[..., Any]
 _NEVER_LEFT_OUT: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
@@ -36,6 +39,8 @@ class Intervals:
     for_sdpa: Callable[[], Tensor | None] = lambda: None
     # The same, also where `sdpa` needs no mask.
     dense: Callable[[], Any] = _no_dense_mask
+    # In training on a padded batch, the positions that the layers must compute.
+    tokens: Tokens | None = None
 
     ndim: ClassVar[int] = 4  # transformers takes a mask of two dimensions for one that only marks padding.
 
@@ -120,16 +125,37 @@ def _padding_boundaries(is_token: Tensor) -> Tensor | None:
     The padding before each run becomes two sequences: its queries with no keys, and its keys with no queries.
     Queries after the run belong to it, because they see its keys, and may have labels.
     """
-    rows, length = is_token.shape
+    length = is_token.shape[1]
     counts, firsts = is_token.sum(1), is_token.int().argmax(1)
     columns = torch.arange(length, device=is_token.device)
     if not torch.equal(is_token, (columns >= firsts[:, None]) & (columns < (firsts + counts)[:, None])):
         return None
-    row_starts = length * torch.arange(rows, device=is_token.device)
+    return _boundaries_of_runs(torch.full_like(counts, length), firsts, counts)
+
+
+def _boundaries_of_runs(lengths: Tensor, firsts: Tensor, counts: Tensor) -> Tensor:
+    """Each row has its own length, and a run of `counts` tokens from `firsts` on."""
+    row_starts = lengths.cumsum(0) - lengths
     starts, ends = row_starts + firsts, row_starts + firsts + counts
     before = torch.cat([ends.new_zeros(1), ends[:-1]])
-    of_queries, of_keys = [row_starts, starts, starts, row_starts + length], [before, before, starts, ends]
+    of_queries, of_keys = [row_starts, starts, starts, row_starts + lengths], [before, before, starts, ends]
     return torch.stack([torch.stack(each, 1).flatten() for each in (of_queries, of_keys)])
+
+
+def _tokens_of(
+    is_token: Tensor, window: tuple[int | None, int | None], device: torch.device
+) -> Tokens | None:
+    """The last position of padding on the left is computed too, because it predicts the first token."""
+    is_computed = is_token | F.pad(is_token[:, 1:], (0, 1))
+    if not torch.is_grad_enabled() or has_label_outside(is_computed):
+        return None
+
+    def make_mask() -> Intervals:
+        lengths, counts = is_computed.sum(1), is_token.sum(1)
+        boundaries = _boundaries_of_runs(lengths, lengths - counts, counts)
+        return Intervals(window, 0, *boundaries.to(device, non_blocking=True))
+
+    return Tokens(is_computed, device, make_mask)
 
 
 def _intervals_for(arguments: dict[str, Any]) -> Intervals | None:
@@ -159,7 +185,7 @@ def _intervals_for(arguments: dict[str, Any]) -> Intervals | None:
     is_self_attention = is_square and intervals.window != (None, None) and is_token.shape[1] == keys
     if not is_self_attention:
         return intervals if is_token.shape[1] >= first_key + keys and is_token.all() else None
-    on_host = is_token.cpu()  # This is the only wait for the device.
+    on_host = is_token.cpu()  # This waits for the device.
     if on_host.all():
         return intervals
     # Padding on the left has no sequence, so it must not be able to see what follows it.
@@ -168,6 +194,7 @@ def _intervals_for(arguments: dict[str, Any]) -> Intervals | None:
     if (boundaries := _padding_boundaries(on_host)) is None:
         return None
     intervals.cu_seqlens, intervals.cu_seqlens_k = boundaries.to(is_token.device, non_blocking=True)
+    intervals.tokens = _tokens_of(on_host.bool(), intervals.window, is_token.device)
     return intervals
 
 

@@ -23,7 +23,7 @@ from stretto._patching.outside import (
 
 @torch.compiler.allow_in_graph
 @in_graph
-def _update(cache: str, is_empty: bool, keys: Tensor, values: Tensor, args: Any, kwargs: Any) -> Any:
+def update_outside(cache: str, is_empty: bool, keys: Tensor, values: Tensor, args: Any, kwargs: Any) -> Any:
     if not is_describing(keys):
         found = resolved(cache).real.update(keys, values, *resolved(args), **resolved(kwargs))
         if is_empty and found[0].shape != keys.shape:
@@ -102,7 +102,7 @@ class _StandIn:
             return self.real.update(key_states, value_states, *args, **kwargs)
         if is_traced(self):
             return type(self.real).update(self, key_states, value_states, *args, **kwargs)
-        return _update(
+        return update_outside(
             referring(self), self.is_empty, key_states, value_states, referring(args), referring(kwargs)
         )
 

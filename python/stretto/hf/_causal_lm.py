@@ -13,6 +13,7 @@ from stretto._patching.state import Patch, patch_of
 from stretto._patching.target import Target
 from stretto.hf._attention_kernels import start_compiling_attention
 from stretto.hf._backbone import handing_down, would_lose_packing
+from stretto.hf._labels import showing_labels
 from stretto.hf._lazy_logits import lazy_logits
 from stretto.hf._linears import projection_of
 from stretto.hf._lm_head import head_obstacle, head_of, operands_of, stand_in_operands, unsharded
@@ -97,10 +98,7 @@ def _rehearse_tokens(model: Any, tokens: int) -> Tensor:
     return fused_cross_entropy(model, *stand_in_operands(model, tokens), target, softcap)
 
 
-def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if would_lose_packing(self, kwargs):
-        return handing_down(forward, self, args, kwargs)
-    named = by_name(parameters_of(type(self).forward), args, kwargs) if len(args) > 1 else kwargs
+def _forward(self: Any, named: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
     patch, has_labels = patch_of(self), named.get("labels") is not None
     # Without labels or training, as in `generate`, the logits themselves are wanted.
     if patch is None or not (has_labels or (self.training and torch.is_grad_enabled())):
@@ -115,6 +113,16 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     if not (torch.compiler.is_compiling() or patch.rehearsed_modes):
         start_compiling_attention(self, projection_of(unsharded(head)).weight, named.get("attention_mask"))
     return _with_lazy_head(patch, self, head, args, kwargs)
+
+
+def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if would_lose_packing(self, kwargs):
+        return handing_down(forward, self, args, kwargs)
+    named = by_name(parameters_of(type(self).forward), args, kwargs) if len(args) > 1 else kwargs
+    if torch.compiler.is_compiling():
+        return _forward(self, named, args, kwargs)
+    with showing_labels(named):
+        return _forward(self, named, args, kwargs)
 
 
 HEAD = Target("the head", WORK, forward, head_obstacle, _rehearse_tokens)

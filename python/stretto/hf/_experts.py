@@ -129,7 +129,7 @@ def _run(name: str, eager: Callable[..., Any], experts: Any, *args: Any, **kwarg
     if patch is None:
         return stock(experts, *args, **kwargs)
     if is_capturing():
-        return _run_outside(name, _number_of(eager), referring(experts), referring(args), referring(kwargs))
+        return run_outside(name, _number_of(eager), referring(experts), referring(args), referring(kwargs))
     given = by_name(_PARAMETERS, args, kwargs)
     obstacle = unknown_parameter(list(given), _PARAMETERS) or experts_obstacle(experts)
     if stock is not eager and name != IMPLEMENTATION and not stock.__module__.startswith("transformers."):
@@ -150,7 +150,7 @@ def _number_of(eager: Callable[..., Any]) -> int:
 
 @torch.compiler.allow_in_graph
 @in_graph
-def _run_outside(name: str, eager: int, experts: str, args: Any, kwargs: Any) -> Any:
+def run_outside(name: str, eager: int, experts: str, args: Any, kwargs: Any) -> Any:
     x, _, scores = (by_name(_PARAMETERS, args, kwargs)[each] for each in _PARAMETERS)
     if is_describing(x) or patch_of(resolved(experts)).is_rehearsed:  # type: ignore[union-attr]
         return described(x.shape, x, scores)

@@ -12,11 +12,12 @@ from stretto._patching.outside import PLAIN
 from stretto._patching.packing import PACKING
 from stretto._patching.state import patch_of
 from stretto._patching.target import Target
-from stretto.hf import _outside_calls
+from stretto.hf import _outside_calls, _token_rules
 from stretto.hf._cache import stand_in_for
 from stretto.hf._mixing import begin_compiled_layer, report_compiled_mixing, report_mixing
 
 _outside_calls.install()
+_token_rules.install()
 _NO_OBJECTS = (*PLAIN, tuple, list, dict)
 
 

@@ -36,7 +36,9 @@ def note_wanted_outputs() -> None:
 
 @torch.compiler.allow_in_graph
 @in_graph
-def _attend(name: str, module: str, query: Tensor, key: Tensor, value: Tensor, args: Any, kwargs: Any) -> Any:
+def attend_outside(
+    name: str, module: str, query: Tensor, key: Tensor, value: Tensor, args: Any, kwargs: Any
+) -> Any:
     if not is_describing(query):
         attend = ALL_ATTENTION_FUNCTIONS[name]
         return attend(resolved(module), query, key, value, *resolved(args), **resolved(kwargs))
@@ -57,7 +59,7 @@ def _get_attention(name: str, default: Callable[..., Any]) -> Any:
         return function
 
     def outside(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        found = _attend(name, referring(module), query, key, value, referring(args), referring(kwargs))
+        found = attend_outside(name, referring(module), query, key, value, referring(args), referring(kwargs))
         return found[
             0
         ], None if function is sdpa_attention_forward or function is attention_forward else unknown(found[1])
