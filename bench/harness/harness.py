@@ -94,6 +94,9 @@ class Harness:
         """A context inside which a kernel on another stream occupies `count` SMs."""
         return occupying(count, torch.cuda.Stream())
 
+    def allocated(self) -> int:
+        return torch.cuda.memory_allocated()
+
     def peak_gib(self, work: Work) -> float:
         """The peak memory during one call, above what was allocated before it."""
         torch.cuda.reset_peak_memory_stats()

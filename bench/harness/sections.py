@@ -31,6 +31,7 @@ SECTIONS = {
     "loss": Section("ops.loss.loss"),
     "step": Section("models.step", rounds=5),
     "batches": Section("models.batches", rounds=5),
+    "budget": Section("models.budget", rounds=5),
     "families": Section("models.families", rounds=5),
     "architectures": Section("models.architectures", rounds=5),
     "backend": Section("models.backend", rounds=5),

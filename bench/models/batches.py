@@ -12,7 +12,7 @@ from bench.harness.checks import require_fused_model, require_same_step
 from bench.harness.harness import Harness
 from bench.harness.results import Row
 from bench.harness.timing import benchmark
-from bench.harness.workloads import SMALL_MODELS, Model
+from bench.harness.workloads import MODELS, Model
 from bench.models import compiled
 from bench.models.random_models import MODEL_TOLERANCE, Step, build, random_ids, stepper
 from stretto._cli.steps import sharing_parameters
@@ -31,7 +31,7 @@ class Workload(NamedTuple):
     padded_lengths: tuple[int, ...] = (2048, 1500, 1200, 1024, 900, 700, 520, 300)
 
 
-WORKLOADS = {name: Workload(model) for name, model in SMALL_MODELS.items()}
+WORKLOADS = {name: Workload(model) for name, model in MODELS.items()}
 
 
 def _batches(harness: Harness, workload: Workload) -> dict[str, dict[str, Tensor]]:

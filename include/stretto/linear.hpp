@@ -80,6 +80,9 @@ struct LinearGradients {
   std::vector<std::optional<Matrix>> weights = {};   // NOLINT(*-member-init)
   std::vector<std::optional<Matrix>> operands = {};  // NOLINT(*-member-init)
   std::optional<Matrix> w_out = std::nullopt;
+  /// Either no entries, or M x N memory in the dtype of x for each weight, which the pass may overwrite in
+  /// place of scratch memory. If no other backward pass will follow, pass the forward pass's `accumulators`.
+  std::vector<std::optional<Matrix>> spare = {};  // NOLINT(*-member-init)
 };
 
 LinearOutputs allocate_outputs(const Linear& call, const Allocator& allocate);

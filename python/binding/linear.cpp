@@ -46,6 +46,7 @@ void gradients(Fields& fields, LinearGradients& d) {
   fields.tensor("d_weights", d.weights, kMatrix);
   fields.tensor("d_w_out", d.w_out, kMatrix);
   fields.tensor("d_operands", d.operands, kByToken);
+  fields.tensor("spare", d.spare, kByToken);
 }
 
 /// A result with a value for each row may lack its last dimension of 1, as after `sum(-1)`. The list of

@@ -1,5 +1,7 @@
 """`patch`, `unpatch`, `explain` and the `register_` functions. They import transformers only when called."""
 
+import math
+import numbers
 from typing import TYPE_CHECKING, TypeVar
 
 from torch import nn
@@ -51,12 +53,28 @@ def _integration_for(model: nn.Module) -> "Integration":
     return Integration()
 
 
+def _checked_budget(budget: object, recompute: str | None, model: nn.Module) -> int:
+    if not isinstance(budget, numbers.Real) or not 2**20 <= float(budget) < math.inf:
+        raise ValueError(
+            f"`memory_budget` is {budget!r}, but must be a number of bytes from 2**20, such as 60 * 2**30."
+        )
+    if recompute is not None:
+        raise ValueError("`recompute` makes every layer recompute, and `memory_budget` only some. Pass one.")
+    if not _integration_for(model).knows_layers:
+        raise ValueError(
+            f"`memory_budget` needs the layers of a transformers model, and {type(model).__name__} has none. "
+            'Pass recompute="mlp".'
+        )
+    return int(float(budget))
+
+
 def patch(
     model: ModelOrTrainer,
     *,
     precision: str | None = None,
     logits: str = "lazy",
     recompute: str | None = None,
+    memory_budget: int | None = None,
     attention: str = "stretto",
     padding: str = "skip",
     strict: bool = False,
@@ -75,6 +93,8 @@ def patch(
             computes them, also at padding, and the loss from them, as the unpatched model does.
         recompute: "mlp" keeps no gate and up, a layer's largest saved tensor, and repeats their GEMM in the
             backward pass.
+        memory_budget: the bytes that a training step of a transformers model may have allocated on its GPU,
+            weights and optimizer included. Only as many layers as that takes recompute their MLP.
         attention: "stretto" puts `stretto.attention` in the place of `sdpa`, and leaves any other
             implementation alone. "stock" keeps `sdpa`.
         padding: in training, "skip" runs the layers on the tokens of a padded batch alone, once a step has
@@ -87,6 +107,8 @@ def patch(
         raise ValueError(f'`logits` is {logits!r}, but must be "lazy" or "eager".')
     if recompute not in (None, "mlp"):
         raise ValueError(f'`recompute` is {recompute!r}, but must be "mlp" or None.')
+    if memory_budget is not None:
+        memory_budget = _checked_budget(memory_budget, recompute, models[0])
     if attention not in ("stretto", "stock"):
         raise ValueError(f'`attention` is {attention!r}, but must be "stretto" or "stock".')
     if padding not in ("skip", "keep"):
@@ -107,6 +129,7 @@ def patch(
         strict=strict,
         replaces_sdpa=attention == "stretto",
         skips_padding=padding == "skip" and logits == "lazy",
+        memory_budget=memory_budget,
     )
     patch_models(models, _integration_for(models[0]), options)
     return model

@@ -12,6 +12,7 @@ import stretto
 from stretto import _native, recurrent
 from stretto._core import runtime
 from stretto._ops.layer.norm import rms_norm
+from stretto._ops.layer.padding import repad, rows_from, unpad
 from stretto.optim._matrices import Step, Weight
 from tests.support.recurrent_cases import mamba3_inputs
 from tests.support.workloads import WORKLOADS
@@ -69,10 +70,15 @@ def final_norm():
     rms_norm(x, gain, 1e-6).sum().backward()
 
 
+def without_padding():
+    rows = rows_from(torch.arange(5) % 2 == 0, torch.device("cpu"))
+    repad(unpad(torch.randn(5, 8, requires_grad=True), rows), rows).sum().backward()
+
+
 def test_schemas_and_fake_outputs_are_true():
     steps = [WORKLOADS[name]("cpu", 17).step for name in NAMES]
     with Recorder() as recorder:
-        for step in (*steps, parts_of_a_step, last_key_of_mamba3, final_norm):
+        for step in (*steps, parts_of_a_step, last_key_of_mamba3, final_norm, without_padding):
             step()
     for operator, arguments in recorder.calls.items():
         # A call among ranks cannot be repeated alone.
@@ -80,7 +86,7 @@ def test_schemas_and_fake_outputs_are_true():
         if named.get("peer_memory"):
             arguments = tuple({**named, "peer_memory": [], "phase": "all", **of_one_rank(named)}.values())
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
-    assert len(recorder.calls) == 39
+    assert len(recorder.calls) == 43
 
 
 def of_one_rank(named):

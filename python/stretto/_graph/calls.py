@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stretto._core.arguments import autocast_dtype
 from stretto._graph.nodes import LEAVES_TENSORS_ALONE
+from stretto._graph.recomputing import is_dropped
 from stretto._ops.layer.after_attention import Gains, second_half
 from stretto._ops.layer.before_attention import first_half
 from stretto._ops.layer.merged_weights import split_rows
@@ -118,10 +119,12 @@ def after_attention(
     precision: str | None,
     recomputes: bool,
 ) -> tuple[Tensor]:
+    products = projections(weights)
+    recomputes |= is_dropped(attended, 2 * products[1].weight.shape[0])
     y = second_half(
         attended,
         residual,
-        projections(weights),
+        products,
         Gains(*gains),
         Norms(*norms),
         gating=gating,
@@ -181,6 +184,7 @@ def mlp(
         *_biases(products),
         *operands,
     )
+    recomputes |= is_dropped(x, sum(each.weight.shape[0] for each in products))
     if recomputes and torch.is_grad_enabled():
         y = checkpoint(
             gemm.mlp, *arguments, precision=precision, use_reentrant=False, preserve_rng_state=False
@@ -210,6 +214,7 @@ def experts(
     routed = x.unsqueeze(1) * scores.gather(1, ids).unsqueeze(2)
     arguments = routed, ids.unsqueeze(2), routed.new_ones(*ids.shape, 1), w13.mT, w2.mT
     options: Any = {"activation": None if gating == "silu" else _geglu, "precision": precision}
+    recomputes |= is_dropped(routed, w13.shape[2])
     if recomputes and torch.is_grad_enabled():
         y = checkpoint(moe, *arguments, **options, use_reentrant=False, preserve_rng_state=False)
     else:

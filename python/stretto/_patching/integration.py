@@ -16,6 +16,8 @@ Targets = list[tuple[str, nn.Module, Target]]
 class Integration:
     """For code of the user's own. It is captured whole, so that its head is fused with its loss."""
 
+    knows_layers = False
+
     def targets_in(self, model: nn.Module) -> Targets:
         has_weights = any(is_lazy(each) or each.dim() == 2 for each in model.parameters())
         return [("", model, WHOLE_MODEL)] if has_weights and model._modules else []

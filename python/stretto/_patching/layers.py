@@ -1,5 +1,6 @@
 """A patched layer runs as one fused graph. Failing that it runs as written, with fused children."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ from stretto._patching.capture_obstacles import (
 from stretto._patching.compiled import call_under_compile
 from stretto._patching.obstacles import Obstacle
 from stretto._patching.outside import is_capturing
-from stretto._patching.state import Patch, install, patch_of
+from stretto._patching.state import Patch, install, patch_of, report
 from stretto._patching.target import Target
 
 # Gives the arguments that a graph is to see, and the objects among them that its nodes may refer to.
@@ -126,6 +127,16 @@ def _call(
     return output
 
 
+@torch.compiler.disable
+def _call_within_budget(
+    module: nn.Module, patch: Any, function: Any, args: Any, kwargs: Any, prepare: Any
+) -> Any:
+    work = functools.partial(_call, module, patch, function, args, kwargs, prepare)
+    budget, index = patch.budget
+    x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), torch.empty(0))
+    return budget.run(index, x, work, functools.partial(report, strict=patch.options.strict))
+
+
 def call(module: nn.Module, function: Any, args: Any, kwargs: Any, prepare: Prepare | None = None) -> Any:
     """`function(module, *args, **kwargs)`, fused."""
     patch = patch_of(module)
@@ -134,10 +145,12 @@ def call(module: nn.Module, function: Any, args: Any, kwargs: Any, prepare: Prep
     if torch.compiler.is_dynamo_compiling():
         # Dynamo cannot resume inside `try`. So after a graph break it runs this function as plain Python.
         try:
-            return call_under_compile(patch.graph_options, function, module, args, kwargs)
+            return call_under_compile(patch.compiled_options, function, module, args, kwargs)
         finally:
             del patch
-    return _call(module, patch, function, args, kwargs, prepare)
+    if patch.budget is None or patch.is_rehearsed:
+        return _call(module, patch, function, args, kwargs, prepare)
+    return _call_within_budget(module, patch, function, args, kwargs, prepare)
 
 
 def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 
 from stretto._fusion_errors import FusionError, FusionWarning
 from stretto._graph.options import Options as GraphOptions
+from stretto._patching.budget import Budget
 from stretto._patching.methods import bind, forward_slot
 from stretto._patching.obstacles import Obstacle, has_own_forward
 from stretto._patching.target import Target
@@ -30,6 +31,7 @@ class Options:
     strict: bool = False
     replaces_sdpa: bool = True
     skips_padding: bool = True
+    memory_budget: int | None = None
     # A token's result must not depend on its batch. It is no argument: an exact engine turns it on.
     is_exact: bool = False
     # A pass without gradients need not round as training does. An engine that embeds or reranks turns it on.
@@ -64,6 +66,8 @@ class Patch:
     # Why our forward is not installed, if it is not.
     obstacle: Obstacle | None = None
     failures: Failures = dataclasses.field(default_factory=Failures)
+    # For a layer under a memory budget: that, and the layer's index among those that share it.
+    budget: tuple[Budget, int] | None = None
     # It belongs to a twin on the meta device, which reports nothing and runs none of the user's code.
     is_rehearsed: bool = False
     # Why the last call ran stock, if it did.
@@ -95,6 +99,12 @@ class Patch:
             is_exact=self.options.is_exact,
             is_for_inference=self.options.is_for_inference,
         )
+
+    @property
+    def compiled_options(self) -> GraphOptions:
+        """A graph of torch.compile cannot choose in each call, so under a budget it always recomputes."""
+        has_budget = self.options.memory_budget is not None and self.target.has_layer_gemms
+        return self.graph_options._replace(recomputes_mlp=True) if has_budget else self.graph_options
 
     def change_options(self, options: Options) -> None:
         """Also forgets the graphs and the rehearsals that the old options led to."""
@@ -131,7 +141,7 @@ class Patch:
             self.last_fallback = None if obstacle is None else obstacle.reason
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Patch, (self.target, self.options, self.obstacle, self.failures)
+        return Patch, (self.target, self.options, self.obstacle, self.failures, self.budget)
 
 
 def patch_of(module: nn.Module) -> Patch | None:

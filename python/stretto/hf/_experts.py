@@ -10,6 +10,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from stretto._core.arguments import autocast_dtype
 from stretto._graph.calls import in_graph
+from stretto._graph.recomputing import is_dropped
 from stretto._ops.moe.context import MoEContext
 from stretto._ops.moe.moe import moe
 from stretto._ops.moe.plan import plan_moe
@@ -136,7 +137,13 @@ def _run(name: str, eager: Callable[..., Any], experts: Any, *args: Any, **kwarg
         obstacle = Obstacle(f'its implementation is "{name}", which is not transformers\' own', None)
     if patch.falls_back(obstacle):
         return stock(experts, *args, **kwargs)
-    inputs: Any = *(given[each] for each in _PARAMETERS), patch.recomputes_mlp, patch.precision
+    x, ids, scores = (given[each] for each in _PARAMETERS)
+    if torch.compiler.is_compiling():
+        recomputes = patch.compiled_options.recomputes_mlp
+    else:
+        columns = getattr(experts, first_weight_of(experts)).shape[2 if experts.is_transposed else 1]
+        recomputes = is_dropped(x, ids.shape[-1] * columns) or patch.recomputes_mlp
+    inputs: Any = x, ids, scores, recomputes, patch.precision
     compile_ahead(patch, _rehearse, experts, *inputs)
     return _fused(experts, *inputs)
 

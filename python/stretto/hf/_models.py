@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from stretto._patching.budget import Budget
 from stretto._patching.fsdp import Sharded
 from stretto._patching.install import patch_models, patches_in, reclaim_from_hub_kernels
 from stretto._patching.integration import Integration, Targets
@@ -20,6 +21,7 @@ from stretto.hf._causal_lm import HEAD
 from stretto.hf._exact_backbone import prepare_backbones, restore_backbone
 from stretto.hf._experts import INTERFACE, uses_interface
 from stretto.hf._explaining import attention_of, quantized_parts, rehearsed_patches
+from stretto.hf._lm_head import head_of
 from stretto.hf._structure import is_stack, outermost_models, targets_in
 from stretto.hf._trainers import reference_for
 from stretto.hf._watched_backbone import declares_recurrences, stop_watching, watch
@@ -80,7 +82,20 @@ def reset_kernels(self: Any) -> bool:
     return were_used
 
 
+def _share_budget(model: nn.Module, budget_bytes: int, has_fused_loss: bool) -> None:
+    patches = patches_in(model)
+    layers = [each for _, each in patches if each.target.is_traced and each.target.has_layer_gemms]
+    layers = [each for each in layers if not each.target.is_part]
+    heads = [head_of(module) for module, patch in patches if patch.target == HEAD]
+    vocabulary = max((getattr(each, "out_features", 0) for each in heads), default=0)
+    budget = Budget(budget_bytes, len(layers), vocabulary, has_fused_loss)
+    for index, patch in enumerate(layers):
+        patch.budget = budget, index
+
+
 class _Transformers(Integration):
+    knows_layers = True
+
     def targets_in(self, model: nn.Module) -> Targets:
         return targets_in(model)
 
@@ -106,6 +121,8 @@ class _Transformers(Integration):
                 bind(module, forward_slot(module), _backbone.forward)
             elif has_scans or (patch is None and declares_recurrences(module)):
                 watch(module, has_scans, options.strict)
+        if options.memory_budget is not None:
+            _share_budget(model, options.memory_budget, options.lazy_logits)
         if options.is_exact:
             prepare_backbones(model)
         for owner in filter(patches_in, outermost_models(model)):

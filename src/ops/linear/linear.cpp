@@ -203,6 +203,13 @@ bool has_whole_repeats(const Matrix& operand, Extent extent, Shape shape) {
          (operand.rows == 1 ? columns % operand.columns == 0 : columns == operand.columns);
 }
 
+/// Whether the backward program is one kernel, in which an element is read only for its own place's results.
+bool can_run_in_place(const Linear& call) {
+  const Graph& graph = ProgramState::of(call.epilogue).graph();
+  return !call.precision && graph.head_size == 0 && graph.picks.empty() && !graph.has(Op::Reduce) &&
+         !graph.has(Op::WithGradient);
+}
+
 /// Checks the gradients, and returns them with an entry for each weight and operand.
 LinearGradients checked_gradients(const Linear& call, const OptionalMatrices& d_results,
                                   LinearGradients gradients) {
@@ -214,6 +221,11 @@ LinearGradients checked_gradients(const Linear& call, const OptionalMatrices& d_
   gradients.weights = one_for_each("gradients.weights", std::move(gradients.weights), call.weights.size());
   gradients.operands =
       one_for_each("gradients.operands", std::move(gradients.operands), call.operands.size());
+  gradients.spare = one_for_each("gradients.spare", std::move(gradients.spare), call.weights.size());
+  for (const std::optional<Matrix>& spare : gradients.spare) {
+    require_shape("`gradients.spare`", spare, call.x.rows, call.weights.front().rows);
+    require_dtype(!spare || spare->dtype == call.x.dtype, "`gradients.spare` must have the dtype of x.");
+  }
   require_gradient("x", gradients.x, call.x);
   require_gradient("w_out", gradients.w_out, call.w_out);
   for (size_t i = 0; i < call.weights.size(); ++i)
@@ -329,9 +341,15 @@ void backward(const Context& context, const Linear& call, const LinearOutputs& o
   std::vector<QuantizedCopies> accumulator_gradients;
   for (int i = 0; through_gemm && i < count_of(call.weights); ++i) {
     const std::optional<Matrix> at_hand = copied_operand(backward, i, operands);
-    accumulator_gradients.push_back(at_hand ? QuantizedCopies{engine.packed(dtype, *at_hand)}
-                                            : quantizer.allocate(dtype, shape, uses_for(d, i)));
-    if (!at_hand) results[i] = accumulator_gradients.back().as_result();
+    if (at_hand) {
+      accumulator_gradients.push_back({engine.packed(dtype, *at_hand)});
+      continue;
+    }
+    const std::optional<Matrix>& spare = d.spare[i];
+    accumulator_gradients.push_back(spare && can_run_in_place(call)
+                                        ? QuantizedCopies{Buffer{*spare}}
+                                        : quantizer.allocate(dtype, shape, uses_for(d, i)));
+    results[i] = accumulator_gradients.back().as_result();
   }
   std::vector<RepeatedGradient> repeated;
   for (int i = 0; i < count_of(call.operands); ++i) {

@@ -346,3 +346,24 @@ def test_results_repeat_bit_for_bit(device):
         return [*results, *torch.autograd.grad(results, [x, *weights, *operands], results)]
 
     assert all(map(torch.equal, once(), once()))
+
+
+def test_an_mlps_last_backward_pass_reuses_its_products(device):
+    x, w_gate, w_up, w_down = inputs = [
+        (torch.randn(shape, device=device) / 8).bfloat16().requires_grad_()
+        for shape in ((700, 128), (512, 128), (512, 128), (128, 512))
+    ]
+    products = []
+
+    def keep(tensor):
+        if tensor.shape == (700, 512):
+            products.append((tensor, tensor.clone()))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        y = stretto.mlp(x, (w_gate, w_up), lambda gate, up: gate.tanh() * up.sin(), w_down)
+    upstream = torch.randn_like(y)
+    first = torch.autograd.grad(y, inputs, upstream, retain_graph=True)
+    assert len(products) == 2 and all(torch.equal(*pair) for pair in products)
+    torch.testing.assert_close(torch.autograd.grad(y, inputs, upstream), first, rtol=0, atol=0)
+    assert not any(torch.equal(*pair) for pair in products)

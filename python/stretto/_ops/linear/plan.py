@@ -154,6 +154,9 @@ def _backward(plan: Plan, saved: list[Any], upstream: Sequence[Tensor | None]) -
             "d_w_out": others[weights],
             "d_operands": others[weights + 1 :],
         }
+        if arguments["w_out"] is not None and not torch._C._autograd._get_current_graph_task_keep_graph():
+            # Otherwise an MLP would hold its products, their gradients and its activation all at once.
+            targets["spare"] = arguments["accumulators"]
         runtime.launch("linear_backward", x, {**arguments, "d_x": d_x, **targets})
         return gradients
 
