@@ -234,13 +234,13 @@ def _getitem(visit: Visit) -> Layout:
 
 
 def _sizes_without_padding(visit: Visit, axes: Axes, of_tokens: Sequence[int]) -> list[int]:
-    sizes = [
+    sizes: Any = [
         each.node.maybe_as_int() if type(each) is torch.SymInt else each for each in shape_of(visit.node)
     ]
     for axis, size in zip(axes, of_tokens[-len(axes) :], strict=True):
         sizes[axis] = size
     require(None not in sizes)
-    return sizes
+    return list(sizes)
 
 
 @rule_for(*(RESHAPES - {"unflatten"}))

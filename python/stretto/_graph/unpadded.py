@@ -125,19 +125,19 @@ class _Copier:
 def without_padding(module: GraphModule) -> Unpadded | None:
     """None unless the graph is known to treat each token alone, outside attention."""
     source = module.graph
-    (results,) = source.output_node().args
+    results: Any = source.output_node().args[0]
     try:
         require(isinstance(results, tuple | list))
         copier = _Copier(source)
         for node in source.nodes:
             if node.op not in ("placeholder", "output"):
                 copier.copy(node)
-        copier.graph.output(tuple(map(copier.result, results)))  # type: ignore[arg-type]
+        copier.graph.output(tuple(map(copier.result, results)))
     except MixesTokensError:
         return None
     return Unpadded(
         GraphModule(module, copier.graph).forward,
         source.find_nodes(op="placeholder").index(copier.stream),
-        [copier.layouts.get(each) for each in results],  # type: ignore[union-attr]
+        [copier.layouts.get(each) for each in results],
         copier.walk.conditions,
     )
