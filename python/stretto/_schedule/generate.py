@@ -42,6 +42,7 @@ _WINNERS = {
     "backward:192/128:heavy": 1,
     "backward:192:heavy": 1,
     "backward:256:none": 1,
+    "backward:256:light": 19,
     "backward:256:heavy": 1,
 }
 _SIMULATIONS = 12

@@ -199,16 +199,16 @@ constexpr SolvedTables kSolved[] = {
       {"open_grad_out grad_probabilities open_query open_sum take_weights wait(grad_probabilities) "
        "grad_scores grad_key publish_grad_scores open_grad_scores piece wait(grad_key) wait(piece) "
        "write_piece reopen_grad_scores second_piece open_second_sum wait(second_piece) write_second_piece"}}},
-    // backward:256:light, proposal 0, takes 2880 cycles, and 2848 cycles were proved impossible.
+    // backward:256:light, proposal 19, takes 3104 cycles, and 3072 cycles timed out.
     {{true, 256, 256, 64, 64, ScoreCost::Light},
-     {{"open_query scores note_step load_statistics piece@1 open_sum@1 open_grad_out wait(scores) "
-       "probabilities wait(piece) grad_value publish_weights write_piece@1 reopen_grad_scores@1 "
+     {{"piece@1 open_sum@1 wait(piece) write_piece@1 open_query scores load_statistics note_step "
+       "wait(scores) probabilities open_grad_out grad_value publish_weights reopen_grad_scores@1 "
        "second_piece@1 open_second_sum@1 wait(grad_value) wait(second_piece) write_second_piece@1 "
        "open_grad_scores"},
-      {"open_grad_out grad_probabilities open_query open_second_sum@1 take_weights "
-       "wait(grad_probabilities) grad_scores reopen_grad_scores@1 second_piece@1 grad_key "
-       "publish_grad_scores wait(second_piece) write_second_piece@1 open_grad_scores piece wait(grad_key) "
-       "open_sum wait(piece) write_piece"}}},
+      {"reopen_grad_scores@2 second_piece@2 open_second_sum@2 open_grad_out wait(second_piece) "
+       "write_second_piece@2 grad_probabilities open_query wait(grad_probabilities) take_weights "
+       "grad_scores grad_key publish_grad_scores open_grad_scores@1 piece@1 open_sum@1 wait(grad_key) "
+       "wait(piece) write_piece@1"}}},
     // backward:256:heavy, proposal 1, takes 3104 cycles, and 3072 cycles timed out.
     {{true, 256, 256, 64, 64, ScoreCost::Heavy},
      {{"open_query scores note_step open_grad_out load_statistics wait(scores) probabilities grad_value "
