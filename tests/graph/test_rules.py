@@ -247,3 +247,11 @@ def test_lazy_weights_are_fused_once_they_exist(operations):
     x = torch.randn(4, 8)
     torch.testing.assert_close(model(x), model(x))
     assert operations == ["linear"]
+
+
+@pytest.mark.parametrize("activation", [nn.GELU, nn.Softplus, nn.SiLU])
+def test_a_warm_call_does_not_trace_its_epilogue_again(monkeypatch, operations, activation):
+    model, x = stretto.patch(nn.Sequential(nn.Linear(8, 16), activation())), torch.randn(3, 8)
+    wanted = model(x)
+    monkeypatch.setattr("stretto._ops.linear.linear.trace_epilogue", None)
+    assert torch.equal(model(x), wanted) and operations == ["linear"] * 2

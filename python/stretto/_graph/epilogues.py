@@ -88,9 +88,8 @@ def _function_from(source: str) -> Callable[..., Any]:
     (code,) = (
         each for each in compile(source, "<epilogue>", "exec").co_consts if isinstance(each, types.CodeType)
     )
-    return types.FunctionType(
-        code, {"torch": torch, "inf": torch.inf, "nan": torch.nan, "__name__": __name__}
-    )
+    names = {"torch": torch, "native": torch._C._nn, "inf": torch.inf, "nan": torch.nan}
+    return types.FunctionType(code, {**names, "__name__": __name__})
 
 
 def _source_of(products: Sequence[Product], steps: Sequence[Node], operands: Sequence[Node]) -> str:
@@ -109,7 +108,8 @@ def _source_of(products: Sequence[Product], steps: Sequence[Node], operands: Seq
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
         values[node] = graph.create_node(node.op, node.target, args, kwargs, name=f"step_{index}")
     graph.output(values[steps[-1] if steps else products[0].output])
-    return graph.python_code("self").src.replace("(self, ", "(", 1)
+    # A function that reads a private attribute would be traced again in every call.
+    return graph.python_code("self").src.replace("(self, ", "(", 1).replace("torch._C._nn.", "native.")
 
 
 def _is_valid(epilogue: Callable[..., Any], products: Sequence[Product], operands: Sequence[Node]) -> bool:
