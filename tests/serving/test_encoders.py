@@ -158,6 +158,8 @@ def test_ragged_batches(device, family, seed, monkeypatch):
 @pytest.mark.slow
 def test_a_full_row(device):
     engine, stock = engine_and_stock("bert", "embed", device, torch.bfloat16)
+    assert engine.encoder.row_tokens == (16384 if device == "cpu" else 65536)
+    engine.encoder.row_tokens = 16384
     assert_as_alone(
         engine, stock, ["".join(random.Random(each).choices("abcdef", k=62)) for each in range(257)]
     )

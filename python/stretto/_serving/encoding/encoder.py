@@ -15,7 +15,7 @@ from stretto._serving.encoding.inputs import Inputs, Text, as_texts
 from stretto._serving.encoding.kinds import model_in
 from stretto._serving.encoding.probe import structure_of
 from stretto._serving.encoding.recipe import Recipe
-from stretto._serving.encoding.rows import ROW_TOKENS, Row, Tokens
+from stretto._serving.encoding.rows import Row, Tokens, row_tokens
 from stretto._serving.loading import is_name
 from stretto._serving.probe import length_limit
 from stretto._serving.requests import integer
@@ -57,7 +57,7 @@ class Encoder:
     ) -> None:
         self.model = loading.load_model(given, recipe) if is_name(given) else model_in(given)
         loading.check_model(self.model, recipe)
-        self.kind, self.prompts, self.row_tokens = recipe.kind, dict(recipe.prompts), ROW_TOKENS
+        self.kind, self.prompts = recipe.kind, dict(recipe.prompts)
         self._recipe, self._classifies, self._frozen = recipe, recipe.pooling is None, frozen
         try:
             with torch.no_grad(), torch.autocast(self.model.device.type, enabled=False):
@@ -67,6 +67,7 @@ class Encoder:
                 f"Engine cannot serve {type(self.model).__name__}, because {error}. Use the model's own "
                 "forward pass."
             ) from error.__cause__
+        self.row_tokens = row_tokens(self.model.device, self.structure.token_width)
         self.max_length = self._max_length(max_length, tokenizer)
         self._inputs = Inputs(tokenizer, recipe, self.structure.vocabulary, self.max_length)
         if 0 < (types := getattr(self.model.config, "type_vocab_size", 0)) < self._inputs.types:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 Integers = npt.NDArray[np.int64]
-ROW_TOKENS = 16384
+_ROW_TOKENS, _MAX_ROW_TOKENS, _ROW_ELEMENTS = 1 << 14, 1 << 16, 1 << 26
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -83,3 +83,10 @@ def padded_batches(lengths: Sequence[int], budget: int, may_pad: bool = True) ->
             first = index
     if lengths:
         yield slice(first, len(lengths))
+
+
+def row_tokens(device: torch.device, width: int) -> int:
+    """A layer costs the host about a millisecond, which on a GPU a narrow model hides only with long rows."""
+    if device.type != "cuda":
+        return _ROW_TOKENS
+    return min(max(_ROW_ELEMENTS // width // _ROW_TOKENS, 1) * _ROW_TOKENS, _MAX_ROW_TOKENS)
