@@ -108,7 +108,7 @@ def test_a_second_padded_step_equals_the_first(monkeypatch, operations, model_ty
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     if (model := tiny_model(model_type)) is None:
         pytest.skip("it does not train at a tiny size")
-    stretto.patch(model.eval())  # Dropout would draw other masks.
+    model.eval()  # Dropout would draw other masks.
     ids, columns = torch.randint(3, VOCABULARY, (3, 12)), torch.arange(12)
     mask = torch.stack([columns < 12, columns < 5, columns >= 4])
 
@@ -119,6 +119,11 @@ def test_a_second_padded_step_equals_the_first(monkeypatch, operations, model_ty
         return [loss, *torch.autograd.grad(loss, trained, materialize_grads=True)]
 
     trained = [each for each in model.parameters() if each.requires_grad]
+    try:
+        step()
+    except AttributeError:
+        pytest.skip("its default configuration takes no mask")
+    stretto.patch(model)
     for right, found in zip(step(), step(), strict=True):
         assert (found - right).norm() <= 1e-3 * (right.norm() + 1e-5)
     assert "unpad" in operations or model_type not in TAKE_OUR_ATTENTION

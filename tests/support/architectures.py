@@ -49,7 +49,7 @@ def _shrink(config):
             setattr(config, name, _SIZE_OF[name])
         elif type(value) is int and name in ("pad_token_id", "bos_token_id", "eos_token_id"):
             setattr(config, name, min(value, 2))
-        elif name in _ATTENTION_DROPOUT:
+        elif name in _ATTENTION_DROPOUT and value:
             setattr(config, name, 0.0)
         elif isinstance(value, list | tuple) and len(value) == layers and layers > 2:
             setattr(config, name, [value[0], next((each for each in value if each != value[0]), value[0])])
