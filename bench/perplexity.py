@@ -51,12 +51,14 @@ def _row(model: Any, passages: Tensor, weights: str, activations: str) -> Row:
     return row
 
 
-def measure(model: Any, passages: Tensor) -> list[Row]:
-    """A row for the unquantized model, and then one for each pair of formats."""
+def measure(model: Any, passages: Tensor, calibration: Tensor) -> list[Row]:
+    """A row for the unquantized model, one for each pair of formats, and one for calibrated NVFP4."""
     rows = [_row(model, passages, "bf16", "bf16")]
     for format, precision in _FORMATS:
         quantized = stretto.quantize_model(copy.deepcopy(model), format, precision=precision)
         rows.append(_row(quantized, passages, format, precision or "bf16"))
+    calibrated = stretto.quantize_model(copy.deepcopy(model), "nvfp4", calibration=calibration)
+    rows.append(_row(calibrated, passages, "nvfp4, calibrated", "bf16"))
     return [row | {"over bf16": row["perplexity"] / rows[0]["perplexity"]} for row in rows]
 
 
@@ -66,19 +68,27 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--text", type=Path, help="a text file; by default Python's language reference")
     parser.add_argument("--passages", type=int, default=16)
     parser.add_argument("--length", type=int, default=1024, help="of a passage, in tokens")
+    parser.add_argument("--calibration", type=Path, help="another text file; by default Python's library")
+    parser.add_argument("--calibration-passages", type=int, default=16)
     arguments = parser.parse_args(argv)
     text = demo.read_text(arguments.text) if arguments.text else demo.built_in_text(with_code=False)
+    code = demo.built_in_text(with_code=True).removeprefix(demo.built_in_text(with_code=False))
+    other = demo.read_text(arguments.calibration) if arguments.calibration else code
     try:
-        tokens = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids
-        passages = spread_passages(torch.tensor(tokens), arguments.passages, arguments.length)
+        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+        passages, calibration = (
+            spread_passages(torch.tensor(tokenizer(each, verbose=False).input_ids), count, arguments.length)
+            for each, count in ((text, arguments.passages), (other, arguments.calibration_passages))
+        )
         model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    print(table(measure(model.to(device), passages.to(device))))
+    print(table(measure(model.to(device), passages.to(device), calibration)))
     print(
         f"\n{arguments.model}, on {arguments.passages} passages of {arguments.length} tokens from "
-        f"{arguments.text or f'the language reference of Python {platform.python_version()}'}; "
+        f"{arguments.text or f'the language reference of Python {platform.python_version()}'}, "
+        f"calibrated on {arguments.calibration_passages} from {arguments.calibration or 'its library'}; "
         f"{torch.cuda.get_device_name() if device == 'cuda' else 'the CPU back end'}."
     )
 

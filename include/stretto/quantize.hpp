@@ -19,6 +19,12 @@ struct Quantize {
   DType format = DType::Fp8;
   /// The rows and columns that share a scale.
   std::optional<Shape> block = std::nullopt;
+  /// For NvFp4: tries several scales for each block, and takes the one with the least squared error.
+  bool search = false;
+  /// For the search: the lower Cholesky factor of X^T X, where the rows of X are inputs that the matrices
+  /// will multiply. It is contiguous fp32. Rounding then aims at a small error of those products, as GPTQ
+  /// does.
+  std::optional<Matrix> factor = std::nullopt;
 };
 
 /// Quantized matrices as they are stored. A value is its code times its block's scale, and in NvFp4 times its

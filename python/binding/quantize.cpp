@@ -12,6 +12,8 @@ void quantize_arguments(Fields& fields, Quantize& call) {
   fields.format("format", format);
   fields.option("block_rows", block.rows);
   fields.option("block_columns", block.columns);
+  fields.option("search", call.search);
+  fields.tensor("factor", call.factor, kAnyShape);
   call.format = format.value_or(call.format);
   call.block = block;
 }

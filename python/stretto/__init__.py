@@ -21,7 +21,7 @@ from stretto._ops.quantize.quantize import quantize
 from stretto._patch import explain, patch, register_attention, register_experts, unpatch
 from stretto._quantize_model import quantize_model
 from stretto._quantized import Quantized
-from stretto._saving import load, load_into, save
+from stretto._saving import from_pretrained, load, load_into, save
 from stretto._serving.completions import Completion
 from stretto._serving.engine import Engine
 from stretto._tracing.errors import EpilogueError
@@ -41,6 +41,7 @@ __all__ = [
     "check",
     "explain",
     "fn",
+    "from_pretrained",
     "general_path",
     "kernels",
     "linear",

@@ -1,11 +1,13 @@
-"""`save`, `load` and `load_into`. They import transformers only when called with a model."""
+"""`from_pretrained`, `save`, `load` and `load_into`. They import transformers only for a model."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stretto._core.precision import check_precision
 from stretto._ops.quantize.files import Contents, FileName, read, write
 from stretto._patch import Model, check_model
 from stretto._quantized import Quantized
@@ -52,3 +54,32 @@ def load_into(model: Model, path: FileName, *, device: torch.device | str | None
 
     fill_model(model, read(path), device)
     return model
+
+
+def from_pretrained(
+    name: FileName,
+    *,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | str | None = "auto",
+    precision: str | None = "auto",
+    **options: Any,
+) -> Any:
+    """Loads a causal language model, whose quantized weights stay as the checkpoint has them.
+
+    It reads FP8, MXFP8, NVFP4 and MXFP4; see docs/checkpoints.md. The result is as from `quantize_model`. A
+    checkpoint that is not quantized loads as usual. Code that comes with a model is never run.
+
+    Args:
+        name: a folder or a hub name.
+        device: where the whole model goes.
+        dtype: that of the activations and the plain weights. By default it is the checkpoint's.
+        precision: as for `quantize_model`. "auto" is "fp8" for FP8 weights in blocks of 128 x 128 on a GPU,
+            and otherwise None.
+        options: go to transformers' `from_pretrained`, such as `revision` or `attn_implementation`.
+    """
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"`name` is a {type(name).__name__}, but must be a folder or a hub name.")
+    check_precision(None if precision == "auto" else precision)
+    from stretto.hf._checkpoints.reading import read_model
+
+    return read_model(os.path.expanduser(name), dtype, _checked_device(device), precision, options)

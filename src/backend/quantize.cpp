@@ -46,6 +46,14 @@ abi::Quantization quantization_of(const QuantizeParams& params, const Matrix& to
   return {view, choice_of(params.rows), params.outer_largest};
 }
 
+abi::ScaleSearch search_of(const ScaleSearchParams& params) {
+  const Matrix& to = params.quantize.to.front();
+  return {quantization_of(params.quantize, to),
+          params.quantize.outer_largest,
+          params.factor ? static_cast<const float*>(params.factor->data) : nullptr,
+          {params.errors, DType::Float32, to.rows * to.columns, to.columns, 1}};
+}
+
 abi::Dequantization dequantization_of(const DequantizeParams& params) {
   const bool transposes = !is_stored_by_rows(params.from);
   const Matrix from = transposes ? params.from.transposed() : params.from;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backend/launch.hpp"
-#include "kernels/quantize/abi.hpp"
+#include "kernels/quantize/search.hpp"
 #include "stretto/matrix.hpp"
 
 namespace stretto::detail {
@@ -43,6 +43,15 @@ struct QuantizeParams {
   const float* outer_largest = nullptr;
 };
 
+/// Quantizes to NvFp4 as kernels/quantize/search.hpp describes.
+struct ScaleSearchParams {
+  /// It has one copy, with an outer scale for each matrix, and chooses no rows.
+  QuantizeParams quantize;
+  std::optional<Matrix> factor = std::nullopt;
+  /// With a factor, fp32 scratch memory for as many elements as are quantized.
+  float* errors = nullptr;
+};
+
 struct DequantizeParams {
   Matrix from;
   Matrix to;
@@ -55,6 +64,8 @@ void* first_scale(const Matrix& quantized);
 abi::Strided strided(const Matrix& matrix, int64_t matrix_stride);
 abi::RowChoice choice_of(const ChosenRows& rows);
 abi::Quantization quantization_of(const QuantizeParams& params, const Matrix& to);
+/// The errors are row-major.
+abi::ScaleSearch search_of(const ScaleSearchParams& params);
 /// Transposes both matrices if need be, so that the codes are row-major.
 abi::Dequantization dequantization_of(const DequantizeParams& params);
 
@@ -70,10 +81,12 @@ std::optional<abi::Fp8Operand> fp8_operand_of(const Matrix& quantized, int64_t m
 
 namespace stretto::cuda {
 void launch(Launcher& launcher, const detail::QuantizeParams& params);
+void launch(Launcher& launcher, const detail::ScaleSearchParams& params);
 void launch(Launcher& launcher, const detail::DequantizeParams& params);
 }  // namespace stretto::cuda
 
 namespace stretto::cpu {
 void launch(Host host, const detail::QuantizeParams& params);
+void launch(Host host, const detail::ScaleSearchParams& params);
 void launch(Host host, const detail::DequantizeParams& params);
 }  // namespace stretto::cpu

@@ -109,6 +109,8 @@ class Engine {
   /// first.
   Buffer allocate_quantized(DType format, Shape shape, Blocks blocks, int64_t matrices = 1);
   void quantize(QuantizeParams params);
+  /// As `quantize`, to NvFp4 with searched scales. `factor` is that of `Quantize`.
+  void search_scales(QuantizeParams params, const std::optional<Matrix>& factor);
   void dequantize(const DequantizeParams& params);
 
   /// Copies with any conversion of dtype. `from` may also repeat, or be a number to fill with.

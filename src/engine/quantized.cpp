@@ -65,6 +65,17 @@ void Engine::quantize(QuantizeParams params) {
   launch(params);
 }
 
+void Engine::search_scales(QuantizeParams params, const std::optional<Matrix>& factor) {
+  const Matrix first = params.to.front();
+  require_sizes(params.stack.count, first);
+  if (params.stack.count * first.rows * first.columns == 0) return quantize(params);
+  const Buffer largest = largest_under_outer_scales(params);
+  params.outer_largest = static_cast<const float*>(largest.data);
+  const Buffer errors =
+      factor ? allocate(DType::Float32, params.stack.count * first.rows, first.columns) : Buffer();
+  launch(ScaleSearchParams{params, factor, static_cast<float*>(errors.data)});
+}
+
 void Engine::dequantize(const DequantizeParams& params) {
   require_sizes(params.stack.count, params.to);
   require_readable_codes(params.from);

@@ -55,11 +55,11 @@ def test_each_precision_trains_from_the_same_weights(operations):
 
 def test_perplexity_is_the_models_own_and_each_format_changes_it():
     model, passages = llama("cpu", torch.bfloat16, num_hidden_layers=1).eval(), tokens(shape=(2, 9))
-    rows = perplexity.measure(model, passages)
+    rows = perplexity.measure(model, passages, tokens())
     likelihoods = model(passages).logits[:, :-1].double().softmax(-1).gather(-1, passages[:, 1:, None])
     assert rows[0]["perplexity"] == pytest.approx(likelihoods.log().mean().neg().exp().item(), rel=1e-3)
-    assert len(rows) == 7 and all(0 < abs(row["over bf16"] - 1) < 0.3 for row in rows[1:])
-    bits = {row["weights"]: 16 * row["layers' MiB"] / rows[0]["layers' MiB"] for row in rows}
+    assert len(rows) == 8 and all(0 < abs(row["over bf16"] - 1) < 0.3 for row in rows[1:])
+    bits = {row["weights"]: 16 * row["layers' MiB"] / rows[0]["layers' MiB"] for row in rows[:-1]}
     assert bits == pytest.approx({"bf16": 16, "fp8": 8, "mxfp8": 8.25, "nvfp4": 4.5}, abs=0.05)
 
 

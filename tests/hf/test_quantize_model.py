@@ -1,8 +1,10 @@
 """A quantized model computes what the original would with rounded weights, and behaves like it."""
 
+import collections
 import copy
 import io
 import itertools
+import re
 import weakref
 
 import pytest
@@ -12,7 +14,7 @@ from torch import nn
 
 import stretto
 from stretto._ops.quantize import files
-from stretto.hf import _quantizing
+from stretto.hf import _rounding
 from stretto.hf._quantized_files import contents_of
 from tests.support.formats import FORMATS, Emulating, error_of, rounded
 from tests.support.models import FAMILIES, MIXTURES, llama, mixtral, qwen2, qwen3_moe, tokens, with_lora
@@ -27,9 +29,19 @@ def is_quantized(name):
 
 def with_rounded_weights(model, format):
     duplicate = copy.deepcopy(model).eval().requires_grad_(False)
+    groups = collections.defaultdict(list)  # In NVFP4 each group has one outer scale.
     for name, parameter in duplicate.named_parameters():
         if is_quantized(name):
-            parameter.copy_(rounded(parameter, format))
+            groups[re.sub(r"\.[kv]_proj", ".q_proj", name).replace(".up_proj", ".gate_proj")].append(
+                parameter
+            )
+    for group in groups.values():
+        if format == "nvfp4":
+            values = stretto.quantize(torch.cat(group).float(), format, search=True).dequantize()
+        else:
+            values = torch.cat([rounded(each, format) for each in group])
+        for parameter, own in zip(group, values.split([len(each) for each in group]), strict=True):
+            parameter.copy_(own)
     return duplicate
 
 
@@ -306,8 +318,6 @@ def test_the_configurations_are_saved(tmp_path):
 
 def test_what_cannot_be_saved_or_loaded(tmp_path):
     path, model = tmp_path / "model.safetensors", stretto.quantize_model(llama())
-    with pytest.raises(NotImplementedError, match=r"Use stretto\.save"):
-        copy.deepcopy(model).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has no quantized weights"):
         stretto.save(llama(), path)
     stretto.save(model, path)
@@ -334,7 +344,7 @@ def test_running_out_of_memory_halfway_changes_nothing(device, tmp_path, monkeyp
     model = llama(device)
     unpatched, before = copy.deepcopy(model), list(model.modules())
     with monkeypatch.context() as patched:
-        patched.setattr(_quantizing, "quantize", failing_after(9, stretto.quantize))
+        patched.setattr(_rounding, "searched", failing_after(5, _rounding.searched))
         patched.setattr(stretto.Quantized, "to", failing_after(9, stretto.Quantized.to))
         with pytest.raises(torch.OutOfMemoryError):
             stretto.quantize_model(model)

@@ -11,7 +11,7 @@ from stretto._cli.errors import CommandError
 from stretto._cli.info import report_on_machine, transformers_problem
 from stretto._cli.steps import PRECISIONS
 from stretto._cli.tasks import TASKS
-from stretto._core.precision import TRAINING_FORMATS
+from stretto._core.precision import FORMATS, TRAINING_FORMATS
 from stretto._schedule.loop import EFFORT, ScheduleError
 
 _MAX_COUNT = 2**24
@@ -51,6 +51,22 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--no-exact", dest="exact", action="store_false", help="as exact=False for stretto.Engine")
     add("--speculate", type=int, default=0, metavar="N", help="how many tokens to guess ahead (default: 0)")
     add("--draft", metavar="MODEL", help="a smaller model that makes those guesses")
+
+
+def _add_quantize(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name or a model's folder")
+    add("output", type=Path, metavar="OUTPUT", help="a new or empty folder")
+    add("--format", choices=FORMATS, default="nvfp4", help="that of the layers' weights (default: nvfp4)")
+    add(
+        "--calibration",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="UTF-8 text like what the model will see, which makes nvfp4 more accurate; may be repeated",
+    )
+    add("--device", help="where to compute: cpu, cuda or cuda:N (default: cuda if there is a GPU)")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -112,6 +128,8 @@ def _parser() -> argparse.ArgumentParser:
         help=f"the limit of each try (default: {EFFORT})",
     )
     add("--output", type=Path, metavar="FILE", help="with all, write the solved tables to this C++ header")
+    summary = "quantize a model's weights, into a folder that Stretto, transformers and vLLM load"
+    _add_quantize(commands.add_parser("quantize", help=summary, description=f"Q{summary[1:]}."))
     summary = "serve a model over OpenAI's protocol"
     _add_serve(commands.add_parser("serve", help=summary, description=f"S{summary[1:]}."))
     return parser
@@ -134,6 +152,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from stretto._cli.fit import fit
 
             return fit(**options)
+        if command == "quantize":
+            from stretto._cli.quantize import quantize
+
+            return quantize(**options)
         if command == "serve":
             from stretto._cli.serve import serve
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,18 +24,6 @@ from stretto._patching.choices import has_scan
 _DEFAULTS = {"cuda": (4, 2048, "bf16"), "cpu": (1, 128, "fp32")}
 _SMALLER = "Try a smaller --batch or --sequence, or fewer --layers."
 _WORSE_STATUS = 3
-
-
-def _device_named(name: str | None) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name is None and not gpus):
-        return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::(\d+))?", "cuda" if name is None else name)
-    if match is None:
-        raise CommandError(f"--device is {name!r}, but must be cpu, cuda or cuda:N.")
-    if (index := int(match[1] or 0)) >= gpus:
-        raise CommandError(f"--device is {name}, but PyTorch sees {gpus} GPUs. Run `stretto info`.")
-    return torch.device("cuda", index)
 
 
 def _require_room(parameters: int, precision: Precision, device: torch.device) -> None:
@@ -242,7 +229,7 @@ def compare(
 
     None stands for an option's default, and `options` go to `stretto.patch`.
     """
-    place = _device_named(device)
+    place = loading.device_named(device)
     usual_batch, usual_sequence, usual_dtype = _DEFAULTS[place.type]
     precision, rows, length = (
         PRECISIONS[dtype or usual_dtype],

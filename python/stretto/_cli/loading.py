@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -119,7 +120,7 @@ def find(name: str, layers: int | None, task: str | None = "language") -> Source
     has_weights, text = os.path.isdir(name) or not os.path.exists(name), config.get_text_config()
     if has_weights and getattr(config, "quantization_config", None):
         raise CommandError(
-            f"{name} is quantized, so its weights have no gradients. Name the model it came from."
+            f"{name} is quantized, but this command needs full weights. Name the model it came from."
         )
     all_layers = getattr(text, "num_hidden_layers", None)
     if layers is not None and all_layers is not None:
@@ -129,6 +130,18 @@ def find(name: str, layers: int | None, task: str | None = "language") -> Source
         if getattr(text, "layer_types", None):
             text.layer_types = text.layer_types[:layers]
     return Source(name, config, has_weights, all_layers, *_task_and_builder(name, config, task))
+
+
+def device_named(name: str | None) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name is None and not gpus):
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::(\d+))?", "cuda" if name is None else name)
+    if match is None:
+        raise CommandError(f"--device is {name!r}, but must be cpu, cuda or cuda:N.")
+    if (index := int(match[1] or 0)) >= gpus:
+        raise CommandError(f"--device is {name}, but PyTorch sees {gpus} GPUs. Run `stretto info`.")
+    return torch.device("cuda", index)
 
 
 def _random_model(source: Source, device: torch.device, **options: Any) -> Any:

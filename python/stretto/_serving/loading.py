@@ -9,12 +9,30 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from stretto._patch import patch, register_attention
 from stretto._patching.install import patches_in
+from stretto._saving import from_pretrained
 from stretto.hf._attention_choice import IMPLEMENTATION
+from stretto.hf._checkpoints.files import Source
 from stretto.hf._lm_head import head_of
 
 
 def is_name(model: Any) -> bool:
     return isinstance(model, str | os.PathLike)
+
+
+def _load_quantized(name: Any, scheme: str, division: Any) -> Any:
+    if division is not None:
+        raise ValueError(
+            f"{name} is in the scheme {scheme!r}, which ranks cannot share. Serve it on one GPU."
+        )
+    has_gpu = torch.cuda.is_available()
+    model = from_pretrained(name, device="cuda" if has_gpu else "cpu", attn_implementation=IMPLEMENTATION)
+    return _for_gpu(model) if has_gpu else model.requires_grad_(False)
+
+
+def _for_gpu(model: Any) -> Any:
+    for parameter in model.parameters() if model.dtype == torch.float32 else ():
+        parameter.data = parameter.data.bfloat16()
+    return model.cuda().requires_grad_(False)
 
 
 def load_model(name: Any, division: Any = None) -> Any:
@@ -23,6 +41,8 @@ def load_model(name: Any, division: Any = None) -> Any:
     With a `DistributedConfig`, this rank loads only its share, and transformers chooses the device.
     """
     register_attention()
+    if (scheme := Source(os.fspath(name), {}).scheme()) is not None:
+        return _load_quantized(name, scheme.name, division)
     # The config's own choice of attention could name a repository, whose code would then run.
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         name,
@@ -37,11 +57,7 @@ def load_model(name: Any, division: Any = None) -> Any:
             f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}. Name a "
             "causal language model."
         )
-    if torch.cuda.is_available() and division is None:
-        for parameter in model.parameters() if model.dtype == torch.float32 else ():
-            parameter.data = parameter.data.bfloat16()
-        model = model.cuda()
-    return model.requires_grad_(False)
+    return _for_gpu(model) if torch.cuda.is_available() and division is None else model.requires_grad_(False)
 
 
 def load_tokenizer(name: Any) -> Any:

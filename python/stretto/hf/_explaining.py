@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stretto._core.arguments import autocast_dtype
 from stretto._core.kernel_listing import Kernel, architecture_of, kernels, recording
@@ -18,7 +19,6 @@ from stretto._patching.rehearsal import in_mode, twin_on_meta
 from stretto._patching.state import ATTRIBUTE, Failures, Patch, patch_of
 from stretto.hf._attention_choice import IMPLEMENTATION, sdpa_is_equivalent, why_sdpa
 from stretto.hf._quantized_modules import QuantizedExperts, QuantizedLinear, QuantizedWeight
-from stretto.hf._quantizing import layers_in
 
 
 def _silence(twin: Any) -> None:
@@ -131,4 +131,5 @@ def attention_of(model: nn.Module) -> str | None:
 
 
 def quantized_parts(model: nn.Module) -> list[Part]:
-    return [part for name, layer, _ in layers_in(model) for part in _quantized_part(name, layer)]
+    layers = [each for each in model.named_modules() if isinstance(each[1], GradientCheckpointingLayer)]
+    return [part for name, layer in layers for part in _quantized_part(name, layer)]

@@ -18,6 +18,7 @@ from stretto._patching.wrappers import reaches
 from stretto.hf import _attention, _backbone, _trl
 from stretto.hf._attention_choice import replace_sdpa, restore_sdpa
 from stretto.hf._causal_lm import HEAD
+from stretto.hf._checkpoints.writing import take_over_saving
 from stretto.hf._exact_backbone import prepare_backbones, restore_backbone
 from stretto.hf._experts import INTERFACE, uses_interface
 from stretto.hf._explaining import attention_of, quantized_parts, rehearsed_patches
@@ -133,6 +134,7 @@ class _Transformers(Integration):
         restore_sdpa(module)
         restore_backbone(module)
         stop_watching(module)
+        take_over_saving(module)
 
     def patch_in_force(self, module: nn.Module) -> tuple[Patch, Target, Obstacle | None] | None:
         patch = patch_of(module)

@@ -4,13 +4,11 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.integrations import moe as stock_experts
 
-from stretto._ops.quantize.quantize import quantize
 from stretto._patching.obstacles import has_hooks, has_own_forward, module_obstacle
+from stretto.hf._checkpoints.writing import take_over_saving
 from stretto.hf._experts_obstacles import experts_obstacle
 from stretto.hf._quantized_modules import QuantizedExperts, QuantizedLinear, QuantizedMLP, QuantizedWeight
 
@@ -114,9 +112,10 @@ def sites_in(model: nn.Module) -> list[Site]:
 
 
 def _refuse_save_pretrained(*_: Any, **__: Any) -> NoReturn:
+    """Pickled models hold this as their `save_pretrained`."""
     raise NotImplementedError(
-        "from_pretrained could not read this model's quantized weights. Use stretto.save(model, path) and "
-        "model.config.save_pretrained(folder), and later stretto.load_into."
+        "This model comes from the pickle of an earlier release. Use stretto.save(model, path), or call "
+        "stretto.quantize_model on its original."
     )
 
 
@@ -137,25 +136,15 @@ def convert(model: nn.Module, sites: list[Site], quantized: Callable[[str, Tenso
         for attribute in site.weight_names:
             setattr(module, attribute, done[id(getattr(stock, attribute))])
         site.layer.set_submodule(site.path, module)
+    finish_conversion(model)
 
+
+def finish_conversion(model: nn.Module) -> None:
+    """For a model whose quantized modules are in place."""
     for _, layer, family in layers_in(model):
-        if not family.is_sparse(layer) and module_obstacle("mlp", layer.mlp, family.mlp) is None:
+        is_stock = not family.is_sparse(layer) and module_obstacle("mlp", layer.mlp, family.mlp) is None
+        if is_stock and isinstance(layer.mlp.down_proj, QuantizedLinear):
             layer.mlp = QuantizedMLP(layer.mlp)
-    for owner in model.modules():
-        if isinstance(owner, PreTrainedModel):
-            owner.save_pretrained = _refuse_save_pretrained  # type: ignore[method-assign]
+    for module in model.modules():
+        take_over_saving(module)
     model.requires_grad_(False).eval()
-
-
-def quantize_layers(model: nn.Module, format: str, precision: str | None) -> None:
-    homes: list[tuple[QuantizedWeight, torch.device]] = []
-
-    def quantized(_: str, weight: Tensor) -> QuantizedWeight:
-        result = QuantizedWeight(quantize(weight, format), precision)
-        homes.append((result, weight.device))
-        # The results wait on the host until the originals are freed, as a GPU may have no room for both.
-        return result.cpu() if weight.is_cuda else result
-
-    convert(model, sites_in(model), quantized)
-    for result, device in homes:
-        result.to(device)

@@ -98,6 +98,24 @@ void launch(Launcher& launcher, const QuantizeParams& params) {
   }
 }
 
+void launch(Launcher& launcher, const detail::ScaleSearchParams& params) {
+  static Memo<KernelSource> sources;
+  abi::ScaleSearch search = detail::search_of(params);
+  // A warp's threads have adjacent rows, so they then read adjacent errors.
+  search.errors.row_stride = 1;
+  search.errors.column_stride = search.rows;
+  const bool has_factor = params.factor.has_value();
+  std::string key;
+  add_to_key(key, search.values.dtype, has_factor);
+  const KernelSource& source = sources.get(key, [&] {
+    return source_calling("search_scales", "quantize/search", "ScaleSearch",
+                          text("search_scales<", name_in_source(search.values.dtype), ", ", has_factor, ">"),
+                          abi::kSearchThreads);
+  });
+  launcher.launch(source, "a thread for each row",
+                  {ceil_div(int64_t{search.matrices} * search.rows, abi::kSearchThreads)}, search);
+}
+
 void launch(Launcher& launcher, const detail::DequantizeParams& params) {
   const abi::Dequantization dequantization = detail::dequantization_of(params);
   const int vector = is_in_vectors(dequantization) ? kVector : 1;

@@ -44,6 +44,17 @@ Shape checked_block(const Quantize& call) {
   detail::require_floating("tensor", call.tensor);
   const Shape block = call.block.value_or(default_block(call.format));
   check_block(call.format, block);
+  require(!call.search || call.format == DType::NvFp4, "`search` is set and `format` is ", call.format,
+          ", but only nvfp4 has scales to search. Leave it out.");
+  if (call.factor) {
+    const int64_t columns = call.tensor.first.columns;
+    require(call.search, "`factor` is given without `search`. Set that too.");
+    detail::require_matrix("factor", call.factor, {columns, columns},
+                           "a row and a column for each column of `tensor`");
+    detail::require_dtype(call.factor->dtype == DType::Float32, "`factor` is ", call.factor->dtype,
+                          ", but must be float32.");
+    detail::require_contiguous("factor", *call.factor);
+  }
   return block;
 }
 
@@ -109,8 +120,10 @@ void forward(const Context& context, const Quantize& call, const Quantized& outp
   const MatrixStack to = outputs.weights();
   require_alike(call.tensor, to);
   detail::require_contiguous("codes", outputs.codes);
-  detail::Engine(context).quantize(
-      {call.tensor.first, {to.first}, {to.count, call.tensor.stride, to.stride}});
+  const detail::QuantizeParams params{
+      call.tensor.first, {to.first}, {to.count, call.tensor.stride, to.stride}};
+  detail::Engine engine(context);
+  call.search ? engine.search_scales(params, call.factor) : engine.quantize(params);
 }
 
 void dequantize(const Context& context, const MatrixStack& quantized, const MatrixStack& values) {

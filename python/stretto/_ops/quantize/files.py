@@ -94,7 +94,7 @@ def _stored_tensors(tensors: Mapping[str, Tensor | Quantized]) -> dict[str, Tens
     return stored
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -111,13 +111,13 @@ def _replace(path: Path, write_to: Callable[[Path], None]) -> None:
             unfinished.touch()
             mode = (path if path.exists() else unfinished).stat().st_mode
             write_to(unfinished)
-            _sync(unfinished)
+            sync(unfinished)
             unfinished.chmod(mode)
             unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
-            _sync(path.parent)
+            sync(path.parent)
 
 
 def write(contents: Contents, file: FileName) -> None:

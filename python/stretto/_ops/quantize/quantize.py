@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto._core.arguments import check_floating
+from stretto._core.arguments import check_floating, check_shape
 from stretto._core.operation import Operation, Specs
 from stretto._core.precision import FORMATS
 from stretto._core.runtime import Arguments, Spec
+from stretto._ops.quantize.moments import Moments
 from stretto._packed import Packed
 from stretto._quantized import Quantized
 
@@ -17,7 +18,14 @@ _USUAL_BLOCKS = {"fp8": (128, 128), "mxfp8": (1, 32), "nvfp4": (1, 16)}
 _LARGEST_BLOCK_SIDE = 2**30
 
 
-def quantize(tensor: Tensor, format: str, *, block: int | Sequence[int] | None = None) -> Quantized:
+def quantize(
+    tensor: Tensor,
+    format: str,
+    *,
+    block: int | Sequence[int] | None = None,
+    search: bool = False,
+    calibration: Tensor | None = None,
+) -> Quantized:
     """Rounds a matrix to a low-precision format; see docs/low-precision.md. No gradient flows through it.
 
     Args:
@@ -25,16 +33,39 @@ def quantize(tensor: Tensor, format: str, *, block: int | Sequence[int] | None =
         format: "fp8", "mxfp8" or "nvfp4".
         block: the rows and columns that share a scale, or the columns alone for blocks of one row. By default
             (128, 128) in "fp8" and 32 in "mxfp8". In "nvfp4" it is always 16.
+        search: in "nvfp4", gives each block the best of several scales.
+        calibration: [..., K], inputs that the matrix will multiply. It implies `search`, and rounds so that
+            those products change little.
     """
     check_floating("tensor", tensor)
     if tensor.dim() == 0:
         raise ValueError(
             f"`tensor` has shape {list(tensor.shape)}, but must be [..., rows, columns]. Reshape it."
         )
-    rows, columns = checked_block(format, block)
-    values = tensor.detach().contiguous()
-    parts = _QUANTIZE({"tensor": values, "format": format, "block_rows": rows, "block_columns": columns})
-    packed = Packed(format, parts["codes"], parts["scales"], parts["outer"], tensor.shape[-1], rows, columns)
+    sides = checked_block(format, block)
+    if not isinstance(search, bool):
+        raise TypeError(f"`search` is {search!r}, but must be True or False.")
+    if not search and calibration is None:
+        return _quantized(tensor, format, sides)
+    if format != "nvfp4":
+        raise ValueError(f'`format` is {format!r}, but `search` and `calibration` are only for "nvfp4".')
+    if calibration is None:
+        return searched(tensor, None)
+    check_floating("calibration", calibration, tensor)
+    check_shape(
+        "calibration", calibration, (*calibration.shape[:-1], tensor.shape[-1]), "rows as wide as `tensor`"
+    )
+    return searched(tensor, Moments(tensor.shape[-1], tensor.device).add(calibration).factor("`calibration`"))
+
+
+def searched(tensor: Tensor, factor: Tensor | None) -> Quantized:
+    return _quantized(tensor, "nvfp4", _USUAL_BLOCKS["nvfp4"], search=True, factor=factor)
+
+
+def _quantized(tensor: Tensor, format: str, block: tuple[int, int], **options: Any) -> Quantized:
+    options |= {"format": format, "block_rows": block[0], "block_columns": block[1]}
+    parts = _QUANTIZE({"tensor": tensor.detach().contiguous(), **options})
+    packed = Packed(format, parts["codes"], parts["scales"], parts["outer"], tensor.shape[-1], *block)
     return Quantized(packed, tensor.dtype)
 
 
