@@ -176,6 +176,33 @@ TEST_F(Arguments, AQuantizedViewThatCannotBeReadIsRefused) {
   EXPECT_TRUE(is_refused([&] { static_cast<void>(stored.weights()); }, "`outer`"));
 }
 
+TEST_F(Arguments, SearchedScalesLowerTheError) {
+  const auto error_of = [&](const Quantize& quantize) {
+    const Quantized stored = allocate_outputs(quantize, allocate);
+    forward(kCpu, quantize, stored);
+    const Matrix values = arena.poisoned(kF32, quantize.tensor.first.rows, quantize.tensor.first.columns);
+    dequantize(kCpu, stored.weights(), {values});
+    double sum = 0;
+    for_each_element(values, [&](int64_t row, int64_t column) {
+      sum += std::pow(get(values, row, column) - get(quantize.tensor.first, row, column), 2);
+    });
+    return sum;
+  };
+  const MatrixStack ragged = MatrixStack::row_major(weight.data, kF32, 1, 10, 37);
+  const Matrix identity = arena.poisoned(kF32, 37, 37);
+  for_each_element(identity,
+                   [&](int64_t row, int64_t column) { set(identity, row, column, row == column ? 1 : 0); });
+  Quantize call{.tensor = ragged, .format = DType::NvFp4};
+  const double usual = error_of(call);
+  call.search = true;
+  const double searched = error_of(call);
+  EXPECT_LT(searched, usual);
+  call.factor = identity;
+  EXPECT_EQ(error_of(call), searched);
+  call.factor = identity.row_range(0, 36);
+  EXPECT_TRUE(is_refused([&] { error_of(call); }, "`factor`"));
+}
+
 TEST_F(Arguments, ABadLabelIsThrown) {
   set(head.target, 3, 0, 24);
   const CrossEntropy loss{head};

@@ -1,6 +1,8 @@
 """`quantize_model` with calibration text."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -69,6 +71,17 @@ def test_text_and_its_tokens_give_the_same(tmp_path):
     )
     for each in found:
         assert_close_logits(each, wanted, 0)
+
+
+def test_the_originals_are_freed_at_once():
+    model = mixtral(**SMALL)
+    originals = [weakref.ref(each) for name, each in model.named_parameters() if "_proj" in name]
+    gc.disable()
+    try:
+        stretto.quantize_model(model, calibration=list(range(99)))
+        assert len(originals) == 12 and not any(each() is not None for each in originals)
+    finally:
+        gc.enable()
 
 
 def test_a_long_text_is_sampled_evenly():

@@ -136,6 +136,10 @@ def test_an_architecture_that_quantize_model_does_not_know(tmp_path, name, chang
     model = stretto.from_pretrained(tmp_path)
     assert_close_logits(model, reference)
     assert "with weights in fp8" in str(stretto.explain(model))
+    with pytest.raises(ValueError, match="Use save_pretrained"):
+        stretto.save(model, tmp_path / "file")
+    model.save_pretrained(tmp_path / "again")
+    assert_close_logits(stretto.from_pretrained(tmp_path / "again"), model, 0)
 
 
 def test_older_modelopt_settings_and_the_generation_config(tmp_path):
@@ -263,6 +267,7 @@ def with_byte(value):
         (fine_grained, changed(UP, lambda x: x.float()), f"{UP} as torch.float32 .* 'fp8'"),
         (fine_grained, without("model.norm"), "'fp8', is damaged: model.norm.weight is missing"),
         (fine_grained, changed("model.norm.weight", lambda x: x[:5]), r"model.norm.weight has shape \[5\]"),
+        (fine_grained, changed("model.norm.weight", lambda x: x.to(torch.int8)), "norm.weight as torch.int8"),
         (fine_grained, without(UP), f"{UP} is missing"),
         (fine_grained, without("experts.1.up_proj"), "the quantized up of expert 1 is missing"),
         (modelopt, without(f"{UP}_scale_2"), f"'ModelOpt NVFP4', is damaged: {UP}_scale_2 is missing"),

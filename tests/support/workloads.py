@@ -16,6 +16,7 @@ import stretto
 from bench.ops.moe.virtual_ranks import InTurns, virtual_contexts
 from stretto import recurrent
 from stretto._core import kernel_listing, rollback, runtime
+from stretto._ops.quantize.quantize import searched
 from stretto.flex_attention import create_block_mask
 from tests.support import attention_cases, moe_cases, polar_reference, recurrences
 from tests.support.accuracy import TILES, randn, tuning, weight
@@ -437,6 +438,18 @@ def quantize(device, tokens, format, columns):
     )
 
 
+def search_scales(device, tokens):
+    """Values that NVFP4 holds must come back. An identity as the factor changes nothing."""
+    values = torch.tensor([-6, 4, 0.5, 3, 0, -1.5, 2, 1], dtype=BF16).repeat(tokens, 5).to(device)
+    factor = torch.eye(40, device=device)
+    return Workload(
+        lambda values: torch.stack([searched(values, each).dequantize() for each in (None, factor)]),
+        lambda values: torch.stack([values, values]),
+        [values],
+        tolerance=0,
+    )
+
+
 def clear_if(device, tokens):
     def cleared_and_kept(values):
         copies = values.clone(), values.clone()
@@ -535,6 +548,7 @@ WORKLOADS = {
     "rational_polar": rational_polar,
     "quantize_mxfp8": functools.partial(quantize, format="mxfp8", columns=200),
     "quantize_odd_width": functools.partial(quantize, format="fp8", columns=131),
+    "search_scales": search_scales,
     "clear_if": clear_if,
     "narrow_before_attention": functools.partial(decoding, workload=before_attention),
     "narrow_after_attention": functools.partial(decoding, workload=after_attention),

@@ -67,8 +67,9 @@ def test_quantized_tensors(expected, load):
 def test_quantized_models(expected, name, load, tmp_path):
     model, (ids, logits) = load(name), expected[name]
     torch.testing.assert_close(model(ids).logits, logits)
-    with pytest.raises(NotImplementedError, match=r"Use stretto\.save"):
-        model.save_pretrained(tmp_path)
+    if load is unpickled_model:
+        with pytest.raises(NotImplementedError, match=r"Use stretto\.save"):
+            model.save_pretrained(tmp_path)
 
     # Saving the model again loses nothing that the old file had.
     stretto.save(model, tmp_path / "again.safetensors")

@@ -135,8 +135,9 @@ class Calibration:
                 vars(twin)["forward"] = forward
 
         decoder = copy_tree(_owner_in(model).get_decoder(), recording)
-        for ids in passages:
-            decoder(input_ids=ids[None].to(decoder.get_input_embeddings().weight.device), use_cache=False)
+        with torch.no_grad():
+            for ids in passages:
+                decoder(input_ids=ids[None].to(decoder.get_input_embeddings().weight.device), use_cache=False)
 
     def through(self, layer: nn.Module, paths: Sequence[str], device: torch.device) -> Inputs:
         """Runs the next layer on `device`, with its original weights."""

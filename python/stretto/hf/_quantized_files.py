@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from stretto._ops.quantize.files import Contents
 from stretto._quantized import Quantized
 from stretto.hf._quantized_modules import QuantizedWeight
-from stretto.hf._quantizing import convert, sites_in
+from stretto.hf._quantizing import convert, layers_in, sites_in
 from stretto.hf._saved_configs import check_config, configs_of, generation_config_for, has_same_rope
 
 _MOST_NAMED = 3
@@ -44,6 +45,19 @@ def contents_of(model: nn.Module) -> Contents:
         raise ValueError(
             f"This {type(model).__name__} has no quantized weights. Call stretto.quantize_model first, or "
             "save it as usual."
+        )
+    usual = {f"{name}.{path}" for name, layer, family in layers_in(model) for path in family.paths_in(layer)}
+    found = {
+        name.rpartition(".")[0]
+        for name, each in model.named_modules(remove_duplicate=False)
+        if isinstance(each, QuantizedWeight)
+    }
+    if isinstance(model, PreTrainedModel) and (
+        odd := sorted(usual ^ {each.removesuffix(".base_layer") for each in found})
+    ):
+        raise ValueError(
+            f"stretto.load_into could not read this {type(model).__name__}, whose {odd[0]} is not as "
+            "quantize_model leaves it. Use save_pretrained."
         )
     return Contents(
         {**_under_first_names(_plain_tensors(model)), **{name: each.value for name, each in weights.items()}},

@@ -29,6 +29,10 @@ class Family(NamedTuple):
     def is_sparse(self, layer: Any) -> bool:
         return self.experts is not None and not isinstance(layer.mlp, (self.mlp or (), QuantizedMLP))
 
+    def paths_in(self, layer: Any) -> tuple[str, ...]:
+        """Those of the modules whose weights are quantized."""
+        return (*_ATTENTION, *((_EXPERTS,) if self.is_sparse(layer) else _MLP))
+
 
 def _family(name: str) -> Family:
     folder = name.replace("Moe", "_moe").lower()
@@ -95,7 +99,7 @@ def sites_in(model: nn.Module) -> list[Site]:
     if any(isinstance(module, QuantizedWeight) for module in model.modules()):
         raise ValueError(f"`model` is a {kind} that is quantized already. Start from a new one.")
     for name, layer, family in layers_in(model):
-        for path in (*_ATTENTION, *((_EXPERTS,) if family.is_sparse(layer) else _MLP)):
+        for path in family.paths_in(layer):
             sites.append(Site(layer, name, path))
             if (obstacle := _obstacle(sites[-1], family)) is not None:
                 raise ValueError(

@@ -1,7 +1,7 @@
 """Chooses the quantized values of a model's weights, a layer at a time."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from stretto.hf._calibration import Calibration, Inputs
 from stretto.hf._checkpoints.names import FUSED
 from stretto.hf._quantized_modules import QuantizedWeight
 from stretto.hf._quantizing import Site, convert, sites_in
+
+Progress = Callable[[list[Any]], Iterable[Any]]  # Wraps the list of layers, as tqdm does.
 
 
 def _groups(sites: Iterable[Site], format: str) -> list[list[Site]]:
@@ -46,34 +48,44 @@ def _weights_of(group: list[Site]) -> list[Tensor]:
 
 
 @torch.no_grad()
+def _results(
+    sites: list[Site],
+    format: str,
+    calibration: Calibration | None,
+    device: torch.device | None,
+    progress: Progress,
+) -> Iterator[tuple[Tensor, Quantized]]:
+    for layer in progress([list(each) for _, each in itertools.groupby(sites, lambda site: site.layer)]):
+        groups, where = _groups(layer, format), device or _weights_of(layer)[0].device
+        paths = [group[0].path for group in groups]
+        inputs = None if calibration is None else calibration.through(layer[0].layer, paths, where)
+        for group in groups:
+            if format == "nvfp4":
+                results = _in_nvfp4(group, inputs, where)
+            else:
+                results = [quantize(each.to(where), format) for each in _weights_of(group)]
+            # The results wait on the host until the originals are freed, as a GPU may have no room for both.
+            results = [each.to("cpu") if where.type == "cuda" else each for each in results]
+            yield from zip(_weights_of(group), results, strict=True)
+
+
 def quantize_layers(
     model: nn.Module,
     format: str,
     precision: str | None,
     passages: Sequence[Tensor] = (),
     device: torch.device | None = None,
-    progress: Callable[[Any], Any] = iter,
+    progress: Progress = iter,
 ) -> None:
-    """The work is done on `device`, or where each layer is. `progress` wraps the list of layers."""
-    sites, done, homes = sites_in(model), {}, []
-    layers = [list(each) for _, each in itertools.groupby(sites, lambda site: site.layer)]
-    calibration = Calibration(model, [each[0].layer for each in layers], passages) if passages else None
-    for layer in progress(layers):
-        groups, where = _groups(layer, format), device or _weights_of(layer)[0].device
-        inputs = calibration and calibration.through(layer[0].layer, [each[0].path for each in groups], where)
-        for group in groups:
-            if format == "nvfp4":
-                results = _in_nvfp4(group, inputs, where)
-            else:
-                results = [quantize(each.to(where), format) for each in _weights_of(group)]
-            for weight, result in zip(_weights_of(group), results, strict=True):
-                # The results wait on the host until the originals are freed, as a GPU may have no room for
-                # both.
-                waiting = result.to("cpu") if where.type == "cuda" else result
-                homes.append(
-                    (done.setdefault(id(weight), QuantizedWeight(waiting, precision)), weight.device)
-                )
-    del weight, result, results, inputs, calibration
-    convert(model, sites, lambda _, original: done[id(original)])
-    for each, home in homes:
-        each.to(home)
+    """The work is done on `device`, or where each layer is."""
+    sites = sites_in(model)
+    layers = list(dict.fromkeys(site.layer for site in sites))
+    done = {
+        id(original): (QuantizedWeight(result, precision), original.device)
+        for original, result in _results(
+            sites, format, Calibration(model, layers, passages) if passages else None, device, progress
+        )
+    }
+    convert(model, sites, lambda _, original: done[id(original)][0])
+    for weight, home in done.values():
+        weight.to(home)

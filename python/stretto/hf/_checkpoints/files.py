@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file
 
 from stretto.hf._checkpoints.schemes import Scheme, scheme_of
 
@@ -65,7 +66,7 @@ class Checkpoint:
         self._checksums: dict[str, str] = {}
         # As in transformers, a single file comes before an index.
         is_single = source.path_of(SAFE_WEIGHTS_NAME) is not None
-        self._index = {} if is_single else source.settings_in(SAFE_WEIGHTS_INDEX_NAME).get("weight_map")
+        self._index: Any = {} if is_single else source.settings_in(SAFE_WEIGHTS_INDEX_NAME).get("weight_map")
         if not is_single and not (isinstance(self._index, dict) and self._index):
             raise FileNotFoundError(
                 f"{source.name} is in the scheme {scheme.name!r}, but has neither {SAFE_WEIGHTS_NAME} nor a "
@@ -105,9 +106,6 @@ class Checkpoint:
     def dtype_of(self, name: str) -> str:
         """As safetensors spells it, such as BF16."""
         return str(self._files[name].get_slice(name).get_dtype())
-
-    def skip(self, name: str) -> None:
-        del self._files[name]
 
     def take(self, name: str) -> Tensor:
         if name not in self._files:

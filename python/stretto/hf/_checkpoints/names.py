@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -32,6 +33,14 @@ def expert_part(stored: str) -> ExpertPart | None:
     return ExpertPart(int(found[1]), _ROLES[found[2]]) if found and found[2] in _ROLES else None
 
 
+class Place(NamedTuple):
+    """Where a stored tensor goes in the model."""
+
+    name: str
+    steps: frozenset[str]  # How transformers rearranges it on the way, by the names of its classes for that.
+    dtype: torch.dtype
+
+
 class Names:
     def __init__(self, model: Any) -> None:
         transforms = get_model_conversion_mapping(model)
@@ -39,14 +48,17 @@ class Names:
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._prefix, self._tensors = model.base_model_prefix, model.state_dict()
 
-    def in_model(self, stored: str) -> tuple[str | None, bool]:
-        """None if the model has no place for it. Also whether transformers rearranges it on the way."""
+    def in_model(self, stored: str) -> Place | None:
         name, pattern = rename_source_key(
             stored, self._renamings, self._converters, self._prefix, self._tensors
         )
-        if name in self._tensors:
-            return name, pattern is not None
-        return stored if stored in self._tensors else None, False
+        if name not in self._tensors:
+            return (
+                Place(stored, frozenset(), self._tensors[stored].dtype) if stored in self._tensors else None
+            )
+        used = [each for each in self._converters if pattern in each.source_patterns]
+        steps = frozenset(type(step).__name__ for each in used for step in each.operations)
+        return Place(name, steps, self._tensors[name].dtype)
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from stretto._ops.quantize.quantize import checked_block
 from stretto._quantized import Quantized
 from stretto.hf._checkpoints.experts import QuantizedExpertsWithGate, has_usual_gate, stacks_of
 from stretto.hf._checkpoints.files import Checkpoint, Source
-from stretto.hf._checkpoints.names import ExpertPart, Names, expert_part
+from stretto.hf._checkpoints.names import ExpertPart, Names, Place, expert_part
 from stretto.hf._checkpoints.schemes import Scheme
 from stretto.hf._checkpoints.weights import quantized_weights, take_weight
 from stretto.hf._experts import is_experts
@@ -44,8 +44,10 @@ _REFUSED_OPTIONS = {
     **dict.fromkeys(("distributed_config", "tp_plan"), "It loads a model onto one device."),
 }
 # These are for rounding activations or the cache with fixed scales, or say what the shapes say.
-_UNUSED = ("input_scale", "input_global_scale", "input_zero_point", "activation_scale", "output_scale")
-_UNUSED_WITH_WEIGHTS = (*_UNUSED, "k_scale", "v_scale", "q_scale", "k_bias", "v_bias", "weight_shape")
+_UNUSED = (
+    *("input_scale", "input_global_scale", "input_zero_point", "activation_scale", "output_scale"),
+    *("k_scale", "v_scale", "q_scale", "k_bias", "v_bias", "weight_shape"),
+)
 _SIGNS_OF_CODES = ("qweight", "weight_packed", "weight_scale", "absmax", "SCB", "scale", "_proj.weight")
 
 
@@ -80,31 +82,29 @@ class _Reader:
         self.quantized: dict[str, dict[str, Quantized]] = {}  # By module, and then by attribute.
 
     def read(self) -> None:
-        by_module: dict[str, dict[str, tuple[str, bool]]] = collections.defaultdict(dict)
-        weights, placed = quantized_weights(self._checkpoint), set()
-        for stored in weights:
-            name, is_rearranged = self._names.in_model(stored)
-            if name is not None:
-                path, _, attribute = name.rpartition(".")
-                by_module[path][stored] = attribute, is_rearranged
-                placed.add(stored.rpartition(".")[0])
+        by_module: dict[str, dict[str, Place]] = collections.defaultdict(dict)
+        for stored in quantized_weights(self._checkpoint):
+            if (place := self._names.in_model(stored)) is not None:
+                by_module[place.name.rpartition(".")[0]][stored] = place
         for path, found in by_module.items():
             self._read_module(path, found)
+        with_codes = {stored.rpartition(".")[0] for found in by_module.values() for stored in found}
         for stored in self._checkpoint.names():
-            self._read_plain(stored, stored.rpartition(".")[0] in placed)
+            self._read_plain(stored, stored.rpartition(".")[0] in with_codes)
 
     def _read_plain(self, stored: str, is_beside_codes: bool) -> None:
-        is_placed = self._names.in_model(stored)[0] is not None
-        # transformers' patterns for experts also match what follows "weight".
-        is_known = is_placed and not stored.rpartition(".")[2].startswith("weight_")
-        if is_known or (is_placed and not is_beside_codes):
-            self.plain[stored] = self._checkpoint.take(stored)
-        elif is_beside_codes and not stored.endswith(_UNUSED_WITH_WEIGHTS):
+        """What the model has no place for is left, such as a layer for speculation."""
+        # transformers' patterns for experts also match names that only start with "weight".
+        is_extra = is_beside_codes and stored.rpartition(".")[2].startswith("weight_")
+        if not is_extra and (place := self._names.in_model(stored)) is not None:
+            tensor = self.plain[stored] = self._checkpoint.take(stored)
+            if place.dtype.is_floating_point and tensor.element_size() == 1:
+                raise self._checkpoint.unread(stored, f" as {tensor.dtype}")
+        elif is_beside_codes and not stored.endswith(_UNUSED):
             # Whatever else comes with a weight, such as AWQ's scales of the input, changes its meaning.
-            if not stored.endswith("zero_point") or self._checkpoint.take(stored).float().any():
+            is_harmless = stored.endswith("zero_point") and not self._checkpoint.take(stored).float().any()
+            if not is_harmless:
                 raise self._checkpoint.unread(stored)
-        else:
-            self._checkpoint.skip(stored)
 
     def _take(self, stored: str, shape: tuple[int, ...] | None = None) -> Quantized:
         weight = take_weight(self._checkpoint, stored, self._dtype)
@@ -113,55 +113,50 @@ class _Reader:
             raise self._checkpoint.damaged(stored, symptom)
         return weight
 
-    def _read_module(self, path: str, found: dict[str, tuple[str, bool]]) -> None:
-        module = self._outline.get_submodule(path)
-        is_rearranged = any(each for _, each in found.values())
+    def _read_module(self, path: str, found: dict[str, Place]) -> None:
+        module, weights = self._outline.get_submodule(path), None
+        steps = {step for place in found.values() for step in place.steps}
         if is_experts(module):
-            weights = self._take_experts(path, module, found)
-        elif (
-            type(module) is nn.Linear
-            and module is not self._outline.get_output_embeddings()
-            and not is_rearranged
-        ):
+            weights = self._take_experts(path, module, found, steps)
+        elif type(module) is nn.Linear and module is not self._outline.get_output_embeddings() and not steps:
             weights = {"weight": self._take(next(iter(found)), tuple(module.weight.shape))}
-        else:
-            weights = None
         if weights is None:
-            return self._dequantize(path, module, found)
+            return self._dequantize(path, module, list(found), bool(steps))
         self.quantized[path] = {attribute: each.to(self._device) for attribute, each in weights.items()}
         for attribute in weights:
             shape = getattr(module, attribute).shape
             self.plain[f"{path}.{attribute}"] = torch.zeros((), dtype=self._dtype, device="cpu").expand(shape)
 
     def _take_experts(
-        self, path: str, stock: Any, found: dict[str, tuple[str, bool]]
+        self, path: str, stock: Any, found: dict[str, Place], steps: set[str]
     ) -> dict[str, Quantized] | None:
-        """None if `stretto.moe` cannot run them."""
+        """None if `stretto.moe` cannot run them, or transformers would reorder their elements."""
         if not stock.has_gate or experts_obstacle(stock) is not None:
             return None
         count, width, inner = (stock.down_proj.mT if stock.is_transposed else stock.down_proj).shape
-        parts = {expert_part(stored): stored for stored in found}
-        if None not in parts and stock.is_concatenated:
+        parts = {part: stored for stored in found if (part := expert_part(stored)) is not None}
+        if parts and stock.is_concatenated and steps <= {"MergeModulelist", "Concatenate"}:
             shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
             wanted = [ExpertPart(expert, role) for expert in range(count) for role in shapes]
-            if odd := sorted({*wanted} ^ parts.keys()):  # type: ignore[type-var]
-                symptom = (
-                    f"has {count} experts, but the quantized {odd[0].role} of expert {odd[0].expert} is "
-                )
-                raise self._checkpoint.damaged(
-                    path, symptom + ("one too many" if odd[0] in parts else "missing")
-                )
+            if odd := sorted({*wanted} ^ parts.keys()):
+                fault = "one too many" if odd[0] in parts else "missing"
+                symptom = f"has {count} experts, but the quantized {odd[0].role} of expert {odd[0].expert}"
+                raise self._checkpoint.damaged(path, f"{symptom} is {fault}")
             return stacks_of(stock, {part: self._take(parts[part], shapes[part.role]) for part in wanted})
         stacks = {"gate_up_proj": (count, 2 * inner, width), "down_proj": (count, width, inner)}
-        if sorted(attribute for attribute, _ in found.values()) != sorted(stacks):
+        attributes = {stored: place.name.rpartition(".")[2] for stored, place in found.items()}
+        is_by_rows = not stock.is_transposed or all(f"{each}_blocks" in self._checkpoint for each in found)
+        if (
+            sorted(attributes.values()) != sorted(stacks)
+            or not is_by_rows
+            or steps - {"Force16BytesAlignment"}
+        ):
             return None
-        if stock.is_transposed and not all(f"{stored}_blocks" in self._checkpoint for stored in found):
-            return None
-        return {attribute: self._take(stored, stacks[attribute]) for stored, (attribute, _) in found.items()}
+        return {attribute: self._take(stored, stacks[attribute]) for stored, attribute in attributes.items()}
 
-    def _dequantize(self, path: str, module: nn.Module, found: dict[str, tuple[str, bool]]) -> None:
+    def _dequantize(self, path: str, module: nn.Module, found: list[str], is_rearranged: bool) -> None:
         """For a head, a router, embeddings, and whatever transformers must rearrange."""
-        if is_experts(module) or any(is_rearranged for _, is_rearranged in found.values()):
+        if is_experts(module) or is_rearranged:
             warnings.warn(
                 f"Stretto cannot run this model's {path.rpartition('.')[2]} from quantized weights, so they "
                 f"take the memory of {self._dtype}.",
@@ -257,7 +252,8 @@ def read_model(
         model, report = _read_quantized(source, scheme, chosen, device, precision, rest)
     elif precision in ("auto", None):
         options |= {"dtype": chosen or "auto", "trust_remote_code": False, "output_loading_info": True}
-        model, report = AutoModelForCausalLM.from_pretrained(name, **options)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(name, **options)
+        model, report = loaded
     else:
         raise ValueError(
             f"`precision` is {precision!r}, but {name} is not quantized. Give it to stretto.patch or "
