@@ -8,6 +8,13 @@
 
 #include "kernels/quantize/abi.hpp"
 
+// On a GPU, an array stays in registers only if the loops over it are unrolled.
+#ifdef __CUDACC__
+#define STRETTO_UNROLL _Pragma("unroll")
+#else
+#define STRETTO_UNROLL
+#endif
+
 namespace stretto::abi {
 
 constexpr int kSearchThreads = 32;
@@ -38,6 +45,7 @@ struct ScaleSearch : QuantizedView {
     const Trial<1> chosen = trial<kHasFactor, 1>(block, {size});
     auto* bytes =
         static_cast<unsigned char*>(codes.data) + codes.offset(corner.matrix, corner.row, corner.column) / 2;
+    STRETTO_UNROLL
     for (int i = 0; i < kNvFp4Block; ++i) {
       if (i >= block.width) continue;
       if (i % 2 == 0) bytes[i / 2] = to_e2m1(chosen.rounded[i][0]) | to_e2m1(chosen.rounded[i | 1][0]) << 4;
@@ -81,6 +89,7 @@ struct ScaleSearch : QuantizedView {
   [[nodiscard]] constexpr Block block_at(Coordinates corner, float global_scale) const {
     Block block{};
     block.width = columns - corner.column < kNvFp4Block ? columns - corner.column : kNvFp4Block;
+    STRETTO_UNROLL
     for (int i = 0; i < kNvFp4Block; ++i) {
       const long long offset = values.offset(corner.matrix, corner.row, corner.column + i);
       if (i < block.width) block.values[i] = Values::load(values.data, values.dtype, offset) * global_scale;
@@ -90,6 +99,7 @@ struct ScaleSearch : QuantizedView {
       for (int later = kNvFp4Block; later < columns - corner.column; ++later) {
         const float error = errors.at<float>(corner.matrix, corner.row, corner.column + later);
         const float* shares = block.factor + static_cast<long long>(later) * columns;
+        STRETTO_UNROLL
         for (int i = 0; i < kNvFp4Block; ++i) block.owed[i] += error * shares[i];
       }
     }
@@ -101,9 +111,11 @@ struct ScaleSearch : QuantizedView {
   [[nodiscard]] constexpr Trial<kLanes> trial(const Block& block, const float (&sizes)[kLanes]) const {
     Trial<kLanes> result{};
     float missed[kNvFp4Block][kLanes] = {};
+    STRETTO_UNROLL
     for (int i = kNvFp4Block - 1; i >= 0; --i) {
       const float weight = kHasFactor ? factor_at(block, i, i) : 1;
       float owed[kLanes] = {};
+      STRETTO_UNROLL
       for (int later = i + 1; kHasFactor && later < kNvFp4Block; ++later) {
         const float share = factor_at(block, later, i);
         for (int lane = 0; lane < kLanes; ++lane) owed[lane] += missed[later][lane] * share;
@@ -125,6 +137,7 @@ struct ScaleSearch : QuantizedView {
   [[nodiscard]] constexpr unsigned best_scale(const Block& block) const {
     static_assert(kCandidates % kLanes == 0);
     unsigned largest = 0;
+    STRETTO_UNROLL
     for (int i = 0; i < kNvFp4Block; ++i) {
       const float shift = kHasFactor ? block.owed[i] / factor_at(block, i, i) : 0;
       const unsigned own = magnitude_of(block.values[i] + shift);

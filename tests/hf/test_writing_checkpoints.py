@@ -75,6 +75,13 @@ def test_transformers_reads_it(tmp_path, family, format):
     assert_close_logits(theirs, model.float(), 0.02)
 
 
+def test_patch_points_from_transformers_loader_to_ours(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    quantized(llama).save_pretrained(tmp_path)
+    with pytest.warns(stretto.FusionWarning, match=r"load it with stretto\.from_pretrained"):
+        stretto.patch(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
 def test_what_vllm_expects_of_nvfp4(tmp_path):
     quantized(qwen3_moe).save_pretrained(tmp_path)
     stored = {name: each for file in tmp_path.glob("*.safetensors") for name, each in load_file(file).items()}

@@ -12,7 +12,7 @@ from stretto._patching.integration import Integration, Targets
 from stretto._patching.methods import bind, forward_slot, override
 from stretto._patching.obstacles import Obstacle, has_own_forward
 from stretto._patching.parts import Part
-from stretto._patching.state import Options, Patch, patch_of
+from stretto._patching.state import Options, Patch, patch_of, report
 from stretto._patching.target import Target
 from stretto._patching.wrappers import reaches
 from stretto.hf import _attention, _backbone, _trl
@@ -94,6 +94,14 @@ def _share_budget(model: nn.Module, budget_bytes: int, has_fused_loss: bool) -> 
         patch.budget = budget, index
 
 
+def _warn_of_quantizers(model: nn.Module) -> None:
+    for owner in outermost_models(model):
+        settings = getattr(owner.config, "quantization_config", None)
+        if getattr(settings, "quant_method", None) in ("fp8", "mxfp4", "compressed-tensors"):
+            problem = "transformers has loaded this model's quantized weights into modules of its own"
+            report(problem, "If they are FP8 or FP4, load it with stretto.from_pretrained.", strict=False)
+
+
 class _Transformers(Integration):
     knows_layers = True
 
@@ -110,6 +118,7 @@ class _Transformers(Integration):
 
     def finish_patch(self, model: nn.Module, options: Options) -> None:
         _attention.register()
+        _warn_of_quantizers(model)
         for module in model.modules():
             patch = patch_of(module)
             if patch is not None and patch.target == HEAD and options.lazy_logits:
