@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import stretto
+from stretto._serving.loading import load_model
 from stretto.hf._checkpoints import reading
 from tests.support.checkpoints import (
     SETTINGS,
@@ -216,6 +217,8 @@ def test_the_defaults_on_a_gpu(tmp_path, family, layout):
 def test_a_plain_checkpoint_loads_as_usual(tmp_path):
     original = small(llama).eval()
     original.save_pretrained(tmp_path)
+    only_the_cache = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(only_the_cache))
     model = stretto.from_pretrained(tmp_path)
     assert not formats_in(model)
     assert_close_logits(model, original, 0)
@@ -310,6 +313,11 @@ def test_damaged_files(published, tmp_path):
     index.unlink()
     with pytest.raises(FileNotFoundError, match=r"has neither model\.safetensors nor"):
         stretto.from_pretrained(tmp_path)
+
+
+def test_ranks_cannot_share_one(published):
+    with pytest.raises(ValueError, match="in the scheme 'fp8', which ranks cannot share"):
+        load_model(published[fine_grained], division=object())
 
 
 def test_other_schemes_are_named(published, tmp_path):

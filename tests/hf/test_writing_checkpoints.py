@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import stretto
 from stretto.hf._checkpoints import writing
+from tests.support.architectures import tiny_model
 from tests.support.checkpoints import (
     SMALL,
     assert_close_logits,
@@ -73,6 +74,19 @@ def test_transformers_reads_it(tmp_path, family, format):
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     assert_close_logits(theirs, model.float(), 0.02)
+
+
+@slow
+def test_a_model_with_a_vision_tower(tmp_path):
+    """Its checkpoints have other names than it has, and only its language model is quantized."""
+    pytest.importorskip("compressed_tensors")
+    model = stretto.quantize_model(tiny_model("gemma3"), calibration=torch.randint(100, (2, 50)))
+    model.save_pretrained(tmp_path)
+    assert "language_model.model.layers.0.mlp.up_proj.weight_packed" in load_file(
+        tmp_path / "model.safetensors"
+    )
+    assert_close_logits(stretto.from_pretrained(tmp_path), model, 0)
+    assert_close_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), model.float(), 0.02)
 
 
 def test_patch_points_from_transformers_loader_to_ours(tmp_path):

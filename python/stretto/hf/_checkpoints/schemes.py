@@ -43,8 +43,11 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
     return Scheme(name, tuple(map(_block_of_group, groups)), is_read)
 
 
-def scheme_of(settings: Mapping[str, Any]) -> Scheme:
-    """`settings` is a `quantization_config`, or the contents of ModelOpt's hf_quant_config.json."""
+def scheme_of(settings: Mapping[str, Any]) -> Scheme | None:
+    """`settings` is a `quantization_config`, or the contents of ModelOpt's hf_quant_config.json.
+
+    None if they leave the weights alone, as ModelOpt does when it quantizes only the cache.
+    """
     method = settings.get("quant_method")
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
@@ -57,4 +60,4 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     algorithm = (settings.get("quantization") or settings).get("quant_algo")
     if algorithm is not None and (method is None or method.startswith("modelopt")):
         return Scheme(f"ModelOpt {algorithm}", (_WHOLE, _ROW, _MX), algorithm in _MODELOPT)
-    return Scheme(str(method), is_read=False)
+    return None if "quantization" in settings and method is None else Scheme(str(method), is_read=False)
