@@ -192,7 +192,9 @@ def test_patch(device, operations, tmp_path, family, layout):
 def test_the_engine_takes_the_folder(device, tmp_path, family, layout):
     if (device == "cuda") != torch.cuda.is_available():
         pytest.skip("the engine chooses the device")
-    reference = publish(small(family, "cpu", BF16, eos_token_id=None), tmp_path, layout)
+    # Every expert is chosen, so that no rounding changes a route.
+    routes = {"num_experts_per_tok": 4 if family is gpt_oss else 5}
+    reference = publish(small(family, "cpu", BF16, eos_token_id=None, **routes), tmp_path, layout)
     byte_tokenizer().save_pretrained(tmp_path)
     engine = stretto.Engine(tmp_path)
     assert "quantized" in engine.explain().partition("Not exact")[2]

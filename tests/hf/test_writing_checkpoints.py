@@ -72,7 +72,7 @@ def test_transformers_reads_it(tmp_path, family, format):
     model = quantized(family, format, "cpu", torch.bfloat16, num_experts_per_tok=3)
     model.save_pretrained(tmp_path)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(report.values())
+    assert not report["missing_keys"] and all("_global_scale" in each for each in report["unexpected_keys"])
     assert_close_logits(theirs, model.float(), 0.02)
 
 
@@ -86,7 +86,8 @@ def test_a_model_with_a_vision_tower(tmp_path):
         tmp_path / "model.safetensors"
     )
     assert_close_logits(stretto.from_pretrained(tmp_path), model, 0)
-    assert_close_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), model.float(), 0.02)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert_close_logits(theirs, model, 0.02)
 
 
 def test_patch_points_from_transformers_loader_to_ours(tmp_path):

@@ -26,7 +26,7 @@ from stretto.hf._exact_backbone import backbones_in, prepare_backbones, takes_po
 from stretto.hf._explaining import rehearse_decoder
 from stretto.hf._lm_head import head_of
 from stretto.hf._models import TRANSFORMERS
-from stretto.hf._quantized_modules import QuantizedWeight
+from stretto.hf._quantized_modules import QuantizedExperts
 
 # The name of a part of the model, and the rest of a sentence about it.
 _Finding = tuple[str, str]
@@ -85,11 +85,14 @@ def _of_head(name: str, head: Any, first: Tensor) -> Iterator[_Finding]:
 def _of_target(
     name: str, module: Any, target: Target, sharded: Sharded, twins: list[Patch | None], first: Tensor
 ) -> Iterator[_Finding]:
-    if any(isinstance(each, QuantizedWeight) for each in module.modules()) and target != HEAD:
+    if any(hasattr(type(each), "runs_on_stretto") for each in module.modules()) and target != HEAD:
         yield name, "has quantized weights, which no training pass uses"
         return
     if target.has_scan:
         yield name, "has a recurrence, whose chunks in training round unlike its single steps"
+        return
+    if target != HEAD and any(isinstance(each, QuantizedExperts) for each in module.modules()):
+        yield name, "has quantized experts, whose kernel for a few tokens rounds unlike that of training"
         return
     if (in_force := TRANSFORMERS.patch_in_force(module)) is None:
         yield name, "is not patched"
