@@ -80,13 +80,14 @@ def test_transformers_reads_it(tmp_path, family, format):
 def test_a_model_with_a_vision_tower(tmp_path):
     """Its checkpoints have other names than it has, and only its language model is quantized."""
     pytest.importorskip("compressed_tensors")
-    model = stretto.quantize_model(tiny_model("gemma3"), calibration=torch.randint(100, (2, 50)))
+    model = transformers.AutoModelForCausalLM.from_config(tiny_model("gemma3").config, dtype=torch.bfloat16)
+    stretto.quantize_model(model, calibration=torch.randint(100, (2, 50)))
     model.save_pretrained(tmp_path)
     assert "language_model.model.layers.0.mlp.up_proj.weight_packed" in load_file(
         tmp_path / "model.safetensors"
     )
     assert_close_logits(stretto.from_pretrained(tmp_path), model, 0)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_close_logits(theirs, model, 0.02)
 
 
