@@ -143,6 +143,15 @@ def test_an_architecture_that_quantize_model_does_not_know(tmp_path, name, chang
     assert_close_logits(stretto.from_pretrained(tmp_path / "again"), model, 0)
 
 
+def test_experts_that_cannot_stay_quantized_are_dequantized(tmp_path):
+    def chosen(name, _):
+        return name.endswith("experts.down_proj")
+
+    reference = publish(small(qwen3_moe), tmp_path, fine_grained, chosen, {"save_original_format": False})
+    with pytest.warns(UserWarning, match="cannot run this model's experts from quantized weights"):
+        assert_close_logits(stretto.from_pretrained(tmp_path), reference)
+
+
 def test_older_modelopt_settings_and_the_generation_config(tmp_path):
     model = small(llama)
     model.generation_config.eos_token_id = [2, 7]

@@ -41,7 +41,7 @@ def quantized(family, format="nvfp4", *place, **changes):
 )
 def test_there_and_back(device, tmp_path, family, format):
     model = quantized(family, format, device, torch.bfloat16)
-    model.generation_config.eos_token_id = [2, 7]
+    model.generation_config.eos_token_id, model.generation_config.temperature = [2, 7], 0.6
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     assert not hasattr(model.config, "quantization_config")

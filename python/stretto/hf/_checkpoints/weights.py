@@ -1,10 +1,10 @@
 """Takes one quantized weight from the tensors in which a checkpoint holds it.
 
-| Writer             | Codes           | Scales             | Global scale                        |
-| fine-grained FP8   | X.weight        | X.weight_scale_inv |                                     |
-| compressed-tensors | X.weight_packed | X.weight_scale     | X.weight_global_scale, which divides |
-| ModelOpt           | X.weight        | X.weight_scale     | X.weight_scale_2, which multiplies  |
-| GPT-OSS            | X_blocks        | X_scales           |                                     |
+Writer               Codes             Scales               Global scale
+fine-grained FP8     X.weight          X.weight_scale_inv
+compressed-tensors   X.weight_packed   X.weight_scale       X.weight_global_scale, which divides
+ModelOpt             X.weight          X.weight_scale       X.weight_scale_2, which multiplies
+GPT-OSS              X_blocks          X_scales
 """
 
 from collections.abc import Sequence

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from stretto._patching.methods import override
 from stretto.hf._checkpoints.contents import contents_of, folded_expert_scales
@@ -81,7 +81,8 @@ def write_model(model: Any, folder: Path, max_shard_size: int | str = _SHARD_SIZ
     config.quantization_config = settings
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+        # Its own save_pretrained refuses settings that published models have, such as an unused temperature.
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
     _write_weights(tensors, folder, max_shard_size)
 
 
