@@ -26,6 +26,11 @@ BY_NAME = {each.__name__: each for each in (*FAMILIES, *MIXTURES) if each.__name
 RUNS = [(0, 40), (0, 9), (31, 40), (5, 22)]
 
 
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr("stretto._patching.padding._MIN_WORK_ON_GPU", 0)
+
+
 def padded(runs=RUNS, length=40, device="cpu"):
     """Each row has one run of tokens."""
     ids, columns = tokens(device, (len(runs), length)), torch.arange(length, device=device)

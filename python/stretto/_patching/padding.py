@@ -19,8 +19,11 @@ from stretto._ops.layer.padding import Rows, repad, rows_from, unpad
 from stretto._patching.fused_graph import FusedGraph
 from stretto._patching.state import Patch
 
-# With less padding, moving the tokens costs more than it saves. A small batch on a GPU is bound by the host.
-_MIN_SHARE, _MIN_ROWS_ON_GPU = 1 / 16, 256
+# With less padding, moving the tokens costs more than it saves.
+_MIN_SHARE = 1 / 16
+# Of the positions times the square of the width. Below this a GPU waits for the host, and skipping adds about
+# 40% to the host's work.
+_MIN_WORK_ON_GPU = 1 << 34
 
 
 def _tokens_first(tensor: Tensor, axes: Axes) -> Tensor:
@@ -59,7 +62,7 @@ class Tokens:
     @functools.cached_property
     def is_worth_it(self) -> bool:
         skipped, slots = int((~self.is_token).sum()), self.is_token.numel()
-        return max(slots * _MIN_SHARE, _MIN_ROWS_ON_GPU * (self.device.type == "cuda")) <= skipped < slots
+        return slots * _MIN_SHARE <= skipped < slots
 
     def padded_size(self, tensor: Tensor, axes: Axes) -> torch.Size:
         sizes = list(tensor.shape)
@@ -127,7 +130,8 @@ def run_on(tokens: Tokens, patch: Patch, graph: FusedGraph, *inputs: Any) -> Any
         return graph(*inputs)
     stream = inputs[unpadded.stream]
     fits = stream.shape[:2] == tokens.is_token.shape and stream.device == tokens.device
-    if not (fits and all(holds(tokens) for holds in unpadded.conditions)):
+    is_small = stream.is_cuda and stream.numel() * stream.shape[-1] < _MIN_WORK_ON_GPU
+    if is_small or not (fits and all(holds(tokens) for holds in unpadded.conditions)):
         return graph(*inputs)
     if skips:
         return graph.run_unpadded(tokens, *inputs)
