@@ -1,4 +1,4 @@
-// The head of a language model, whose logits are `x * transpose(weight) + bias`. Both operations work in
+// The head of a language model, whose logits are `x * transpose(weight) + bias`. Its operations work in
 // chunks of tokens, so all the logits never exist at once.
 //
 // A label outside [0, V) throws std::out_of_range: on the CPU at once, and on a GPU from `check` or a later
@@ -60,6 +60,51 @@ struct CrossEntropyOutputs {
 CrossEntropyOutputs allocate_outputs(const CrossEntropy& call, const Allocator& allocate);
 void forward(const Context& context, const CrossEntropy& call, const CrossEntropyOutputs& outputs);
 void backward(const Context& context, const CrossEntropy& call, const CrossEntropyOutputs& outputs,
+              const Matrix& d_loss, const LmHeadGradients& gradients);
+
+/// The logits of T rows over a vocabulary of V tokens are `scale * (x * transpose(weight) + bias)`.
+struct Logits {
+  Matrix x;                                   // T x H
+  Matrix weight;                              // V x H, in the dtype of x
+  std::optional<Matrix> bias = std::nullopt;  // 1 x V
+  double scale = 1;
+  /// Replaces each logit z by `softcap * tanh(z / softcap)`.
+  std::optional<double> softcap = std::nullopt;
+};
+
+/// The divergence between a student's softmax p and a teacher's q. The two models share T and V, and may
+/// differ in all else. Only the student gets gradients.
+struct Distillation {
+  Logits student;
+  Logits teacher;
+  /// T x 1 and bool. Where it is false, a token adds nothing and costs no GEMM work.
+  std::optional<Matrix> mask = std::nullopt;
+  /// 0 gives the forward KL(q | p), and 1 the reverse KL(p | q). In between the loss is
+  /// `beta KL(q | m) + (1 - beta) KL(p | m)`, where m is `beta q + (1 - beta) p`.
+  double beta = 0;
+  /// Divides both models' logits, after their soft caps.
+  double temperature = 1;
+  LossReduction reduction = LossReduction::Mean;
+  /// These are as in LmHead and CrossEntropy. Finding the gradients early saves two of six GEMMs.
+  std::optional<int64_t> chunk_tokens = std::nullopt;
+  bool trains_x = false;
+  bool trains_weight = false;
+  bool trains_bias = false;
+};
+
+/// All are fp32.
+struct DistillationOutputs {
+  Matrix loss;     // T x 1 without a reduction, and otherwise 1 x 1
+  Matrix entropy;  // The student's, in nats, reduced as the loss is. It has no gradient.
+
+  /// The rest is for the backward pass.
+  Matrix count;
+  LmHeadGradients early;
+};
+
+DistillationOutputs allocate_outputs(const Distillation& call, const Allocator& allocate);
+void forward(const Context& context, const Distillation& call, const DistillationOutputs& outputs);
+void backward(const Context& context, const Distillation& call, const DistillationOutputs& outputs,
               const Matrix& d_loss, const LmHeadGradients& gradients);
 
 /// Each token's log-probability, entropy and likeliest label. They do not depend on the rest of the batch.

@@ -9,19 +9,10 @@
 #include <vector>
 
 #include "stretto/context.hpp"
+#include "stretto/loss.hpp"
 #include "stretto/matrix.hpp"
 
 namespace stretto {
-
-/// The logits of T rows over a vocabulary of V tokens are `scale * (x * transpose(weight) + bias)`.
-struct Logits {
-  Matrix x;                                   // T x H
-  Matrix weight;                              // V x H, in the dtype of x
-  std::optional<Matrix> bias = std::nullopt;  // 1 x V
-  double scale = 1;
-  /// Replaces each logit z by `softcap * tanh(z / softcap)`.
-  std::optional<double> softcap = std::nullopt;
-};
 
 /// The temperature and the filters, in the order in which they apply. A filter keeps all tokens that tie.
 struct Distribution {

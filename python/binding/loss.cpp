@@ -27,22 +27,32 @@ void head_gradients(Fields& fields, LmHeadGradients& d) {
   fields.tensor("d_bias", d.bias, kVector);
 }
 
-void loss_arguments(Fields& fields, CrossEntropy& call) {
-  head_arguments(fields, call.head);
-  fields.choice("reduction", call.reduction, kReductions);
-  fields.option("label_smoothing", call.label_smoothing);
-  fields.option("z_loss", call.z_loss);
+template <class Call>
+void trained(Fields& fields, Call& call) {
   fields.option("trains_x", call.trains_x);
   fields.option("trains_weight", call.trains_weight);
   fields.option("trains_bias", call.trains_bias);
 }
 
-void loss_saved(Fields& fields, CrossEntropyOutputs& outputs) {
-  fields.tensor("statistics", outputs.statistics, kMatrix);
+template <class Outputs>
+void early_gradients(Fields& fields, Outputs& outputs) {
   fields.tensor("count", outputs.count, kMatrix);
   fields.tensor("early_x", outputs.early.x, kByToken);
   fields.tensor("early_weight", outputs.early.weight, kMatrix);
   fields.tensor("early_bias", outputs.early.bias, kMatrix);
+}
+
+void loss_arguments(Fields& fields, CrossEntropy& call) {
+  head_arguments(fields, call.head);
+  fields.choice("reduction", call.reduction, kReductions);
+  fields.option("label_smoothing", call.label_smoothing);
+  fields.option("z_loss", call.z_loss);
+  trained(fields, call);
+}
+
+void loss_saved(Fields& fields, CrossEntropyOutputs& outputs) {
+  fields.tensor("statistics", outputs.statistics, kMatrix);
+  early_gradients(fields, outputs);
 }
 
 void loss_outputs(Fields& fields, CrossEntropyOutputs& outputs) {
@@ -51,6 +61,31 @@ void loss_outputs(Fields& fields, CrossEntropyOutputs& outputs) {
 }
 
 void loss_upstream(Fields& fields, Matrix& d_loss) { fields.tensor("d_loss", d_loss, kByToken); }
+
+void distillation_arguments(Fields& fields, Distillation& call) {
+  fields.tensor("x", call.student.x, kByToken);
+  fields.tensor("weight", call.student.weight, kMatrix);
+  fields.tensor("bias", call.student.bias, kVector);
+  fields.option("logit_scale", call.student.scale);
+  fields.option("softcap", call.student.softcap);
+  fields.tensor("teacher_x", call.teacher.x, kByToken);
+  fields.tensor("teacher_weight", call.teacher.weight, kMatrix);
+  fields.tensor("teacher_bias", call.teacher.bias, kVector);
+  fields.option("teacher_logit_scale", call.teacher.scale);
+  fields.option("teacher_softcap", call.teacher.softcap);
+  fields.tensor("mask", call.mask, kByToken);
+  fields.option("beta", call.beta);
+  fields.option("temperature", call.temperature);
+  fields.choice("reduction", call.reduction, kReductions);
+  fields.option("chunk_tokens", call.chunk_tokens);
+  trained(fields, call);
+}
+
+void distillation_outputs(Fields& fields, DistillationOutputs& outputs) {
+  fields.tensor("loss", outputs.loss, kByToken);
+  fields.tensor("entropy", outputs.entropy, kByToken);
+  early_gradients(fields, outputs);
+}
 
 void logprobs_arguments(Fields& fields, TokenLogprobs& call) {
   head_arguments(fields, call.head);
@@ -82,6 +117,9 @@ void logprobs_gradients(Fields& fields, TokenLogprobsGradients& d) {
 void bind(nb::module_& /*module*/) {
   define("cross_entropy", forward, loss_arguments, loss_outputs);
   define("cross_entropy_backward", backward, loss_arguments, loss_saved, loss_upstream, head_gradients);
+  define("distillation", forward, distillation_arguments, distillation_outputs);
+  define("distillation_backward", backward, distillation_arguments, early_gradients<DistillationOutputs>,
+         loss_upstream, head_gradients);
   define("token_logprobs", forward, logprobs_arguments, logprobs_outputs);
   define("token_logprobs_backward", backward, logprobs_arguments, logprobs_saved, logprobs_upstream,
          logprobs_gradients);

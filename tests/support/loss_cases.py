@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -78,3 +79,54 @@ EAGER = {
     recomputed: functools.partial(eager_loss, reduction="none", label_smoothing=0.1),
     logprobs: eager_objective,
 }
+
+
+def _log_softmax(x, w, bias, scale, softcap, temperature):
+    logits = F.linear(x, w, bias)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) * scale
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    return (logits / temperature).log_softmax(-1)
+
+
+def eager_distillation(x, w, teacher_x, teacher_w, mask=None, bias=None, teacher_bias=None, **options):
+    """Returns the loss and the student's entropy."""
+    get, beta = options.get, options.get("beta", 0.0)
+    student = _log_softmax(x, w, bias, get("logit_scale", 1), get("softcap"), get("temperature", 1))
+    teacher = _log_softmax(
+        teacher_x,
+        teacher_w,
+        teacher_bias,
+        get("teacher_logit_scale", 1),
+        get("teacher_softcap"),
+        get("temperature", 1),
+    ).detach()
+
+    def kl(first, second):
+        return (first.exp() * (first - second)).sum(-1)
+
+    if beta in (0, 1):
+        losses = kl(student, teacher) if beta else kl(teacher, student)
+    else:
+        mixture = torch.logaddexp(student + math.log1p(-beta), teacher + math.log(beta))
+        losses = beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
+    mask = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask
+    results = [each.where(mask, 0) for each in (losses, -kl(student, 0).detach())]
+    if get("reduction") == "none":
+        return tuple(results)
+    return tuple(each.sum() / (1 if get("reduction") == "sum" else mask.sum()) for each in results)
+
+
+def distillation(x, w, teacher_x, teacher_w, mask=None, bias=None, teacher_bias=None, **options):
+    return stretto.linear_distillation_loss(
+        x, w, teacher_x, teacher_w, mask=mask, bias=bias, teacher_bias=teacher_bias, return_entropy=True, **options
+    )
+
+
+def distillation_problem(device, dtype, teacher_width=104, teacher_dtype=None, **sizes):
+    x, w, target, bias = problem(device, dtype, **sizes)
+    teacher_x, teacher_w, _, teacher_bias = (
+        each if each is None else each.detach()
+        for each in problem(device, teacher_dtype or dtype, **{**sizes, "width": teacher_width})
+    )
+    return [x, w, teacher_x, teacher_w, target >= 0, bias, teacher_bias]

@@ -17,8 +17,6 @@ constexpr int kStatistics = 3;
 
 Operand unless_zero(double value) { return value != 0 ? Operand(value) : Operand(std::nullopt); }
 
-bool has_any(const LmHeadGradients& gradients) { return gradients.x || gradients.weight || gradients.bias; }
-
 class Loss {
  public:
   Loss(const Context& context, const CrossEntropy& call, const CrossEntropyOutputs& outputs)
@@ -46,44 +44,30 @@ class Loss {
       if (exponentials) find_early_gradients(chunk, *exponentials, early);
     });
 
-    const auto if_reduction = [&](LossReduction reduction) {
-      return options_.reduction == reduction ? std::optional(loss) : std::nullopt;
-    };
+    const auto [losses, loss_sum, loss_mean] = by_reduction(options_.reduction, loss);
     const auto [bad_label, label_range] = results_for(index_fault(engine_.context()), chunks_.tokens());
     engine_.run(
         programs_.token_losses, Shape{chunks_.tokens(), 1},
         {chunks_.places(), chunks_.in_callers_order(logit_), chunks_.in_callers_order(shift_),
          chunks_.in_callers_order(others_), chunks_.in_callers_order(mean_logit),
          unless_zero(options_.label_smoothing), unless_zero(options_.z_loss), head_.target, vocabulary()},
-        {if_reduction(LossReduction::None), if_reduction(LossReduction::Sum),
-         if_reduction(LossReduction::Mean), count_, bad_label, label_range});
+        {losses, loss_sum, loss_mean, count_, bad_label, label_range});
     throw_cpu_fault();
   }
 
   void scale_early(const Matrix& d_loss, const LmHeadGradients& early, const LmHeadGradients& gradients) {
-    const auto scale = [&](const Operand& found, const std::optional<Matrix>& gradient) {
-      if (!gradient) return;
-      require(found.matrix.has_value(), "The loss is asked for a gradient that its forward pass left out. ",
-              "Set `trains_x`, `trains_weight` and `trains_bias` for all that are wanted.");
-      engine_.run(programs_.apply_upstream, Shape{gradient->rows, gradient->columns},
-                  {found, d_loss, divisor()}, {gradient});
-    };
-    scale(chunks_.in_callers_order(early.x), gradients.x);
-    scale(early.weight, gradients.weight);
-    scale(early.bias, gradients.bias);
+    chunks_.scale_early(early, d_loss, divisor(), gradients);
   }
 
   void recompute_gradients(const Matrix& d_loss, const LmHeadGradients& gradients) {
-    const Matrix for_each_token = options_.reduction == LossReduction::None
-                                      ? d_loss
-                                      : Matrix{d_loss.data, d_loss.dtype, chunks_.tokens(), 1, 0, 1};
+    const Matrix upstream = for_each_token(d_loss, chunks_.tokens());
     chunks_.recompute_gradients(gradients, [&](const Chunk& chunk, const std::vector<Result>& results) {
       const Buffer factor = per_token(chunk.size);
       const Buffer uniform = per_token(chunk.size);
       const Buffer at_target = per_token(chunk.size);
       engine_.run(
           programs_.row_coefficients, Shape{chunk.size, 1},
-          {chunk.of(logit_), chunk.of(shift_), chunk.of(others_), chunk.gather(for_each_token), divisor(),
+          {chunk.of(logit_), chunk.of(shift_), chunk.of(others_), chunk.gather(upstream), divisor(),
            unless_zero(options_.label_smoothing), unless_zero(options_.z_loss), vocabulary()},
           {factor, uniform, at_target}, chunk.count);
       engine_.run(programs_.logit_gradients, chunks_.logits(chunk),
@@ -145,10 +129,7 @@ class Loss {
       // Past the count the targets are -1, so those rows are left out.
       if (lost_to_rounding) engine_.launch(AddRowsParams{*lost_to_rounding, chunk.target, *early.weight});
     }
-    if (early.bias) {
-      engine_.run(programs_.early_dbias, Shape{chunk.size, chunks_.vocabulary()}, {exponentials, scale},
-                  {{early.bias, Store::Add}}, chunk.count);
-    }
+    if (early.bias) chunks_.add_to_bias_gradient(chunk, exponentials, scale, *early.bias);
   }
 
   Engine engine_;
@@ -175,7 +156,6 @@ CrossEntropyOutputs describe(const CrossEntropy& call, CrossEntropyOutputs outpu
   require(call.z_loss >= 0 && std::isfinite(call.z_loss), "`z_loss` is ", call.z_loss,
           ", but must be finite and not negative.");
   const bool is_early = finds_gradients_early(call);
-  const int64_t vocabulary = call.head.weight.rows;
   const int64_t width = call.head.weight.columns;
   if (is_early && call.trains_weight && call.head.x.dtype == DType::BFloat16)
     require_at_most("For its gradient, the width of `weight`", width, kMaxAddedColumns,
@@ -184,12 +164,9 @@ CrossEntropyOutputs describe(const CrossEntropy& call, CrossEntropyOutputs outpu
   constexpr DType kFloat = DType::Float32;
   list.saved("statistics", outputs.statistics, {kFloat, kStatistics, kTokens});
   list.saved("count", outputs.count, {kFloat, 1, 1});
-  list.saved("early_x", outputs.early.x, is_early && call.trains_x, {kFloat, kTokens, width});
-  list.saved("early_weight", outputs.early.weight, is_early && call.trains_weight,
-             {kFloat, vocabulary, width});
-  list.saved("early_bias", outputs.early.bias, is_early && call.trains_bias && call.head.bias,
-             {kFloat, 1, vocabulary});
-  list.result("loss", outputs.loss, {kFloat, call.reduction == LossReduction::None ? kTokens : 1, 1});
+  list_early_gradients(list, call.head, outputs.early, is_early && call.trains_x, is_early && call.trains_weight,
+                       is_early && call.trains_bias);
+  list.result("loss", outputs.loss, shape_of_loss(call.reduction));
   return outputs;
 }
 

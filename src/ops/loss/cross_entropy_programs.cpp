@@ -90,16 +90,6 @@ Program trace_early_scale(Softcap softcap) {
   });
 }
 
-Value upstream_weight(Value d_loss, Value divisor) { return d_loss / maximum(divisor, 1); }
-
-/// Scales an early gradient by the upstream one. An element that no token reached stays zero, even when the
-/// mean of no tokens makes the factor NaN.
-Program trace_apply_upstream() {
-  return Program::trace("loss_apply_upstream", [](Tile early, Number d_loss, Number divisor) {
-    return where(early == 0, 0, early * upstream_weight(d_loss, divisor));
-  });
-}
-
 Program trace_row_coefficients() {
   return Program::trace(
       "loss_row_coefficients", [](PerRow logit, PerRow shift, PerRow others, PerRow d_loss, Number divisor,
@@ -130,9 +120,6 @@ LossPrograms trace_programs(Softcap softcap) {
       .exponentials = trace_exponentials(softcap),
       .token_losses = trace_token_losses(),
       .early_scale = trace_early_scale(softcap),
-      .early_dbias = Program::trace(
-          "loss_dbias", [](Tile values, PerRow scale) { return sum(values * scale, Axis::column()); }),
-      .apply_upstream = trace_apply_upstream(),
       .row_coefficients = trace_row_coefficients(),
       .logit_gradients = trace_logit_gradients(softcap),
   };

@@ -16,8 +16,6 @@ struct LossPrograms {
   Program token_losses;
 
   Program early_scale;
-  Program early_dbias;
-  Program apply_upstream;
 
   Program row_coefficients;
   Program logit_gradients;

@@ -71,6 +71,19 @@ void check_gradients(const LmHead& head, const LmHeadGradients& gradients) {
   require_gradient("bias", gradients.bias, head.bias);
 }
 
+void list_early_gradients(const OutputList& list, const LmHead& head, LmHeadGradients& early, bool of_x,
+                          bool of_weight, bool of_bias) {
+  constexpr DType kFloat = DType::Float32;
+  list.saved("early_x", early.x, of_x, {kFloat, kTokens, head.weight.columns});
+  list.saved("early_weight", early.weight, of_weight, {kFloat, head.weight.rows, head.weight.columns});
+  list.saved("early_bias", early.bias, of_bias && head.bias, {kFloat, 1, head.weight.rows});
+}
+
+std::array<Result, 3> by_reduction(LossReduction reduction, const std::optional<Matrix>& result) {
+  const auto if_it_is = [&](LossReduction kind) { return reduction == kind ? result : std::nullopt; };
+  return {if_it_is(LossReduction::None), if_it_is(LossReduction::Sum), if_it_is(LossReduction::Mean)};
+}
+
 Label::Label(Value place, Value target, Value vocabulary)
     : is_bad(place == abi::KeyFilter::kOutOfRange),
       bad_index(where(is_bad, target, 0)),
@@ -101,9 +114,9 @@ void ChunkedLmHead::for_each_chunk(const std::function<void(const Chunk&)>& body
   }
 }
 
-void ChunkedLmHead::gather_x(const Chunk& chunk) {
+void ChunkedLmHead::gather(const Chunk& chunk, const Matrix& all, const Matrix& rows) {
   static const Program program = Program::trace("loss_gather", [](Tile x) { return x; });
-  engine_.run(program, Shape{chunk.size, head_.x.columns}, {chunk.gather(head_.x)}, {chunk.x}, chunk.count);
+  engine_.run(program, Shape{chunk.size, all.columns}, {chunk.gather(all)}, {rows}, chunk.count);
 }
 
 Product ChunkedLmHead::logits(const Chunk& chunk) const { return {{{chunk.x, {head_.weight}}}, chunk.count}; }
@@ -133,6 +146,31 @@ void ChunkedLmHead::add_to_weight_gradient(const Chunk& chunk, const Buffer& dz,
   // a longer batch will not have to.
   const Matrix none = compaction_.counts.row_range(compaction_.counts.rows - 1, 1);
   engine_.sum_outer_products(program, dz, x, none, none, {d_weight, Store::Add});
+}
+
+void ChunkedLmHead::add_to_bias_gradient(const Chunk& chunk, const Matrix& dz, const Operand& row_scale,
+                                         const Matrix& d_bias) {
+  static const Program program = Program::trace(
+      "loss_dbias", [](Tile values, PerRow scale) { return sum(values * scale, Axis::column()); });
+  engine_.run(program, Shape{chunk.size, vocabulary()}, {dz, row_scale}, {{d_bias, Store::Add}}, chunk.count);
+}
+
+void ChunkedLmHead::scale_early(const LmHeadGradients& early, const Matrix& d_loss, const Operand& divisor,
+                                const LmHeadGradients& gradients) {
+  // An element that no token reached stays zero, even when the mean of no tokens makes the factor NaN.
+  static const Program program =
+      Program::trace("loss_apply_upstream", [](Tile found, Number upstream, Number count) {
+        return where(found == 0, 0, found * upstream_weight(upstream, count));
+      });
+  const auto scale = [&](const Operand& found, const std::optional<Matrix>& gradient) {
+    if (!gradient) return;
+    require(found.matrix.has_value(), "The loss is asked for a gradient that its forward pass left out. ",
+            "Set `trains_x`, `trains_weight` and `trains_bias` for all that are wanted.");
+    engine_.run(program, Shape{gradient->rows, gradient->columns}, {found, d_loss, divisor}, {gradient});
+  };
+  scale(in_callers_order(early.x), gradients.x);
+  scale(early.weight, gradients.weight);
+  scale(early.bias, gradients.bias);
 }
 
 std::optional<Buffer> ChunkedLmHead::in_fp32(const std::optional<Matrix>& gradient) {
