@@ -29,6 +29,7 @@ SECTIONS = {
     "proposals": Section("ops.attention.proposals", rounds=5, by_default=False),
     "recurrent": Section("ops.recurrent.recurrent", rounds=5, by_default=False),
     "loss": Section("ops.loss.loss"),
+    "distillation": Section("ops.loss.distillation", rounds=3),
     "step": Section("models.step", rounds=5),
     "batches": Section("models.batches", rounds=5),
     "budget": Section("models.budget", rounds=5),

@@ -12,6 +12,7 @@ from stretto._ops.layer.after_attention import after_attention
 from stretto._ops.layer.before_attention import before_attention
 from stretto._ops.linear.linear import linear, mlp
 from stretto._ops.loss.cross_entropy import linear_cross_entropy
+from stretto._ops.loss.distillation import linear_distillation_loss
 from stretto._ops.loss.token_logprobs import token_logprobs
 from stretto._ops.moe.context import MoEContext
 from stretto._ops.moe.moe import moe
@@ -46,6 +47,7 @@ __all__ = [
     "kernels",
     "linear",
     "linear_cross_entropy",
+    "linear_distillation_loss",
     "load",
     "load_into",
     "merge_attention",
