@@ -45,16 +45,32 @@ struct CrossEntropy {
   bool trains_x = false;
   bool trains_weight = false;
   bool trains_bias = false;
+  /// 1 x V. `Mean` then divides by the sum of the labels' weights. The z-loss is never weighted.
+  std::optional<Matrix> class_weights = std::nullopt;
+  /// Whether to give `CrossEntropyOutputs::metrics`, from the same GEMM.
+  bool finds_metrics = false;
 };
 
-/// All are fp32.
+/// These have no gradients, and do not depend on class weights, smoothing or the z-loss. All but `accuracy`
+/// are T x 1, and are zero for an ignored token.
+struct CrossEntropyMetrics {
+  std::optional<Matrix> accuracy = std::nullopt;  // 1 x 1: the mean of `correct` over the tokens that count
+  std::optional<Matrix> correct = std::nullopt;   // bool: whether the label is the first of the likeliest
+  std::optional<Matrix> logprob = std::nullopt;
+  std::optional<Matrix> entropy = std::nullopt;
+};
+
+/// All are fp32, unless they say otherwise.
 struct CrossEntropyOutputs {
   Matrix loss;  // T x 1 without a reduction, and otherwise 1 x 1
 
-  /// The rest is for the backward pass.
+  /// These are for the backward pass.
   Matrix statistics;
   Matrix count;
   LmHeadGradients early;
+  std::optional<Matrix> total_weight = std::nullopt;
+
+  CrossEntropyMetrics metrics = {};
 };
 
 CrossEntropyOutputs allocate_outputs(const CrossEntropy& call, const Allocator& allocate);
@@ -114,6 +130,8 @@ struct TokenLogprobs {
   double temperature = 1;
   /// T x 1, in place of `temperature`. One that is not positive is a fault, as a bad label is.
   std::optional<Matrix> temperatures = std::nullopt;
+  /// How many of each token's likeliest labels to list, up to 1024.
+  int64_t top_k = 0;
 };
 
 /// The results are T x 1, and are zero for an ignored token.
@@ -124,12 +142,20 @@ struct TokenLogprobsOutputs {
 
   /// This is for the backward pass.
   Matrix statistics;
+
+  /// With `top_k`, these are T x `top_k`, in falling order. Of equal logits, the first label comes first.
+  std::optional<Matrix> top_logprobs = std::nullopt;  // fp32
+  std::optional<Matrix> top_labels = std::nullopt;    // int64
+  /// And these are for its backward pass.
+  std::optional<Matrix> listed_labels = std::nullopt;
+  std::optional<Matrix> listed_logits = std::nullopt;
 };
 
 /// An absent gradient is zero.
 struct TokenLogprobsUpstream {
   std::optional<Matrix> logprob = std::nullopt;
   std::optional<Matrix> entropy = std::nullopt;
+  std::optional<Matrix> top_logprobs = std::nullopt;
 };
 
 struct TokenLogprobsGradients {

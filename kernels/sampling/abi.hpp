@@ -1,4 +1,5 @@
-// What the sampler is told about its rows. stretto/sampling.hpp gives the meaning of the options.
+// What the sampler and the top-k kernel are told about their rows. stretto/sampling.hpp gives the meaning of
+// the options.
 #pragma once
 
 #include "kernels/common/abi.hpp"
@@ -61,6 +62,39 @@ struct Params {
   Floats raw_of_tokens;
   /// Each alternative is a pair: its token, and its logit minus the largest.
   Floats alternatives;
+};
+
+/// The rows of one block of the top-k kernel.
+constexpr int kTopKRows = 4;
+
+/// An fp32 matrix of any layout.
+struct Strided {
+  const float* data;
+  Index row_stride;
+  Index column_stride;
+
+  [[nodiscard]] constexpr float at(Index row, Index column) const {
+    return data[row * row_stride + column * column_stride];
+  }
+};
+
+struct TopK {
+  const int* row_count;
+  int k;  // It is at most `vocabulary`.
+  int vocabulary;
+  int blocks;
+  int block_tokens;
+  Floats raw;
+  /// For each row and block, the largest logit and the first token that has it.
+  Strided largest;
+  Strided first_largest;
+  /// Dense scratch memory of the same shape.
+  Bits* candidates;
+
+  /// The results have a row for each of the k places, and a column for each row of `raw`.
+  Index* tokens;
+  Index tokens_pitch;
+  Floats raw_of_tokens;
 };
 
 }  // namespace stretto::abi::sampling

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/sampling/philox.hpp"
+#include "kernels/sampling/ranks.hpp"
 
 namespace stretto::abi::sampling {
 
@@ -29,8 +30,6 @@ class Sampler {
   }
 
  private:
-  static constexpr unsigned kSign = 1U << (kWordBits - 1);
-  static constexpr unsigned kInfinityBits = 0x7F800000U;
   static constexpr float kMinusInfinity = __builtin_bit_cast(float, kSign | kInfinityBits);
   static_assert(kGroupTokens == kPhiloxWords);
   /// The noise lies between -2.9 and 22.9, so a token this far below the likeliest never wins.
@@ -38,25 +37,9 @@ class Sampler {
   /// The fixed-point probability of the likeliest token. 2^24 of them still fit 64 bits.
   static constexpr float kLargestMass = 0x1p39F;
 
-  /// An integer that is ordered as the numbers are. NaN comes last.
-  static constexpr unsigned key_of(float value) {
-    const auto bits = __builtin_bit_cast(unsigned, value);
-    if ((bits & ~kSign) > kInfinityBits) return ~0U;
-    return bits > kSign ? ~bits : bits | kSign;
-  }
-  static constexpr float value_of(unsigned key) {
-    return __builtin_bit_cast(float, key >= kSign ? key & ~kSign : ~key);
-  }
   static constexpr bool is_finite(float value) {
     return (__builtin_bit_cast(unsigned, value) & ~kSign) < kInfinityBits;
   }
-
-  /// An integer that is larger for a larger value, and then for an earlier token. It is never zero.
-  static constexpr Bits rank_of(float value, int token) {
-    return Bits{key_of(value)} << kWordBits | ~static_cast<unsigned>(token);
-  }
-  static constexpr int token_in(Bits rank) { return static_cast<int>(~static_cast<unsigned>(rank)); }
-  static constexpr unsigned key_in(Bits rank) { return static_cast<unsigned>(rank >> kWordBits); }
 
   [[nodiscard]] constexpr float scaled(float raw) const {
     return params_.factor * (params_.inverse_cap == 0 ? raw : Team::tanh(raw * params_.inverse_cap));

@@ -48,16 +48,23 @@ void loss_arguments(Fields& fields, CrossEntropy& call) {
   fields.option("label_smoothing", call.label_smoothing);
   fields.option("z_loss", call.z_loss);
   trained(fields, call);
+  fields.tensor("class_weights", call.class_weights, kVector);
+  fields.option("finds_metrics", call.finds_metrics);
 }
 
 void loss_saved(Fields& fields, CrossEntropyOutputs& outputs) {
   fields.tensor("statistics", outputs.statistics, kMatrix);
   early_gradients(fields, outputs);
+  fields.tensor("total_weight", outputs.total_weight, kMatrix);
 }
 
 void loss_outputs(Fields& fields, CrossEntropyOutputs& outputs) {
   fields.tensor("loss", outputs.loss, kByToken);
   loss_saved(fields, outputs);
+  fields.tensor("accuracy", outputs.metrics.accuracy, kMatrix);
+  fields.tensor("correct", outputs.metrics.correct, kByToken);
+  fields.tensor("logprob", outputs.metrics.logprob, kByToken);
+  fields.tensor("entropy", outputs.metrics.entropy, kByToken);
 }
 
 void loss_upstream(Fields& fields, Matrix& d_loss) { fields.tensor("d_loss", d_loss, kByToken); }
@@ -91,10 +98,13 @@ void logprobs_arguments(Fields& fields, TokenLogprobs& call) {
   head_arguments(fields, call.head);
   fields.option("temperature", call.temperature);
   fields.tensor("temperatures", call.temperatures, kByToken);
+  fields.option("top_k", call.top_k);
 }
 
 void logprobs_saved(Fields& fields, TokenLogprobsOutputs& outputs) {
   fields.tensor("statistics", outputs.statistics, kMatrix);
+  fields.tensor("listed_labels", outputs.listed_labels, kMatrix);
+  fields.tensor("listed_logits", outputs.listed_logits, kMatrix);
 }
 
 void logprobs_outputs(Fields& fields, TokenLogprobsOutputs& outputs) {
@@ -102,11 +112,14 @@ void logprobs_outputs(Fields& fields, TokenLogprobsOutputs& outputs) {
   fields.tensor("entropy", outputs.entropy, kByToken);
   fields.tensor("argmax", outputs.argmax, kByToken);
   logprobs_saved(fields, outputs);
+  fields.tensor("top_logprobs", outputs.top_logprobs, kByToken);
+  fields.tensor("top_labels", outputs.top_labels, kByToken);
 }
 
 void logprobs_upstream(Fields& fields, TokenLogprobsUpstream& d) {
   fields.tensor("d_logprob", d.logprob, kByToken);
   fields.tensor("d_entropy", d.entropy, kByToken);
+  fields.tensor("d_top_logprobs", d.top_logprobs, kByToken);
 }
 
 void logprobs_gradients(Fields& fields, TokenLogprobsGradients& d) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/sampling/sampler.hpp"
+#include "kernels/sampling/top_k.hpp"
 
 namespace stretto::cpu {
 namespace {
@@ -40,6 +41,11 @@ struct OneThread {
 void launch(Host /*host*/, const detail::SampleParams& params) {
   for (int64_t row = 0; row < params.rows; ++row)
     abi::sampling::Sampler<OneThread>(params.arguments, row).run();
+}
+
+void launch(Host /*host*/, const detail::TopKParams& params) {
+  for (int row = 0; row < *params.arguments.row_count; ++row)
+    abi::sampling::list_top_k<OneThread>(params.arguments, row);
 }
 
 }  // namespace stretto::cpu

@@ -204,6 +204,43 @@ void token_losses(Operation& call, DType dtype, Precision) {
   set_up(call, CrossEntropy{head, LossReduction::None, 0.1, 0.01}, &CrossEntropyOutputs::loss, gradients);
 }
 
+void weighted_loss(Operation& call, DType dtype, Precision) {
+  const auto [head, gradients] = lm_head(call, dtype);
+  const Matrix weights = call.arena.poisoned(kF32, 1, head.weight.rows);
+  for (int64_t label = 0; label < weights.columns; ++label)
+    set(weights, 0, label, static_cast<double>(1 + label % 3));
+  set_up(call,
+         CrossEntropy{.head = head, .label_smoothing = 0.1, .class_weights = weights, .finds_metrics = true},
+         &CrossEntropyOutputs::loss, gradients);
+}
+
+void distillation(Operation& call, DType dtype, Precision) {
+  const auto [head, gradients] = lm_head(call, dtype);
+  const Logits teacher{call.arena.random(dtype, kTokens, kInner),
+                       call.arena.random(dtype, head.weight.rows, kInner), std::nullopt, kSmall};
+  set_up(call,
+         Distillation{.student = {head.x, head.weight, head.bias, 1, head.softcap},
+                      .teacher = teacher,
+                      .beta = 0.5,
+                      .reduction = LossReduction::None,
+                      .chunk_tokens = head.chunk_tokens},
+         &DistillationOutputs::loss, gradients);
+}
+
+void top_logprobs(Operation& call, DType dtype, Precision) {
+  const auto [head, gradients] = lm_head(call, dtype);
+  // Finite differences would change the order of near logits, so the two likeliest labels are far ahead.
+  set(*head.bias, 0, 200, 16);
+  set(*head.bias, 0, 7, 9);
+  const TokenLogprobs arguments{.head = head, .top_k = 2};
+  const TokenLogprobsGradients d{gradients};
+  const TokenLogprobsOutputs outputs = allocate_outputs(arguments, call.arena.allocator());
+  call.set_result(*outputs.top_logprobs);
+  const TokenLogprobsUpstream upstream{.top_logprobs = call.upstream};
+  call.forward = [=](const Context& context) { forward(context, arguments, outputs); };
+  call.backward = [=](const Context& context) { backward(context, arguments, outputs, upstream, d); };
+}
+
 void logprobs(Operation& call, DType dtype, Precision) {
   const auto [head, gradients] = lm_head(call, dtype);
   const TokenLogprobs arguments{head, 0.7};

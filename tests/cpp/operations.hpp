@@ -41,6 +41,9 @@ void experts(Operation& call, DType dtype, Precision precision);
 void norm(Operation& call, DType dtype, Precision);
 void mean_loss(Operation& call, DType dtype, Precision);
 void token_losses(Operation& call, DType dtype, Precision);
+void weighted_loss(Operation& call, DType dtype, Precision);
+void distillation(Operation& call, DType dtype, Precision);
+void top_logprobs(Operation& call, DType dtype, Precision);
 void logprobs(Operation& call, DType dtype, Precision);
 /// These have no gradients either.
 void polar_by_gram(Operation& call, DType dtype, Precision);

@@ -15,8 +15,9 @@ namespace {
 constexpr DType kBf16 = DType::BFloat16;
 constexpr MakeOperation kInAnyPrecision[] = {mlp, with_epilogue, layer_before_attention,
                                              layer_after_attention, experts};
-constexpr MakeOperation kWithGemms[] = {mlp,     with_epilogue, layer_before_attention, layer_after_attention,
-                                        experts, mean_loss,     token_losses,           logprobs};
+constexpr MakeOperation kWithGemms[] = {
+    mlp,          with_epilogue, layer_before_attention, layer_after_attention, experts,     mean_loss,
+    token_losses, logprobs,      weighted_loss,          distillation,          top_logprobs};
 constexpr MakeOperation kPolars[] = {polar_by_gram, polar_by_rational_step};
 
 double dot(const std::vector<double>& a, const std::vector<double>& b) {

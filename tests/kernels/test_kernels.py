@@ -24,7 +24,7 @@ from tests.support.planned_kernels import (
     llama_1b_layer,
     meta,
 )
-from tests.support.slow import slow_but
+from tests.support.slow import slow, slow_but
 
 
 @pytest.mark.parametrize("variant", ["bf16", "fp16 with biases", "autocast"])
@@ -117,6 +117,41 @@ def test_token_logprobs(dtype, options):
     assert gemm_names(found.backward) == ["logprobs_logit_gradients", "loss_dx", *2 * ["loss_dw"]]
     assert all(kernel.kind != "library" for kernel in found.forward + found.backward)
     assert_clean_mainloops(compiled(found))
+
+
+@pytest.mark.parametrize(
+    ("beta", "dtype", "options"),
+    [
+        slow(0.0, BF16, {}),
+        (1.0, BF16, {}),
+        slow(0.5, BF16, {}),
+        slow(1.0, torch.float16, {"softcap": 30.0, "teacher_softcap": 30.0, "bias": meta(50257)}),
+    ],
+)
+def test_distillation(beta, dtype, options):
+    inputs = [meta(rows, width, dtype=dtype) for width in (1024, 2048) for rows in (4096, 50257)]
+    found = stretto.kernels(stretto.linear_distillation_loss, *inputs, beta=beta, **options)
+    # One model's GEMM takes the whole chunk, and the other's a quarter at a time.
+    logits = (5 if dtype == BF16 else 10) * ["distillation_logits"]
+    assert gemm_names(found.forward + found.backward) == [*logits, "loss_dx", *2 * ["loss_dw"]]
+    assert all(kernel.kind != "library" for kernel in found.forward + found.backward)
+    assert_clean_mainloops(compiled(found))
+    assert options or not any(kernel.spill_bytes for kernel in found.forward)
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "gemms"),
+    [
+        (stretto.linear_cross_entropy, {"return_metrics": True, "class_weights": meta(50257, grad=False)}, 4),
+        (stretto.token_logprobs, {"top_k": 20}, 1),
+    ],
+)
+def test_what_comes_beside_a_loss_takes_no_further_gemm(function, options, gemms):
+    inputs = meta(2000, 2048, grad=False), meta(50257, 2048), meta(2000, dtype=torch.long, grad=False)
+    found, plain = (stretto.kernels(function, *inputs, **each).forward for each in (options, {}))
+    assert gemm_names(found) == gemm_names(plain)
+    assert len(gemm_names(found)) == gemms
+    assert_clean_mainloops(compiled(Kernels(found, [])))
 
 
 @pytest.mark.parametrize("tile", TILES)

@@ -30,6 +30,7 @@ NAMES = [
     "recurrences_rotating_step",
     "loss",
     "token_logprobs",
+    "distillation",
     "moe",
     "moe_over_ranks",
     "muon",

@@ -46,6 +46,7 @@ TINY = {
     "schedules": schedules.Workload("64", "heavy", length=24, heads=2),
     "proposals": proposals.Workload(Kernel("forward", "64"), 1, (proposals.Shape(1, 2, 1, 24, True),)),
     "recurrent": calls.Workload(calls.gated_delta_net, 1, 12, 1, 2, 8, 16),
+    "distillation": (LLAMA, 0.5),
     "batches": batches.Workload(LLAMA, ((5, 11),), (8, 3)),
     "families": families.Workload(LLAMA, autocast=True),
     "architectures": architectures.Workload(

@@ -11,7 +11,9 @@ import stretto
 from tests.support.accuracy import randn, weight
 
 
-def eager_loss(x, w, target, bias=None, *, softcap=None, z_loss=0.0, chunk_tokens=None, **options):
+def eager_loss(
+    x, w, target, bias=None, *, softcap=None, z_loss=0.0, chunk_tokens=None, class_weights=None, **options
+):
     logits = F.linear(x, w, bias)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2)
     if softcap is not None:
@@ -20,11 +22,12 @@ def eager_loss(x, w, target, bias=None, *, softcap=None, z_loss=0.0, chunk_token
         options.pop("reduction", "mean"),
         target.flatten() != options.get("ignore_index", -100),
     )
-    losses = F.cross_entropy(logits, target.flatten(), reduction="none", **options)
-    losses = losses + z_loss * logits.logsumexp(-1).square() * counts
-    return {"none": losses.view(target.shape), "sum": losses.sum(), "mean": losses.sum() / counts.sum()}[
-        reduction
-    ]
+    weights = None if class_weights is None else class_weights.to(logits.dtype)
+    losses = F.cross_entropy(logits, target.flatten(), weights, reduction=reduction, **options)
+    z_losses = z_loss * logits.logsumexp(-1).square() * counts
+    if reduction == "none":
+        return (losses + z_losses).view(target.shape)
+    return losses + z_losses.sum() / (counts.sum() if reduction == "mean" else 1)
 
 
 def problem(
@@ -89,6 +92,12 @@ def _log_softmax(x, w, bias, scale, softcap, temperature):
     return (logits / temperature).log_softmax(-1)
 
 
+def eager_top_logprobs(x, w, target, bias, labels, *, temperature=1.0, softcap=None, **_):
+    """The log-probabilities of given labels, since rounding may change which are the likeliest."""
+    found = _log_softmax(x, w, bias, 1, softcap, temperature).gather(-1, labels)
+    return found.where(target[..., None] != -100, 0)
+
+
 def eager_distillation(x, w, teacher_x, teacher_w, mask=None, bias=None, teacher_bias=None, **options):
     """Returns the loss and the student's entropy."""
     get, beta = options.get, options.get("beta", 0.0)
@@ -119,7 +128,15 @@ def eager_distillation(x, w, teacher_x, teacher_w, mask=None, bias=None, teacher
 
 def distillation(x, w, teacher_x, teacher_w, mask=None, bias=None, teacher_bias=None, **options):
     return stretto.linear_distillation_loss(
-        x, w, teacher_x, teacher_w, mask=mask, bias=bias, teacher_bias=teacher_bias, return_entropy=True, **options
+        x,
+        w,
+        teacher_x,
+        teacher_w,
+        mask=mask,
+        bias=bias,
+        teacher_bias=teacher_bias,
+        return_entropy=True,
+        **options,
     )
 
 

@@ -18,7 +18,7 @@ from stretto import recurrent
 from stretto._core import kernel_listing, rollback, runtime
 from stretto._ops.quantize.quantize import searched
 from stretto.flex_attention import create_block_mask
-from tests.support import attention_cases, moe_cases, polar_reference, recurrences
+from tests.support import attention_cases, loss_cases, moe_cases, polar_reference, recurrences
 from tests.support.accuracy import TILES, randn, tuning, weight
 from tests.support.epilogue_cases import CASES, arguments_for, eager_linear
 from tests.support.formats import rounded
@@ -367,6 +367,40 @@ def head(device, tokens, function):
     return Workload(functools.partial(function, chunk_tokens=tokens * 2 // 3), EAGER[function], arguments)
 
 
+def weighted_head(device, tokens):
+    def loss(x, w, target, bias, weights):
+        found, metrics = stretto.linear_cross_entropy(
+            x, w, target, bias=bias, class_weights=weights, return_metrics=True
+        )
+        return found + metrics.entropy
+
+    def reference(x, w, target, bias, weights):
+        entropy = loss_cases.eager_logprobs(x, w, target, bias)[1].detach()
+        return loss_cases.eager_loss(x, w, target, bias, class_weights=weights) + entropy
+
+    arguments = head_problem(device, BF16, (tokens,), width=264, bias=True)
+    return Workload(loss, reference, [*arguments, torch.rand(len(arguments[1])).to(device)])
+
+
+def top_logprobs(device, tokens):
+    def listed(x, w, target, _):
+        return stretto.token_logprobs(x, w, target, top_k=3, chunk_tokens=tokens * 2 // 3).top_logprobs
+
+    def reference(x, w, target, _):
+        return loss_cases.eager_top_logprobs(x, w, target, None, (x @ w.T).topk(3).indices)
+
+    return Workload(listed, reference, head_problem(device, BF16, (tokens,), width=264))
+
+
+def distillation(device, tokens, beta):
+    ours, reference = (
+        functools.partial(each, beta=beta, chunk_tokens=tokens * 2 // 3)
+        for each in (loss_cases.distillation, loss_cases.eager_distillation)
+    )
+    arguments = loss_cases.distillation_problem(device, BF16, tokens=(tokens,), width=264, bias=True)
+    return Workload(lambda *given: ours(*given)[0], lambda *given: reference(*given)[0], arguments)
+
+
 def moe(device, tokens, precision=None):
     arguments = moe_cases.problem(device, BF16, tokens, width=264, inner=136, experts=5)
     arguments[1].masked_fill_(arguments[1] == 2, -1)  # An expert without rows.
@@ -540,6 +574,9 @@ WORKLOADS = {
     "loss": functools.partial(head, function=early),
     "loss_by_token": functools.partial(head, function=recomputed),
     "token_logprobs": functools.partial(head, function=logprobs),
+    "loss_weighted": weighted_head,
+    "top_logprobs": top_logprobs,
+    "distillation": functools.partial(distillation, beta=0.0),
     "moe": moe,
     "moe_fp8": functools.partial(moe, precision="fp8"),
     "moe_over_ranks": moe_over_ranks,

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "cuda/launcher.hpp"
+#include "support/arithmetic.hpp"
 #include "support/memo.hpp"
 #include "support/text.hpp"
 
@@ -24,6 +25,13 @@ void launch(Launcher& launcher, const detail::SampleParams& params) {
   });
   launcher.launch(source, "a cluster of blocks for each row", {params.rows * std::max(cluster, 1)},
                   params.arguments);
+}
+
+void launch(Launcher& launcher, const detail::TopKParams& params) {
+  using abi::sampling::kTopKRows;
+  static const KernelSource source = source_calling("top_k", "sampling/top_k", "sampling::TopK",
+                                                    "sampling::top_k", kTopKRows * abi::kWarpLanes);
+  launcher.launch(source, "a warp for each row", {ceil_div(params.rows, kTopKRows)}, params.arguments);
 }
 
 }  // namespace stretto::cuda

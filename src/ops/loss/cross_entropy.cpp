@@ -17,62 +17,97 @@ constexpr int kStatistics = 3;
 
 Operand unless_zero(double value) { return value != 0 ? Operand(value) : Operand(std::nullopt); }
 
+/// What some options need of the logits' GEMM for each token, in compacted order.
+struct FurtherSums {
+  std::optional<Buffer> mean_logit;
+  /// The sum of `exp(z - c) * (z - c)` over the other labels.
+  std::optional<Buffer> others_gaps;
+  std::optional<Buffer> correct;
+};
+
 class Loss {
  public:
   Loss(const Context& context, const CrossEntropy& call, const CrossEntropyOutputs& outputs)
       : engine_(context),
         head_(call.head),
         options_(call),
-        programs_(loss_programs(head_.softcap.has_value())),
+        programs_(loss_programs(head_.softcap.has_value(), call.class_weights.has_value())),
         chunks_(engine_, head_),
         logit_(statistic(outputs.statistics, 0)),
         shift_(statistic(outputs.statistics, 1)),
         others_(statistic(outputs.statistics, 2)),
         count_(outputs.count),
+        total_weight_(outputs.total_weight),
         cap_(head_.softcap.value_or(0)) {}
 
-  void forward(const Matrix& loss, const LmHeadGradients& early) {
-    std::optional<Buffer> mean_logit;
-    if (options_.label_smoothing != 0) mean_logit = per_token(chunks_.tokens());
+  void forward(const Matrix& loss, const LmHeadGradients& early, const CrossEntropyMetrics& metrics) {
+    FurtherSums sums;
+    if (options_.label_smoothing != 0) sums.mean_logit = per_token(chunks_.tokens());
+    if (options_.finds_metrics) {
+      sums.others_gaps = per_token(chunks_.tokens());
+      sums.correct = per_token(chunks_.tokens());
+    }
     if (early.bias) engine_.copy(0.0, early.bias);
 
     chunks_.for_each_chunk([&](const Chunk& chunk) {
       std::optional<Buffer> exponentials;
       if (has_any(early)) exponentials = chunks_.allocate_logits(chunk);
       gather_x_and_target_logits(chunk);
-      sum_exponentials(chunk, exponentials, chunk.of_any(mean_logit));
+      sum_exponentials(chunk, exponentials, sums);
       if (exponentials) find_early_gradients(chunk, *exponentials, early);
     });
 
+    const std::optional<Buffer> mean_weight = find_mean_weight();
     const auto [losses, loss_sum, loss_mean] = by_reduction(options_.reduction, loss);
     const auto [bad_label, label_range] = results_for(index_fault(engine_.context()), chunks_.tokens());
-    engine_.run(
-        programs_.token_losses, Shape{chunks_.tokens(), 1},
-        {chunks_.places(), chunks_.in_callers_order(logit_), chunks_.in_callers_order(shift_),
-         chunks_.in_callers_order(others_), chunks_.in_callers_order(mean_logit),
-         unless_zero(options_.label_smoothing), unless_zero(options_.z_loss), head_.target, vocabulary()},
-        {losses, loss_sum, loss_mean, count_, bad_label, label_range});
+    engine_.run(programs_.token_losses, Shape{chunks_.tokens(), 1},
+                {chunks_.places(), chunks_.in_callers_order(logit_), chunks_.in_callers_order(shift_),
+                 chunks_.in_callers_order(others_), chunks_.in_callers_order(sums.mean_logit),
+                 unless_zero(options_.label_smoothing), unless_zero(options_.z_loss), head_.target,
+                 vocabulary(), class_weights_of(head_.target), std::optional<Matrix>(mean_weight)},
+                {losses, loss_sum, loss_mean, count_, bad_label, label_range, total_weight_});
+    if (options_.finds_metrics) {
+      engine_.run(programs_.metrics, Shape{chunks_.tokens(), 1},
+                  {chunks_.places(), chunks_.in_callers_order(logit_), chunks_.in_callers_order(shift_),
+                   chunks_.in_callers_order(others_), chunks_.in_callers_order(sums.others_gaps),
+                   chunks_.in_callers_order(sums.correct)},
+                  {metrics.accuracy, metrics.correct, metrics.logprob, metrics.entropy});
+    }
     throw_cpu_fault();
   }
 
   void scale_early(const Matrix& d_loss, const LmHeadGradients& early, const LmHeadGradients& gradients) {
-    chunks_.scale_early(early, d_loss, divisor(), gradients);
+    if (!total_weight_) return chunks_.scale_early(early, d_loss, divisor(), gradients);
+    const Buffer factor = per_token(1);
+    engine_.run(programs_.over_total_weight, Shape{1, 1}, {d_loss, total_weight_}, {factor});
+    chunks_.scale_early(early, factor, 1.0, gradients);
   }
 
   void recompute_gradients(const Matrix& d_loss, const LmHeadGradients& gradients) {
     const Matrix upstream = for_each_token(d_loss, chunks_.tokens());
+    const std::optional<Buffer> mean_weight = find_mean_weight();
     chunks_.recompute_gradients(gradients, [&](const Chunk& chunk, const std::vector<Result>& results) {
       const Buffer factor = per_token(chunk.size);
       const Buffer uniform = per_token(chunk.size);
       const Buffer at_target = per_token(chunk.size);
-      engine_.run(
-          programs_.row_coefficients, Shape{chunk.size, 1},
-          {chunk.of(logit_), chunk.of(shift_), chunk.of(others_), chunk.gather(upstream), divisor(),
-           unless_zero(options_.label_smoothing), unless_zero(options_.z_loss), vocabulary()},
-          {factor, uniform, at_target}, chunk.count);
+      std::vector<Operand> operands{chunk.of(logit_),
+                                    chunk.of(shift_),
+                                    chunk.of(others_),
+                                    chunk.gather(upstream),
+                                    divisor(),
+                                    unless_zero(options_.label_smoothing),
+                                    unless_zero(options_.z_loss),
+                                    vocabulary()};
+      if (options_.class_weights) {
+        operands.insert(operands.end(), {class_weights_of(chunk.target), std::optional<Matrix>(mean_weight),
+                                         total_weight_ ? Operand(total_weight_) : 1.0});
+      }
+      engine_.run(programs_.row_coefficients, Shape{chunk.size, 1}, operands, {factor, uniform, at_target},
+                  chunk.count);
       engine_.run(programs_.logit_gradients, chunks_.logits(chunk),
                   {head_.bias, chunk.target, chunk.of(shift_), factor,
-                   options_.label_smoothing != 0 ? Operand(uniform) : std::nullopt, at_target, cap_},
+                   options_.label_smoothing != 0 ? Operand(uniform) : std::nullopt, at_target, cap_,
+                   options_.class_weights},
                   results);
     });
   }
@@ -82,6 +117,19 @@ class Loss {
   [[nodiscard]] double vocabulary() const { return static_cast<double>(chunks_.vocabulary()); }
   [[nodiscard]] Operand divisor() const {
     return options_.reduction == LossReduction::Mean ? Operand(count_) : 1.0;
+  }
+
+  [[nodiscard]] Operand class_weights_of(const Matrix& labels) const {
+    const std::optional<Matrix>& weights = options_.class_weights;
+    return weights ? Operand::gathered(weights->transposed(), labels) : std::nullopt;
+  }
+
+  /// Only label smoothing needs the mean of the class weights.
+  std::optional<Buffer> find_mean_weight() {
+    if (!options_.class_weights || options_.label_smoothing == 0) return std::nullopt;
+    Buffer mean = per_token(1);
+    engine_.run(programs_.mean_weight, Shape{1, chunks_.vocabulary()}, {options_.class_weights}, {mean});
+    return mean;
   }
 
   void gather_x_and_target_logits(const Chunk& chunk) {
@@ -96,17 +144,19 @@ class Loss {
   /// unless some token's exponentials overflowed. Such a token then has its largest logit as a new shift, and
   /// the other tokens come out the same.
   void sum_exponentials(const Chunk& chunk, const std::optional<Matrix>& exponentials,
-                        const std::optional<Matrix>& mean_logit) {
+                        const FurtherSums& sums) {
     const Buffer rows_to_redo = engine_.allocate(DType::Int32, 1, 1);
     Product logits = chunks_.logits(chunk);
-    engine_.run(
-        programs_.exponentials, logits, {head_.bias, chunk.target, chunk.of(logit_), cap_},
-        {Result::padded(exponentials), chunk.of(others_), mean_logit, chunk.of(shift_), rows_to_redo});
+    const auto run = [&](const Matrix& shift, const Matrix& new_shift, const std::optional<Matrix>& redo) {
+      engine_.run(programs_.exponentials, logits,
+                  {head_.bias, chunk.target, shift, cap_, options_.class_weights},
+                  {Result::padded(exponentials), chunk.of(others_), chunk.of_any(sums.mean_logit), new_shift,
+                   redo, chunk.of_any(sums.others_gaps), chunk.of_any(sums.correct)});
+    };
+    run(chunk.of(logit_), chunk.of(shift_), rows_to_redo);
     logits.row_count = rows_to_redo;
     // The second launch also writes a shift, which nothing reads, so that both launches are the same kernel.
-    const Buffer unread_shift = per_token(chunk.size);
-    engine_.run(programs_.exponentials, logits, {head_.bias, chunk.target, chunk.of(shift_), cap_},
-                {Result::padded(exponentials), chunk.of(others_), mean_logit, unread_shift, std::nullopt});
+    run(chunk.of(shift_), per_token(chunk.size), std::nullopt);
   }
 
   void find_early_gradients(const Chunk& chunk, const Buffer& exponentials, const LmHeadGradients& early) {
@@ -117,12 +167,12 @@ class Loss {
     if (early.weight) scaled_x = engine_.allocate(chunk.x.dtype, chunk.size, chunk.x.columns);
     if (early.weight && is_bfloat16)
       lost_to_rounding = engine_.allocate(chunk.x.dtype, chunk.size, chunk.x.columns);
-    engine_.run(
-        programs_.early_scale, Shape{chunk.size, chunk.x.columns},
-        {chunk.x, chunk.of(logit_), chunk.of(shift_), chunk.of(others_), cap_, is_bfloat16 ? 1.0 : 0.0},
-        {std::optional<Matrix>(scaled_x), std::optional<Matrix>(lost_to_rounding), scale,
-         Result::scattered(exponentials, chunk.target)},
-        chunk.count);
+    engine_.run(programs_.early_scale, Shape{chunk.size, chunk.x.columns},
+                {chunk.x, chunk.of(logit_), chunk.of(shift_), chunk.of(others_), cap_,
+                 is_bfloat16 ? 1.0 : 0.0, class_weights_of(chunk.target)},
+                {std::optional<Matrix>(scaled_x), std::optional<Matrix>(lost_to_rounding), scale,
+                 Result::scattered(exponentials, chunk.target)},
+                chunk.count);
     if (early.x) chunks_.find_x_gradient(chunk, exponentials, scale, *early.x);
     if (early.weight && scaled_x) {
       chunks_.add_to_weight_gradient(chunk, exponentials, *scaled_x, *early.weight);
@@ -138,6 +188,7 @@ class Loss {
   const LossPrograms& programs_;
   ChunkedLmHead chunks_;
   Matrix logit_, shift_, others_, count_;
+  std::optional<Matrix> total_weight_;
   double cap_;
 };
 
@@ -155,6 +206,8 @@ CrossEntropyOutputs describe(const CrossEntropy& call, CrossEntropyOutputs outpu
           call.label_smoothing, ", but must be from 0 to 1.");
   require(call.z_loss >= 0 && std::isfinite(call.z_loss), "`z_loss` is ", call.z_loss,
           ", but must be finite and not negative.");
+  require_vector("class_weights", call.class_weights, call.head.weight.rows,
+                 "one value for each row of `weight`");
   const bool is_early = finds_gradients_early(call);
   const int64_t width = call.head.weight.columns;
   if (is_early && call.trains_weight && call.head.x.dtype == DType::BFloat16)
@@ -164,9 +217,15 @@ CrossEntropyOutputs describe(const CrossEntropy& call, CrossEntropyOutputs outpu
   constexpr DType kFloat = DType::Float32;
   list.saved("statistics", outputs.statistics, {kFloat, kStatistics, kTokens});
   list.saved("count", outputs.count, {kFloat, 1, 1});
-  list_early_gradients(list, call.head, outputs.early, is_early && call.trains_x, is_early && call.trains_weight,
-                       is_early && call.trains_bias);
+  list_early_gradients(list, call.head, outputs.early, is_early && call.trains_x,
+                       is_early && call.trains_weight, is_early && call.trains_bias);
   list.result("loss", outputs.loss, shape_of_loss(call.reduction));
+  list.saved("total_weight", outputs.total_weight,
+             call.class_weights && call.reduction == LossReduction::Mean, {kFloat, 1, 1});
+  list.result("accuracy", outputs.metrics.accuracy, call.finds_metrics, {kFloat, 1, 1});
+  list.result("correct", outputs.metrics.correct, call.finds_metrics, {DType::Bool, kTokens, 1});
+  list.result("logprob", outputs.metrics.logprob, call.finds_metrics, {kFloat, kTokens, 1});
+  list.result("entropy", outputs.metrics.entropy, call.finds_metrics, {kFloat, kTokens, 1});
   return outputs;
 }
 
@@ -179,7 +238,7 @@ CrossEntropyOutputs allocate_outputs(const CrossEntropy& call, const Allocator& 
 
 void forward(const Context& context, const CrossEntropy& call, const CrossEntropyOutputs& outputs) {
   detail::describe(call, outputs, {call.head.x.rows, detail::Direction::Forward});
-  detail::Loss(context, call, outputs).forward(outputs.loss, outputs.early);
+  detail::Loss(context, call, outputs).forward(outputs.loss, outputs.early, outputs.metrics);
 }
 
 void backward(const Context& context, const CrossEntropy& call, const CrossEntropyOutputs& outputs,

@@ -14,13 +14,17 @@ struct LossPrograms {
   Program target_logit;
   Program exponentials;
   Program token_losses;
+  Program metrics;
+  Program mean_weight;
 
   Program early_scale;
+  Program over_total_weight;
 
+  /// With class weights it has three more operands.
   Program row_coefficients;
   Program logit_gradients;
 };
 
-const LossPrograms& loss_programs(bool has_softcap);
+const LossPrograms& loss_programs(bool has_softcap, bool has_class_weights);
 
 }  // namespace stretto::detail

@@ -38,9 +38,8 @@ LmHead head_of(const Distillation& call, const Matrix& target) {
 
 /// Returns labels for ChunkedLmHead: 0 for a token that counts, and otherwise -1.
 Buffer labels_of(Engine& engine, const Distillation& call) {
-  static const Program program = Program::trace("distillation_labels", [](PerRow counts) {
-    return where(counts, 0, -1);
-  });
+  static const Program program =
+      Program::trace("distillation_labels", [](PerRow counts) { return where(counts, 0, -1); });
   Buffer labels = engine.allocate(DType::Int64, call.student.x.rows, 1);
   engine.run(program, Shape{labels.rows, 1}, {call.mask ? Operand(call.mask) : 1.0}, {labels});
   return labels;
@@ -94,13 +93,13 @@ class Distiller {
         chunks_(engine_, head_) {}
 
   void forward(const DistillationOutputs& outputs) {
-    static const Program reduce = Program::trace("distillation_results", [](PerRow loss, PerRow entropy,
-                                                                            PerRow place) {
-      const Value count = sum(place >= 0, Axis::column());
-      const Value losses = sum(loss, Axis::column());
-      const Value entropies = sum(entropy, Axis::column());
-      return Values{loss, losses, losses / count, entropy, entropies, entropies / count, count};
-    });
+    static const Program reduce =
+        Program::trace("distillation_results", [](PerRow loss, PerRow entropy, PerRow place) {
+          const Value count = sum(place >= 0, Axis::column());
+          const Value losses = sum(loss, Axis::column());
+          const Value entropies = sum(entropy, Axis::column());
+          return Values{loss, losses, losses / count, entropy, entropies, entropies / count, count};
+        });
     const LmHeadGradients& early = outputs.early;
     const Buffer by_place = engine_.allocate(DType::Float32, 3, chunks_.tokens());
     const TokenResults results{by_place};
@@ -219,8 +218,8 @@ class Distiller {
     dz.columns = std::min(round_up(dz.columns, kVector), dz.row_stride);
     const double share = divergence_ == Divergence::JensenShannon ? 1 - call_.beta : 1;
     std::vector<Operand> operands = pair(student, teacher, dz.columns);
-    operands.insert(operands.end(),
-                    {results.expectation(), d_loss, divisor, share * call_.student.scale / call_.temperature});
+    operands.insert(operands.end(), {results.expectation(), d_loss, divisor,
+                                     share * call_.student.scale / call_.temperature});
     engine_.run(programs_.logit_gradients, Shape{dz.rows, dz.columns}, operands, {dz}, count);
   }
 
@@ -250,7 +249,8 @@ class Distiller {
 };
 
 void require_factor(std::string_view name, double value) {
-  require(value >= 1e-9 && value <= 1e9, "`", name, "` is ", value, ", but must be positive, from 1e-9 to 1e9.");
+  require(value >= 1e-9 && value <= 1e9, "`", name, "` is ", value,
+          ", but must be positive, from 1e-9 to 1e9.");
 }
 
 void check_teacher(const Logits& teacher, const Logits& student) {

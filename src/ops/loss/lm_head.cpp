@@ -18,9 +18,9 @@ constexpr double kColumnsInAWavesTime = 9600;
 
 /// Chooses the chunk size with the fewest waves for each token. The GEMM for the gradient of x has few tiles
 /// and a very long K, so a wave that is only partly full is costly.
-int64_t chunk_size(const LmHead& head, int64_t tiles_in_a_wave) {
+int64_t chunk_size(const LmHead& head, DType stored, int64_t tiles_in_a_wave) {
   if (head.chunk_tokens) return std::min(*head.chunk_tokens, kMaxExactIndex);
-  const int64_t max_count = std::min(kChunkBytes / (head.weight.rows * size_of(head.x.dtype)), kLargestChunk);
+  const int64_t max_count = std::min(kChunkBytes / (head.weight.rows * size_of(stored)), kLargestChunk);
   const auto waves_for_each_token = [&](int64_t size) {
     const int64_t tiles = size / abi::kClusterTile * ceil_div(head.x.columns, abi::kClusterTile);
     const double pass = static_cast<double>(head.x.columns) / kColumnsInAWavesTime;
@@ -93,12 +93,12 @@ Value Label::nan_if_bad(Value value) const {
   return where(is_bad, std::numeric_limits<double>::quiet_NaN(), value);
 }
 
-ChunkedLmHead::ChunkedLmHead(Engine& engine, const LmHead& head)
+ChunkedLmHead::ChunkedLmHead(Engine& engine, const LmHead& head, std::optional<DType> stored)
     : engine_(engine),
       head_(head),
       compaction_(compact_rows(engine, head.target,
                                {static_cast<double>(head.ignore_index), head.weight.rows},
-                               chunk_size(head, engine.tiles_in_a_wave()))) {}
+                               chunk_size(head, stored.value_or(head.x.dtype), engine.tiles_in_a_wave()))) {}
 
 void ChunkedLmHead::for_each_chunk(const std::function<void(const Chunk&)>& body) {
   for (int64_t number = 0; number == 0 || number * compaction_.chunk_rows < tokens(); ++number) {

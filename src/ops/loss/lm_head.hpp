@@ -84,7 +84,8 @@ inline Matrix statistic(const Matrix& statistics, int which) {
 
 class ChunkedLmHead {
  public:
-  ChunkedLmHead(Engine& engine, const LmHead& head);
+  /// The default chunk leaves room for logits of `stored`, or else of the dtype of x.
+  ChunkedLmHead(Engine& engine, const LmHead& head, std::optional<DType> stored = std::nullopt);
 
   [[nodiscard]] int64_t tokens() const { return head_.x.rows; }
   [[nodiscard]] int64_t vocabulary() const { return head_.weight.rows; }
@@ -111,7 +112,8 @@ class ChunkedLmHead {
   /// fp32.
   void find_x_gradient(const Chunk& chunk, const Matrix& dz, const Operand& row_scale, const Matrix& d_x);
   void add_to_weight_gradient(const Chunk& chunk, const Buffer& dz, const Buffer& x, const Matrix& d_weight);
-  void add_to_bias_gradient(const Chunk& chunk, const Matrix& dz, const Operand& row_scale, const Matrix& d_bias);
+  void add_to_bias_gradient(const Chunk& chunk, const Matrix& dz, const Operand& row_scale,
+                            const Matrix& d_bias);
 
   /// Runs the backward pass of a loss whose gradients were found early, by applying `d_loss / divisor`.
   void scale_early(const LmHeadGradients& early, const Matrix& d_loss, const Operand& divisor,

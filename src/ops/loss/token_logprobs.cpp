@@ -1,11 +1,14 @@
-// The TokenLogprobs operation of stretto/loss.hpp. Its one GEMM stores no logits. softmax_statistics.hpp
-// defines the gaps and the statistics.
+// The TokenLogprobs operation of stretto/loss.hpp. Its one GEMM stores no logits, except for `top_k`.
+// softmax_statistics.hpp defines the gaps and the statistics.
+#include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "engine/fault.hpp"
 #include "ops/arguments.hpp"
 #include "ops/loss/lm_head.hpp"
 #include "ops/loss/softmax_statistics.hpp"
+#include "ops/loss/top_logprobs.hpp"
 #include "ops/outputs.hpp"
 #include "program/trace.hpp"
 
@@ -35,12 +38,12 @@ Program trace_results() {
 Program trace_row_coefficients() {
   return Program::trace(
       "logprobs_row_coefficients", [](PerRow target_gap, PerRow log_total, PerRow mean_gap, PerRow d_logprob,
-                                      PerRow d_entropy, PerRow temperature) {
+                                      PerRow d_entropy, PerRow temperature, PerRow d_top) {
         const Value logprob = target_gap - log_total;
         const Value at_largest = exp(-log_total) / temperature;
         const Value from_entropy = d_entropy * exp(logprob) * (mean_gap - maximum(target_gap, kWidestGap));
-        return Values{(d_entropy * mean_gap - d_logprob) * at_largest, -d_entropy * at_largest,
-                      (from_entropy - d_logprob * expm1(logprob)) / temperature};
+        return Values{(d_entropy * mean_gap - d_logprob - d_top) * at_largest, -d_entropy * at_largest,
+                      (from_entropy - d_logprob * expm1(logprob) - d_top * exp(logprob)) / temperature};
       });
 }
 
@@ -70,6 +73,7 @@ Program trace_gain() {
 struct Programs {
   explicit Programs(bool has_softcap)
       : statistics(softmax_statistics(has_softcap, false)),
+        statistics_and_logits(softmax_statistics(has_softcap, true)),
         logit_gradients(trace_logit_gradients(has_softcap)) {}
 
   static const Programs& of(const LmHead& head) {
@@ -79,6 +83,7 @@ struct Programs {
   }
 
   BlockwiseProgram statistics;
+  BlockwiseProgram statistics_and_logits;
   Program gain = trace_gain();
   Program results = trace_results();
   Program row_coefficients = trace_row_coefficients();
@@ -87,31 +92,46 @@ struct Programs {
 
 class Logprobs {
  public:
-  Logprobs(const Context& context, const TokenLogprobs& call, const Matrix& statistics)
+  Logprobs(const Context& context, const TokenLogprobs& call, const TokenLogprobsOutputs& outputs,
+           Direction direction)
       : engine_(context),
         head_(call.head),
         programs_(Programs::of(head_)),
-        chunks_(engine_, head_),
-        largest_(statistic(statistics, 0)),
-        target_gap_(statistic(statistics, 1)),
-        log_total_(statistic(statistics, 2)),
-        mean_gap_(statistic(statistics, 3)),
+        chunks_(engine_, head_,
+                call.top_k > 0 && direction == Direction::Forward ? DType::Float32 : head_.x.dtype),
+        largest_(statistic(outputs.statistics, 0)),
+        target_gap_(statistic(outputs.statistics, 1)),
+        log_total_(statistic(outputs.statistics, 2)),
+        mean_gap_(statistic(outputs.statistics, 3)),
         temperatures_(call.temperatures),
         temperature_(call.temperature),
-        inverse_cap_(1 / head_.softcap.value_or(1)) {}
+        inverse_cap_(1 / head_.softcap.value_or(1)) {
+    if (outputs.listed_labels && outputs.listed_logits)
+      top_.emplace(engine_, *outputs.listed_labels, *outputs.listed_logits, head_.softcap.has_value());
+  }
 
   void forward(const TokenLogprobsOutputs& results) {
     const Buffer argmax = per_token(chunks_.tokens());
+    Buffer top_gaps;
+    if (results.top_logprobs)
+      top_gaps = engine_.allocate(DType::Float32, chunks_.tokens(), results.top_logprobs->columns);
     chunks_.for_each_chunk([&](const Chunk& chunk) {
       const std::optional<Buffer> gains = gains_of(chunk);
       chunks_.gather_x(chunk);
-      const std::vector<Buffer> blocks = engine_.reduce_blocks(
-          programs_.statistics, chunks_.logits(chunk), {head_.bias, chunk.target, inverse_cap_, gain(gains)});
+      const Buffer raw = engine_.allocate(DType::Float32, top_ ? chunk.size : 0, chunks_.vocabulary());
+      const std::vector<Buffer> blocks =
+          engine_.reduce_blocks(top_ ? programs_.statistics_and_logits : programs_.statistics,
+                                chunks_.logits(chunk), {head_.bias, chunk.target, inverse_cap_, gain(gains)},
+                                top_ ? std::vector{Result::padded(raw)} : std::vector<Result>());
       engine_.combine_blocks(programs_.statistics, blocks, {inverse_cap_, gain(gains)},
                              {chunk.of(largest_), chunk.of(target_gap_), chunk.of(log_total_),
                               chunk.of(mean_gap_), chunk.of(argmax)},
                              chunk.count);
+      if (!top_) return;
+      top_->select(chunk, raw, blocks);
+      top_->find_gaps(chunk, softmax_of(chunk, gains), top_gaps);
     });
+    if (top_) top_->finish(chunks_, top_gaps, log_total_, results);
     const auto [bad_label, label_range] = results_for(index_fault(engine_.context()), chunks_.tokens());
     engine_.run(programs_.results, Shape{chunks_.tokens(), 1},
                 {chunks_.in_callers_order(target_gap_), chunks_.in_callers_order(log_total_),
@@ -134,15 +154,24 @@ class Logprobs {
       const Buffer at_target = per_token(chunk.size);
       std::optional<Buffer> per_gap;
       if (upstream.entropy) per_gap = per_token(chunk.size);
+      std::optional<Buffer> d_top;
+      if (top_ && upstream.top_logprobs) d_top = top_->sum_upstream(chunk, *upstream.top_logprobs);
+      // The GEMM's result lacks the listed labels' own terms, so the bias's gradient is then summed later.
+      const std::optional<Matrix> d_bias =
+          d_top ? std::exchange(results[1].matrix, std::nullopt) : std::nullopt;
       engine_.run(
           programs_.row_coefficients, Shape{chunk.size, 1},
           {chunk.of(target_gap_), chunk.of(log_total_), chunk.of(mean_gap_), chunk.gather(upstream.logprob),
-           chunk.gather(upstream.entropy), temperatures_ ? chunk.gather(temperatures_) : temperature_},
+           chunk.gather(upstream.entropy), temperature_of(chunk), std::optional<Matrix>(d_top)},
           {factor, std::optional<Matrix>(per_gap), at_target}, chunk.count);
       engine_.run(programs_.logit_gradients, chunks_.logits(chunk),
                   {head_.bias, chunk.target, chunk.of(largest_), factor, std::optional<Matrix>(per_gap),
                    at_target, inverse_cap_, gain(gains)},
                   results);
+      if (!top_ || !d_top) return;
+      const Matrix& dz = results[0].matrix.value();
+      top_->set_gradients(chunk, softmax_of(chunk, gains), upstream, *d_top, dz, chunk.of_any(by_place));
+      if (d_bias) chunks_.add_to_bias_gradient(chunk, dz, 1.0, *d_bias);
     });
     if (d_temperatures) engine_.copy(chunks_.in_callers_order(by_place), d_temperatures);
   }
@@ -162,6 +191,13 @@ class Logprobs {
   [[nodiscard]] Operand gain(const std::optional<Buffer>& gains) const {
     return gains ? Operand(*gains) : Operand(head_.softcap.value_or(1) / temperature_);
   }
+  [[nodiscard]] Operand temperature_of(const Chunk& chunk) const {
+    return temperatures_ ? chunk.gather(temperatures_) : temperature_;
+  }
+  [[nodiscard]] ChunkSoftmax softmax_of(const Chunk& chunk, const std::optional<Buffer>& gains) const {
+    return {chunk.of(largest_), chunk.of(log_total_), chunk.of(mean_gap_),
+            inverse_cap_,       gain(gains),          temperature_of(chunk)};
+  }
 
   Engine engine_;
   const LmHead& head_;
@@ -170,6 +206,7 @@ class Logprobs {
   Matrix largest_, target_gap_, log_total_, mean_gap_;
   std::optional<Matrix> temperatures_;
   double temperature_, inverse_cap_;
+  std::optional<TopLogprobs> top_;
 };
 
 /// Checks the arguments, and lists the outputs.
@@ -179,10 +216,16 @@ TokenLogprobsOutputs describe(const TokenLogprobs& call, TokenLogprobsOutputs ou
   require(call.temperature >= 1e-30 && call.temperature <= 1e30, "`temperature` is ", call.temperature,
           ", but must be positive, from 1e-30 to 1e30. For greedy decoding pass 1.0 and read `argmax`.");
   require_matrix("temperatures", call.temperatures, {call.head.x.rows, 1}, "one for each token");
+  const int64_t k = call.top_k;
+  require_at_most("`top_k`", k, std::min(call.head.weight.rows, kMaxTopK), "Ask for fewer labels.");
   list.saved("statistics", outputs.statistics, {DType::Float32, kStatistics, kTokens});
   list.result("logprob", outputs.logprob, {DType::Float32, kTokens, 1});
   list.result("entropy", outputs.entropy, {DType::Float32, kTokens, 1});
   list.result("argmax", outputs.argmax, {DType::Int64, kTokens, 1});
+  list.result("top_logprobs", outputs.top_logprobs, k > 0, {DType::Float32, kTokens, k});
+  list.result("top_labels", outputs.top_labels, k > 0, {DType::Int64, kTokens, k});
+  list.saved("listed_labels", outputs.listed_labels, k > 0, {DType::Int64, k, kTokens});
+  list.saved("listed_logits", outputs.listed_logits, k > 0, {DType::Float32, k, kTokens});
   return outputs;
 }
 
@@ -195,7 +238,7 @@ TokenLogprobsOutputs allocate_outputs(const TokenLogprobs& call, const Allocator
 
 void forward(const Context& context, const TokenLogprobs& call, const TokenLogprobsOutputs& outputs) {
   detail::describe(call, outputs, {call.head.x.rows, detail::Direction::Forward});
-  detail::Logprobs(context, call, outputs.statistics).forward(outputs);
+  detail::Logprobs(context, call, outputs, detail::Direction::Forward).forward(outputs);
 }
 
 void backward(const Context& context, const TokenLogprobs& call, const TokenLogprobsOutputs& outputs,
@@ -203,9 +246,10 @@ void backward(const Context& context, const TokenLogprobs& call, const TokenLogp
   detail::describe(call, outputs, {call.head.x.rows, detail::Direction::Backward});
   detail::require_upstream("logprob", upstream.logprob, {call.head.x.rows, 1});
   detail::require_upstream("entropy", upstream.entropy, {call.head.x.rows, 1});
+  detail::require_upstream("top_logprobs", upstream.top_logprobs, {call.head.x.rows, call.top_k});
   detail::check_gradients(call.head, gradients.head);
   detail::require_gradient("temperatures", gradients.temperatures, call.temperatures);
-  detail::Logprobs(context, call, outputs.statistics)
+  detail::Logprobs(context, call, outputs, detail::Direction::Backward)
       .backward(upstream, gradients.head, gradients.temperatures);
 }
 

@@ -116,7 +116,9 @@ def test_labels_that_both_biases_rule_out(device, beta, lowest):
     kept = 150  # The whole second block of columns is ruled out.
     biases = [each.detach().index_fill(0, torch.arange(kept, 403, device=device), lowest) for each in biases]
     found = distillation(x, w, teacher_x, teacher_w, mask, *biases, beta=beta)
-    wanted = distillation(x, w[:kept], teacher_x, teacher_w[:kept], mask, *(b[:kept] for b in biases), beta=beta)
+    wanted = distillation(
+        x, w[:kept], teacher_x, teacher_w[:kept], mask, *(b[:kept] for b in biases), beta=beta
+    )
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(each[0], (x, w)) for each in (found, wanted)))
 
@@ -201,7 +203,11 @@ def test_under_torch_compile(reduction):
         ({"beta": 1.5}, ValueError, "`beta` is 1.5"),
         ({"beta": float("nan")}, ValueError, "`beta` is nan"),
         ({"temperature": 0}, ValueError, "`temperature` is 0"),
-        ({"temperature": torch.ones((), requires_grad=True)}, ValueError, "`temperature` requires a gradient"),
+        (
+            {"temperature": torch.ones((), requires_grad=True)},
+            ValueError,
+            "`temperature` requires a gradient",
+        ),
         ({"teacher_softcap": -1}, ValueError, "`teacher_softcap` is -1"),
         ({"logit_scale": 0}, ValueError, "`logit_scale` is 0"),
         ({"reduction": "batchmean"}, ValueError, "`reduction` is 'batchmean'"),

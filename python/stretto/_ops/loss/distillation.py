@@ -1,7 +1,7 @@
 """The divergence between a student's and a teacher's heads, without a tokens x vocabulary buffer."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Literal, Unpack, overload
 
 from torch import Tensor
 
@@ -19,9 +19,40 @@ from stretto._core.arguments import (
 from stretto._core.autograd import Differentiable, call, trained_among
 from stretto._core.operation import BackwardOperation, Operation, elements, rows_of
 from stretto._core.runtime import Arguments
-from stretto._ops.loss.lm_head import backward_multiplications, forward_multiplications
+from stretto._ops.loss.lm_head import HeadOptions, backward_multiplications, forward_multiplications
 
 
+class _Options(HeadOptions, total=False):
+    mask: Tensor | None
+    beta: float
+    temperature: float
+    reduction: str
+    teacher_bias: Tensor | None
+    logit_scale: float
+    teacher_logit_scale: float
+    teacher_softcap: float | None
+
+
+@overload
+def linear_distillation_loss(
+    x: Tensor,
+    weight: Tensor,
+    teacher_x: Tensor,
+    teacher_weight: Tensor,
+    *,
+    return_entropy: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def linear_distillation_loss(
+    x: Tensor,
+    weight: Tensor,
+    teacher_x: Tensor,
+    teacher_weight: Tensor,
+    *,
+    return_entropy: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, Tensor]: ...
 def linear_distillation_loss(
     x: Tensor,
     weight: Tensor,
@@ -40,7 +71,7 @@ def linear_distillation_loss(
     teacher_softcap: float | None = None,
     chunk_tokens: int | None = None,
     return_entropy: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """The divergence between a student's softmax p of `x @ weight.T + bias` and a teacher's q, in fp32.
 
     Only the student gets gradients.

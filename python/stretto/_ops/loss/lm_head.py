@@ -1,4 +1,6 @@
-"""The arguments that `linear_cross_entropy` and `token_logprobs` share."""
+"""The arguments that the functions of a language model's head share."""
+
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -15,6 +17,14 @@ from stretto._core.arguments import (
 from stretto._core.faults import has_other_ranks
 from stretto._core.operation import elements, rows_of
 from stretto._core.runtime import Arguments
+
+
+class HeadOptions(TypedDict, total=False):
+    """The keywords that every function of a head takes, for their overloads."""
+
+    bias: Tensor | None
+    softcap: float | None
+    chunk_tokens: int | None
 
 
 def lm_head_tensors(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Arguments:

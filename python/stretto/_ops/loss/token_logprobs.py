@@ -1,17 +1,18 @@
 """What DPO and GRPO need of a language-model head, without a tokens x vocabulary buffer."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from stretto._core import runtime
-from stretto._core.arguments import autocast_dtype, check_tensor
+from stretto._core.arguments import as_integer, autocast_dtype, check_tensor
 from stretto._core.autograd import Differentiable, call
 from stretto._core.operation import BackwardOperation, Operation
 from stretto._core.runtime import Arguments
 from stretto._ops.loss.lm_head import (
+    HeadOptions,
     backward_multiplications,
     forward_multiplications,
     lm_head_options,
@@ -28,6 +29,29 @@ class TokenLogprobs(NamedTuple):
     argmax: Tensor  # int64: the likeliest label, and the first of several.
 
 
+class TopLogprobs(NamedTuple):
+    """`TokenLogprobs`, and each token's likeliest labels along one more dimension, in falling order."""
+
+    logprob: Tensor
+    entropy: Tensor
+    argmax: Tensor
+    top_logprobs: Tensor  # fp32.
+    top_labels: Tensor  # int64. Of equal logits, the first label comes first.
+
+
+class _Options(HeadOptions, total=False):
+    temperature: float | Tensor
+    ignore_index: int
+
+
+@overload
+def token_logprobs(
+    x: Tensor, weight: Tensor, target: Tensor, *, top_k: None = None, **options: Unpack[_Options]
+) -> TokenLogprobs: ...
+@overload
+def token_logprobs(
+    x: Tensor, weight: Tensor, target: Tensor, *, top_k: int, **options: Unpack[_Options]
+) -> TopLogprobs: ...
 def token_logprobs(
     x: Tensor,
     weight: Tensor,
@@ -38,7 +62,8 @@ def token_logprobs(
     softcap: float | None = None,
     ignore_index: int = -100,
     chunk_tokens: int | None = None,
-) -> TokenLogprobs:
+    top_k: int | None = None,
+) -> TokenLogprobs | TopLogprobs:
     """Each token's log-probability, entropy and likeliest label under the logits `x @ weight.T + bias`.
 
     The first two are differentiable, also by a `temperature` that is a tensor.
@@ -54,16 +79,28 @@ def token_logprobs(
         softcap: replaces each logit z by `softcap * tanh(z / softcap)`.
         ignore_index: tokens with this label give zeros, add nothing to the gradients and cost no GEMM work.
         chunk_tokens: how many tokens' logits exist at once. By default up to 4096, within 1.25 GiB.
+        top_k: returns `TopLogprobs` with this many labels, from the same GEMM, in place of `TokenLogprobs`.
+            Their log-probabilities are differentiable too.
     """
     tensors = lm_head_tensors(x, weight, bias, target)
     options = lm_head_options(ignore_index, softcap, chunk_tokens)
+    if top_k is not None:
+        if top_k == 0:
+            raise ValueError("`top_k` is 0, but must be at least 1. Leave it out for no list of labels.")
+        options["top_k"] = as_integer(top_k)
     if isinstance(temperature, Tensor):
         tensors["temperatures"] = _for_each_token(temperature, target)
     else:
         options["temperature"] = float(temperature)
-    logprob, entropy, argmax = call(_TOKEN_LOGPROBS, tensors, options, autocast_dtype(x))
+    operation = _TOKEN_LOGPROBS if top_k is None else _TOP_LOGPROBS
+    logprob, entropy, *rest = call(operation, tensors, options, autocast_dtype(x))
     logprob = spreading_bad_labels(logprob, target, weight.shape[0], ignore_index)
-    return TokenLogprobs(logprob.view(target.shape), entropy.view(target.shape), argmax.view(target.shape))
+    by_token = logprob.view(target.shape), entropy.view(target.shape), rest[-1].view(target.shape)
+    if top_k is None:
+        return TokenLogprobs(*by_token)
+    top_logprobs, top_labels = (each.view(*target.shape, each.shape[1]) for each in rest[:2])
+    top_logprobs = spreading_bad_labels(top_logprobs, target, weight.shape[0], ignore_index)
+    return TopLogprobs(*by_token, top_logprobs, top_labels)
 
 
 def _for_each_token(temperature: Tensor, target: Tensor) -> Tensor:
@@ -89,7 +126,9 @@ def _for_each_token(temperature: Tensor, target: Tensor) -> Tensor:
 
 def _forward(arguments: Arguments, _: Collection[str]) -> tuple[tuple[Tensor, ...], Arguments]:
     outputs = _FORWARD(arguments)
-    return (outputs["logprob"], outputs["entropy"], outputs["argmax"]), {"statistics": outputs["statistics"]}
+    top = (outputs["top_logprobs"], outputs["top_labels"]) if arguments.get("top_k") else ()
+    saved = {name: outputs.get(name) for name in ("statistics", "listed_labels", "listed_logits")}
+    return (outputs["logprob"], outputs["entropy"], *top, outputs["argmax"]), saved
 
 
 _FORWARD = Operation("token_logprobs", forward_multiplications)
@@ -97,3 +136,4 @@ _BACKWARD = BackwardOperation("token_logprobs_backward", backward_multiplication
 _TOKEN_LOGPROBS = Differentiable(
     "token_logprobs", _forward, _BACKWARD, ["d_logprob", "d_entropy"], ["weight"], takes_absent_gradients=True
 )
+_TOP_LOGPROBS = _TOKEN_LOGPROBS._replace(upstream=["d_logprob", "d_entropy", "d_top_logprobs"])
