@@ -22,6 +22,10 @@ def flat(logits, labels, **options):
     return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.flatten(), **options)
 
 
+def class_weights(logits):
+    return torch.linspace(0, 2, logits.shape[-1], device=logits.device)
+
+
 def picked(logits, labels):
     return logits.log_softmax(-1).gather(-1, labels[..., None])
 
@@ -46,6 +50,11 @@ FUSED = {
     "soft cap": lambda z, y: flat(torch.tanh(z / 3) * 3, y),
     "scaled soft cap": lambda z, y: flat(5 * (0.4 * z).tanh() / 2, y),
     "nll": lambda z, y: F.nll_loss(F.log_softmax(z.flatten(0, 1), dim=-1), y.flatten()),
+    "class weights": lambda z, y: flat(z, y, weight=class_weights(z)),
+    "class weights in a module": lambda z, y: nn.CrossEntropyLoss(
+        class_weights(z[..., :900]), reduction="none", label_smoothing=0.1
+    )(z[..., :900].transpose(1, 2) / 2, y % 900),
+    "weighted nll": lambda z, y: F.nll_loss(z.log_softmax(-1).flatten(0, 1), y.flatten(), class_weights(z)),
     "gather": picked,
     "gather in fp32": lambda z, y: -torch.gather(F.log_softmax(z, 2, dtype=torch.float32), 2, y[..., None]),
     "label smoother": smoothed,
@@ -87,7 +96,6 @@ def without_gradients(z, y):
 
 
 UNFUSED = {
-    "class weights": lambda z, y: flat(z, y, weight=torch.linspace(1, 2, V, device=z.device)),
     "soft labels": lambda z, y: F.cross_entropy(z.flatten(0, 1), F.one_hot(y.flatten(), V) * 0.5),
     "z-loss first": lambda z, y: z.logsumexp(-1).square().mean() + flat(z, y),
     "negative scale": lambda z, y: flat(-z, y),
@@ -144,6 +152,19 @@ def test_a_known_loss_is_fused(device, name):
 def test_anything_else_reads_the_logits(name):
     with pytest.warns(stretto.FusionWarning, match="read the logits before a loss"):
         assert assert_same(UNFUSED[name])
+
+
+@pytest.mark.filterwarnings("ignore::stretto.FusionWarning")
+@pytest.mark.parametrize(
+    "weights", [torch.ones(V - 1), torch.ones(V).double(), torch.ones(V).requires_grad_()]
+)
+def test_bad_class_weights_get_pytorchs_own_error(weights):
+    ids, messages = tokens("cpu"), []
+    for model in pair_of():
+        with pytest.raises(RuntimeError) as error:
+            flat(model(ids).logits, ids, weight=weights)
+        messages.append(str(error.value))
+    assert messages[0] == messages[1]
 
 
 STEPS = [

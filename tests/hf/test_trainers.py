@@ -11,12 +11,22 @@ import types
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import stretto
 from stretto._core.arguments import autocast_dtype
+from tests.support.loss_cases import eager_logprobs, problem
 from tests.support.models import gemma2, llama, mixtral, with_lora
 from tests.support.slow import slow
+from tests.support.trainer_runs import (
+    CLOSE,
+    all_fused,
+    assert_same_losses_in_bf16,
+    assert_same_run,
+    figures,
+    texts,
+    tokenizer,
+    trained,
+)
 from tests.support.training import (
     VOCABULARY,
     examples,
@@ -27,9 +37,7 @@ from tests.support.training import (
 )
 
 accelerate = pytest.importorskip("accelerate")
-CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 pytestmark = pytest.mark.filterwarnings("error::stretto.FusionWarning")
-TIMINGS = ("runtime", "second", "flos", "time")
 
 
 @pytest.fixture(autouse=True)
@@ -43,29 +51,6 @@ def trl():
     return pytest.importorskip("trl")
 
 
-def figures(trainer):
-    return [
-        {name: float(value) for name, value in entry.items() if not any(part in name for part in TIMINGS)}
-        for entry in trainer.state.log_history
-    ]
-
-
-def assert_same_run(found, wanted):
-    assert sum("loss" in entry for entry in figures(wanted)) == 4
-    torch.testing.assert_close(figures(found), figures(wanted), **CLOSE)
-    torch.testing.assert_close(found.model.state_dict(), wanted.model.state_dict(), **CLOSE)
-
-
-def assert_same_losses_in_bf16(found, wanted):
-    losses = [[entry["loss"] for entry in figures(each) if "loss" in entry] for each in (found, wanted)]
-    assert len(losses[1]) == 4
-    assert losses[0] == pytest.approx(losses[1], rel=2**-8)
-
-
-def all_fused(model):
-    return all(part.fused and "stock" not in part.detail for part in stretto.explain(model).parts)
-
-
 def trainer_for(model, folder, data=None, compute_metrics=None, **changes):
     arguments = transformers.TrainingArguments(**trainer_options(folder, **changes))
     return transformers.Trainer(
@@ -75,11 +60,6 @@ def trainer_for(model, folder, data=None, compute_metrics=None, **changes):
         eval_dataset=examples(5),
         compute_metrics=compute_metrics,
     )
-
-
-def trained(trainer, **options):
-    trainer.train(**options)
-    return trainer
 
 
 def test_trainer_accumulates_evaluates_and_resumes(tmp_path, operations):
@@ -140,28 +120,6 @@ def test_peak_memory_under_bf16_has_no_room_for_logits(tmp_path):
     assert peak("eager") > 3 * bf16_logits
 
 
-def tokenizer():
-    words = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, VOCABULARY))]
-    plain = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<pad>"))
-    plain.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=plain, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
-    )
-
-
-def texts(*columns):
-    """Of unequal lengths, so batches are padded."""
-    import datasets
-
-    def text(row, column):
-        words = examples(16)[row]["input_ids"][8 * column :][: 2 + (row + column) % 7]
-        return "".join(f" w{word}" for word in words.tolist()) + " "
-
-    return datasets.Dataset.from_dict(
-        {name: [text(row, column) for row in range(16)] for column, name in enumerate(columns)}
-    )
-
-
 def sft_trainer(trl, model, folder, peft_config=None, **changes):
     data = texts("prompt", "completion")
     arguments = trl.SFTConfig(**trainer_options(folder, **{"bf16": False, **changes}))
@@ -219,6 +177,50 @@ def test_sft_trainer_runs_our_head_under_its_autocast(trl, tmp_path, monkeypatch
     assert_same_losses_in_bf16(*(trained(sft_trainer(trl, each, tmp_path, bf16=True)) for each in pair))
     assert dtypes == [torch.bfloat16] * 8
     assert all_fused(pair[0])
+
+
+@pytest.fixture
+def trl_as_on_a_gpu(trl, monkeypatch):
+    """There TRL gives its head only the tokens that count."""
+    monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: True)
+    return trl
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "operation"),
+    [
+        (llama, {}, "cross_entropy"),
+        slow(gemma2, {}, "cross_entropy"),
+        slow(llama, {"bf16": True}, "cross_entropy"),
+        slow(llama, {"loss_type": "dft"}, "token_logprobs"),
+    ],
+)
+def test_sft_trainer_takes_three_gemms(trl_as_on_a_gpu, tmp_path, operations, family, changes, operation):
+    pair = stretto.patch(tiny(family)), tiny(family)
+    runs = [trained(sft_trainer(trl_as_on_a_gpu, each, tmp_path, **changes)) for each in pair]
+    heads = [name for name in operations if name.startswith(("cross_entropy", "token_logprobs"))]
+    assert heads == 8 * [operation, f"{operation}_backward"] and all_fused(pair[0])
+    assert {"entropy", "mean_token_accuracy"} <= set(figures(runs[0])[0])
+    (assert_same_losses_in_bf16 if "bf16" in changes else assert_same_run)(*runs)
+
+
+@pytest.mark.parametrize(("tokens", "spread"), [(0, 0), (50, 0), (50, 1)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_sfts_scores_are_right_for_any_upstream_gradient(device, operations, tokens, spread, autocast):
+    from stretto.hf._trl_sft import summed_scores
+
+    x, w, target, bias = problem(device, torch.float32, (tokens,), bias=True, ignore_index=0)
+    upstream = 0.3 + spread * torch.rand(tokens, device=device)
+    with torch.autocast(device, torch.bfloat16, autocast):
+        pair = (
+            summed_scores(x, w, bias, target, 5.0).logprob,
+            eager_logprobs(x, w, target, bias, softcap=5.0)[0],
+        )
+    for found, wanted in zip(
+        *(torch.autograd.grad(each, (x, w, bias), upstream) for each in pair), strict=True
+    ):
+        assert (found - wanted).norm() <= (2e-2 if autocast else 1e-5) * wanted.norm()
+    assert operations.count("token_logprobs") == spread
 
 
 def test_dpo_trainer(trl, tmp_path, operations):

@@ -69,7 +69,7 @@ def _checked_variants(
     """
     harness.compile_ahead(fused_kernels(_logprobs, x, weight, target))
     half = len(target) // 2
-    variants = {
+    variants: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor], Tensor]] = {
         "half ignored": (stretto.linear_cross_entropy, compiled, _keeping(target, half)),
         "one fewer ignored": (stretto.linear_cross_entropy, compiled, _keeping(target, half + 1)),
         "token_logprobs": (_logprobs, harness.compile(logprobs_in_pytorch), target),

@@ -1,6 +1,8 @@
 """Fuses any model's linear head with its loss. The model's own forward runs, with lazy logits."""
 
+import contextlib
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,10 +34,12 @@ _NOT_CALLED = Obstacle("the model's forward does not call it", 'Patch with logit
 class _LazyHead:
     """Takes the place of a head's forward during one forward pass of its model."""
 
-    def __init__(self, patch: Patch, model: nn.Module, head: nn.Module) -> None:
+    def __init__(self, patch: Patch, model: nn.Module | None, head: nn.Module) -> None:
         self._patch, self._head = patch, head
         # Otherwise FSDP may free the head's weight before the model's forward ends.
-        self._keeps_weight = head in model._modules.values() and not fsdp.is_sharded(head)
+        self._keeps_weight = (
+            model is not None and head in model._modules.values() and not fsdp.is_sharded(head)
+        )
         self._displaced = head.__dict__.get(forward_slot(head))
         self.calls: list[weakref.ref[HeadCall]] | None = []
 
@@ -90,6 +94,16 @@ def _install(patch: Patch, model: Any, head: Any) -> _LazyHead:
 
 _remove = torch.compiler.disable(_LazyHead.remove)
 _finish = torch.compiler.disable(_LazyHead.finish)
+
+
+@contextlib.contextmanager
+def lazy_heads(patch: Patch, heads: Iterable[nn.Module]) -> Iterator[None]:
+    """Makes heads without an obstacle return lazy logits, in any mode and even if they are not patched."""
+    with contextlib.ExitStack() as installed:
+        for head in heads:
+            if not isinstance(head.__dict__.get(forward_slot(head)), _LazyHead):
+                installed.callback(_remove, _install(patch, None, head))
+        yield
 
 
 def _rehearse_tokens(model: Any, tokens: int) -> Tensor:

@@ -102,14 +102,12 @@ class LazyLogits(Tensor):
             name, form = getattr(function, "__name__", ""), first._form
             if name in ("register_hook", "retain_grad"):
                 _note_hook(call, *args[1:], *kwargs.values())
-            # Inside an autograd function or no_grad, the result's gradient is not that of the step.
-            if form is None or not call.can_fuse or first.requires_grad != form.requires_grad:
+            if form is None or first._fusable() is None:
                 return function(*args, **kwargs)
             if name in STEPS and (torch.is_grad_enabled() or not first.requires_grad):
                 return first._step(form, name, function, args[1:], kwargs)
-            if name in LOSSES and (loss := first._fused(call, form, name, args[1:], kwargs)) is not None:
-                return loss
-            return function(*args, **kwargs)
+            loss = first._fused(call, form, LOSSES[name], args[1:], kwargs) if name in LOSSES else None
+            return function(*args, **kwargs) if loss is None else loss
 
     def _step(self, form: Form, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _thread.is_in_step = True
@@ -127,16 +125,37 @@ class LazyLogits(Tensor):
             result._form = STEPS[name](form._replace(gathered=None), self, result, *args, **kwargs)
         return result
 
+    def _fusable(self) -> tuple[HeadCall, Form] | None:
+        call, form = self._value.call, self._form
+        # Inside an autograd function or no_grad, the result's gradient is not that of the step.
+        if call is None or form is None or not call.can_fuse or self.requires_grad != form.requires_grad:
+            return None
+        return call, form
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def fused_with(self, other: Tensor, rule: Callable[..., Any], *args: Any) -> Any:
+        """Takes a loss of these logits and of others that need no gradient, or returns None."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if type(other) is not LazyLogits or other.requires_grad:
+                return None
+            own, others = self._fusable(), other._fusable()
+            return None if own is None or others is None else self._fused(*own, rule, (*others, *args), {})
+
     def _fused(
-        self, call: HeadCall, form: Form, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        call: HeadCall,
+        form: Form,
+        rule: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> Any:
-        if not _takes(LOSSES[name], call, form, self, *args, **kwargs):
+        if not _takes(rule, call, form, self, *args, **kwargs):
             return None
         with (
             torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad),
             call.saving_as_the_head(),
         ):
-            loss = LOSSES[name](call, form, self, *args, **kwargs)
+            loss = rule(call, form, self, *args, **kwargs)
             if loss is None:
                 return None
             call.has_fused_loss = True

@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto._core.arguments import autocast_dtype
+from stretto._core.precision import FLOATING
 from stretto._ops.loss.cross_entropy import linear_cross_entropy
+from stretto._ops.loss.distillation import linear_distillation_loss
 from stretto._ops.loss.token_logprobs import token_logprobs
 from stretto._patching.rehearsal import compile_ahead
 from stretto.hf._logit_values import HeadCall
@@ -162,11 +164,13 @@ def fused_cross_entropy(
     reduction: str = "mean",
     ignore_index: int = -100,
     smoothing: float = 0.0,
+    class_weights: Tensor | None = None,
 ) -> Tensor:
     options: dict[str, Any] = {
         "reduction": reduction,
         "ignore_index": ignore_index,
         "label_smoothing": smoothing,
+        "class_weights": class_weights,
     }
     return linear_cross_entropy(hidden, weight, target, bias=bias, softcap=softcap, **options)
 
@@ -177,11 +181,16 @@ def _fused_logprobs(
     return token_logprobs(hidden, weight, target, bias=bias, softcap=softcap, ignore_index=_NO_LABEL).logprob
 
 
+def _parameters(call: HeadCall, form: Form) -> tuple[Tensor, Tensor | None]:
+    weight, bias = call.parameters
+    if form.columns < weight.shape[0]:
+        return weight[: form.columns], None if bias is None else bias[: form.columns]
+    return weight, bias
+
+
 def _operands(call: HeadCall, form: Form) -> tuple[Tensor, Tensor, Tensor | None] | None:
     """Operands whose product is what the soft cap takes, or without a cap is the logits."""
-    hidden, (weight, bias) = form.hidden, call.parameters
-    if form.columns < weight.shape[0]:
-        weight, bias = weight[: form.columns], None if bias is None else bias[: form.columns]
+    hidden, (weight, bias) = form.hidden, _parameters(call, form)
     scale = form.scale * (form.cap or 1)
     if math.isclose(scale, 1, rel_tol=1e-9):
         return hidden, weight, bias
@@ -211,6 +220,14 @@ def _run(
         return loss(call.head, *inputs)
 
 
+def _are_class_weights(weights: Any, form: Form, logits: Tensor) -> bool:
+    """PyTorch has its own errors for any others."""
+    if type(weights) not in (Tensor, torch.nn.Parameter) or weights.requires_grad:
+        return False
+    dtypes = FLOATING if autocast_dtype(logits) else [logits.dtype]
+    return weights.shape == (form.columns,) and weights.device == logits.device and weights.dtype in dtypes
+
+
 def _cross_entropy(
     call: HeadCall,
     form: Form,
@@ -224,7 +241,9 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
     """It takes log-probabilities too, whose own log_softmax changes nothing."""
-    if any(each is not None for each in (weight, size_average, reduce)) or form.factor not in (None, 1):
+    if any(each is not None for each in (size_average, reduce)) or form.factor not in (None, 1):
+        return None
+    if weight is not None and not _are_class_weights(weight, form, logits):
         return None
     if (
         logits.dim() < 2
@@ -232,7 +251,7 @@ def _cross_entropy(
         or reduction not in ("mean", "sum", "none")
     ):
         return None
-    loss = _run(call, form, fused_cross_entropy, target, reduction, ignore_index, label_smoothing)
+    loss = _run(call, form, fused_cross_entropy, target, reduction, ignore_index, label_smoothing, weight)
     return loss if loss is None or autocast_dtype(logits) else loss.to(logits.dtype)
 
 
@@ -283,6 +302,48 @@ def _sum(
     return ((total.unsqueeze(-1) if keepdim else total) * form.factor).to(
         torch.float32 if is_fp32 else logits.dtype
     )
+
+
+def fused_divergence(_: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+    """Returns the sums of the loss and of the student's entropy.
+
+    The inputs are each model's hidden states, weight, bias, scale and cap, and then the mask, beta and the
+    temperature.
+    """
+    model = ("x", "weight", "bias", "logit_scale", "softcap")
+    names = (*model, *(f"teacher_{name}" for name in model), "mask", "beta", "temperature")
+    arguments = dict(zip(names, inputs, strict=True))
+    return linear_distillation_loss(**arguments, reduction="sum", return_entropy=True)
+
+
+def divergence(
+    call: HeadCall,
+    form: Form,
+    _: Tensor,
+    teacher_call: HeadCall,
+    teacher: Form,
+    mask: Tensor | None,
+    beta: float,
+    temperature: float,
+) -> Tensor | None:
+    """The summed divergence from a teacher's lazy logits. Each head multiplies in the dtype of its call."""
+    tokens, device = form.hidden.shape[:-1], form.hidden.device
+    if (teacher.hidden.shape[:-1], teacher.hidden.device, teacher.columns) != (tokens, device, form.columns):
+        return None
+    if mask is not None and (mask.shape, mask.device) != (tokens, device):
+        return None
+    inputs: list[Any] = []
+    for each_call, each in ((call, form), (teacher_call, teacher)):
+        if each.factor is not None or each.is_transposed:
+            return None
+        weight, bias = _parameters(each_call, each)
+        inputs += [each.hidden, weight.to(each.hidden.dtype), bias, each.scale * (each.cap or 1), each.cap]
+    inputs += [mask, beta, temperature]
+    with torch.autocast(device.type, enabled=False):
+        compile_ahead(call.patch, fused_divergence, call.head, *inputs)
+        loss = fused_divergence(call.head, *inputs)[0]
+    teacher_call.has_fused_loss = True
+    return loss
 
 
 LOSSES: dict[str, Callable[..., Tensor | None]] = {

@@ -25,6 +25,7 @@ from stretto.hf._explaining import attention_of, quantized_parts, rehearsed_patc
 from stretto.hf._lm_head import head_of
 from stretto.hf._structure import is_stack, outermost_models, targets_in
 from stretto.hf._trainers import reference_for
+from stretto.hf._trl_distillation import take_over_distillation
 from stretto.hf._watched_backbone import declares_recurrences, stop_watching, watch
 
 
@@ -66,6 +67,7 @@ def train(self: nn.Module, mode: bool = True) -> nn.Module:
     for module, patch in patches:
         if (obstacle := _reach_obstacle(module, patch)) is not None:
             patch.report(obstacle)
+    take_over_distillation()
     reference = reference_for(self) if patches else None
     if reference is not None and not patches_in(reference):
         patch_models([reference], TRANSFORMERS, patches[0][1].options)
@@ -119,6 +121,7 @@ class _Transformers(Integration):
     def finish_patch(self, model: nn.Module, options: Options) -> None:
         _attention.register()
         _warn_of_quantizers(model)
+        take_over_distillation()
         for module in model.modules():
             patch = patch_of(module)
             if patch is not None and patch.target == HEAD and options.lazy_logits:

@@ -35,17 +35,20 @@ def check_can_be_patched(trainer: Any) -> None:
         )
 
 
-def reference_for(policy: nn.Module) -> nn.Module | None:
-    """The reference model of the trainer that is calling `policy`, if there is one.
-
-    A trainer loads that model itself and leaves no trace of it on the policy, so only the stack shows it.
-    """
+def calling_trainer() -> Any:
+    """The trainer that this thread is running, or None. It leaves no trace on its models."""
     frame = inspect.currentframe()
     while frame is not None:
         is_library = frame.f_globals.get("__name__", "").startswith(("transformers.trainer", "trl."))
         if is_library and is_trainer(trainer := frame.f_locals.get("self")):
-            reference = _reference_of(trainer)
-            is_policy = reference is not None and any(each is policy for each in trainer.model.modules())  # type: ignore[union-attr]
-            return reference if is_policy else None
+            return trainer
         frame = frame.f_back
     return None
+
+
+def reference_for(policy: nn.Module) -> nn.Module | None:
+    """The reference model of the trainer that is calling `policy`, if there is one."""
+    trainer = calling_trainer()
+    reference = _reference_of(trainer)
+    is_policy = reference is not None and any(each is policy for each in trainer.model.modules())
+    return reference if is_policy else None

@@ -11,6 +11,7 @@ import inspect
 import sys
 import threading
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -18,18 +19,20 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from stretto._core.arguments import autocast_dtype
-from stretto._ops.loss.token_logprobs import TokenLogprobs, token_logprobs
+from stretto._ops.loss.token_logprobs import token_logprobs
 from stretto._patching.obstacles import Obstacle, parameter_obstacle
 from stretto._patching.rehearsal import compile_ahead, stand_in
 from stretto._patching.state import Patch, patch_of
 from stretto._patching.target import Target
 from stretto._patching.wrappers import forward_chain
 from stretto.hf._lm_head import head_of
+from stretto.hf._trl_sft import expects_plain_sum, summed_scores
 
 _REQUIRED = {"hidden", "weight", "bias", "targets", "temperature", "chunk_size", "outputs"}
 # Any other argument must have its default, including those that a newer TRL adds.
 _KNOWN = {*_REQUIRED, "final_logit_softcapping", "logit_scale", "vocab_size"}
 _OUTPUTS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
+_TURN_IT_OFF = "Turn off the trainer's option that needs it."
 _UNKNOWN_VERSION = Obstacle(
     "this version of TRL has a head that Stretto does not know",
     "Install TRL 1.20 or later, or else a newer Stretto.",
@@ -45,6 +48,17 @@ class _LastAsked(threading.local):
 _last_asked = _LastAsked()
 
 
+def unknown_argument(
+    signature: inspect.Signature, given: dict[str, Any], known: Collection[str]
+) -> Obstacle | None:
+    """Any argument that is not `known` must have its default."""
+    for name, parameter in signature.parameters.items():
+        value = given[name]
+        if name not in known and (isinstance(value, Tensor) or value != parameter.default):
+            return Obstacle(f"TRL passed {name}", _TURN_IT_OFF)
+    return None
+
+
 def _scores(
     _: Any,
     hidden: Tensor,
@@ -53,14 +67,20 @@ def _scores(
     targets: Tensor,
     temperature: float,
     softcap: float | None,
-) -> TokenLogprobs:
+    is_summed: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's log-probability and entropy, and whether its label is the likeliest."""
     # Under autocast the weight stays as it is, so that an fp32 one gets a gradient that was never rounded.
     weight = weight if autocast_dtype(hidden) else weight.to(hidden.dtype)
-    return token_logprobs(hidden, weight, targets, bias=bias, temperature=temperature, softcap=softcap)
+    if is_summed:
+        metrics = summed_scores(hidden, weight, bias, targets, softcap)
+        return metrics.logprob, metrics.entropy, metrics.correct
+    scores = token_logprobs(hidden, weight, targets, bias=bias, temperature=temperature, softcap=softcap)
+    return scores.logprob, scores.entropy, scores.argmax == targets
 
 
 def _rehearse(*inputs: Any) -> Tensor:
-    return _scores(*inputs).logprob
+    return _scores(*inputs)[0]
 
 
 @torch.no_grad()
@@ -95,14 +115,11 @@ class _Apply:
         return self._fused(patch, model, given)
 
     def _obstacle(self, given: dict[str, Any]) -> Obstacle | None:
-        remedy = "Turn off the trainer's option that needs it."
-        for name, parameter in self._signature.parameters.items():
-            value = given[name]
-            if name not in _KNOWN and (isinstance(value, Tensor) or value != parameter.default):
-                return Obstacle(f"TRL passed {name}", remedy)
+        if (obstacle := unknown_argument(self._signature, given, _KNOWN)) is not None:
+            return obstacle
         for name in given["outputs"]:
             if name not in (*_OUTPUTS, "log_probs"):
-                return Obstacle(f"TRL asks for {name}", remedy)
+                return Obstacle(f"TRL asks for {name}", _TURN_IT_OFF)
         if given.get("logit_scale", 1) <= 0:
             return Obstacle("TRL's logit_scale is not positive", "Correct the model's config.")
         return parameter_obstacle("lm_head.weight", given["weight"])
@@ -114,11 +131,12 @@ class _Apply:
         # A factor before the cap is the same as a smaller cap and a lower temperature.
         scale, cap = given.get("logit_scale", 1), given.get("final_logit_softcapping")
         temperature, softcap = given["temperature"] / scale, None if cap is None else cap / scale
-        inputs = (hidden, weight, bias, targets, temperature, softcap)
+        is_summed = temperature == 1 and expects_plain_sum(hidden, weight)
+        inputs = (hidden, weight, bias, targets, temperature, softcap, is_summed)
         compile_ahead(patch, _rehearse, head_of(model), *inputs)
-        scores = _scores(head_of(model), *inputs)
+        logprob, entropy, is_top1 = _scores(head_of(model), *inputs)
 
-        found = {"entropy": scores.entropy, "is_top1": scores.argmax == targets}
+        found = {"entropy": entropy, "is_top1": is_top1}
         if "mean_logits" in given["outputs"] and softcap is None:
             found["mean_logits"] = _mean_logits(hidden, weight, bias) / temperature
         wanted = [name for name in given["outputs"] if name in _OUTPUTS]
@@ -128,7 +146,7 @@ class _Apply:
         places, count = self._layout
         with torch.no_grad():
             results = list(self._call_theirs(given | {"outputs": missing})) if missing else [None] * count
-        results[0] = scores.logprob
+        results[0] = logprob
         for name in found.keys() & wanted:
             results[places[name]] = found[name]
         return tuple(results)
