@@ -2,9 +2,6 @@
 
 import importlib.util
 import itertools
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,8 +9,10 @@ import torch
 from tests.support import ranks
 from tests.support.accuracy import assert_as_accurate
 from tests.support.formats import Emulating, error_of
-from tests.support.ranks import CASES, MIXTURE_CASES, STEPS, train, whole_batch
-from tests.support.torchrun import torchrun
+from tests.support.models import gemma2
+from tests.support.ranks import CASES, MIXTURE_CASES, SPLIT_CASES, STEPS, train, whole_batch
+from tests.support.torchrun import results_of_ranks
+from tests.support.training import tiny
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5, "check_dtype": False}
 NEEDS = {"trl": "trl", "lora on a head alone": "peft", "trainer": "accelerate"}
@@ -23,23 +22,21 @@ FUSED = [name for name in CASES if name not in ("bf16, stock", "fp8", "tensor pa
 IN_FP32 = [name for name in CASES if "bf16" not in name and name != "fp8"]
 
 
+def run_ranks(device, folder, names):
+    """Returns what each rank saw."""
+    count = 2 if device == "cpu" else 1
+    return results_of_ranks(count, device, folder, [ranks.__file__, device, folder, *names])
+
+
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def launch(request, tmp_path_factory):
-    """Returns what each rank saw. Imports are slow, so one launch of torchrun runs every case."""
-    folder, count = tmp_path_factory.mktemp("ranks"), 2 if request.param == "cpu" else 1
-    command = torchrun(count, request.param, "stretto, transformers.trainer, tests.support.training")
-    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-    subprocess.run(
-        [*command, ranks.__file__, request.param, folder, *RUN],
-        env={**os.environ, **environment, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
-        check=True,
-    )
-    return [torch.load(folder / f"{rank}.pt") for rank in range(count)]
+    """Imports are slow, so one launch of torchrun runs every case."""
+    return run_ranks(request.param, tmp_path_factory.mktemp("ranks"), RUN)
 
 
 def one_process(name):
     """The unpatched model in fp64 after training, and its losses and gradients."""
-    model = CASES[name][0]().double()
+    model = (CASES | SPLIT_CASES)[name][0]().double()
     if name in MIXTURE_CASES:
         model.set_experts_implementation("eager")  # The default has no fp64.
     return model, train(model)[0]
@@ -101,8 +98,9 @@ def check_fp8(seen):
 def check_tensor_parallel(seen):
     assert "cross_entropy" not in seen["operations"]
     assert seen["operations"].count("after_attention_backward") == STEPS
+    assert seen["operations"].count("before_attention_backward") == 2 * STEPS
     for report in seen["reports"]:
-        assert report.count("stock, because") == report.count("tensor parallelism") == 2
+        assert report.count("stock, because") == report.count("tensor parallelism") == 1
 
 
 def check_trainer(seen):
@@ -114,8 +112,10 @@ def check_trainer(seen):
 
 
 def check_fsdp1(seen):
-    for (losses, reports), (unpatched, _) in seen["runs"]:
-        assert losses == pytest.approx(unpatched, rel=1e-4)
+    model = tiny(gemma2).double()
+    exact = train(model)[0]["loss"], dict(model.named_parameters())
+    for losses, weights, reports in seen["runs"]:
+        torch.testing.assert_close((losses, weights), exact, **CLOSE)
         assert all("4 of 4 parts are fused" in report for report in reports)
     assert seen["operations"].count("after_attention_backward") == 2 * 2 * STEPS
     assert seen["operations"].count("cross_entropy_backward") == 2 * STEPS
@@ -144,6 +144,20 @@ def test_every_case(launch):
     for (number, rank), name in itertools.product(enumerate(launch), RUN):
         print(f"checking {name!r} on rank {number}")
         check(rank, name)
+
+
+@pytest.mark.slow
+def test_layers_that_are_split_among_ranks(tmp_path):
+    for rank, name in itertools.product(run_ranks("cpu", tmp_path, SPLIT_CASES), SPLIT_CASES):
+        print(f"checking {name!r}")
+        seen, hooked = rank[name], int(name == "split with a hook")
+        # Older transformers has a backward hook on each head norm.
+        if "head norms" in name and "hook" in seen["reports"][-1]:
+            hooked = 2
+        check_gradients_and_logits(seen, name)
+        for operation in ("before_attention_backward", "linear_backward"):
+            assert seen["operations"].count(operation) == (2 - hooked) * STEPS
+        assert ("on some rank it has a hook" in seen["reports"][-1]) == bool(hooked)
 
 
 @pytest.mark.parametrize("name", NEEDS)

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stretto
 from stretto._core import runtime
-from tests.support.models import gemma2, mixtral, with_lora
+from tests.support.models import gemma2, llama, mixtral, qwen3, with_lora
 from tests.support.operations import label_of
 from tests.support.training import examples, tiny, trainer_options, watching_logits
 
@@ -79,6 +79,29 @@ def tensor_parallel(model, mesh):
     return parallelize_module(model, mesh, {"lm_head": ColwiseParallel(output_layouts=Replicate())})
 
 
+def split_layers(model, mesh):
+    plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+    plan |= {f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
+    plan |= {name: RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+    for layer in model.model.layers:
+        parallelize_module(layer, mesh, plan)
+    return model
+
+
+def split_with_a_hook_on_one_rank(model, mesh):
+    if dist.get_rank() == 0:
+        model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None)
+    return split_layers(model, mesh)
+
+
+def checkpointed(wrap):
+    def enable_and_wrap(model, mesh):
+        model.gradient_checkpointing_enable()
+        return wrap(model, mesh)
+
+    return enable_and_wrap
+
+
 def patched_last(wrap):
     def shard_and_patch(model, mesh):
         model.gradient_checkpointing_enable()
@@ -87,7 +110,7 @@ def patched_last(wrap):
     return shard_and_patch
 
 
-def loaded_in_shards(model, mesh):
+def loaded_in_shards(model, mesh, size="fsdp_size"):
     from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig
 
@@ -95,11 +118,21 @@ def loaded_in_shards(model, mesh):
         # `save_pretrained` would write on the first rank alone.
         model.config.save_pretrained(folder)
         save_model(model, f"{folder}/model.safetensors", metadata={"format": "pt"})
-        shards = DistributedConfig(fsdp_size=mesh.size())
+        shards = DistributedConfig(**{size: mesh.size()})
         loaded = AutoModelForCausalLM.from_pretrained(
             folder, distributed_config=shards, attn_implementation=model.config._attn_implementation
         )
-    return stretto.patch(loaded.to(mesh.device_type), strict=mesh.device_type == "cpu")
+    return stretto.patch(
+        loaded.to(mesh.device_type), strict=mesh.device_type == "cpu" and size == "fsdp_size"
+    )
+
+
+def split_by_transformers(model, mesh):
+    return loaded_in_shards(model, mesh, "tp_size")
+
+
+def two_heads(family=llama, **changes):
+    return tiny(family, num_key_value_heads=2, **changes)
 
 
 def lora():
@@ -144,10 +177,25 @@ MIXTURE_CASES = {
     "experts alone": (lambda: tiny(mixtral), experts_alone),
 }
 CASES |= MIXTURE_CASES
+# Every rank of these gets the whole batch. A launch of their own runs them, which CI leaves out.
+SPLIT_CASES = {
+    "split": (lambda: two_heads(attention_bias=True, mlp_bias=True), split_layers),
+    "split and checkpointed": (lambda: two_heads(gemma2), checkpointed(split_layers)),
+    "split with a hook": (two_heads, checkpointed(split_with_a_hook_on_one_rank)),
+    "split by transformers": (two_heads, split_by_transformers),
+    "split by transformers, with head norms": (lambda: two_heads(qwen3), split_by_transformers),
+}
 
 
 def whole_batch(step):
     return torch.utils.data.default_collate(examples(STEPS * ROWS)[step::STEPS])
+
+
+def share_of_batch(step, device, rank, ranks):
+    """Also returns how many labels all ranks have."""
+    batch = whole_batch(step)
+    own = {name: each[rank::ranks].to(device) for name, each in batch.items()}
+    return own, int((batch["labels"][:, 1:] != -100).sum())
 
 
 def _whole(tensor):
@@ -158,9 +206,7 @@ def train(model, device="cpu", rank=0, ranks=1, **options):
     """Trains for a few steps. Returns the losses and gradients, stacked by step, and the last output."""
     steps = []
     for step in range(STEPS):
-        batch = whole_batch(step)
-        items = int((batch["labels"][:, 1:] != -100).sum())
-        own = {name: each[rank::ranks].to(device) for name, each in batch.items()}
+        own, items = share_of_batch(step, device, rank, ranks)
         model.zero_grad()
         output = model(**own, num_items_in_batch=items, use_cache=False, **options)
         loss = output.loss.detach().clone()
@@ -205,13 +251,11 @@ def observe_trainer(device, folder):
 
 
 def observe_fsdp1(device):
-    """Trains under FSDP1 with and without `use_orig_params`.
+    """Trains under FSDP1 with and without `use_orig_params`. Returns the losses, weights and reports."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    Returns the patched and the unpatched model's losses, and the reports of `explain`.
-    """
-
-    def run(prepare, use_orig_params):
-        model = prepare(tiny(gemma2).to(device))
+    def run(use_orig_params):
+        model = stretto.patch(tiny(gemma2).to(device))
         layers = ModuleWrapPolicy({type(model.model.layers[0])})
         place = torch.device(device) if device == "cpu" else torch.cuda.current_device()
         model = FullyShardedDataParallel(
@@ -220,24 +264,24 @@ def observe_fsdp1(device):
         reports, losses = [str(stretto.explain(model))], []
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
         for step in range(STEPS):
-            own = {
-                name: each[dist.get_rank() :: dist.get_world_size()].to(device)
-                for name, each in whole_batch(step).items()
-            }
-            loss = model(**own, use_cache=False).loss
-            loss.backward()
+            own, items = share_of_batch(step, device, rank, ranks)
+            loss = model(**own, num_items_in_batch=items, use_cache=False).loss
+            (loss * ranks).backward()
             optimizer.step()
             optimizer.zero_grad()
-            losses.append(loss.item())
-        return losses, [*reports, str(stretto.explain(model))]
+            losses.append(loss.detach())
+        dist.all_reduce(totals := torch.stack(losses))
+        with FullyShardedDataParallel.summon_full_params(model):
+            weights = {name: _whole(each) for name, each in model.named_parameters()}
+        return totals.cpu(), weights, [*reports, str(stretto.explain(model))]
 
     with watching() as seen:
-        runs = [(run(stretto.patch, mode), run(lambda model: model, mode)) for mode in (False, True)]
+        runs = [run(mode) for mode in (False, True)]
     return {**seen, "runs": runs}
 
 
 def observe(name, mesh):
-    build, wrap = CASES[name]
+    build, wrap = (CASES | SPLIT_CASES)[name]
     device, options = mesh.device_type, {}
     model = build().to(device)
     if "stock" not in name:
@@ -248,7 +292,7 @@ def observe(name, mesh):
         add_fused_lm_head(model)
         options["fused_lm_head"] = True
     model = wrap(model, mesh).train()
-    share = (0, 1) if name == "tensor parallel" else (dist.get_rank(), dist.get_world_size())
+    share = (0, 1) if name in ("tensor parallel", *SPLIT_CASES) else (dist.get_rank(), dist.get_world_size())
     # Only one rank calls `explain`, so the test would hang if that ran a collective.
     reports = [str(stretto.explain(model))] if dist.get_rank() == 0 else []
     with watching() as seen:
@@ -268,7 +312,7 @@ def main(device, folder, *names):
     dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=datetime.timedelta(minutes=5))
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     others = {"trainer": lambda: observe_trainer(device, folder), "fsdp1": lambda: observe_fsdp1(device)}
-    seen = {name: observe(name, mesh) if name in CASES else others[name]() for name in names}
+    seen = {name: others[name]() if name in others else observe(name, mesh) for name in names}
     torch.save(seen, Path(folder, f"{dist.get_rank()}.pt"))
     dist.destroy_process_group()
 

@@ -21,7 +21,7 @@ from stretto._patching.obstacles import (
 from stretto._patching.recurrences import has_loop
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_TRACED = Obstacle(
+TRACED = Obstacle(
     "it is called under make_fx, torch.export, torch.jit.trace or torch.func",
     "Use torch.compile, or unpatch the model.",
 )
@@ -34,10 +34,10 @@ def tracing_obstacle(x: Any) -> Obstacle | None:
     if (obstacle := global_obstacle()) is not None:
         return obstacle
     if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
-        return _TRACED
+        return TRACED
     if isinstance(x, Tensor) and (x.is_nested or is_compiled(x)):
-        return _NESTED if x.is_nested else _TRACED
-    return _TRACED if torch._C._len_torch_dispatch_stack() and get_proxy_mode() is not None else None
+        return _NESTED if x.is_nested else TRACED
+    return TRACED if torch._C._len_torch_dispatch_stack() and get_proxy_mode() is not None else None
 
 
 def module_tree_obstacle(root: nn.Module) -> Obstacle | None:

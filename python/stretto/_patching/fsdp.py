@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from stretto._patching.module_copies import copy_tree, shallow_copy
+from stretto._patching.zero import is_partitioned
 
 _USES_OWN_PARAMETERS = "_fsdp_use_orig_params"
 
@@ -80,12 +81,18 @@ def _of_fsdp1(wrapper: Any) -> Iterator[tuple[nn.Module, str, Gathered]]:
 
 
 def sharded_parameters(model: nn.Module) -> Sharded:
-    """Those that FSDP gathers into plain tensors."""
+    """Those that FSDP or DeepSpeed gathers into plain tensors."""
     found: Sharded = {}
     for module in model.modules():
         if is_sharded(module) or isinstance(module, FullyShardedDataParallel):
             for owner, name, whole in (_of_fsdp2 if is_sharded(module) else _of_fsdp1)(module):
                 found.setdefault(owner, {})[name] = whole
+        for name, each in module._parameters.items():
+            if each is not None and is_partitioned(each):
+                shape = torch.Size(each.ds_shape)  # type: ignore[attr-defined]
+                found.setdefault(module, {})[name] = Gathered(
+                    shape, each.dtype, each.requires_grad, each.device
+                )
     return found
 
 

@@ -22,6 +22,7 @@ from stretto._graph.unpadded import Unpadded, without_padding
 from stretto._patching import rehearsal
 from stretto._patching.choices import Choice
 from stretto._patching.outside import unknown
+from stretto._patching.tensor_parallel import share_all_reduces
 
 
 class RefusedGraphError(Exception):
@@ -63,6 +64,7 @@ class FusedGraph:
         for node in module.graph.nodes:
             _check(node)
         self._changes_mode = any(map(changes_mode, module.graph.nodes))
+        share_all_reduces(module.graph)
         fuse(module, lambda _: options)
         _LazyGraphModule.force_recompile(module)  # Otherwise each call would go through `nn.Module.__call__`.
         self.summary = summary_of(module.graph)

@@ -25,11 +25,12 @@ from stretto._patching.state import (
     report,
 )
 from stretto._patching.target import Target
+from stretto._patching.tensor_parallel import local_twin
 
 
 def known_obstacle(module: Any, target: Target) -> Obstacle | None:
     """Why the module would not be fused whole, as far as that shows without a call."""
-    return module_tree_obstacle(module) if target.is_traced else target.obstacle(module)
+    return module_tree_obstacle(local_twin(module)) if target.is_traced else target.obstacle(module)
 
 
 def _plan(model: nn.Module, integration: Integration, options: Options) -> list[tuple[nn.Module, Patch]]:

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stretto._core.runtime import is_compiled
+from stretto._patching import zero
 from stretto._patching.capture import MISS, SWITCHED_OFF, CaptureError, LimitError, capture_of
 from stretto._patching.capture_obstacles import (
     KEEPS_CHANGING,
+    TRACED,
     kind_of_call,
     module_tree_obstacle,
     obstacle_from,
@@ -22,6 +24,7 @@ from stretto._patching.obstacles import Obstacle
 from stretto._patching.outside import is_capturing
 from stretto._patching.state import Patch, install, patch_of, report
 from stretto._patching.target import Target
+from stretto._patching.tensor_parallel import agreed_twin
 
 # Gives the arguments that a graph is to see, and the objects among them that its nodes may refer to.
 Prepare = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Any, Any, tuple[Any, ...]]]
@@ -104,9 +107,15 @@ def _call(
             patch.capture = capture_of(module, patch.graph_options)
         arguments = (args, kwargs, ()) if prepare is None else prepare(module, args, kwargs)
         result = patch.capture.call(patch, function, module, *arguments)
-        if result is MISS:
-            kind = kind_of_call(module, *arguments[:2])
-            result = patch.failures.get(kind) or _call_new_graph(patch, function, module, kind, *arguments)
+    traced = module
+    if (result is MISS or type(result) is Obstacle) and result is not TRACED and not patch.target.is_part:
+        traced = agreed_twin(module, can_be_fused=result is MISS)
+        if result is MISS and traced is not module:
+            is_refused = isinstance(traced, Obstacle)
+            result = traced if is_refused else patch.capture.call(patch, function, traced, *arguments)
+    if result is MISS:
+        kind = kind_of_call(traced, *arguments[:2])
+        result = patch.failures.get(kind) or _call_new_graph(patch, function, traced, kind, *arguments)
     if type(result) is not Obstacle:
         patch.last_fallback = None
         return result
@@ -148,9 +157,11 @@ def call(module: nn.Module, function: Any, args: Any, kwargs: Any, prepare: Prep
             return call_under_compile(patch.compiled_options, function, module, args, kwargs)
         finally:
             del patch
-    if patch.budget is None or patch.is_rehearsed:
-        return _call(module, patch, function, args, kwargs, prepare)
-    return _call_within_budget(module, patch, function, args, kwargs, prepare)
+    run = _call if patch.budget is None or patch.is_rehearsed else _call_within_budget
+    if zero.has_hooks(module) and not (patch.target.is_part or patch.target.has_head):
+        with zero.as_one_module(module):
+            return run(module, patch, function, args, kwargs, prepare)
+    return run(module, patch, function, args, kwargs, prepare)
 
 
 def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:

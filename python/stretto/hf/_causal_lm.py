@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stretto._patching import fsdp
+from stretto._patching import fsdp, zero
 from stretto._patching.methods import forward_slot
 from stretto._patching.obstacles import Obstacle
 from stretto._patching.state import Patch, patch_of
@@ -28,6 +28,7 @@ _COMPILED_WITHOUT_LABELS = Obstacle(
     "it was compiled and given no labels, as with label smoothing or a trainer's own loss",
     'Pass `labels`, compile the layers one by one, or patch with logits="eager".',
 )
+_PREFETCHED = Obstacle("DeepSpeed was still fetching its weight", None)
 _NOT_CALLED = Obstacle("the model's forward does not call it", 'Patch with logits="eager".')
 
 
@@ -126,7 +127,12 @@ def _forward(self: Any, named: dict[str, Any], args: Any, kwargs: dict[str, Any]
         return type(self).forward(self, *args, **kwargs)
     if not (torch.compiler.is_compiling() or patch.rehearsed_modes):
         start_compiling_attention(self, projection_of(unsharded(head)).weight, named.get("attention_mask"))
-    return _with_lazy_head(patch, self, head, args, kwargs)
+    if not zero.has_hooks(head):
+        return _with_lazy_head(patch, self, head, args, kwargs)
+    if patch.falls_back(None if zero.gather(head) else _PREFETCHED):
+        return type(self).forward(self, *args, **kwargs)
+    with zero.without_hooks(head.modules()):
+        return _with_lazy_head(patch, self, head, args, kwargs)
 
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

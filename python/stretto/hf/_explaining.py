@@ -17,6 +17,7 @@ from stretto._patching.methods import bind_all
 from stretto._patching.parts import TOKENS, Part, where_it_runs
 from stretto._patching.rehearsal import in_mode, twin_on_meta
 from stretto._patching.state import ATTRIBUTE, Failures, Patch, patch_of
+from stretto._patching.tensor_parallel import local_twin
 from stretto.hf._attention_choice import IMPLEMENTATION, sdpa_is_equivalent, why_sdpa
 from stretto.hf._quantized_modules import QuantizedExperts, QuantizedLinear, QuantizedWeight
 
@@ -44,7 +45,7 @@ def rehearse_decoder(
     The twin's modules keep their own modes if `training` is None.
     """
     first = next(model.parameters())
-    twin, patches = twin_on_meta(as_gathered(model, sharded)), {}
+    twin, patches = twin_on_meta(local_twin(as_gathered(model, sharded))), {}
     failures = Failures()
     for name, module in twin.named_modules():
         module.training = module.training if training is None else training

@@ -43,11 +43,11 @@ _thread = _Thread()
 
 def _is_unread_copy(operator: Any) -> bool:
     """Whether it is one of the copies that wrappers make of every output, whether or not anyone reads it."""
+    # DDP clones, and DeepSpeed detaches, inside an autograd function. A user's copy is an ordinary tensor.
+    in_autograd_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     if operator is aten.detach.default:
         # Autograd unpacks what a soft cap saved, even if no gradient arrives there.
-        return torch._C._current_graph_task_id() != -1
-    # DDP clones inside an autograd function. A user's own clone is an ordinary tensor.
-    in_autograd_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        return in_autograd_function or torch._C._current_graph_task_id() != -1
     return operator is aten._to_copy.default or (operator is aten.clone.default and in_autograd_function)
 
 

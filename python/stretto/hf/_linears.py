@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stretto._ops.layer.projections import Adapter, Projection
 from stretto._patching.obstacles import Obstacle, module_obstacle
+from stretto._patching.zero import is_linear_stock
 from stretto.hf._quantized_modules import QuantizedLinear
 
 _LORA = ("peft.tuners.lora.layer", "Linear")
@@ -67,7 +66,7 @@ def _adapter_obstacle(name: str, lora: Any) -> Obstacle | None:
 
 def linear_obstacle(name: str, module: Any, is_called: bool = False) -> Obstacle | None:
     """Why `projection_of(module)` would not be all that calling it does. If `is_called`, its hooks do run."""
-    if F.linear is not torch._C._nn.linear:
+    if not is_linear_stock():
         return Obstacle("F.linear has been replaced", "Restore it.")
     if type(module) is QuantizedLinear:
         return Obstacle(f"{name} is quantized", "Quantized layers have their own kernels, and need no patch.")

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from stretto._core.arguments import autocast_dtype
 from stretto._ops.loss.token_logprobs import token_logprobs
+from stretto._patching import zero
 from stretto._patching.obstacles import Obstacle, parameter_obstacle
 from stretto._patching.rehearsal import compile_ahead, stand_in
 from stretto._patching.state import Patch, patch_of
@@ -112,6 +113,7 @@ class _Apply:
         patch.note(obstacle := self._obstacle(given))
         if obstacle is not None:
             return self._theirs(*args, **kwargs)
+        zero.gather(head_of(model))  # TRL has gathered it, but only for the forward pass.
         return self._fused(patch, model, given)
 
     def _obstacle(self, given: dict[str, Any]) -> Obstacle | None:

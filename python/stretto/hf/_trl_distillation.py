@@ -21,6 +21,7 @@ from stretto._core.saving_hooks import without_saving_hooks
 from stretto._patching.obstacles import Obstacle, parameter_obstacle
 from stretto._patching.rehearsal import compile_ahead
 from stretto._patching.state import Patch, patch_of
+from stretto._patching.zero import is_partitioned
 from stretto.hf._causal_lm import HEAD, lazy_heads
 from stretto.hf._lazy_logits import LazyLogits
 from stretto.hf._lm_head import head_obstacle, head_of
@@ -61,7 +62,7 @@ def _head_obstacle(model: str, given: dict[str, Any]) -> Obstacle | None:
     weight = given[f"{model}_lm_head_weight"]
     if given[f"{model}_logit_scale"] <= 0:
         return Obstacle(f"the {model}'s logit_scale is not positive", "Correct the model's config.")
-    if hasattr(weight, "ds_id"):
+    if is_partitioned(weight):
         return Obstacle(f"DeepSpeed ZeRO-3 has divided the {model}'s head", None)
     return None if isinstance(weight, DTensor) else parameter_obstacle(f"the {model}'s head", weight)
 
@@ -137,6 +138,8 @@ def _with_lazy_logits(theirs: Any) -> Any:
         student, teacher = _language_model(self.model), _language_model(getattr(self, "teacher_model", None))
         patch = _patch_with_fused_loss(student)
         if patch is None or teacher is None or head_obstacle(student) is not None:
+            return theirs(self, *args, **kwargs)
+        if any(is_partitioned(each) for model in (student, teacher) for each in head_of(model).parameters()):
             return theirs(self, *args, **kwargs)
         if (obstacle := head_obstacle(teacher)) is not None:
             patch.note(obstacle._replace(reason=f"the teacher's {obstacle.reason}"))

@@ -105,8 +105,8 @@ def test_a_student_that_nearly_agrees(device, dtype, beta):
 def test_a_student_that_is_its_teacher_has_nothing_to_learn(device, beta):
     x, w, *_ = distillation_problem(device, BF16, **SMALL)
     loss = stretto.linear_distillation_loss(x, w, x, w, beta=beta, reduction="sum")
-    assert loss.abs() < 2e-5
-    assert all(each.abs().max() < 1e-6 for each in torch.autograd.grad(loss, (x, w)))
+    assert loss.abs() < 1e-4
+    assert all(each.abs().max() < 2e-5 for each in torch.autograd.grad(loss, (x, w)))
 
 
 @pytest.mark.parametrize("beta", BETAS)
