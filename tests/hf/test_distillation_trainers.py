@@ -162,6 +162,13 @@ def test_a_sparse_divergence_stays_with_trl(tmp_path, operations):
     assert "distillation" not in operations
 
 
+@pytest.mark.slow
+def test_iw_opds_own_objective_takes_log_probabilities(tmp_path, operations):
+    with watching_logits() as compute:
+        assert_same_run(*run_both("IWOPD", tmp_path, "student", distillation_objective="iw_opd"))
+    assert operations.count("token_logprobs_backward") == 8 and compute.call_count == 0
+
+
 @pytest.mark.parametrize("kind", ["Distillation", "GKD"])
 @pytest.mark.parametrize("has_labels", [True, False])
 def test_one_batchs_loss_and_gradients(tmp_path, operations, kind, has_labels):

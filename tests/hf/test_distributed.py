@@ -157,7 +157,7 @@ def test_layers_that_are_split_among_ranks(tmp_path):
         check_gradients_and_logits(seen, name)
         for operation in ("before_attention_backward", "linear_backward"):
             assert seen["operations"].count(operation) == (2 - hooked) * STEPS
-        assert ("on some rank it has a hook" in seen["reports"][-1]) == bool(hooked)
+        assert ("has a hook" in seen["reports"][-1]) == bool(hooked)
 
 
 @pytest.mark.parametrize("name", NEEDS)

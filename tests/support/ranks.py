@@ -94,6 +94,11 @@ def split_with_a_hook_on_one_rank(model, mesh):
     return split_layers(model, mesh)
 
 
+def split_and_sharded(model, mesh):
+    grid = init_device_mesh(mesh.device_type, (1, mesh.size()), mesh_dim_names=("shards", "parts"))
+    return fsdp()(split_layers(model, grid["parts"]), grid["shards"])
+
+
 def checkpointed(wrap):
     def enable_and_wrap(model, mesh):
         model.gradient_checkpointing_enable()
@@ -181,6 +186,7 @@ CASES |= MIXTURE_CASES
 SPLIT_CASES = {
     "split": (lambda: two_heads(attention_bias=True, mlp_bias=True), split_layers),
     "split and checkpointed": (lambda: two_heads(gemma2), checkpointed(split_layers)),
+    "split and sharded": (two_heads, split_and_sharded),
     "split with a hook": (two_heads, checkpointed(split_with_a_hook_on_one_rank)),
     "split by transformers": (two_heads, split_by_transformers),
     "split by transformers, with head norms": (lambda: two_heads(qwen3), split_by_transformers),
