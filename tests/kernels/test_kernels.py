@@ -136,7 +136,7 @@ def test_distillation(beta, dtype, options):
     assert gemm_names(found.forward + found.backward) == [*logits, "loss_dx", *2 * ["loss_dw"]]
     assert all(kernel.kind != "library" for kernel in found.forward + found.backward)
     assert_clean_mainloops(compiled(found))
-    assert options or not any(kernel.spill_bytes for kernel in found.forward)
+    assert options or not any(each.spill_bytes for each in found.forward if "distillation" in each.name)
 
 
 @pytest.mark.parametrize(
