@@ -167,7 +167,7 @@ def test_with_patch(operations, patches_first):
     torch.testing.assert_close(model(ids, labels=ids).loss, unpatched(ids, labels=ids).loss)
     assert "cross_entropy" in operations
     report = str(stretto.explain(model))
-    assert "stock, because self_attn.q_proj is quantized" in report
+    assert "fused, on the CPU back end; its nvfp4 weights are dequantized for each pass" in report
     assert (
         "model.layers.0 to model.layers.1 (quantized GEMMs): fused, with weights in nvfp4, on the CPU"
         in report
@@ -200,10 +200,7 @@ def test_explain_names_the_weights_that_every_call_dequantizes(format, precision
     parts = stretto.explain(stretto.quantize_model(model, format, precision=precision)).parts
     notes = [f"; every call decodes {each} into scratch memory" for each in decoded.split(",") if each]
     assert [part.detail.partition("on the GPU")[2] for part in parts[-2:]] == (notes or ["", ""])
-    assert [part.detail for part in parts[:4]] == [
-        *["because its weights are quantized"] * 2,
-        *["because stretto.patch has not been called"] * 2,
-    ]
+    assert [part.detail for part in parts[:4]] == ["because stretto.patch has not been called"] * 4
 
 
 def test_explain_follows_a_cast():

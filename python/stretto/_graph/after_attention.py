@@ -22,7 +22,7 @@ from stretto._graph.nodes import (
 )
 from stretto._graph.norms import Norm, norm_after, norm_at
 from stretto._graph.options import Options
-from stretto._graph.products import Product, described, product_at, product_from
+from stretto._graph.products import Product, described, product_at, product_from, uncast_input
 from stretto._graph.rewrite import replace
 
 
@@ -62,7 +62,7 @@ def fuse_after_attention(node: Node, options: Options) -> bool:
         return False
     gating, gate, up = mlp
     before_mlp, after_mlp = norm_at(gate.x), norm_after(down.output)
-    stream = before_widening(gate.x) if before_mlp is None else before_mlp.x
+    stream = before_widening(uncast_input(gate)) if before_mlp is None else before_mlp.x
     term = after_casts(down.output) if after_mlp is None else after_mlp.output
     if (total := only_user(term)) is None or (term, stream) not in either_order(total, "add"):
         return False

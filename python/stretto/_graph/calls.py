@@ -17,6 +17,7 @@ from stretto._ops.layer.merged_weights import split_rows
 from stretto._ops.layer.norm import rms_norm
 from stretto._ops.layer.projections import Adapter, Norms, Projection
 from stretto._ops.linear import linear as gemm
+from stretto._ops.linear.dequantized import dequantized
 from stretto._ops.loss.cross_entropy import linear_cross_entropy
 from stretto._ops.moe.moe import moe
 from stretto._ops.recurrent.gated_norm import gated_rms_norm
@@ -27,6 +28,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def in_graph(function: Function) -> Function:
     setattr(function, LEAVES_TENSORS_ALONE, True)
     return function
+
+
+@torch.compiler.allow_in_graph
+@in_graph
+def dequantize(
+    format: str, parts: Sequence[Any], shape: Sequence[int], block: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    return dequantized(format, parts, shape, block, dtype)
 
 
 def _parts(
@@ -176,21 +185,18 @@ def mlp(
     recomputes: bool,
 ) -> tuple[Tensor]:
     *products, last = projections(weights)
-    arguments: Any = (
-        x,
-        [each.weight for each in products],
-        activation,
-        last.weight,
-        *_biases(products),
-        *operands,
-    )
+    rest = *_biases(products), *operands
+
+    # A checkpoint saves its tensor arguments through autograd, but would hold on to a list of them.
+    def run(x: Tensor, w_out: Tensor, *w_in: Tensor) -> Tensor:
+        return gemm.mlp(x, list(w_in), activation, w_out, *rest, precision=precision)
+
+    arguments = x, last.weight, *[each.weight for each in products]
     recomputes |= is_dropped(x, sum(each.weight.shape[0] for each in products))
     if recomputes and torch.is_grad_enabled():
-        y = checkpoint(
-            gemm.mlp, *arguments, precision=precision, use_reentrant=False, preserve_rng_state=False
-        )
+        y = checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False)
     else:
-        y = gemm.mlp(*arguments, precision=precision)
+        y = run(*arguments)
     return (y if last.bias is None else y + last.bias.to(y.dtype),)
 
 

@@ -9,6 +9,12 @@ from stretto._graph.after_attention import fuse_after_attention
 from stretto._graph.attention import fuse_attention
 from stretto._graph.before_attention import fuse_before_attention
 from stretto._graph.dense_experts import fuse_dense_experts
+from stretto._graph.dequantizing import (
+    dequantize_first,
+    dequantize_last,
+    has_own_kernels,
+    is_quantized_product,
+)
 from stretto._graph.epilogues import fuse_epilogue
 from stretto._graph.exact import take_activation, take_product
 from stretto._graph.gated_heads import divide_gated_heads
@@ -66,12 +72,21 @@ def _chosen(graph: Graph, options_of: OptionsOf) -> Iterator[tuple[Node, Options
 
 def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
     simplify(graph)
+    if has_own_kernels(graph):
+        # The other products are adapters and routers, which stay as they are.
+        for node, _ in _chosen(graph, options_of):
+            fuse_norm(node)
+        return
+    dequantize_first(graph)
+    # Three rules copy a weight for the backward pass to keep, which would undo the gain of quantizing it.
+    quantized = {*filter(is_quantized_product, graph.nodes)}
     for node, _ in _chosen(graph, options_of):
-        divide_gated_heads(node)
+        if node not in quantized:
+            divide_gated_heads(node)
     for node, _ in _chosen(graph, options_of):
         cut_stacked_heads(node)
     for node, options in _chosen(graph, options_of):
-        if not (options.is_for_inductor or options.precision or options.is_exact):
+        if not (options.is_for_inductor or options.precision or options.is_exact or node in quantized):
             fuse_latent_heads(node)
     adapters = _adapters(graph)
     stock = _routers(graph) | {*adapters}
@@ -83,7 +98,7 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
         fuse_loss(node)
     for rule in (fuse_dense_experts, fuse_before_attention, fuse_rotated_tail, fuse_after_attention):
         for node, options in _chosen(graph, options_of):
-            if node not in stock:
+            if node not in stock and not (rule is fuse_rotated_tail and node in quantized):
                 rule(node, options)
     for node, options in _chosen(graph, options_of):
         if not options.is_for_inductor:
@@ -100,6 +115,7 @@ def _fuse_graph(graph: Graph, options_of: OptionsOf) -> None:
         if options.is_exact:
             take_product(node, adapters.get(node))
             take_activation(node)
+    dequantize_last(graph)
 
 
 def _checkpointed(module: GraphModule) -> list[GraphModule]:

@@ -17,6 +17,7 @@ from stretto._graph.nodes import (
     value_of,
     width_of,
 )
+from stretto._graph.products import is_dequantized
 
 # These move or choose values, or are rounded as IEEE 754 prescribes.
 _EXACT = {
@@ -98,6 +99,8 @@ def _in_our_call(node: Node, is_cpu: bool) -> str | None:
 def _in_node(node: Node, is_cpu: bool) -> str | None:
     if node.op not in ("call_function", "call_method") or changes_mode(node):
         return None
+    if any(map(is_dequantized, node.all_input_nodes)):
+        return "quantized weights"
     if hasattr(node.target, LEAVES_TENSORS_ALONE):
         return _in_our_call(node, is_cpu)
     value = value_of(node)

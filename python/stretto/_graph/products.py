@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from stretto._graph.calls import dequantize
 from stretto._graph.nodes import (
     RESHAPES,
     after_casts,
@@ -55,6 +56,10 @@ def _is_parameter(node: Any) -> bool:
     return isinstance(node, Node) and before_casts(node).op in ("placeholder", "get_attr")
 
 
+def is_dequantized(node: Any) -> bool:
+    return isinstance(node, Node) and node.target is dequantize
+
+
 def factors_of(node: Node) -> tuple[Any, Any, Any, bool] | None:
     """The input, the weight, the bias, and whether the weight is [K, N]."""
     name = name_of(node)
@@ -90,7 +95,19 @@ def plain_product(node: Node) -> Product | None:
     return Product(node, node, x, weight, bias, is_transposed)
 
 
-def _adapter(term: Any, x: Node) -> Adapter | None:
+def uncast_input(product: Product) -> Node:
+    """A quantized product casts its own input, which other operations get as it was."""
+    return (cast_input(product.x) if is_dequantized(product.weight) else None) or product.x
+
+
+def _stands_for(source: Node, x: Node) -> bool:
+    return cast_input(source) is x or before_widening(source) is before_widening(x)
+
+
+def _adapter(term: Any, base: Product) -> Adapter | None:
+    # Over a 4-bit weight, PEFT casts the term to the dtype of the product before it adds them.
+    if (uncast := cast_input(term)) is not None and dtype_of(term) == dtype_of(base.output):
+        term = uncast
     scaled = [pair for pair in either_order(term, "mul") if is_number(pair[1])]
     low, scale = scaled[0] if scaled else (term, 1.0)
     up = plain_product(low) if isinstance(low, Node) else None
@@ -103,7 +120,7 @@ def _adapter(term: Any, x: Node) -> Adapter | None:
         if found is None or not is_number(found[1]) or found[1] >= 1 or found[2:] != [True, False]:
             return None
         source, dropout = found[:2]
-    if source is not x and cast_input(source) is not x and before_widening(source) is not before_widening(x):
+    if not (_stands_for(source, base.x) or _stands_for(source, uncast_input(base))):
         return None
     return Adapter(down.weight, up.weight, float(scale), dropout, (down.node, up.node))
 
@@ -111,11 +128,14 @@ def _adapter(term: Any, x: Node) -> Adapter | None:
 def product_from(node: Node) -> Product | None:
     """The product that `node` multiplies, with the adapter that is added to it."""
     product = plain_product(node)
+    if product is not None and is_dequantized(product.weight):
+        # bitsandbytes multiplies in a dtype of its own, and casts the result back.
+        product = product._replace(output=after_casts(product.output))
     total = None if product is None else only_user(product.output)
     if product is None or total is None:
         return product
     terms = [other for own, other in either_order(total, "add") if own is product.output]
-    if not terms or (adapter := _adapter(terms[0], product.x)) is None:
+    if not terms or (adapter := _adapter(terms[0], product)) is None:
         return product
     rounded = only_user(total)
     is_rounded = rounded is not None and cast_input(rounded) is total and dtype_of(rounded) == dtype_of(node)

@@ -9,13 +9,16 @@ from torch.fx import Graph, Node, map_arg
 from stretto._graph.nodes import (
     CASTS,
     RESHAPES,
+    after_casts,
     arguments_of,
+    before_casts,
     cast_input,
     changes_mode,
     dtype_of,
     has_effects,
     is_floating,
     name_of,
+    only_user,
     operands_of,
     value_of,
 )
@@ -38,6 +41,9 @@ def _passed_through(node: Node) -> Any:
     if name_of(node) == "dropout":
         found = arguments_of(node, "input", p=0.5, training=True, inplace=False)
         return found[0] if found is not None and (found[1] == 0 or found[2] is False) else None
+    # PEFT copies the product of a 4-bit weight, though that is a new tensor which nothing else uses.
+    if (copied := operands_of(node, "clone", 1)) and name_of(product := before_casts(copied[0])) == "linear":
+        return copied[0] if only_user(after_casts(product)) is node else None
     source = cast_input(node)
     asks_for_more = any(name in node.kwargs for name in ("copy", "memory_format")) or True in node.args
     return source if source is not None and dtype_of(source) == dtype_of(node) and not asks_for_more else None

@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from stretto._graph.dequantizing import function_of
 from stretto._graph.nodes import CASTS, RESHAPES, is_in_place, is_same, is_tensor, name_of, shape_of, value_of
 from stretto._graph.rewrite import nodes_in
 
@@ -282,7 +283,7 @@ def _check_write(visit: Visit) -> None:
 def layout_at(visit: Visit) -> Layout:
     """Applies the node's rule, and checks its answer against the shape that Dynamo found."""
     node, name = visit.node, name_of(visit.node)
-    rule = RULES.get(node.target if name is None else name.removesuffix("_"))
+    rule = RULES.get(function_of(node) if name is None else name.removesuffix("_"))
     require(rule is not None and node.op != "call_module" and "out" not in node.kwargs)
     if name is not None and is_in_place(node):
         _check_write(visit)

@@ -23,6 +23,7 @@ from stretto._patching.fused_graph import FusedGraph, RefusedGraphError
 from stretto._patching.guards import CodeGuard
 from stretto._patching.outside import current, marked_in
 from stretto._patching.padding import run_on, tokens_in
+from stretto._patching.quantized import is_decoding
 from stretto._patching.rehearsal import report_general_path
 from stretto._patching.state import Patch
 
@@ -173,6 +174,7 @@ class Capture:
             self._start_over()
         before = current.module, current.objects, current.patch, current.modes, current.is_tracing
         current.module, current.objects, current.patch, current.modes = module, objects, patch, ()
+        current.is_decoding = is_decoding(module, args, kwargs)
         run = self._trace_and_run if traces else self._run_known
         try:
             if not torch._C._len_torch_dispatch_stack():

@@ -18,6 +18,7 @@ from stretto._patching.obstacles import (
     has_own_forward,
     parameter_obstacle,
 )
+from stretto._patching.quantized import is_four_bit, quantized_obstacle
 from stretto._patching.recurrences import has_loop
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -46,10 +47,10 @@ def module_tree_obstacle(root: nn.Module) -> Obstacle | None:
         label = name or "it"
         if name and is_sharded(module):
             return Obstacle(f"{label} is an FSDP unit of its own", None)
-        if hasattr(type(module), "runs_on_stretto"):
-            return Obstacle(
-                f"{label} is quantized", "Quantized layers have their own kernels, and need no patch."
-            )
+        if (obstacle := quantized_obstacle(label, module)) is not None:
+            return obstacle
+        if is_four_bit(module):
+            continue
         for parameter_name, parameter in module.named_parameters(name, recurse=False):
             if is_lazy(parameter):
                 return Obstacle(f"{parameter_name} has no shape yet", None)

@@ -1,7 +1,7 @@
 """Sees each call that Dynamo is about to trace for `patch`, and keeps some out of the graph.
 
-Dynamo's public decorators would change a function for every torch.compile in the process. So this wraps a
-method of its translator, which behaves as before outside a patched layer.
+Dynamo's public decorators would change a function for every torch.compile in the process. So this wraps two
+methods of its translator, which behave as before outside a patched layer.
 """
 
 from typing import Any
@@ -17,12 +17,14 @@ from stretto._patching import choices, recurrences
 from stretto._patching.compiled import is_in_patched_layer
 from stretto._patching.outside import current, marked
 from stretto._patching.probing import results_of, tensors_in, varies
+from stretto._patching.quantized import four_bit_forward, is_four_bit_forward
 from stretto._patching.substitution import as_substitute
 from stretto._patching.variables import NoArgumentError, arguments_of, function_of, unpacked
 
 _MAX_UNROLLED = 32
 _ENCODER = nn.TransformerEncoder.forward.__code__
 _trace_call: Any = InstructionTranslatorBase.call_function
+_trace_inside: Any = InstructionTranslatorBase.inline_user_function_return
 
 
 def _reference_for(translator: Any) -> Any:
@@ -102,5 +104,17 @@ def _call_function(translator: Any, callee: Any, args: Any, kwargs: Any) -> None
     _trace_call(translator, callee, args, kwargs)
 
 
+def _inline(translator: Any, callee: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> Any:
+    """A module's forward comes here without a call in the code."""
+    code = getattr(vars(callee).get("fn"), "__code__", None)
+    is_four_bit = (
+        code is not None and is_four_bit_forward(code) and translator.f_code is not four_bit_forward.__code__
+    )
+    if is_four_bit and (current.is_tracing or is_in_patched_layer()):
+        callee = variables.UserFunctionVariable(four_bit_forward)  # type: ignore[arg-type]
+    return _trace_inside(translator, callee, args, kwargs, *more, **options)
+
+
 def install() -> None:
+    InstructionTranslatorBase.inline_user_function_return = _inline  # type: ignore[method-assign, assignment]
     InstructionTranslatorBase.call_function = _call_function  # type: ignore[method-assign, assignment]

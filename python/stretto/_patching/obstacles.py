@@ -1,7 +1,7 @@
 """Reasons why a module is not fused.
 
-Heads, experts and quantized modules are not traced. Stretto reads their weights in place of calling them, so
-it checks in every call that they are still stock.
+Heads and experts are not traced. Stretto reads their weights in place of calling them, so it checks in every
+call that they are still stock.
 """
 
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def has_own_forward(module: nn.Module, slot: str = "forward") -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _has_forward_as_written(kind: type) -> bool:
+def has_forward_as_written(kind: type) -> bool:
     """Whether a class's forward is the function in its source, with nothing around it."""
     owner = next(each for each in kind.__mro__ if "forward" in vars(each))
     function = vars(owner)["forward"]
@@ -123,7 +123,7 @@ def module_obstacle(
         if problem is not None:
             return Obstacle(f"{name}.{problem.reason}", problem.remedy)
     slot = forward_slot(module) if is_called else "forward"
-    if has_own_forward(module, slot) or not _has_forward_as_written(type(module)):
+    if has_own_forward(module, slot) or not has_forward_as_written(type(module)):
         return Obstacle(
             f"{name} has a replaced forward",
             "Restore its forward. If a `device_map` replaced it, load the model onto one device.",

@@ -30,6 +30,7 @@ class _Current(threading.local):
         self.patch: Any = None
         self.modes: Any = ()  # The dispatch modes that the caller had entered.
         self.is_tracing = False
+        self.is_decoding = False  # Quantized weights then run on their own kernels.
         self.choices: list[Any] = []  # Whose recurrences the trace in progress has chosen.
         # The same for the last packed layer under the user's torch.compile, and a reference to its trace.
         self.compiled_choices: list[Any] = []

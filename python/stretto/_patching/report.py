@@ -65,6 +65,8 @@ def _graph_part(name: str, patch: Patch, first: torch.Tensor, note: str = "") ->
     where = "on the CPU back end" if first.is_cpu else on_gpu(patch.graph.general_path_reasons())
     if patch.precision is not None and (count := patch.graph.summary.stock_products):
         note = f"; PyTorch multiplies {count} product(s) in their own dtype{note}"
+    if formats := patch.graph.summary.formats:
+        note = f"; its {' and '.join(formats)} weights are dequantized for each pass{note}"
     label = ", ".join(work) if patch.target.work == "layer" else patch.target.work
     return Part(name, label, True, _in_precision(patch, where) + note)
 
@@ -107,12 +109,7 @@ def _parts(
     integration: Integration,
 ) -> list[Part]:
     if (in_force := integration.patch_in_force(module)) is None:
-        # Patching would not help a quantized layer.
-        is_quantized = target.is_traced and any(
-            hasattr(type(each), "runs_on_stretto") for each in module.modules()
-        )
-        reason = "its weights are quantized" if is_quantized else "stretto.patch has not been called"
-        return [Part(name, target.work, False, f"because {reason}")]
+        return [Part(name, target.work, False, "because stretto.patch has not been called")]
     patch, target, obstacle = in_force
     gathered = as_gathered(module, sharded)
     # FSDP may keep its shards on another device than it computes on.

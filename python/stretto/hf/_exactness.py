@@ -15,6 +15,7 @@ from stretto._ops.loss.token_logprobs import token_logprobs
 from stretto._patching.fsdp import Sharded, as_gathered, sharded_parameters
 from stretto._patching.install import known_obstacle, patches_in
 from stretto._patching.parts import TOKENS
+from stretto._patching.quantized import is_quantized
 from stretto._patching.rehearsal import in_mode
 from stretto._patching.state import Patch, patch_of
 from stretto._patching.target import Target
@@ -74,7 +75,9 @@ def _of_graphs(name: str, patch: Patch, twins: list[Patch | None], first: Tensor
 def _of_head(name: str, head: Any, first: Tensor) -> Iterator[_Finding]:
     if any(getattr(head, "lora_A", ())):
         yield name, "has a LoRA adapter, which PyTorch multiplies"
-    if not first.is_cpu:
+    if any(map(is_quantized, head.modules())):
+        yield name, "has a quantized weight"
+    elif not first.is_cpu:
         weight = torch.empty(head.weight.shape, dtype=autocast_dtype(first) or first.dtype, device="meta")
         targets = torch.empty(TOKENS, dtype=torch.int64, device="meta")
         with recording(architecture_of(first)) as launches:
@@ -85,8 +88,8 @@ def _of_head(name: str, head: Any, first: Tensor) -> Iterator[_Finding]:
 def _of_target(
     name: str, module: Any, target: Target, sharded: Sharded, twins: list[Patch | None], first: Tensor
 ) -> Iterator[_Finding]:
-    if any(hasattr(type(each), "runs_on_stretto") for each in module.modules()) and target != HEAD:
-        yield name, "has quantized weights, which no training pass uses"
+    if any(map(is_quantized, module.modules())) and target != HEAD:
+        yield name, "has quantized weights, whose kernels for a few tokens round unlike those of training"
         return
     if target.has_scan:
         yield name, "has a recurrence, whose chunks in training round unlike its single steps"

@@ -97,7 +97,8 @@ def _quantized_part(name: str, layer: nn.Module) -> list[Part]:
     weight = next(each for each in layer.modules() if isinstance(each, QuantizedWeight))
     activations = "" if weight.precision is None else f" and activations in {weight.precision}"
     # A cast of the model leaves quantized weights alone, so the norms tell its dtype.
-    rehearse = functools.partial(_rehearse_quantized, next(layer.parameters(), weight).dtype)
+    gain = next((each for each in layer.parameters() if each.dim() == 1), weight)
+    rehearse = functools.partial(_rehearse_quantized, gain.dtype)
     codes = weight.value.codes
     where = where_it_runs(list(modules.values()), rehearse, codes)
     decoded = [

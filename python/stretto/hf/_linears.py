@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from stretto._ops.layer.projections import Adapter, Projection
-from stretto._patching.obstacles import Obstacle, module_obstacle
+from stretto._patching.obstacles import Obstacle, has_hooks, module_obstacle
+from stretto._patching.quantized import four_bit_obstacle, four_bit_weight, is_four_bit
 from stretto._patching.zero import is_linear_stock
-from stretto.hf._quantized_modules import QuantizedLinear
 
-_LORA = ("peft.tuners.lora.layer", "Linear")
+_LORA = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
 _TRAINED_COPY = ("peft.utils.other", "ModulesToSaveWrapper")
 
 
@@ -64,28 +65,42 @@ def _adapter_obstacle(name: str, lora: Any) -> Obstacle | None:
     return None
 
 
+def _base_obstacle(name: str, module: Any, is_called: bool) -> Obstacle | None:
+    if not is_four_bit(module):
+        return module_obstacle(name, module, nn.Linear, is_called=is_called)
+    if not is_called and (has_hooks(module) or "_hf_hook" in vars(module)):
+        return Obstacle(f"{name} has a hook", "Remove the hook, or move it to a whole layer.")
+    return four_bit_obstacle(name, module)
+
+
 def linear_obstacle(name: str, module: Any, is_called: bool = False) -> Obstacle | None:
     """Why `projection_of(module)` would not be all that calling it does. If `is_called`, its hooks do run."""
     if not is_linear_stock():
         return Obstacle("F.linear has been replaced", "Restore it.")
-    if type(module) is QuantizedLinear:
-        return Obstacle(f"{name} is quantized", "Quantized layers have their own kernels, and need no patch.")
-    if type(module) is nn.Linear or _kind_of(module) not in (_LORA, _TRAINED_COPY):
-        return module_obstacle(name, module, nn.Linear, is_called=is_called)
+    if _kind_of(module) not in (*_LORA, _TRAINED_COPY):
+        return _base_obstacle(name, module, is_called)
     own = module_obstacle(name, module, type(module), is_called=is_called)
     if _kind_of(module) == _TRAINED_COPY:
         return own or linear_obstacle(name, _copy_in_use(module))
-    return own or module_obstacle(name, module.base_layer, nn.Linear) or _adapter_obstacle(name, module)
+    return own or _base_obstacle(name, module.base_layer, False) or _adapter_obstacle(name, module)
 
 
-def projection_of(module: Any, get: Callable[[Any, str], Any] = getattr) -> Projection:
-    """For a module without a `linear_obstacle`. `get` fetches its parameters."""
+def projection_of(
+    module: Any, get: Callable[[Any, str], Any] = getattr, dtype: torch.dtype | None = None
+) -> Projection:
+    """For a module without a `linear_obstacle`. `get` fetches its parameters.
+
+    A 4-bit weight is dequantized to `dtype`, or else to the dtype that the module computes in.
+    """
     if type(module) is nn.Linear:
         return Projection(get(module, "weight"), get(module, "bias"))
+    if is_four_bit(module):
+        dtype = dtype or module.compute_dtype or torch.float32
+        return Projection(four_bit_weight(module, get(module, "weight"), dtype), get(module, "bias"))
     if _kind_of(module) == _TRAINED_COPY:
-        return projection_of(_copy_in_use(module), get)
+        return projection_of(_copy_in_use(module), get, dtype)
     adapter = None
     for name in _adapters_in_use(module):
         a, b = get(module.lora_A[name], "weight"), get(module.lora_B[name], "weight")
         adapter = Adapter(a, b, float(module.scaling[name]), _dropout_of(module.lora_dropout[name]))
-    return Projection(get(module.base_layer, "weight"), get(module.base_layer, "bias"), adapter)
+    return projection_of(module.base_layer, get, dtype)._replace(adapter=adapter)

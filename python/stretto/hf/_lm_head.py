@@ -38,8 +38,8 @@ def head_obstacle(model: Any) -> Obstacle | None:
 
 def operands_of(head: Any, hidden: Tensor, get: Callable[[Any, str], Any] = getattr) -> Operands:
     """For a head without an obstacle. `get` fetches its parameters."""
-    weight, bias, adapter = projection_of(head, get)
     dtype = autocast_dtype(hidden) or hidden.dtype
+    weight, bias, adapter = projection_of(head, get, dtype)
     if adapter is None:
         # The weight stays as it is, so that an fp32 one gets a gradient that was never rounded.
         return Operands(hidden.to(dtype), weight, bias)
@@ -60,6 +60,6 @@ def unsharded(head: Any) -> Any:
 
 def stand_in_operands(model: Any, tokens: int) -> Operands:
     head = unsharded(head_of(model))
-    weight = projection_of(head).weight
+    weight = projection_of(head, stand_in).weight
     hidden = torch.empty(tokens, weight.shape[1], dtype=weight.dtype, device="meta", requires_grad=True)
     return operands_of(head, hidden, stand_in)

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stretto._core.saving_hooks import saving_hooks, without_saving_hooks
+from stretto._ops.linear.dequantized import is_dequantized_weight, saving_codes
 from stretto._patching.obstacles import Obstacle
 from stretto._patching.state import Patch
 from stretto.hf._lm_head import Operands
@@ -62,12 +63,18 @@ class HeadCall:
         with torch.inference_mode(self.is_inference), torch.set_grad_enabled(self._has_gradients):
             weight, bias = self.parameters
             dtype = weight.dtype if keeps_dtype else self.hidden.dtype
-            self._weight, self._bias = weight.to(dtype, copy=True), None if bias is None else bias.clone()
+            self._weight = weight.to(dtype, copy=not is_dequantized_weight(weight))
+            self._bias = None if bias is None else bias.clone()
         self._versions = self._current_versions()
 
-    def saving_as_the_head(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def saving_as_the_head(self) -> Iterator[None]:
         """TRL offloads all that is saved outside the head's call. A fused loss is that head's work too."""
-        return contextlib.nullcontext() if saving_hooks() == self._saving_hooks else without_saving_hooks()
+        with (
+            contextlib.nullcontext() if saving_hooks() == self._saving_hooks else without_saving_hooks(),
+            saving_codes() if is_dequantized_weight(self._weight) else contextlib.nullcontext(),
+        ):
+            yield
 
     def product(self) -> Tensor:
         """Multiplies in the dtype in which the head was called, whatever autocast is in force by now."""

@@ -3,13 +3,18 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stretto._core.arguments import autocast_dtype
+from stretto._graph.calls import dequantize, in_graph
 from stretto._ops.linear.linear import linear, mlp
 from stretto._ops.moe.moe import moe
 from stretto._packed import Packed
 from stretto._patching.obstacles import global_obstacle, has_hooks, has_own_forward
+from stretto._patching.outside import described, is_capturing, is_describing, referring, resolved
+from stretto._patching.quantized import is_dequantized_for, on_own_kernels, product
 from stretto._quantized import Quantized
 from stretto.hf._gatings import gating_of
 
@@ -50,6 +55,21 @@ class QuantizedWeight(nn.Module):
         )
         return Quantized(packed, self.dtype)
 
+    @property
+    def device(self) -> torch.device:
+        """PEFT puts an adapter on the device of its weight."""
+        return self.value.device
+
+    def __getattr__(self, name: str) -> Any:
+        """PEFT asks for `data` before it changes a weight, as it does to merge an adapter."""
+        if name == "data":
+            raise AttributeError(
+                f"A weight in {self.format} cannot be changed, and rounding would lose most of an adapter "
+                "that was merged into it. Keep the adapter apart, or save it, load it onto the unquantized "
+                "model, merge it there and quantize the result."
+            )
+        return super().__getattr__(name)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves with the model, but is never cast with it, which would round the scales."""
 
@@ -63,19 +83,27 @@ class QuantizedWeight(nn.Module):
         return f"{self.format}, shape={list(self.shape)}, precision={self.precision}"
 
 
-class QuantizedLinear(nn.Module):
-    runs_on_stretto = True  # `patch` leaves a layer with such a module as it is.
+class QuantizedLinear(nn.Linear):
+    """It is an `nn.Linear` because PEFT adapts only those."""
+
+    runs_on_stretto = True  # How `patch` knows it.
+    weight: QuantizedWeight  # type: ignore[assignment]
 
     def __init__(self, stock: nn.Linear) -> None:
         """Its weight is set afterwards."""
-        super().__init__()
+        nn.Module.__init__(self)
         self.in_features, self.out_features = stock.in_features, stock.out_features
-        self.weight: QuantizedWeight
         self.register_parameter("bias", stock.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         weight: Any = self._modules["weight"]
         bias = self._parameters["bias"]
+        if weight.precision is None and is_dequantized_for(self, x):
+            parts, shape = (weight.codes, weight.scales, weight.outer), (self.out_features, self.in_features)
+            dtype = autocast_dtype(x) or x.dtype
+            return product(x, dequantize(weight.format, parts, shape, weight.block, dtype), bias)
+        if is_capturing():
+            return on_own_kernels(self, x, self.out_features)
         if bias is None:
             return linear(x, weight.value, precision=weight.precision)
         return linear(x, weight.value, _plus, bias, precision=weight.precision)
@@ -92,9 +120,11 @@ class QuantizedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         own: Any = self._modules
         gate, up, down, act_fn = own["gate_proj"], own["up_proj"], own["down_proj"], own["act_fn"]
-        gating = gating_of(act_fn)
+        gating = None if is_dequantized_for(gate, x) else gating_of(act_fn)
         if gating is None or not (_is_bare(gate) and _is_bare(up) and _is_bare(down)) or global_obstacle():
             return down(act_fn(gate(x)) * up(x))
+        if is_capturing():
+            return on_own_kernels(self, x, down.out_features)
         w_gate, w_up, w_down = gate._modules["weight"], up._modules["weight"], down._modules["weight"]
         activation = {"silu": _swiglu, "gelu_tanh": _geglu}[gating]
         return mlp(x, (w_gate.value, w_up.value), activation, w_down.value, precision=w_down.precision)
@@ -103,6 +133,16 @@ class QuantizedMLP(nn.Module):
 def _is_bare(module: nn.Module) -> bool:
     is_plain = type(module) is QuantizedLinear and module._parameters["bias"] is None
     return is_plain and not has_hooks(module) and not has_own_forward(module)
+
+
+@torch.compiler.allow_in_graph
+@in_graph
+def experts_outside(module: str, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    if is_describing(x):
+        return described(x.shape, x, weights)
+    experts = resolved(module)
+    result: Tensor = type(experts).forward(experts, x, ids, weights)
+    return result
 
 
 class QuantizedExperts(nn.Module):
@@ -115,6 +155,8 @@ class QuantizedExperts(nn.Module):
         self.act_fn = stock.act_fn
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if is_capturing():
+            return experts_outside(referring(self), hidden_states, top_k_index, top_k_weights)
         w13, w2, act_fn = self.gate_up_proj, self.down_proj, self.act_fn
         is_swiglu = gating_of(act_fn) == "silu"
         y = moe(

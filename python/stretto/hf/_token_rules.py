@@ -17,6 +17,7 @@ from stretto.hf._attention_choice import IMPLEMENTATION, why_sdpa
 from stretto.hf._cache import update_outside
 from stretto.hf._experts import run_outside
 from stretto.hf._outside_calls import attend_outside
+from stretto.hf._quantized_modules import experts_outside
 
 # `attention_forward` ignores the first, and the second has one value for each head.
 _HARMLESS_TENSORS = ("position_ids", "s_aux")
@@ -70,3 +71,4 @@ def _cache(visit: Visit) -> Layout:
 
 def install() -> None:
     RULES.update({attend_outside: _attention, update_outside: _cache, run_outside: elementwise})
+    RULES[experts_outside] = elementwise

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe as stock_experts
 
-from stretto._graph.calls import in_graph
 from stretto._ops.moe.moe import moe
 from stretto._ops.quantize.layouts import joined, like, stacked
 from stretto._patching.module_copies import shallow_copy
-from stretto._patching.outside import described, is_capturing, is_describing, referring, resolved
+from stretto._patching.outside import is_capturing, referring
 from stretto._quantized import Quantized
 from stretto.hf._checkpoints.names import ExpertPart
 from stretto.hf._experts_obstacles import activation_of, gate_layout_of
-from stretto.hf._quantized_modules import QuantizedExperts
+from stretto.hf._quantized_modules import QuantizedExperts, experts_outside
 
 
 def has_usual_gate(experts: Any) -> bool:
@@ -39,7 +38,7 @@ class QuantizedExpertsWithGate(QuantizedExperts):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if is_capturing():  # The rest of its layer is then fused around it.
-            return _run_outside(referring(self), hidden_states, top_k_index, top_k_weights)
+            return experts_outside(referring(self), hidden_states, top_k_index, top_k_weights)
         biases: Any = self._parameters
         y = moe(
             hidden_states,
@@ -54,14 +53,6 @@ class QuantizedExpertsWithGate(QuantizedExperts):
             precision=self.down_proj.precision,
         )
         return y.to(hidden_states.dtype)
-
-
-@torch.compiler.allow_in_graph
-@in_graph
-def _run_outside(experts: str, x: Tensor, ids: Tensor, scores: Tensor) -> Any:
-    if is_describing(x):
-        return described(x.shape, x, scores)
-    return QuantizedExpertsWithGate.forward(resolved(experts), x, ids, scores)
 
 
 def stacks_of(stock: Any, parts: Mapping[ExpertPart, Quantized]) -> dict[str, Quantized]:
