@@ -137,6 +137,10 @@ class Harness:
         """That package, or None if it is not installed."""
         return _if_installed("sentence_transformers")
 
+    def bitsandbytes(self) -> Any:
+        """That package, or None if it is not installed."""
+        return _if_installed("bitsandbytes")
+
     def torchao(self) -> Any:
         """`torchao.float8`, or None if it is not installed."""
         return _if_installed("torchao.float8")

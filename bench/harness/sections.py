@@ -34,6 +34,7 @@ SECTIONS = {
     "batches": Section("models.batches", rounds=5),
     "budget": Section("models.budget", rounds=5),
     "families": Section("models.families", rounds=5),
+    "qlora": Section("models.qlora", rounds=3),
     "architectures": Section("models.architectures", rounds=5),
     "backend": Section("models.backend", rounds=5),
     "polar": Section("ops.muon.polar", rounds=5),

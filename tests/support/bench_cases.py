@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 from bench.harness.harness import Harness
 from bench.harness.sections import SECTIONS
 from bench.harness.workloads import Gemm, Mixture, Model
-from bench.models import architectures, batches, encoders, families, small
+from bench.models import architectures, batches, encoders, families, qlora, small
 from bench.ops.attention import attention, masks, mods, paged, proposals, schedules
 from bench.ops.linear import beside_nccl, latency, nvfp4
 from bench.ops.muon import convergence, polar
@@ -49,6 +49,7 @@ TINY = {
     "distillation": (LLAMA, 0.5),
     "batches": batches.Workload(LLAMA, ((5, 11),), (8, 3)),
     "families": families.Workload(LLAMA, autocast=True),
+    "qlora": qlora.Workload(dataclasses.replace(LLAMA, layers=1), "nvfp4"),
     "architectures": architectures.Workload(
         "phi3",
         {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2},
