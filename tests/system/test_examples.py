@@ -115,6 +115,7 @@ def test_links_in_the_docs(page):
                 "muon",
                 "moe",
                 "low-precision",
+                "qlora",
                 "serving",
                 "embeddings",
             )
