@@ -108,11 +108,13 @@ def test_a_second_padded_step_equals_the_first(monkeypatch, operations, model_ty
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     if (model := tiny_model(model_type)) is None:
         pytest.skip("it does not train at a tiny size")
-    model.eval()  # Dropout would draw other masks.
+    for each in model.modules():
+        each.training = not isinstance(each, torch.nn.Dropout)  # It would draw other masks.
     ids, columns = torch.randint(3, VOCABULARY, (3, 12)), torch.arange(12)
     mask = torch.stack([columns < 12, columns < 5, columns >= 4])
 
     def step():
+        torch.manual_seed(1)
         loss = model(
             input_ids=ids, attention_mask=mask.long(), labels=ids.where(mask, -100), use_cache=False
         ).loss

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import stretto
 from stretto._core import runtime
@@ -87,6 +88,12 @@ def test_checkpoints_save_the_same_in_both_runs(metered, recomputed):
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same_training(model, stock, tokens())
     assert recomputed and not any(recomputed)
+
+
+def test_a_checkpoint_inside_a_layer_saves_the_same_in_both_runs():
+    stock = llama(use_cache=False, num_hidden_layers=1)
+    stock.model.layers[0].mlp = checkpoint_wrapper(stock.model.layers[0].mlp)
+    assert_same_training(stretto.patch(copy.deepcopy(stock), memory_budget=MIB), stock, tokens())
 
 
 @pytest.mark.slow

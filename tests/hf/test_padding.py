@@ -6,9 +6,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.utils import _apply_to_tensors
 
 import stretto
+from stretto._patching.padding import Tokens
 from stretto._patching.state import patch_of
+from stretto.hf._attention_masks import Intervals
 from tests.support.models import (
     FAMILIES,
     MIXTURES,
@@ -75,12 +78,12 @@ def test_outputs_and_the_cache_keep_their_shapes_and_their_tokens(models, operat
     ids, arguments = padded([(0, 40), (31, 40), (20, 40), (39, 40)])
     mask, seen = arguments["attention_mask"], []
     for model in models:
-        output = model(ids, **arguments, output_hidden_states=True)
+        output = model(ids, **arguments)
         following = model(
             ids[:, :1], F.pad(mask, (0, 1), value=1), past_key_values=output.past_key_values
         ).logits
         assert output.logits.shape == (4, 40, 1001) and output.logits.isfinite().all()
-        seen.append([following, *(each[mask.bool()] for each in (output.logits, *output.hidden_states))])
+        seen.append([following, output.logits[mask.bool()]])
     torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
     assert "unpad" in operations
 
@@ -147,11 +150,32 @@ def test_an_option_keeps_the_padding(operations, options):
     assert "unpad" not in operations
 
 
-def test_without_gradients_the_padding_is_computed(models):
-    ids, arguments = padded()
-    with torch.no_grad():
-        found, wanted = (each(ids, **arguments).logits for each in models)
+@pytest.mark.parametrize("way", ["no_grad", "eval", "frozen", "hidden_states"])
+def test_where_no_gradient_would_notice_its_use_the_padding_is_computed(models, way):
+    patched, (ids, arguments) = warmed_up(models[1]), padded()
+    patched.train(way != "eval").model.requires_grad_(way != "frozen")
+    arguments["output_hidden_states"] = way == "hidden_states"
+    with torch.set_grad_enabled(way != "no_grad"):
+        found, wanted = (each(ids, **arguments).logits for each in (patched, models[1]))
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("logs", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_no_layer_skips_if_a_later_one_reads_the_padding_without_a_gradient(operations, logs):
+    def hook(module, args, y):
+        if logs:
+            seen.append(1)
+        return y / y.detach().std()
+
+    stock, seen, (ids, arguments) = llama(use_cache=False), [], padded()
+    stock.model.layers[1].mlp.register_forward_hook(hook)
+    assert_same_training(warmed_up(stock), stock, ids, **arguments)
+    assert "unpad" not in operations
+
+
+def test_fsdp_does_not_copy_the_choices_that_a_checkpoint_needs():
+    tokens = Tokens(torch.ones(1, 1, dtype=torch.bool), torch.device("cpu"), list)
+    assert _apply_to_tensors(torch.clone, Intervals(tokens=tokens)).tokens is tokens
 
 
 @pytest.mark.parametrize("use_reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -175,6 +199,7 @@ HOOKS = {
     "by_row": (lambda y: y + torch.arange(4.0).view(4, 1, 1), True),
     "by_length": (lambda y: y * y.shape[1] ** 0.1, True),
     "flattened": (lambda y: (y.flatten(0, 1) * torch.arange(160.0)[:, None] / 160).view_as(y), True),
+    "written_through_a_copy": (lambda y: y + y.transpose(0, 1).contiguous().mul_(2).transpose(0, 1), False),
     "shifted": (lambda y: y + y.roll(1, 0) * 0, False),
     "summed": (lambda y: y + y.cumsum(1) * 0, False),
     "centred": (lambda y: y - y.mean(1, keepdim=True) * 0, False),
@@ -191,7 +216,7 @@ def test_a_later_hook_sees_the_batch_as_it_is(operations, name):
         model.model.layers[0].mlp.register_forward_hook(lambda module, args, y: hook(y))
     ids, arguments = padded()
     assert_same_training(patched, stock, ids, **arguments, use_cache=False)
-    assert operations.count("repad_backward") == 1 + is_by_token
+    assert operations.count("repad_backward") == 2 * is_by_token
 
 
 @pytest.mark.hopper

@@ -273,11 +273,16 @@ def _expand(visit: Visit) -> Layout:
 
 
 def _check_write(visit: Visit) -> None:
-    """The tokens of an input are a copy, and a tensor without tokens would not fit them."""
+    """An input's tokens are a copy. And a reshape may share memory in one batch, and copy it in another."""
     visit.axes_of(target := visit.argument(0, "input"))
-    inputs = [value_of(each) for each in visit.node.graph.find_nodes(op="placeholder") if is_tensor(each)]
-    storage = StorageWeakRef(value_of(target).untyped_storage())
-    require(all(StorageWeakRef(each.untyped_storage()) != storage for each in inputs))
+    graph, shared = visit.node.graph, []
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            shared.append(node)
+        elif node < visit.node and name_of(node) in (*RESHAPES, "contiguous"):
+            shared += [node, node.args[0]]
+    storages = {StorageWeakRef(value_of(each).untyped_storage()) for each in shared if is_tensor(each)}
+    require(StorageWeakRef(value_of(target).untyped_storage()) not in storages)
 
 
 def layout_at(visit: Visit) -> Layout:

@@ -22,6 +22,7 @@ from stretto._patching.capture_obstacles import (
 from stretto._patching.compiled import call_under_compile
 from stretto._patching.obstacles import Obstacle
 from stretto._patching.outside import is_capturing
+from stretto._patching.padding import tokens_in
 from stretto._patching.state import Patch, install, patch_of, report
 from stretto._patching.target import Target
 from stretto._patching.tensor_parallel import agreed_twin
@@ -128,6 +129,8 @@ def _call(
     if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
         latest = [*patch.obstacles_by_input.items(), (_address_of(args), result)][-_REMEMBERED_INPUTS:]
         patch.obstacles_by_input = dict(latest)
+    if tokens_in([*args, *kwargs.values()]) is not None:
+        patch.failures.may_mix_tokens = True
     patch_parts(module, patch)
     output = function(module, *args, **kwargs)
     # Only now is it clear that the arguments were not at fault.

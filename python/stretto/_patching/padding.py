@@ -5,7 +5,6 @@ padded step runs whole. If no gradient reaches the padding of its result, later 
 kernel checks in each that there is still none.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from stretto._core.arguments import as_result
 from stretto._graph.token_axes import Axes
 from stretto._ops.layer.padding import Rows, repad, rows_from, unpad
 from stretto._patching.fused_graph import FusedGraph
+from stretto._patching.outside import current
 from stretto._patching.state import Patch
 
 # With less padding, moving the tokens costs more than it saves.
@@ -39,17 +39,22 @@ def _from_rows(rows: Tensor, shape: Sequence[int], axes: Axes) -> Tensor:
     return tensor if axes == (-len(shape), 1 - len(shape)) else tensor.movedim((0, 1), axes)
 
 
-@dataclasses.dataclass(eq=False)
 class Tokens:
-    """The positions of one padded batch that layers compute. An unpadded graph calls its methods."""
+    """The positions of one padded batch that layers compute. An unpadded graph calls its methods.
 
-    is_token: Tensor  # [batch, length], on the host.
-    device: torch.device
-    make_mask: Callable[[], Any]  # Gives attention's mask for the tokens as one row.
-    # Whether each patch skips the padding. A checkpoint's second run must do as its first did.
-    choices: dict[int, bool] = dataclasses.field(default_factory=dict)
-    # All layers select from the same tables. Each entry keeps its table alive, so that the key stays unique.
-    selections: dict[Any, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+    It is no dataclass, because FSDP copies those among a layer's arguments.
+
+    Args:
+        is_token: [batch, length], on the host.
+        make_mask: gives attention's mask for the tokens as one row.
+    """
+
+    def __init__(self, is_token: Tensor, device: torch.device, make_mask: Callable[[], Any]) -> None:
+        self.is_token, self.device, self._make_mask = is_token, device, make_mask
+        # Whether each patch skips the padding. A checkpoint's second run must do as its first did.
+        self.choices: dict[int, bool] = {}
+        # All layers select from the same tables. Each entry keeps its table alive, so its key stays unique.
+        self._selections: dict[Any, tuple[Tensor, Tensor]] = {}
 
     @functools.cached_property
     def rows(self) -> Rows:
@@ -57,7 +62,7 @@ class Tokens:
 
     @functools.cached_property
     def mask(self) -> Any:
-        return self.make_mask()
+        return self._make_mask()
 
     @functools.cached_property
     def is_worth_it(self) -> bool:
@@ -93,9 +98,9 @@ class Tokens:
         if tensor.requires_grad or tensor.is_inference():
             return self._select(tensor, axes)
         key = id(tensor), tensor._version, axes
-        if key not in self.selections:
-            self.selections[key] = tensor, self._select(tensor, axes)
-        return self.selections[key][1]
+        if key not in self._selections:
+            self._selections[key] = tensor, self._select(tensor, axes)
+        return self._selections[key][1]
 
     def _select(self, tensor: Tensor, axes: Axes) -> Tensor:
         rows = self.rows.tokens.flatten()
@@ -123,10 +128,19 @@ def _note_gradient(patch: Patch, tokens: Tokens, axes: Axes, gradient: Tensor | 
             patch.padding_is_used = bool((has_any & ~tokens.is_token.flatten()).any())
 
 
+def _is_trained(inputs: Sequence[Any]) -> bool:
+    """Without a backward pass, nothing would notice a use of the padding."""
+    return current.module.training and any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+
+
 def run_on(tokens: Tokens, patch: Patch, graph: FusedGraph, *inputs: Any) -> Any:
-    may_skip = patch.options.skips_padding and tokens.is_worth_it
+    if not (patch.options.skips_padding and tokens.is_worth_it):
+        return graph(*inputs)
+    if (unpadded := graph.unpadded) is None:
+        patch.failures.may_mix_tokens = True
+    may_skip = not patch.failures.may_mix_tokens and _is_trained(inputs)
     skips = tokens.choices.setdefault(id(patch), may_skip and patch.padding_is_used is False)
-    if not (skips or (may_skip and patch.padding_is_used is None)) or (unpadded := graph.unpadded) is None:
+    if unpadded is None or not (skips or (may_skip and patch.padding_is_used is None)):
         return graph(*inputs)
     stream = inputs[unpadded.stream]
     fits = stream.shape[:2] == tokens.is_token.shape and stream.device == tokens.device

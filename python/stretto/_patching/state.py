@@ -55,6 +55,10 @@ def report(problem: str, remedy: str, strict: bool) -> None:
 class Failures(dict[Any, Obstacle]):
     """Why calls of each kind could not be captured. A model's layers share it, so that only one tries."""
 
+    # A layer has run a padded batch in a way that may let the padding affect the tokens, even where no
+    # gradient would show that, as through the capacity of experts. No layer then skips it.
+    may_mix_tokens = False
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Failures, ()
 

@@ -14,7 +14,7 @@ from transformers.utils.import_utils import is_tracing
 
 from stretto._patching.padding import Tokens
 from stretto.hf._attention_choice import sdpa_is_equivalent
-from stretto.hf._labels import has_label_outside
+from stretto.hf._labels import has_label_outside, returns_hidden_states
 
 MaskFunction = Callable[..., Any]
 _NEVER_LEFT_OUT: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
@@ -147,7 +147,7 @@ def _tokens_of(
 ) -> Tokens | None:
     """The last position of padding on the left is computed too, because it predicts the first token."""
     is_computed = is_token | F.pad(is_token[:, 1:], (0, 1))
-    if not torch.is_grad_enabled() or has_label_outside(is_computed):
+    if not torch.is_grad_enabled() or returns_hidden_states() or has_label_outside(is_computed):
         return None
 
     def make_mask() -> Intervals:

@@ -1,4 +1,4 @@
-"""Lets the code that reads a padding mask see the labels of the forward pass that is in progress."""
+"""Tells the code that reads a padding mask whether the forward pass in progress needs that padding."""
 
 import contextlib
 import threading
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from transformers.utils.output_capturing import _active_collector
 
 _IGNORED = -100
 
@@ -24,6 +25,11 @@ def showing_labels(arguments: Mapping[str, Any]) -> Iterator[None]:
         yield
     finally:
         _given.arguments = before
+
+
+def returns_hidden_states() -> bool:
+    wanted = any("hidden_states" in name for name in _active_collector.get() or ())
+    return wanted or bool((_given.arguments or {}).get("output_hidden_states"))
 
 
 def has_label_outside(positions: Tensor) -> bool:

@@ -121,5 +121,6 @@ def saving_codes() -> Iterator[None]:
     def unpack(saved: Any) -> Any:
         return saved.source().as_strided(*saved[1:]) if type(saved) is _Dropped else unpack_other(saved)
 
+    vars(pack)["keeps_all"] = pack_other is _keep  # So a memory budget still applies.
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         yield
