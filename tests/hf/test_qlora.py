@@ -324,3 +324,10 @@ def test_a_hook_that_logs(operations):
     with pytest.warns(stretto.FusionWarning, match="has a hook"):
         assert_same_training(*pair, ids_on())
     assert len(seen) == 1 and operations.count("after_attention_backward") == 1
+
+
+@pytest.mark.parametrize("name", ["o_proj", "mlp"])
+def test_a_quantized_module_cannot_be_saved_whole(name):
+    model = stretto.quantize_model(llama(num_hidden_layers=1)).requires_grad_()
+    with pytest.raises(ValueError, match="leave it out of `modules_to_save`"):
+        adapted(model, target_modules=["q_proj"], modules_to_save=[name])

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from stretto._core.arguments import autocast_dtype
 from stretto._graph.calls import dequantize, in_graph
@@ -81,6 +82,23 @@ class QuantizedWeight(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.format}, shape={list(self.shape)}, precision={self.precision}"
+
+
+def _refuse_to_be_trained(owner: nn.Module, name: str, module: nn.Module | None) -> None:
+    """PEFT would copy one of its `modules_to_save`, find no parameter to unfreeze, and say nothing."""
+    is_saved = name == "original_module" and type(owner).__name__ == "ModulesToSaveWrapper"
+    if (
+        is_saved
+        and module is not None
+        and any(isinstance(each, QuantizedWeight) for each in module.modules())
+    ):
+        raise ValueError(
+            f"A {type(module).__name__} has quantized weights, which cannot be trained. Give its projections "
+            "adapters through `target_modules`, and leave it out of `modules_to_save`."
+        )
+
+
+register_module_module_registration_hook(_refuse_to_be_trained)
 
 
 class QuantizedLinear(nn.Linear):
