@@ -68,16 +68,16 @@ struct Queued {
   PendingDraws draws;
 };
 
-/// A step that was queued before the tokens of the one before were known. It has one draw for each request,
-/// some of which may have ended since.
-struct Ahead {
-  std::vector<RequestId> requests;
-  PendingDraws draws;
-};
-
 }  // namespace
 
 struct Engine::State {
+  /// A step that was queued before the tokens of the one before were known. It has one draw for each request,
+  /// some of which may have ended since.
+  struct Ahead {
+    std::vector<RequestId> requests;
+    PendingDraws draws;
+  };
+
   explicit State(const Settings& given) : settings(given) {}
 
   std::vector<Update> step(const Context& context, Model& model, Model* draft) {

@@ -17,6 +17,14 @@
 
 namespace stretto {
 namespace detail {
+
+/// What the host must remember of a draw to read its row of results.
+// NOLINTNEXTLINE(misc-use-internal-linkage): PendingDraws, which is public, holds these.
+struct Asked {
+  double temperature;
+  int64_t alternatives;
+};
+
 namespace {
 
 namespace kernel = abi::sampling;
@@ -142,12 +150,6 @@ void launch(Engine& engine, const Logits& logits, const Tables& tables, const Ma
   engine.combine_blocks(program, blocks, {inverse_cap, gains},
                         {std::nullopt, column(kTargetGap), column(kLogTotal), std::nullopt, std::nullopt});
 }
-
-/// What the host must remember of a draw to read its row of results.
-struct Asked {
-  double temperature;
-  int64_t alternatives;
-};
 
 Drawn drawn_from(const float* found, Asked asked) {
   Drawn drawn{{static_cast<int32_t>(found[kToken]), found[kTargetGap] - found[kLogTotal]}};
