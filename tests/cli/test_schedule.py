@@ -51,7 +51,9 @@ def test_a_users_loop(capsys):
 def test_all_writes_the_header(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(schedule, "KERNELS", [Kernel("forward", "128")])
     printed = run(capsys, "all", "--output", tmp_path / "tables.hpp")
-    assert printed.splitlines()[2] in (ROOT / "docs/schedules.md").read_text()
+    predicted, spilled, _ = printed.splitlines()[2].rsplit("|", 2)
+    without_measured = re.sub(r" / \d+", "", (ROOT / "docs/schedules.md").read_text())
+    assert predicted in without_measured and int(spilled) == 0
     committed = (ROOT / "src/cuda/attention/solved_tables.hpp").read_text()
     written = (tmp_path / "tables.hpp").read_text()
     assert "forward:128:none" in written and all(line in committed for line in written.splitlines())

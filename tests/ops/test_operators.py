@@ -87,7 +87,7 @@ def test_schemas_and_fake_outputs_are_true():
         if named.get("peer_memory"):
             arguments = tuple({**named, "peer_memory": [], "phase": "all", **of_one_rank(named)}.values())
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
-    assert len(recorder.calls) == 43
+    assert len(recorder.calls) == 45
 
 
 def of_one_rank(named):
