@@ -14,14 +14,14 @@ from tests.support import machine_code
 from tests.support.attention_cases import boundaries, operands
 
 OTHERS = _native.SCHEDULE_NAMES[1:]
-# In bytes, under NVRTC 13. These tables are there for the race, and the default ones spill nothing.
+# In bytes, the larger under NVRTC 13.0 and 13.2. All tables but the solved ones are there only for the race.
 KNOWN_SPILLS = {
     "forward:64:heavy": {"hand": 40, "fa3": 40},
-    "backward:64:none": {"hand": 16},
+    "backward:64:none": {"hand": 72},
     "backward:64:light": {"fa3": 8},
-    "backward:64:heavy": {"hand": 24, "fa3": 12},
+    "backward:64:heavy": {"hand": 28, "fa3": 12},
     "backward:128:none": {"fa3": 20},
-    "backward:128:light": {"hand": 8, "fa3": 4},
+    "backward:128:light": {"solved": 4, "hand": 12, "fa3": 4},
     "backward:256:heavy": {"hand": 16, "fa3": 16},
 }
 
